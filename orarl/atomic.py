@@ -1,0 +1,65 @@
+"""Writing files and folders so that a reader, or a restart, sees the old one or the whole new one."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial"
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: NumPy values become plain ones, and non-finite numbers null."""
+    return json.dumps(_plain(value), indent=indent, ensure_ascii=False, default=str)
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_lines(path: Path, rows: Iterable[Any]) -> None:
+    write_text(path, "".join(to_json(row) + "\n" for row in rows))
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A place to fill. If the block ends well and made it, it replaces `path`."""
+    partial = path.with_name(path.name + PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        yield partial
+        if partial.exists():
+            remove_folder(path)
+            partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renamed first, so that a kill leaves no half of it under its name."""
+    doomed = path.with_name(f"{path.name}.old{PARTIAL}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path.rename(doomed))

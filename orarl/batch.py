@@ -1,0 +1,146 @@
+"""Every `DataProto` column, declared once, and the few operations that build batches.
+
+Shapes throughout the code: B rows, G groups, K rows per group, R response length, T packed tokens, H hidden size,
+V vocabulary. Tensors cover the response only; the rows of a group point at one shared `Prompt`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from verl import DataProto
+
+Metrics = dict[str, float]
+
+
+class Column(NamedTuple):
+    dtype: Any  # a torch dtype: a tensor in `batch`; otherwise an array in `non_tensor_batch`
+    shape: str
+    producer: str
+    meaning: str
+
+
+COLUMNS = {
+    "uid": Column(object, "B", "draw", "the group: one draw of one example"),
+    "example": Column(object, "B", "draw", "the shared Example; it stays on the controller"),
+    "prompt": Column(object, "B", "draw", "the shared Prompt"),
+    "ground_truth": Column(object, "B", "draw", "the record's answer, as written"),
+    "draw": Column(np.int64, "B", "draw", "the group's number within its step"),
+    "rank": Column(np.int64, "B", "draw", "the worker that computes the group"),
+    "sample": Column(np.int64, "B", "rollout, oracle", "the row's number within its group; -1 for the oracle"),
+    "is_oracle_row": Column(np.bool_, "B", "rollout, oracle", "the row holds the label, not a sample"),
+    "truncated": Column(np.bool_, "B", "rollout, oracle", "sampling stopped at the token limit"),
+    "response_text": Column(object, "B", "rollout, oracle", "the decoded response"),
+    "responses": Column(torch.int64, "B R", "rollout, oracle", "token ids, padded on the right"),
+    "attention_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on real tokens"),
+    "response_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on the real tokens that carry loss"),
+    "rollout_log_probs": Column(torch.float32, "B R", "rollout", "the sampler's, after temperature and top-p"),
+    "token_level_scores": Column(torch.float32, "B R", "reward", "the raw reward, on the last real token"),
+    "token_level_rewards": Column(torch.float32, "B R", "reward", "the reward with penalties and bonuses"),
+    "old_log_probs": Column(torch.float32, "B R", "on demand", "the actor's before the update, after temperature"),
+    "old_top_p_log_probs": Column(torch.float32, "B R", "on demand", "the same after top-p, as the sampler has them"),
+    "entropy": Column(torch.float32, "B R", "on demand", "the actor's exact token entropy"),
+    "ref_log_probs": Column(torch.float32, "B R", "on demand", "the reference policy's, after temperature"),
+    "advantages": Column(torch.float32, "B R", "advantage", "the row's advantage on each loss token"),
+    "returns": Column(torch.float32, "B R", "advantage", "a copy of the estimator's advantages, as verl has it"),
+    "orarl_policy_std": Column(torch.float64, "B", "advantage", "std of the group's raw policy rewards"),
+    "orarl_policy_rms": Column(torch.float64, "B", "advantage", "rms of the group's policy advantages"),
+    "maxent_q": Column(torch.float32, "B", "maxent, listwise", "the row's target mass q"),
+    "maxent_weight": Column(torch.float32, "B", "maxent, listwise", "the row's weight w"),
+    "maxent_factor": Column(torch.float32, "B", "maxent, xdr, seed", "what the advantage was multiplied by"),
+    "run_id": Column(object, "B", "a user's rollout", "the episode of a row that is one turn"),
+    "turn": Column(np.int64, "B", "a user's rollout", "the turn of a row that is one turn"),
+}
+
+
+def objects(values: Iterable[Any]) -> np.ndarray:
+    """A 1-D object array, even when the values are lists of equal length."""
+    return np.fromiter(values, dtype=object)
+
+
+def pad(rows: Sequence[Any], dtype: torch.dtype) -> Tensor:  # [B, R]
+    """Rows of any length, padded on the right with zeros."""
+    return torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row, dtype=dtype) for row in rows], batch_first=True)
+
+
+def make_batch(meta_info: Mapping[str, Any] | None = None, **values: Sequence[Any]) -> DataProto:
+    """A batch of declared columns, from one Python value per row each."""
+    from verl import DataProto  # takes seconds and brings Ray, so not before it is needed
+
+    return with_rows(DataProto(meta_info=dict(meta_info or {})), **values)
+
+
+def with_rows(data: DataProto, **values: Sequence[Any]) -> DataProto:
+    """`with_columns` for declared columns given as one Python value per row."""
+    columns: dict[str, Any] = {}
+    for name, rows in values.items():
+        dtype, shape = COLUMNS[name][:2]
+        if isinstance(dtype, torch.dtype):
+            columns[name] = pad(rows, dtype) if shape == "B R" else torch.as_tensor(rows, dtype=dtype)
+        else:
+            columns[name] = objects(rows) if dtype is object else np.asarray(rows, dtype=dtype)
+    return with_columns(data, **columns)
+
+
+def with_columns(data: DataProto, **columns: Tensor | np.ndarray) -> DataProto:
+    """A new batch with `columns` added or replaced. It shares the others with `data`, which is left untouched."""
+    merged = columns_of(data) | columns
+    return type(data).from_single_dict(merged, meta_info=dict(data.meta_info))
+
+
+def with_meta(data: DataProto, **meta_info: Any) -> DataProto:
+    result = with_columns(data)
+    result.meta_info.update(meta_info)
+    return result
+
+
+def columns_of(data: DataProto) -> dict[str, Any]:
+    return ({} if data.batch is None else dict(data.batch.items())) | data.non_tensor_batch
+
+
+def take(data: DataProto, rows: np.ndarray | Sequence[int]) -> DataProto:
+    """The given rows (indices, or a boolean mask), with a `meta_info` of their own."""
+    index = np.asarray(rows)
+    result = data.select_idxs(np.flatnonzero(index) if index.dtype == bool else index.astype(np.int64))
+    result.meta_info = dict(data.meta_info)
+    return result
+
+
+def join(parts: Sequence[DataProto]) -> DataProto:
+    """The rows of all parts. Token columns are padded to one width, and a column that a part lacks is zero there."""
+    tables = [columns_of(part) for part in parts]
+    joined: dict[str, Any] = {}
+    for name, like in {name: column for table in tables for name, column in table.items()}.items():
+        shape = np.max([table[name].shape for table in tables if name in table], axis=0)
+        shape[0] = sum(map(len, parts))
+        joined[name] = like.new_zeros(shape.tolist()) if isinstance(like, Tensor) else np.zeros(shape, like.dtype)
+        start = 0
+        for part, table in zip(parts, tables, strict=True):
+            if name in table:
+                joined[name][(slice(start, start + len(part)), *map(slice, table[name].shape[1:]))] = table[name]
+            start += len(part)
+    return type(parts[0]).from_single_dict(joined, meta_info=dict(parts[0].meta_info))
+
+
+def oracle_rows(data: DataProto) -> np.ndarray:  # [B] bool
+    """Which rows are oracles: none, in a batch without that column."""
+    return np.asarray(data.non_tensor_batch.get("is_oracle_row", np.zeros(len(data)))).astype(bool)
+
+
+def token_lists(data: DataProto) -> list[list[int]]:
+    """Each row's real response tokens."""
+    lengths = data.batch["attention_mask"].sum(1).tolist()
+    return [row[:length] for row, length in zip(data.batch["responses"].tolist(), lengths, strict=True)]
+
+
+def on_last_token(data: DataProto, values: Tensor) -> Tensor:  # [B] -> [B, R]
+    """Each row's value on its last real token, and zero elsewhere."""
+    mask = data.batch["attention_mask"]
+    last = (mask.sum(1, keepdim=True) - 1).clamp(min=0)
+    return torch.zeros(mask.shape).scatter(1, last, values.float()[:, None])

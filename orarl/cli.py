@@ -1,0 +1,105 @@
+"""What the commands share: Hydra's command line, and errors as one message with a non-zero exit."""
+
+import gc
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from orarl.config.loading import KEYS, explain, finalize, unknown_key
+from orarl.config.reference import groups, help_text
+from orarl.config.schema import Config
+from orarl.errors import InputError, RunError, Stopped
+from orarl.process import prepare_process
+
+MEMORY_ADVICE = (
+    "Lower actor.micro_batch_tokens, actor.keep_prefill_tokens, rollout.max_batch_rows or validation.batch_size (with "
+    "vLLM, rollout.gpu_memory_utilization), or set actor.gradient_checkpointing=true; the same command then resumes. "
+    "model.lora_rank=16 or more ranks save more."
+)
+
+
+def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -> None:
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        print(help_text(usage))
+        return
+    prepare_process()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the wording is ours
+    with plain_errors(), tempfile.TemporaryDirectory() as scratch:
+        os.environ["ORARL_SWEEP_DIR"] = scratch
+        sys.argv[1:] = [_override(word) if re.match(r"[+~]*[\w.@/]+=", word) else word for word in sys.argv[1:]]
+        parsed = OverridesParser.create().parse_overrides([word for word in sys.argv[1:] if re.match(r"[^-].*=", word)])
+        swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
+
+        @hydra.main(config_path="pkg://orarl.config", config_name="config", version_base="1.3")
+        def one_job(composed: DictConfig) -> None:
+            with plain_errors():  # here too, or a multirun would go on to its next job
+                job(finalize(composed, train, swept if HydraConfig.get().mode == RunMode.MULTIRUN else None))
+            gc.collect()
+
+        one_job()
+
+
+def _override(word: str) -> str:
+    """An override as people type it, in Hydra's grammar."""
+    key, _, value = word.partition("=")
+    name = key.lstrip("+~")
+    if name in groups() and value not in groups()[name] and "," not in value and not _has_own_configs():
+        raise InputError(f"{word} is not one of {', '.join(groups()[name])}.")
+    if any(name.startswith(known + ".") and isinstance(default, dict) for known, (default, _) in KEYS.items()):
+        key = key if key != name else f"++{name}"  # free-form arguments need no +
+    elif name not in KEYS and not name.startswith("hydra") and not any(k.startswith(name + ".") for k in KEYS):
+        raise unknown_key(name)
+    try:
+        OverridesParser.create().parse_override(f"{key}={value}")
+    except OverrideParseException as error:
+        if re.search(r"""[,'"\[\]{}\\]""", value):
+            raise InputError(
+                f"Hydra cannot read {word}. Quote each value twice, for the shell and for Hydra: "
+                f"""{name}='"é, x"', or for a list {name}='["é, x","y"]'."""
+            ) from error
+        value = f'"{value}"'  # accents and the like, where nothing else could be meant
+    return f"{key}={value}"
+
+
+def _has_own_configs() -> bool:
+    return any(word.startswith(("-cd", "--config-dir", "hydra.searchpath")) for word in sys.argv)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        _fail(error, 2)
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        cause = error.__cause__ or error.__context__
+        found = next((e for e in (error, cause) if isinstance(e, OmegaConfBaseException)), None)
+        _fail(explain(found) if found else str(error).partition("Config search path")[0].strip(), 2)
+    except Stopped as stop:
+        sys.exit(stop.exit_code)
+    except KeyboardInterrupt:
+        _fail("interrupted.", 130)
+    except (RunError, OSError) as error:
+        _fail(error, 1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        _fail(f"out of memory ({str(error).partition('. ')[0]}). {MEMORY_ADVICE}", 1)
+
+
+def _fail(message: object, code: int) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(code)

@@ -1,0 +1,1 @@
+"""The typed schema, the YAML groups over it, and their checks."""

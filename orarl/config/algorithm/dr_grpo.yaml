@@ -1,0 +1,3 @@
+name: dr_grpo
+scale_rewards: false
+loss: dr_grpo

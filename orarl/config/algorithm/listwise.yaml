@@ -1,0 +1,7 @@
+# @package _global_
+algorithm:
+  name: listwise
+  stages: [listwise]
+  loss: listwise
+maxent:
+  enabled: true

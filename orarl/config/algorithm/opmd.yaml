@@ -1,0 +1,2 @@
+name: opmd
+estimator: opmd

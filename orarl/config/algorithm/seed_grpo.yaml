@@ -1,0 +1,2 @@
+name: seed_grpo
+stages: [advantage, seed]

@@ -1,0 +1,5 @@
+name: sft
+oracle: true
+collect: [oracle]
+stages: []
+loss: cross_entropy

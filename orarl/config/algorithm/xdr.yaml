@@ -1,0 +1,4 @@
+name: xdr
+scale_rewards: false
+stages: [advantage, xdr]
+loss: dr_grpo

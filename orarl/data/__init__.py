@@ -1,0 +1,1 @@
+"""From files to tokenised examples, and the order in which they are drawn."""

@@ -1,0 +1,122 @@
+"""A model's small files: finding its folder, and what its config and tokenizer say. No weights are read here."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from orarl.config.schema import ModelConfig
+from orarl.errors import InputError
+
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "coreml/*", "consolidated*"]
+
+
+def locate(settings: ModelConfig, weights: bool = True) -> str:
+    """The folder that holds the model. A hub model is downloaded, unless the cache already has all of it."""
+    path = settings.path
+    if Path(path).is_dir():
+        if not (Path(path) / "config.json").is_file():
+            inside = f" Did you mean {Path(path) / 'model'}?" if (Path(path) / "model").is_dir() else ""
+            raise InputError(f"model.path={path} has no config.json, so it is not a transformers model.{inside}")
+        return path
+    if Path(path).is_absolute() or path.startswith(".") or path.count("/") > 1:
+        raise InputError(f"model.path={path}: there is no such folder. Check the path.")
+
+    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    patterns: dict[str, Any] = {
+        "allow_patterns": SMALL_FILES + ["*.safetensors"] * weights,
+        "ignore_patterns": OTHER_FORMATS,
+    }
+    try:  # the cache first: a run must not change models because the hub's copy did
+        folder = snapshot_download(path, local_files_only=True, **patterns)
+        if _is_complete(Path(folder), weights):
+            return folder
+    except (LocalEntryNotFoundError, ValueError, OSError):
+        pass
+    if constants.HF_HUB_OFFLINE:
+        raise InputError(
+            f"model.path={path} is not a folder and is not in the cache, and this job is offline. On a machine with "
+            f"internet that shares the cache, run: python -m orarl.fetch model.path={path}"
+        )
+    try:
+        folder = snapshot_download(path, **patterns)
+    except Exception as error:  # the hub's client raises its own, httpx's and the system's
+        raise InputError(
+            f"model.path={path} is not a folder, and cannot be downloaded ({str(error).strip().splitlines()[0]}). Check "
+            f"the name; on a node without internet, first run this where there is: python -m orarl.fetch model.path={path}"
+        ) from error
+    if not _is_complete(Path(folder), weights):
+        raise InputError(f"model.path={path} has no config, tokenizer or safetensors weights. Use a model that has.")
+    return folder
+
+
+def _is_complete(folder: Path, weights: bool) -> bool:
+    import json
+
+    needed, index = ["config.json", "tokenizer_config.json"], folder / "model.safetensors.index.json"
+    if weights:
+        needed += json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return all(os.path.exists(folder / name) for name in needed)
+
+
+class ModelFiles:
+    def __init__(self, folder: str, settings: ModelConfig) -> None:
+        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()
+        self.folder = folder
+        try:
+            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+            saved = (Path(folder) / "generation_config.json").is_file()
+            self.generation = GenerationConfig.from_pretrained(folder) if saved else self.config.get_text_config()
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"model.path={settings.path} comes with its own Python code. If you trust it, set "
+                    "model.trust_remote_code=true."
+                ) from error
+            raise InputError(f"model.path={settings.path}: cannot read its config or tokenizer: {error}") from error
+        if not self.eos_ids or not self.tokenizer.encode("a", add_special_tokens=False):
+            raise InputError(f"model.path={settings.path} has no tokenizer with an EOS token. Save one beside it.")
+
+    @cached_property
+    def eos_ids(self) -> tuple[int, ...]:
+        """Every id that ends a reply."""
+        declared = getattr(self.generation, "eos_token_id", None)
+        ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        return tuple(dict.fromkeys(token for token in ids if token is not None and token < len(self.tokenizer)))
+
+    @cached_property
+    def end_of_turn(self) -> int:
+        """The EOS id that the chat template puts after a reply, which is what an oracle must end with."""
+        closing: list[int] = []
+        if self.tokenizer.chat_template and len(self.eos_ids) > 1:
+            chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
+            closing = self.tokenizer.encode(text.rpartition("REPLY")[2], add_special_tokens=False)
+        return next((token for token in closing if token in self.eos_ids), self.eos_ids[0])
+
+    @cached_property
+    def banned_ids(self) -> tuple[int, ...]:
+        """Rows of the head that no reply may use: those that pad it past the tokenizer's vocabulary."""
+        return tuple(range(len(self.tokenizer), self.config.get_text_config().vocab_size))
+
+    @cached_property
+    def context(self) -> float:
+        """The most tokens that a row may have."""
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or float("inf")
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        """Replies as text, without their EOS or other special tokens."""
+        trimmed = [ids[:-1] if ids and ids[-1] in self.eos_ids else ids for ids in rows]
+        return [
+            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False) for ids in trimmed
+        ]
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)

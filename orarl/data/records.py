@@ -1,0 +1,60 @@
+"""Turn a row into a `Record`: resolve aliases, find its task, and refuse what is malformed."""
+
+from typing import Any
+
+from orarl.data.types import Messages, Record, message_text
+from orarl.errors import InputError, brief, suggest
+from orarl.tasks import CUSTOM, TASKS, find_task
+
+PROBLEM_KEYS = ("problem", "question", "prompt", "messages")
+ANSWER_KEYS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
+TASK_KEYS = ("task", "task_name", "problem_type", "task_source", "scoring_family", "question_type")
+
+
+def first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((row[key] for key in keys if row.get(key) is not None), None)
+
+
+def make_record(where: str, row: dict[str, Any], default_task: str | None, own_reward: bool) -> Record:
+    """With `own_reward`, the user's functions do all the scoring, so a row needs neither task nor answer."""
+    problem, answer = first(row, PROBLEM_KEYS), first(row, ANSWER_KEYS)
+    if answer is None and isinstance(row.get("reward_model"), dict):  # verl's layout
+        answer = row["reward_model"].get("ground_truth")
+    if problem is None:
+        raise InputError(f"{where} has no prompt, only {brief(list(row))}. Name it one of {', '.join(PROBLEM_KEYS)}.")
+    if isinstance(problem, list):
+        problem, reply = _split_messages(where, problem)
+        answer = reply if answer is None else answer
+    elif not isinstance(problem, str) or not problem.strip():
+        raise InputError(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
+    if answer is None and isinstance(row.get("messages"), list):
+        answer = _split_messages(where, row["messages"])[1]
+    if answer is None and not own_reward:
+        raise InputError(f"{where} has no answer, only {brief(list(row))}. Name it one of {', '.join(ANSWER_KEYS)}.")
+    return Record(where, problem, answer, _task(where, row, answer, default_task, own_reward), row)
+
+
+def _split_messages(where: str, messages: list[Any]) -> tuple[Messages, str | None]:
+    """The prompt's messages, and the closing assistant turn if there is one."""
+    for message in messages:
+        content = message.get("content", "" if "tool_calls" in message else None) if isinstance(message, dict) else None
+        parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
+        if not (isinstance(content, str) or parts) or not isinstance(message.get("role"), str):
+            raise InputError(f'{where}: {brief(message)} is not a message. Write {{"role": ..., "content": ...}}.')
+    if not any(message["role"] == "user" for message in messages):
+        raise InputError(f"{where}: the messages have no user turn. Add one.")
+    if messages[-1]["role"] == "assistant":
+        return messages[:-1], message_text(messages[-1])
+    return messages, None
+
+
+def _task(where: str, row: dict[str, Any], answer: Any, default: str | None, own_reward: bool) -> str:
+    named = [str(row[key]) for key in TASK_KEYS if row.get(key) is not None]
+    task = next(filter(None, map(find_task, named)), default)
+    if task is None and own_reward:
+        return CUSTOM
+    task = task or next((name for name, candidate in TASKS.items() if candidate.claims(row, answer)), None)
+    if task is None:
+        found = f"names the unknown task {named[0]!r}.{suggest(named[0], TASKS)}" if named else "names no task."
+        raise InputError(f"{where} {found} Set data.task to one of {', '.join(TASKS)}, or set reward.function.")
+    return task

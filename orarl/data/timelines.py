@@ -1,0 +1,41 @@
+"""The default data: generated timelines, in which the model must find when an event happens."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+EVENTS = (
+    "a man cooks",
+    "a dog barks",
+    "a girl sings",
+    "a car stops",
+    "a boy runs",
+    "a door opens",
+    "a cat sleeps",
+    "a woman reads",
+    "a bird flies",
+    "a baby cries",
+    "a phone rings",
+    "a train leaves",
+)
+SIZES = {"train": 2000, "val": 64}
+DEFAULT_STEPS = 80
+
+
+def timeline_rows(split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The same rows on every machine. No timeline is in both splits."""
+    generator = random.Random(0)
+    rows: dict[str, dict[str, Any]] = {}
+    while len(rows) < sum(SIZES.values()):
+        spans, now = {}, 0
+        for event in generator.sample(EVENTS, 4):
+            spans[event] = now, now + generator.randint(3, 15)
+            now = spans[event][1]
+        timeline = "\n".join(f"{start}-{end}s: {event}" for event, (start, end) in spans.items())
+        asked = generator.choice(list(spans))
+        content = f"{timeline}\nWhen: {asked}? Reply as <answer>start to end</answer>"
+        prompt = [{"role": "user", "content": content}]
+        rows[timeline] = {"prompt": prompt, "answer": list(spans[asked]), "task": "temporal_grounding"}
+    everything = list(rows.values())
+    chosen = everything[: SIZES["val"]] if split == "val" else everything[SIZES["val"] :]
+    return ((f"generated timeline {number}", row) for number, row in enumerate(chosen, 1))

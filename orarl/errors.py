@@ -1,0 +1,32 @@
+"""Errors whose message is the whole story. Commands print them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file or row is wrong. The message names it, its value and the fix."""
+
+
+class RunError(RuntimeError):
+    """A run that started well cannot go on. Its finished checkpoints are intact."""
+
+
+class Stopped(Exception):
+    """A signal asked the run to stop, and it has saved. Commands exit with 128 plus the signal's number."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.exit_code = 128 + number
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or nothing if none is near."""
+    near = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {near[0]}?" if near else ""
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """`repr`, cut to fit in a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."

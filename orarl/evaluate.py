@@ -1,0 +1,19 @@
+"""Score a model's greedy answers, and write evaluation.json and predictions.jsonl.
+
+Usage: python -m orarl.evaluate model.path=RUN/model data.val_files=val.jsonl trainer.output_dir=FOLDER [key=value ...]
+"""
+
+from orarl.cli import run_command
+from orarl.config.schema import Config
+
+
+def job(config: Config) -> None:
+    from orarl.trainer.jobs import evaluate
+    from orarl.trainer.summary import evaluation_summary
+
+    print(evaluation_summary(evaluate(config)))
+    print(f"Written to {config.trainer.output_dir}")
+
+
+if __name__ == "__main__":
+    run_command(job, __doc__, train=False)

@@ -1,0 +1,32 @@
+"""Set-up that every process of a run does once: quiet libraries, and an allocator that keeps its memory."""
+
+import ctypes
+import logging
+import os
+import platform
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(record.getMessage(), file=sys.stderr)  # above the progress bar, not through it
+
+
+def prepare_process() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.getLogger("verl").setLevel(logging.ERROR)  # on CPU it warns that it is "falling back to nvidia"
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    logger = logging.getLogger("orarl")
+    if not logger.handlers:
+        logger.addHandler(_Stderr())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc hands freed tensors back to the kernel, and every step pays to fault them in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,47 @@
+"""What a task provides. The base class is the task of rows that bring their own reward function."""
+
+import json
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from orarl.data.types import Record
+
+
+class Task:
+    name = "custom"
+    aliases: tuple[str, ...] = ()
+    instruction = ""
+    max_new_tokens = 256
+    may_hang = False  # whether scoring needs a process with a time limit
+
+    def require(self) -> None:
+        """Import what scoring needs, or raise `InputError` naming the extra."""
+
+    def claims(self, row: dict[str, Any], answer: Any) -> bool:
+        """Whether a row that names no task is unmistakably of this one."""
+        return False
+
+    def prompt(self, record: Record) -> str:
+        return f"{record.text}\n{self.instruction}" if self.instruction else record.text
+
+    def truth(self, record: Record) -> Any:
+        """The label in the form that scoring uses. Raises `ValueError` if it is unusable."""
+        return record.answer
+
+    def oracle(self, record: Record) -> str:
+        """The label, written as a response. Raises `ValueError` if it is unusable."""
+        if record.answer is None or record.answer == "":
+            raise ValueError("it has neither an answer nor an oracle field")
+        return record.answer if isinstance(record.answer, str) else json.dumps(record.answer, ensure_ascii=False)
+
+    def parse(self, response: str) -> Hashable | None:
+        """The response's answer, read leniently; None if it has none."""
+        return response.strip() or None
+
+    def score(self, response: str, record: Record) -> dict[str, float]:
+        """The reward under `overall`, and its components."""
+        raise NotImplementedError
+
+    def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
+        """The lenient metrics that this task's benchmarks report, as shares from 0 to 1."""
+        return {}

@@ -1,0 +1,74 @@
+"""Say when something happens. The score is the IoU of two spans of time."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from orarl.data.types import Record
+from orarl.errors import brief
+from orarl.tasks.base import Task
+from orarl.tasks.parsing import NUMBER, envelope, lenient, mean, numbers, payload_of, shares, tagged, written
+
+Span = tuple[float, float]
+_STRICT = re.compile(rf"({NUMBER})\s*(?:to|and)\s*({NUMBER})", re.I)
+_LOOSE = re.compile(rf"({NUMBER})\s{{0,9}}(?:s|sec|seconds?)?\s{{0,9}}(?:to|and|[-–—])\s{{0,9}}({NUMBER})", re.I)
+
+
+def span_iou(a: Span, b: Span) -> float:
+    overlap = max(0.0, min(a[1], b[1]) - max(a[0], b[0]))
+    union = (a[1] - a[0]) + (b[1] - b[0]) - overlap
+    return overlap / union if overlap > 0 and union > 0 else 0.0
+
+
+def read_span(value: Any) -> Span | None:
+    """A span in any of the label forms, sorted."""
+    found = lenient(value)
+    if isinstance(found, dict):
+        found = found.get("time", [found.get("start"), found.get("end")])
+    if isinstance(found, list) and len(found) == 1:
+        found = found[0]
+    span = numbers(found, 2)
+    if span is None and isinstance(value, str) and (match := _LOOSE.search(payload_of(value))):
+        span = numbers(match.groups(), 2)
+    return None if span is None else (min(span), max(span))
+
+
+class TemporalGrounding(Task):
+    name = "temporal_grounding"
+    aliases = (
+        "temporal",
+        "timelens",
+        "time_lens",
+        "moment_retrieval",
+        "temporal_localization",
+        "video_temporal_grounding",
+    )
+    instruction = "Give the start and end in seconds, as in <answer>12 to 18.5</answer>."
+    max_new_tokens = 20
+
+    def truth(self, record: Record) -> Span:
+        span = read_span(record.answer)
+        if span is None:
+            raise ValueError(f"the answer {brief(record.answer)} is not a span such as [12, 18.5]")
+        return span
+
+    def oracle(self, record: Record) -> str:
+        return tagged(" to ".join(map(written, self.truth(record))))
+
+    def parse(self, response: str) -> Span | None:
+        return read_span(response)
+
+    def score(self, response: str, record: Record) -> dict[str, float]:
+        match = _STRICT.fullmatch(envelope(response) or "")
+        if match is None or float(match[1]) > float(match[2]):
+            return {"overall": 0.0, "format": 0.0, "iou": 0.0}
+        iou = span_iou((float(match[1]), float(match[2])), self.truth(record))
+        return {"overall": iou, "format": 1.0, "iou": iou}
+
+    def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
+        """As TimeLens does: the first span, rounded to whole seconds."""
+        ious = [
+            0.0 if span is None else span_iou((round(span[0]), round(span[1])), self.truth(record))
+            for span, record in zip(map(self.parse, responses), records, strict=True)
+        ]
+        return {"miou": mean(ious), **shares("recall", ious)}

@@ -1,0 +1,37 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="orarl",
+    version="0.1.0",
+    description="RL post-training that learns from labels as oracle rollouts",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10,<3.13",  # verl's range
+    # orarl/workers and orarl/trainer are symlinks, which find_packages follows.
+    packages=find_packages(include=["orarl", "orarl.*"]),
+    package_data={"orarl": ["py.typed"], "orarl.config": ["*.yaml", "*/*.yaml"]},
+    install_requires=[
+        "torch>=2.11,<3",
+        "transformers>=5.9,<5.11",
+        "verl>=0.9.1,<0.10",
+        "tensordict>=0.10,<0.11",
+        "ray[default]>=2.41",
+        "hydra-core>=1.3,<1.4",
+        "omegaconf>=2.3,<2.4",
+        "numpy>=2",
+        "peft>=0.18",
+        "pyarrow>=19",
+        "huggingface-hub>=1",
+        "filelock>=3.12",
+        "jinja2>=3.1",
+        "pebble>=5.1",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "vllm": ["vllm>=0.24,<0.25"],
+        "math": ["math-verify[antlr4_9_3]>=0.8"],
+        "test": ["pytest>=8", "pytest-timeout", "ruff", "mypy"],
+    },
+)

@@ -1,0 +1,125 @@
+"""The `checkpoints/` folder: publish whole checkpoints, find the newest sound one, and prune."""
+
+import json
+import logging
+import re
+import shutil
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from orarl import atomic
+from orarl.errors import InputError, RunError
+
+logger = logging.getLogger(__name__)
+FORMAT = 1
+STATE, CONTROLLERS, TENSORS = "state.json", "controller_state.json", "tensors"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step:06d}"
+
+    def steps(self) -> list[int]:
+        found = (re.fullmatch(r"step_(\d+)", path.name) for path in self.folder.glob("step_*"))
+        return sorted(int(match[1]) for match in found if match)
+
+    def save(self, state: dict[str, Any], controllers: dict[str, Any], write_tensors: Callable[[Path], Any]) -> None:
+        path = self.path(state["step"])
+        try:
+            if path.exists():  # the same weights; only the validation that followed them is new
+                return _write_state(path, state, self.state(state["step"])["checksums"])
+            with atomic.new_folder(path) as partial:
+                partial.mkdir(parents=True)
+                write_tensors(partial / TENSORS)
+                atomic.write_text(partial / CONTROLLERS, atomic.to_json(controllers, indent=1))
+                _write_state(partial, state, _checksums(partial / TENSORS))
+        except OSError as error:
+            raise RunError(
+                f"Cannot save {path}: {error}. Earlier checkpoints are intact. Free some space or lower "
+                "trainer.keep_last, then run the same command to resume."
+            ) from error
+
+    def state(self, step: int) -> dict[str, Any]:
+        state = json.loads((self.path(step) / STATE).read_bytes())
+        if state["format"] > FORMAT:
+            raise InputError(f"{self.path(step)} has format {state['format']}, from a later orarl. Upgrade to open it.")
+        return state
+
+    def controllers(self, step: int) -> dict[str, Any] | None:
+        """None if the file is gone: then the config's values apply. A corrupt one raises `ValueError`."""
+        path = self.path(step) / CONTROLLERS
+        return dict(json.loads(path.read_bytes())) if path.exists() else None
+
+    def damage(self, step: int) -> str | None:
+        try:
+            expected, found = self.state(step)["checksums"], _checksums(self.path(step) / TENSORS)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            return f"it cannot be read: {error!r}"
+        return next((f"{name} is missing or changed" for name in expected if found.get(name) != expected[name]), None)
+
+    def newest_sound(self) -> dict[str, Any] | None:
+        """The state to resume from. Damaged checkpoints after it are set aside, never deleted."""
+        for partial in self.folder.glob(f"*{atomic.PARTIAL}"):
+            shutil.rmtree(partial)
+        damaged: dict[int, str] = {}
+        for step in reversed(self.steps()):
+            if reason := self.damage(step):
+                damaged[step] = f"{self.path(step)} is damaged: {reason}."
+                continue
+            for later, report in damaged.items():
+                names = (self.folder / f"damaged_{later:06d}_{n}" for n in range(1, 1000))
+                aside = self.path(later).rename(next(name for name in names if not name.exists()))
+                logger.warning("%s It is now %s, and the run goes on from step %d.", report, aside.name, step)
+            return self.state(step)
+        if damaged:
+            raise InputError(" ".join(damaged.values()) + " Restore a copy, or choose another trainer.output_dir.")
+        return None
+
+    def best(self) -> tuple[int, float] | None:
+        """The step and score of the best validated checkpoint on disk; the earliest of equals."""
+        scores = {}
+        for step in self.steps():
+            try:
+                scores[step] = float(self.state(step)["metrics"]["val/score"])
+            except (OSError, ValueError, KeyError, TypeError):
+                continue  # not validated, or damaged
+        return max(scores.items(), key=lambda item: item[1], default=None)
+
+    def choose(self, which: str) -> int:
+        """The step that `trainer.export` means."""
+        steps, best = self.steps(), self.best()
+        step = {"last": steps[-1], "best": best and best[0]}[which] if not which.isdigit() else int(which)
+        if step not in steps or (step != steps[-1] and self.damage(step)):
+            raise InputError(f"trainer.export={which}: there is no such sound checkpoint. The run has steps {steps}.")
+        return step
+
+    def prune(self, keep_last: int, keep_best: bool) -> None:
+        best = self.best() if keep_best else None
+        for step in self.steps()[:-keep_last]:
+            if best is None or step != best[0]:
+                atomic.remove_folder(self.path(step))
+
+
+def _write_state(folder: Path, state: dict[str, Any], checksums: dict[str, int]) -> None:
+    atomic.write_text(folder / STATE, atomic.to_json({"format": FORMAT, **state, "checksums": checksums}))
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    def crc(path: Path) -> int:
+        value = 0
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                value = zlib.crc32(block, value)
+        return value
+
+    files = sorted(folder.iterdir())
+    with ThreadPoolExecutor() as threads:
+        return dict(zip((path.name for path in files), threads.map(crc, files), strict=True))

@@ -1,0 +1,67 @@
+"""Stages that weight rows: MaxEnt with its controllers, the listwise target, xDr and SEED."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from orarl.algorithm.controllers import MaxEntController
+from orarl.algorithm.maxent import apply_maxent_weights, compute_listwise_targets
+from orarl.algorithm.reweighting import apply_seed_weights, apply_xdr_weights
+from orarl.batch import Metrics
+from orarl.tasks import get_task
+from orarl.trainer.stage import Context, Stage
+
+if TYPE_CHECKING:
+    from verl import DataProto
+
+
+class MaxEnt(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.controller = MaxEntController(self.config.maxent)
+
+    def enabled(self) -> bool:
+        return self.config.maxent.active
+
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        maxent = self.config.maxent
+        return self.weigh(
+            self.context.with_reference(data) if maxent.needs_reference else data,
+            tau=self.controller.tau,
+            beta=self.controller.beta,
+            q_temperature=maxent.q_temperature,
+            q_epsilon=maxent.q_epsilon,
+            length_normalize_ref=maxent.length_normalize_ref,
+            token_reweight=maxent.token_reweight,
+        )
+
+    def weigh(self, data: DataProto, **settings: Any) -> tuple[DataProto, Metrics]:
+        return apply_maxent_weights(data, **settings)
+
+    def after_update(self, metrics: Metrics) -> Metrics:
+        entropy = metrics["maxent/weight_entropy_norm"] if metrics["maxent/active_group_frac"] else None
+        return self.controller.update(entropy, metrics.get("actor/kl"), self.context.lr_scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.controller.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.controller.load_state_dict(state)
+
+
+class Listwise(MaxEnt):
+    def weigh(self, data: DataProto, **settings: Any) -> tuple[DataProto, Metrics]:
+        skip = self.config.algorithm.skip_zero_variance_groups
+        return compute_listwise_targets(data, skip_zero_variance_groups=skip, **settings)
+
+
+class Xdr(Stage):
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        return apply_xdr_weights(data, max_new_tokens=self.config.max_new_tokens, tau=self.config.algorithm.xdr_tau)
+
+
+class Seed(Stage):
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        rows = zip(data.non_tensor_batch["example"], data.non_tensor_batch["response_text"], strict=True)
+        answers = [get_task(example.record.task).parse(text) for example, text in rows]
+        return apply_seed_weights(data, answers=answers, alpha=self.config.algorithm.seed_alpha)

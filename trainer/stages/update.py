@@ -1,0 +1,128 @@
+"""The stages that every method ends with: the loss's extra terms, and the update."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from orarl.algorithm.controllers import adapt_to_kl
+from orarl.algorithm.losses import build_loss, gated_entropy_coef, token_kl
+from orarl.batch import Metrics, oracle_rows, take, with_meta
+from orarl.errors import RunError
+from orarl.trainer.stage import Context, Stage
+
+if TYPE_CHECKING:
+    from verl import DataProto
+
+logger = logging.getLogger(__name__)
+
+
+class KlLoss(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.coef = self.config.reference.kl_loss_coef
+
+    def enabled(self) -> bool:
+        return self.coef > 0
+
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        return with_meta(self.context.with_reference(data), kl_coef=self.coef), {"actor/kl_coef": self.coef}
+
+    def after_update(self, metrics: Metrics) -> Metrics:
+        aim = self.config.reference
+        self.coef = adapt_to_kl(self.coef, metrics["actor/kl"], aim.kl_target, aim.kl_horizon, aim.kl_ctl_step_size)
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"coef": self.coef}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.coef = float(state["coef"])
+
+
+class EntropyBonus(Stage):
+    """Sets the bonus's coefficient for the whole batch, so that micro-batches and ranks agree on it."""
+
+    def enabled(self) -> bool:
+        return self.config.entropy.loss_coef > 0
+
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        settings = self.config.entropy
+        coef = settings.loss_coef
+        if settings.kl_gate:
+            data = self.context.with_reference(self.context.with_log_probs(data))
+            kl = token_kl(data.batch["old_log_probs"], data.batch["ref_log_probs"])[_policy_tokens(data)]
+            coef = gated_entropy_coef(
+                coef,
+                kl.sum().item() / max(1, len(kl)),
+                target=settings.kl_gate_target,
+                gain=settings.kl_gate_gain,
+                trust=settings.trust_zone,
+            )
+        if (data.batch["responses"] >= len(self.context.files.tokenizer)).any():
+            coef = 0.0  # only a user's own stage can put such ids in
+        return with_meta(data, entropy_coef=coef), {"actor/entropy_coef": coef}
+
+
+class Update(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        build_loss(self.config)  # a wrong name fails here, not in a worker
+        self.skipped_in_a_row = 0
+
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        actor, lr = self.config.actor, self.config.actor.lr * self.context.lr_scale
+        if not self.config.on_policy:
+            data = self.context.with_log_probs(data)
+        draws = data.non_tensor_batch["draw"]
+        parts = [take(data, np.isin(draws, part)) for part in np.array_split(np.unique(draws), actor.mini_batches)]
+        parts = [with_totals(part) for part in parts if part.batch["response_mask"].any()]
+        results = [self._update(part, lr) for _ in range(actor.passes) for part in parts]
+        names = {name for result in results for name in result}
+        metrics = {name: float(np.mean([result[name] for result in results if name in result])) for name in names}
+        skipped = sum(not math.isfinite(result["actor/grad_norm"]) for result in results)
+        return data, metrics | {
+            "actor/lr": lr,
+            "actor/updates": len(results) - skipped,
+            "actor/skipped_updates": skipped,
+            "actor/rows": len(data),
+            "actor/tokens": int(data.batch["response_mask"].sum()),
+        }
+
+    def _update(self, data: DataProto, lr: float) -> Metrics:
+        metrics = self.context.workers.update(data, lr)
+        self.skipped_in_a_row = 0 if math.isfinite(metrics["actor/grad_norm"]) else self.skipped_in_a_row + 1
+        if self.skipped_in_a_row >= self.config.actor.max_skipped_updates:
+            raise RunError(
+                f"Step {self.context.step}: {self.skipped_in_a_row} gradients in a row were not finite, and were not "
+                "applied. Check the loss and the rewards' scale, lower actor.lr, or try model.dtype=float32."
+            )
+        if self.skipped_in_a_row:
+            logger.warning("Step %d: the gradient is not finite, so this update is skipped.", self.context.step)
+        return metrics
+
+    def after_update(self, metrics: Metrics) -> Metrics:
+        reference = self.config.reference
+        since = self.context.step - reference.ema_warmup_steps
+        if not reference.ema or self.config.model.lora_rank or since < 0 or since % reference.ema_interval:
+            return {}
+        return {"reference/ema_matched_share": self.context.workers.broadcast("follow_actor", reference.ema_decay)[0]}
+
+
+def with_totals(data: DataProto) -> DataProto:
+    """Note the counts that losses divide by, before the batch is split over ranks and micro-batches."""
+    return with_meta(
+        data,
+        total_tokens=int(data.batch["response_mask"].sum()),
+        total_policy_tokens=int(_policy_tokens(data).sum()),
+        total_rows=len(data),
+        total_groups=len(set(data.non_tensor_batch["uid"])),
+    )
+
+
+def _policy_tokens(data: DataProto) -> torch.Tensor:  # [B, R] bool
+    return data.batch["response_mask"].bool() & torch.from_numpy(~oracle_rows(data))[:, None]

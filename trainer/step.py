@@ -1,0 +1,42 @@
+"""One training step. Which stages it has is up to the config; no method is named here."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from orarl.batch import Metrics
+from orarl.trainer.stage import Context, run_stages
+from orarl.trainer.stages import build_stages
+
+if TYPE_CHECKING:
+    from verl import DataProto
+
+
+class Step:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.collectors, self.learners = build_stages(context)
+        self.stages = [*self.collectors, *self.learners]
+
+    def __call__(self, number: int, lr_scale: float = 1.0) -> Metrics:
+        start = time.perf_counter()
+        self.context.begin(number, lr_scale)
+        batch, collected = self.collect()
+        metrics = collected | self.learn(batch)
+        if metrics["actor/updates"]:
+            for stage in self.stages:
+                metrics |= stage.after_update(metrics)
+        self.context.workers.broadcast("end_step")
+        times = {f"time/{name}_s": seconds for name, seconds in self.context.seconds.items()}
+        return metrics | times | {"time/step_s": time.perf_counter() - start}
+
+    def collect(self) -> tuple[DataProto, Metrics]:
+        """Draw prompts, then: rollout -> oracle rows -> reward -> filter."""
+        prompts = self.context.draw(self.context.config.data.prompts_per_step)
+        return run_stages(self.collectors, prompts)
+
+    def learn(self, batch: DataProto) -> Metrics:
+        """Advantage -> selection -> correction -> MaxEnt -> update. With no rows left, nothing moves."""
+        _, metrics = run_stages(self.learners, batch)
+        return {"actor/updates": 0, "actor/loss": 0.0, "actor/grad_norm": 0.0} | metrics

@@ -1,0 +1,1 @@
+"""What holds a model or runs users' code."""

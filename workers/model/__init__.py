@@ -1,0 +1,1 @@
+"""The model side. It takes tensors and imports neither verl nor Ray."""

@@ -1,0 +1,63 @@
+"""From hidden states to the policy's distribution, a few positions at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+CHUNK_ELEMENTS = 2**25  # logits held at once: 128 MiB
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """How logits become probabilities. Sampler, actor and reference all use the same one."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    banned: tuple[int, ...] = ()  # ids past the tokenizer's vocabulary, and media placeholders
+
+    def log_softmax(self, logits: Tensor) -> Tensor:  # [N, V] float32, with no top-p cut
+        logits = logits.float()
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        if self.banned:  # finite, so that 0 * log p stays 0 in the entropy and its gradient
+            logits = logits.index_fill(-1, torch.tensor(self.banned).to(logits.device, non_blocking=True), -1e9)
+        return logits.log_softmax(-1)
+
+    def nucleus(self, log_probs: Tensor) -> Tensor:  # [N, V]
+        """`log_probs`, with -inf outside the fewest tokens that hold `top_p`. Not renormalised."""
+        ordered, order = log_probs.sort(dim=-1, descending=True)
+        outside = ordered.exp().cumsum(-1) - ordered.exp() >= self.top_p
+        return log_probs.masked_fill(outside.scatter(-1, order, outside), -torch.inf)
+
+
+class Scores(NamedTuple):
+    log_probs: Tensor  # after temperature
+    top_p_log_probs: Tensor  # renormalised over the nucleus, as the sampler has them; no gradient
+    entropy: Tensor  # exact where it was asked for, else -log p of the token
+
+
+def score_tokens(
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,  # [N, H]
+    targets: Tensor,  # [N]
+    vocabulary: int,
+    distribution: Distribution,
+    entropy: bool,
+) -> Scores:  # each [N]
+    def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        log_probs = distribution.log_softmax(head(hidden))
+        chosen = log_probs.gather(-1, targets[:, None])[:, 0]
+        cut = chosen.detach()
+        if distribution.top_p < 1:
+            cut = cut - distribution.nucleus(log_probs.detach()).logsumexp(-1)
+        return chosen, cut, -(log_probs.exp() * log_probs).sum(-1) if entropy else -chosen.detach()
+
+    size = max(1, CHUNK_ELEMENTS // vocabulary)
+    chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
+    # All but the last chunk are recomputed in the backward pass, which starts with the last.
+    parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-1]] + [score(*chunks[-1])]
+    return Scores(*(torch.cat(values) for values in zip(*parts, strict=True)))

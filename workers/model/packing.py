@@ -1,0 +1,83 @@
+"""Sequences that share prefixes, laid end to end in one forward pass with no padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+LayerState = tuple[Tensor, Tensor]  # attention: keys and values, [1, kv heads, tokens, D] each
+
+
+@dataclass(eq=False)
+class Segment:
+    """Tokens that see themselves and their parent: a prompt, or a response that continues one."""
+
+    ids: Tensor  # [n]
+    parent: Segment | None = None
+    keep: bool = False  # whether a pass stores `state` and `last_hidden`, for later passes to continue from
+    state: dict[int, LayerState] = field(default_factory=dict)
+    last_hidden: Tensor | None = None  # [H]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def ancestors(self) -> list[Segment]:
+        return [*self.parent.ancestors, self.parent] if self.parent is not None else []
+
+    @property
+    def start(self) -> int:
+        """How many tokens come before this segment."""
+        return sum(map(len, self.ancestors))
+
+    def tensors(self) -> list[Tensor]:
+        assert self.last_hidden is not None
+        return [self.last_hidden, *(tensor for state in self.state.values() for tensor in state)]
+
+    def detached(self) -> Segment:
+        """An encoded segment, cut from its graph. Gradients gather in the copy's `tensors()`."""
+        assert self.last_hidden is not None
+        state = {layer: (_leaf(first), _leaf(second)) for layer, (first, second) in self.state.items()}
+        return Segment(self.ids, self.parent, state=state, last_hidden=_leaf(self.last_hidden))
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+class Pack:
+    """The layout of one pass. A segment's parent comes earlier in the pack, or was kept by an earlier pass.
+
+    It reaches the layers as a forward keyword. It is a plain object because FSDP2 copies dicts and lists.
+    """
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self.segments = segments
+        self.lengths = [len(segment) for segment in segments]
+        self.ids = torch.cat([segment.ids for segment in segments]).to(device)[None]  # [1, T]
+        positions = [torch.arange(len(segment)) + segment.start for segment in segments]
+        self.positions = torch.cat(positions).to(device)[None]  # [1, T]
+        self.masks: dict[tuple, Tensor] = {}  # shared by the layers
+
+    def share(self, layer: int, states: Sequence[LayerState]) -> dict[Segment, LayerState]:
+        """Note this layer's state of each segment, and return the state of every segment that they see."""
+        fresh = dict(zip(self.segments, states, strict=True))
+        for segment, state in fresh.items():
+            if segment.keep:
+                segment.state.setdefault(layer, state)  # a checkpointed layer's second run must not replace it
+        earlier = {a: a.state[layer] for segment in self.segments for a in segment.ancestors if a not in fresh}
+        return earlier | fresh
+
+    def close(self) -> dict[Segment, int]:
+        """End the forward pass, and return where each segment starts.
+
+        A checkpointed layer holds the pack for its second run. The pack lets go of the segments that keep state, or
+        graph and state would hold each other for ever.
+        """
+        offsets = dict(zip(self.segments, accumulate(self.lengths, initial=0), strict=False))
+        self.segments = [Segment(s.ids, s.parent) if s.keep else s for s in self.segments]
+        return offsets

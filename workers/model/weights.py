@@ -1,0 +1,156 @@
+"""Where a policy's weights live: in one process, or sharded over ranks. Either way the masters are float32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from orarl.workers.model import lora
+from orarl.workers.model.loading import decoder_layers
+from orarl.workers.model.policy import Policy
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class Weights:
+    """One process. In bfloat16 the model holds a rounded copy, and the trainable weights have masters beside it."""
+
+    sharded, rank, world_size = False, 0, 1
+
+    def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+        self.policy, self.dtype = policy, dtype
+        policy.device = device
+        self.masters: dict[str, Tensor] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        for name, parameter in policy.model.named_parameters():
+            self.masters[name] = parameter
+            if dtype != torch.float32 and parameter.requires_grad:
+                self.masters[name] = master = parameter.detach().to(device).requires_grad_()
+                self._copies.append((parameter, master))
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+            parameter.data = parameter.data.to(device, dtype)  # not the buffers: rotary frequencies stay float32
+        policy.to(device)
+
+    @property
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: master for name, master in self.masters.items() if master.requires_grad}
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Make the model use the masters' new values."""
+        for parameter, master in self._copies:
+            parameter.copy_(master)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Inside, passes make no collective call, so ranks may make different numbers of them."""
+        yield
+
+    def release(self) -> None:
+        """Drop what a pass without backward left gathered."""
+
+    def reduce(self, value: float, operation: Any = dist.ReduceOp.SUM) -> float:
+        return value
+
+    def full(self, name: str) -> Tensor:
+        return self.masters[name].detach()
+
+    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The plain model's weights in the compute type, one whole tensor at a time. All ranks iterate together."""
+        for name, tensor in lora.merged(self.policy.model, self.masters, self.full):
+            yield name, tensor.to(self.dtype)
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None
+
+
+class ShardedWeights(Weights):
+    """FSDP2. Only rank 0 brings real weights; the others bring shapes, and receive their shards from it."""
+
+    sharded = True
+
+    def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype, cpu_offload: bool = False) -> None:
+        self.policy, self.dtype, self._copies = policy, dtype, []
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        policy.device = device
+        model = policy.model
+        source = {name: p.detach() for name, p in model.named_parameters()}
+        _replace_parameters_by_shapes(model)
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            received = buffer.to(device) if self.rank == 0 else torch.empty_like(buffer, device=device)
+            dist.broadcast(received, src=0)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, received)
+
+        mesh = init_device_mesh(device.type, (self.world_size,))
+        precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy()
+        # Embedding and head are both left to the root, which keeps a tie between them.
+        self._units: list[FSDPModule] = [
+            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+            for module in (*decoder_layers(model), policy)
+        ]
+        for unit in self._units:  # losses are already divided by global counts, so gradients are summed
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+
+        self.masters = dict(model.named_parameters())
+        for name, parameter in self.masters.items():
+            whole = source.pop(name)
+            whole = whole.to(device) if self.rank == 0 else torch.empty_like(whole, device=device)
+            shard = distribute_tensor(whole, mesh, parameter.placements, src_data_rank=0)  # type: ignore[attr-defined]
+            shard = shard.to("cpu") if cpu_offload else shard
+            torch.utils.swap_tensors(parameter, nn.Parameter(shard.clone(), parameter.requires_grad))
+        with torch.no_grad():
+            policy(lambda: None)  # FSDP2 finishes its set-up in the root's first pass
+        self.release()
+        self.masters = dict(model.named_parameters())
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        for unit in self._units:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+        try:
+            yield
+        finally:
+            for unit in self._units[:-1]:
+                unit.set_reshard_after_forward(True, recurse=False)
+            self.release()
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def reduce(self, value: float, operation: Any = dist.ReduceOp.SUM) -> float:
+        total = torch.tensor(value, dtype=torch.float64, device=self.policy.device)
+        dist.all_reduce(total, operation)
+        return total.item()
+
+    def full(self, name: str) -> Tensor:
+        shard = self.masters[name].detach().to(self.policy.device)
+        assert isinstance(shard, DTensor)
+        return shard.full_tensor()
+
+
+def _replace_parameters_by_shapes(model: nn.Module) -> None:
+    """Move parameters to the meta device. Unlike `model.to`, this keeps tied ones tied."""
+    shapes: dict[Tensor, nn.Parameter] = {}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            setattr(module, name, shapes.setdefault(parameter, empty))

@@ -1,0 +1,81 @@
+"""`workers=ray`: the same worker on every rank of verl's `RayWorkerGroup`, each with one FSDP2 shard."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+from verl.single_controller.base import Worker as VerlWorker
+from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+
+from orarl.errors import InputError, RunError
+from orarl.process import prepare_process
+from orarl.workers.group import WorkerGroup
+from orarl.workers.ray_cluster import Placement
+from orarl.workers.worker import Setup, Worker
+
+GRACE_S = 3.0  # after one rank fails, how long the others get to say why
+
+
+class Rank(VerlWorker):
+    def start(self, setup: Setup, threads: int) -> None:
+        prepare_process()
+        torch.set_num_threads(threads)
+        cuda = torch.cuda.is_available()
+        if cuda:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        timeout = timedelta(seconds=setup.config.workers.timeout_s)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timeout)
+        self.worker = Worker(setup, sharded=True)
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        return getattr(self.worker, method)(*arguments)
+
+
+class RayGroup(WorkerGroup):
+    def __init__(self, setup: Setup, placement: Placement) -> None:
+        self.world_size = sum(placement.ranks_per_node)
+        self.pool = RayResourcePool(placement.ranks_per_node, use_gpu=placement.gpu, max_colocate_count=1)
+        self.ranks = RayWorkerGroup(
+            self.pool,
+            RayClassWithInitArgs(ray.remote(Rank)),
+            device_name="cuda" if placement.gpu else "cpu",
+            worker_env={"OMP_NUM_THREADS": str(placement.cpus_per_rank), "GLOG_minloglevel": "2"},
+        )
+        try:
+            self._wait(self.ranks.execute_all_async("start", setup, placement.cpus_per_rank))
+        except BaseException:
+            self.close()
+            raise
+
+    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return self._wait(self.ranks.execute_all_async("call", [method] * self.world_size, list(arguments)))
+
+    def _wait(self, calls: list[Any]) -> list[Any]:
+        """Every rank's result. The first failure ends the wait, as the other ranks may be stuck in a collective."""
+        results, failures, waiting = {}, {}, calls
+        while waiting:
+            ready, waiting = ray.wait(waiting, timeout=GRACE_S if failures else None)
+            if not ready:
+                break
+            try:
+                results[ready[0]] = ray.get(ready[0])
+            except ray.exceptions.RayError as error:
+                failures[calls.index(ready[0])] = error
+        for rank, failure in failures.items():  # a death explains its peers' broken connections, so it goes first
+            if not isinstance(failure, ray.exceptions.RayTaskError):
+                raise RunError(f"The worker of rank {rank} died. Run the same command to resume.\n{failure}")
+        for rank, failure in failures.items():
+            if isinstance(failure.cause, InputError | RunError | OSError | torch.OutOfMemoryError):
+                raise failure.cause
+            raise RunError(f"The worker of rank {rank} failed.\n{failure}")
+        return [results[call] for call in calls]
+
+    def close(self) -> None:
+        for worker in self.ranks.workers:
+            ray.kill(worker)
+        for group in self.pool.pgs:
+            ray.util.remove_placement_group(group)

@@ -1,0 +1,127 @@
+"""One way to call a reward function, whether it was written for us, verl, TRL or EasyR1."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+from orarl import plugins
+from orarl.data.types import Record
+from orarl.errors import InputError, brief
+from orarl.tasks import get_task
+
+Components = dict[str, float]  # always with "overall"
+
+
+class Answer(NamedTuple):
+    text: str
+    ids: Sequence[int]
+    record: Record
+
+
+class Failure(NamedTuple):
+    kind: str  # error, timeout or invalid
+    detail: str
+
+
+def task_reward(response: str, record: Record) -> Components:
+    return get_task(record.task).score(response, record)
+
+
+class RewardFunction:
+    """The signature says which convention a function follows; docs/rewards.md lists them."""
+
+    def __init__(self, reference: str, kwargs: Mapping[str, Any]) -> None:
+        self.reference, self.kwargs = reference, kwargs
+        self.name = plugins.short_name(reference)
+        self.function: Callable[..., Any] = (
+            task_reward if reference == "task" else plugins.load(reference, "reward.function")
+        )
+        parameters = inspect.signature(self.function).parameters.values()
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.parameters = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.names = [p.name for p in self.parameters]
+        self.is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        self.batched = "completions" in self.names or self.names[:1] == ["reward_inputs"]
+
+    def check(self, record: Record) -> None:
+        """Fail early if a row cannot fill the function's arguments."""
+        given = self._arguments([Answer("", [], record)])
+        for parameter in self.parameters:
+            if parameter.default is parameter.empty and parameter.name not in given:
+                raise InputError(
+                    f"reward.function={self.reference} takes {parameter.name!r}, which {record.where} does not have. "
+                    "Add that field, give the argument a default, or set it in reward.kwargs."
+                )
+
+    def __call__(self, answers: Sequence[Answer]) -> Any:
+        """The function's own result, or its coroutine. Only a `batched` function gets more than one answer."""
+        given = self._arguments(answers)
+        leading = [given.pop(p.name) for p in self.parameters if p.kind is p.POSITIONAL_ONLY]
+        return self.function(*leading, **given)
+
+    def _arguments(self, answers: Sequence[Answer]) -> dict[str, Any]:
+        text, _, record = answers[0]
+        if "completions" in self.names:
+            offered = _trl_arguments(answers)
+        elif self.names[:1] in (["reward_inputs"], ["reward_input"]):
+            items = [_easyr1_item(answer) for answer in answers]
+            offered = {self.names[0]: items if self.batched else items[0]}
+        elif "solution_str" in self.names:
+            offered = {
+                "data_source": record.fields.get("data_source", record.source),
+                "solution_str": text,
+                "ground_truth": record.answer,
+                "extra_info": record.fields.get("extra_info") or {},
+            }
+        else:
+            offered = {**record.fields, "response": text, "prompt": record.problem, "record": record}
+            offered |= {"answer": record.answer, "ground_truth": record.answer}
+            if self.names and "response" not in self.names:  # other names: the response, then the answer
+                offered[self.names[0]] = text
+            second = self.parameters[1] if len(self.parameters) > 1 else None
+            if second and second.default is second.empty:
+                offered.setdefault(second.name, record.answer)
+        return {k: v for k, v in {**offered, **self.kwargs}.items() if self.takes_all or k in self.names}
+
+    def read(self, result: Any, count: int) -> list[Components | Failure]:
+        """One outcome per answer, from what the function returned."""
+        results = _plain(result) if self.batched else [result]
+        if not isinstance(results, list | tuple) or len(results) != count:
+            return [Failure("invalid", f"returned {brief(result)} for {count} responses")] * count
+        return [_components(item) for item in results]
+
+
+def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
+    records = [answer.record for answer in answers]
+    columns = {key: [r.fields.get(key) for r in records] for key in {key for r in records for key in r.fields}}
+    return {
+        "answer": [record.answer for record in records],
+        "ground_truth": [record.answer for record in records],
+        **{key: values for key, values in columns.items() if key != "prompt"},
+        "prompts": [record.problem for record in records],
+        "completions": [
+            text if isinstance(record.problem, str) else [{"role": "assistant", "content": text}]
+            for text, _, record in answers
+        ],
+        "completion_ids": [list(answer.ids) for answer in answers],
+    }
+
+
+def _easyr1_item(answer: Answer) -> dict[str, Any]:
+    given = {"response": answer.text, "response_length": len(answer.ids), "ground_truth": answer.record.answer}
+    return {**answer.record.fields, **given}
+
+
+def _plain(value: Any) -> Any:
+    """NumPy and torch values as Python ones."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _components(result: Any) -> Components | Failure:
+    items = dict(result) if isinstance(result, Mapping) else {"overall": result}
+    items.setdefault("overall", items.get("score"))
+    numbers = {str(name): float(plain) for name, value in items.items() if isinstance(plain := _plain(value), Real)}
+    finite = {name: value for name, value in numbers.items() if math.isfinite(value) and abs(value) < 1e30}
+    return finite if "overall" in finite else Failure("invalid", f"returned {brief(result)}, not a finite number")

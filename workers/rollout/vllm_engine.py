@@ -1,0 +1,170 @@
+"""`rollout=vllm`: one in-process engine per rank, whose weights come from the actor and never from disk."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from orarl.config.schema import Config
+from orarl.errors import InputError, RunError
+from orarl.workers.model.weights import Weights
+from orarl.workers.rollout.interface import Completion, Request, Sampling
+
+
+class VllmEngine:
+    def __init__(self, weights: Weights, config: Config, folder: str, max_tokens: int) -> None:
+        self.cuda = weights.policy.device.type == "cuda"
+        self.tensor_parallel = config.rollout.tensor_parallel
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        defaults = {
+            "VLLM_LOGGING_LEVEL": "ERROR",
+            "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+            "VLLM_NO_USAGE_STATS": "1",
+        }
+        if not self.cuda:
+            defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        for name, value in defaults.items():
+            os.environ.setdefault(name, value)
+        from vllm import LLM
+        from vllm.platforms import current_platform
+
+        if not self.cuda and not current_platform.is_cpu():
+            raise InputError("rollout=vllm: this vLLM build needs CUDA, and there is none. Use rollout=transformers.")
+
+        # After a reload, a tied CPU engine keeps its old head. So the engine is untied, and gets the tensor twice.
+        model = weights.policy.model
+        names: dict[Tensor, list[str]] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            names.setdefault(parameter, []).append(name)
+        self.aliases = {first: others for first, *others in names.values() if others}
+
+        options: dict[str, Any] = {
+            "model": folder,
+            "load_format": "dummy",
+            "hf_overrides": _untie,
+            "dtype": str(weights.dtype).removeprefix("torch."),
+            "trust_remote_code": config.model.trust_remote_code,
+            "generation_config": "vllm",  # not the model's own sampling defaults
+            "logprobs_mode": "processed_logprobs",
+            "max_model_len": max_tokens,
+            "seed": config.trainer.seed,
+            "tensor_parallel_size": self.tensor_parallel,
+            "distributed_executor_backend": "external_launcher" if weights.sharded else "uni",
+            "enable_prefix_caching": True,
+        }
+        if self.cuda:
+            options |= {"enable_sleep_mode": True, "gpu_memory_utilization": config.rollout.gpu_memory_utilization}
+            options["max_num_seqs"] = config.rollout.max_batch_rows
+        else:
+            options |= {"enforce_eager": True, "max_num_batched_tokens": 512, "max_num_seqs": 32}
+        environment = dict(os.environ)
+        self.llm = LLM(**(options | config.rollout.engine_kwargs))
+        if "LD_PRELOAD" not in environment:  # vLLM sets it for children of its own, and would reach ours
+            os.environ.pop("LD_PRELOAD", None)
+        self.asleep: list[str] = []
+        self._sleep()
+
+    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._wake("weights")
+        named = ((alias, tensor) for name, tensor in tensors for alias in (name, *self.aliases.get(name, ())))
+        with _missing_weights_raise():
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})  # resets the media caches
+        self.llm.reset_prefix_cache()
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        self._wake("weights")
+        self._wake("kv_cache")
+        yield
+        self._sleep()
+
+    def _sleep(self) -> None:
+        if self.cuda:
+            self.llm.sleep(level=1)  # keeps the weights on the host: a refill or validation may need them unchanged
+            self.asleep = ["weights", "kv_cache"]
+
+    def _wake(self, part: str) -> None:
+        if part in self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=[part])
+            self.asleep.remove(part)
+
+    def close(self) -> None:
+        """Free the engine and its process groups, so that the next job of a multirun can start its own."""
+        from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
+
+        self.llm.llm_engine.engine_core.shutdown()
+        del self.llm
+        cleanup_dist_env_and_memory()
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        if self.tensor_parallel == 1:
+            return self._generate(requests, sampling)
+        from vllm.distributed.parallel_state import get_tp_group
+
+        peers = get_tp_group()  # the ranks of one engine must submit the same requests
+        shares: list[Any] = [None] * self.tensor_parallel
+        dist.all_gather_object(shares, list(requests), group=peers.cpu_group)
+        start = sum(map(len, shares[: peers.rank_in_group]))
+        return self._generate([request for share in shares for request in share], sampling)[start:][: len(requests)]
+
+    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        from vllm import SamplingParams
+
+        distribution = sampling.distribution
+        parameters = [
+            SamplingParams(
+                max_tokens=sampling.max_new_tokens,
+                temperature=0.0 if sampling.greedy else distribution.temperature,
+                top_p=distribution.top_p,
+                seed=int(np.random.SeedSequence(request.seed).generate_state(1)[0]),
+                logprobs=0,
+                logit_bias=dict.fromkeys(distribution.banned, -1e9) or None,
+                stop_token_ids=list(sampling.eos_ids),
+                stop=list(sampling.stop),
+                detokenize=bool(sampling.stop),
+                skip_special_tokens=False,
+            )
+            for request in requests
+        ]
+        prompts = [{"prompt_token_ids": request.prompt.ids.tolist()} for request in requests]
+        outputs = [result.outputs[0] for result in self.llm.generate(prompts, parameters, use_tqdm=False)]
+        return [
+            Completion(
+                ids=list(output.token_ids),
+                log_probs=[step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)],
+                truncated=output.finish_reason == "length",
+            )
+            for output in outputs
+        ]
+
+
+def _untie(config: Any) -> Any:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return config
+
+
+@contextmanager
+def _missing_weights_raise() -> Iterator[None]:
+    """vLLM only logs the weights that a reload left out; sampling with those would be silently wrong."""
+
+    def check(record: logging.LogRecord) -> bool:
+        if "not loaded" in record.getMessage():
+            raise RunError(f"vLLM did not take all of the actor's weights. {record.getMessage()}")
+        return False
+
+    logger = logging.getLogger("vllm.v1.worker.gpu_model_runner")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    logger.addFilter(check)
+    try:
+        yield
+    finally:
+        logger.removeFilter(check)
+        logger.setLevel(level)

@@ -1,0 +1,134 @@
+"""One rank: an actor, a rollout engine and, if the method needs one, a reference policy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from orarl.batch import Metrics
+from orarl.config.schema import Config
+from orarl.data.model_files import ModelFiles
+from orarl.workers import storage
+from orarl.workers.actor import Actor, Scorer
+from orarl.workers.model.head import Distribution, Scores
+from orarl.workers.model.loading import compute_dtype, load_model, make_policy
+from orarl.workers.model.weights import ShardedWeights, Weights
+from orarl.workers.reference import Reference
+from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
+from orarl.workers.rollout.transformers_engine import TransformersEngine
+from orarl.workers.rollout.vllm_engine import VllmEngine
+
+if TYPE_CHECKING:
+    from verl import DataProto
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a rank needs in order to start."""
+
+    config: Config
+    folder: str  # the model's files
+    max_tokens: int  # the longest prompt with its response
+    train: bool = True
+
+
+class Worker:
+    def __init__(self, setup: Setup, sharded: bool = False) -> None:
+        self.setup, self.config, self.sharded = setup, setup.config, sharded
+        config = setup.config
+        self.files = ModelFiles(setup.folder, config.model)
+        self.distribution = Distribution(config.rollout.temperature, config.rollout.top_p, self.files.banned_ids)
+        self.weights = self._load(trainable=setup.train)
+        self.version, self.engine_version = 0, -1  # of the actor's weights, and of those that the engine has
+        self.reference: Reference | None = None
+        if setup.train:
+            self.actor = Actor(self.weights, config, self.distribution)
+            if config.needs_reference:
+                weights = self.weights if config.model.lora_rank else self._load(trainable=config.reference.ema)
+                self.reference = Reference(Scorer(weights, config, self.distribution), self.weights)
+        self.engine: Engine = (
+            VllmEngine(self.weights, config, setup.folder, setup.max_tokens)
+            if config.rollout.name == "vllm"
+            else TransformersEngine(self.weights, config, self.files.tokenizer.decode)
+        )
+
+    def _load(self, trainable: bool) -> Weights:
+        config = self.config
+        first = not self.sharded or torch.distributed.get_rank() == 0
+        model = load_model(self.setup.folder, config.model, weights=first, seed=config.trainer.seed)
+        if not trainable:
+            model.requires_grad_(False)
+        policy = make_policy(
+            model, share_prefix=config.actor.share_prefix, checkpointing=config.actor.gradient_checkpointing
+        )
+        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        dtype = compute_dtype(config.model.dtype)
+        if self.sharded:
+            return ShardedWeights(policy, device, dtype, config.workers.cpu_offload)
+        return Weights(policy, device, dtype)
+
+    def generate(
+        self, requests: Sequence[Request], max_new_tokens: int, greedy: bool = False, for_update: bool = False
+    ) -> list[Completion]:
+        if self.engine_version != self.version:
+            self.engine.load_weights(self.weights.named_tensors())
+            self.engine_version = self.version
+        sampling = Sampling(max_new_tokens, self.distribution, self.files.eos_ids, (*self.config.rollout.stop,), greedy)
+        with self.engine.awake():
+            if for_update and isinstance(self.engine, TransformersEngine):
+                self.engine.prefill_for_update(requests)
+            return self.engine.generate(requests, sampling)
+
+    def log_probs(self, data: DataProto, entropy: bool) -> Scores:
+        return self.actor.log_probs(data, entropy)
+
+    def ref_log_probs(self, data: DataProto) -> Tensor:
+        assert self.reference is not None
+        return self.reference.log_probs(data)
+
+    def update(self, data: DataProto, lr: float) -> Metrics:
+        self.version += 1
+        return self.actor.update(data, lr, self.engine.prefills if isinstance(self.engine, TransformersEngine) else ())
+
+    def end_step(self) -> None:
+        """Let go of what sampling kept for the update."""
+        if isinstance(self.engine, TransformersEngine):
+            self.engine.prefills = []
+
+    def follow_actor(self, decay: float) -> float:
+        assert self.reference is not None
+        return self.reference.follow(decay)
+
+    def save(self, folder: Path) -> None:
+        storage.save_tensors(self._state(), folder, self.sharded)
+
+    def load(self, folder: Path) -> None:
+        storage.load_tensors(self._state(), folder, self.sharded)
+        self.version += 1
+        self.weights.publish()
+        if self.reference is not None:
+            self.reference.scorer.weights.publish()
+
+    def _state(self) -> dict[str, Any]:
+        """What training changes. Frozen weights come from `model.path` again."""
+        owners = {"model": self.weights}
+        if self.reference is not None and not self.reference.is_actor:
+            owners["reference"] = self.reference.scorer.weights
+        state = {key: {name: p.detach() for name, p in weights.trainable.items()} for key, weights in owners.items()}
+        return {key: tensors for key, tensors in state.items() if tensors} | {
+            "optimizer": self.actor.optimizer.state_dict()
+        }
+
+    def export(self, folder: Path, adapter_folder: Path) -> None:
+        storage.export_model(self.weights, folder, adapter_folder)
+        if self.weights.rank == 0:
+            self.files.save(folder)
+
+    def close(self) -> None:
+        if isinstance(self.engine, VllmEngine):
+            self.engine.close()
