@@ -119,6 +119,8 @@ def join(parts: Sequence[DataProto]) -> DataProto:
     for name, like in {name: column for table in tables for name, column in table.items()}.items():
         shape = np.max([table[name].shape for table in tables if name in table], axis=0)
         shape[0] = sum(map(len, parts))
+        if all(table[name].shape == table["response_mask"].shape for table in tables if name in table):
+            shape[1] = max(table["response_mask"].shape[1] for table in tables)
         joined[name] = like.new_zeros(shape.tolist()) if isinstance(like, Tensor) else np.zeros(shape, like.dtype)
         start = 0
         for part, table in zip(parts, tables, strict=True):

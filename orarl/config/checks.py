@@ -82,7 +82,7 @@ def _method(config: Config) -> Iterator[str]:
     if algorithm.estimator == "reward_variance":
         yield "algorithm.estimator=reward_variance computes no advantages. Set algorithm.variance_filter=true instead."
     if "correction" in stages and algorithm.correction and algorithm.oracle and algorithm.estimator != "orarl":
-        yield f"The correction needs algorithm.estimator=orarl, not {algorithm.estimator}. Set algorithm.correction=false."
+        yield f"algorithm.estimator={algorithm.estimator} has no correction. Set algorithm.correction=false."
     if not own and "rollout" not in stages and not ("oracle" in stages and algorithm.oracle):
         yield f"{name} with algorithm.oracle=false has no rows to train on. Set it to true."
     if not own and algorithm.loss in ("ppo", "dr_grpo") and not {"reward", "advantage"} <= set(stages):
@@ -118,7 +118,7 @@ def _maxent(config: Config) -> Iterator[str]:
     if maxent.entropy_ends.count(None) == 1:
         yield "Only one of maxent.target_entropy_start and _final is known. Set both, or maxent.target_entropy."
     if 0 < maxent.tau_max < maxent.tau_min:
-        yield f"maxent.tau_max={maxent.tau_max} is below maxent.tau_min={maxent.tau_min}. Raise it, or use 0 for no cap."
+        yield f"maxent.tau_max={maxent.tau_max} is below maxent.tau_min={maxent.tau_min}. Raise it; 0 is no cap."
     controlled = min(maxent.kl_target, maxent.kl_horizon, maxent.kl_ctl_step_size) > 0
     if controlled and maxent.beta == 0 and not maxent.meta.enabled:
         yield "The beta controller multiplies, so maxent.beta=0 can never move. Start it above 0."

@@ -45,8 +45,8 @@ def locate(settings: ModelConfig, weights: bool = True) -> str:
         folder = snapshot_download(path, **patterns)
     except Exception as error:  # the hub's client raises its own, httpx's and the system's
         raise InputError(
-            f"model.path={path} is not a folder, and cannot be downloaded ({str(error).strip().splitlines()[0]}). Check "
-            f"the name; on a node without internet, first run this where there is: python -m orarl.fetch model.path={path}"
+            f"model.path={path} is not a folder, and cannot be downloaded ({str(error).strip()[:200]!r}). Check the "
+            f"name. Without internet, first run this where there is: python -m orarl.fetch model.path={path}"
         ) from error
     if not _is_complete(Path(folder), weights):
         raise InputError(f"model.path={path} has no config, tokenizer or safetensors weights. Use a model that has.")

@@ -19,7 +19,7 @@ EVENTS = (
     "a train leaves",
 )
 SIZES = {"train": 2000, "val": 64}
-DEFAULT_STEPS = 80
+DEFAULT_STEPS = 64
 
 
 def timeline_rows(split: str) -> Iterator[tuple[str, dict[str, Any]]]:

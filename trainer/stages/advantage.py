@@ -90,7 +90,7 @@ class Selection(Stage):
         if positive + negative != slots:
             raise InputError(
                 f"algorithm.selection_positive_quota={positive} and selection_negative_quota={negative} must sum to "
-                f"{slots}: rollout.n={n} keeps {slots + 1} rows, and one is the oracle. Change them, or leave one unset."
+                f"{slots}: rollout.n={n} keeps {slots + 1} rows, and one is the oracle. Leave one unset."
             )
         self.select = partial(
             select_orarl_rollouts,

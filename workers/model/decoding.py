@@ -36,7 +36,7 @@ class DecodeBatch:
         self.cell = self.group * self.seats + torch.tensor(seats, device=self.device)  # [B]
 
     def keep(self, rows: list[int]) -> None:
-        """Let all other rows leave the batch."""
+        """Let all other rows leave the batch. A row that is named twice forks."""
         index = torch.tensor(rows, device=self.device)
         for tensors in self.own.values():
             tensors[:] = [tensor[index] for tensor in tensors]

@@ -38,6 +38,8 @@ class PaddedPolicy(Policy):
 class _PlainDecoder:
     """Finished rows stay in the model's cache, whose kinds have no common way to drop one."""
 
+    can_fork = False
+
     def __init__(self, policy: PaddedPolicy, prompt: Prompt, rows: int) -> None:
         self.policy = policy
         self.ids = torch.as_tensor(prompt.ids, dtype=torch.long, device=policy.device).repeat(rows, 1)

@@ -23,6 +23,7 @@ class Decoder(Protocol):
     """Rows that advance one token at a time."""
 
     logits: Tensor  # [B, V], for each row's next token
+    can_fork: bool  # whether `rows` may name a row twice
 
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
         """Keep only `rows`, if given, then append one token [B] to each."""
@@ -113,6 +114,8 @@ class SharedPrefixPolicy(Policy):
 
 
 class _SharedDecoder:
+    can_fork = True
+
     def __init__(self, policy: SharedPrefixPolicy, prompts: Sequence[Segment]) -> None:
         self.policy = policy
         self.head = policy.model.get_output_embeddings()

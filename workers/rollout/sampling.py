@@ -1,7 +1,8 @@
 """Draw tokens from a `Decoder` until every row has ended."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -41,26 +42,34 @@ def sample(
     decode: Callable[[list[int]], str],
     check_every: int = 1,
 ) -> list[Completion]:
-    """The host sees the tokens only once in `check_every`; then finished rows leave, and what they ran over is cut."""
+    """The host sees the tokens once in `check_every`. Then finished samples leave, and what they ran over is cut.
+
+    If it sees every token, samples of one prompt share a row of the decoder until their tokens differ.
+    """
     completions = [Completion() for _ in requests]
     generators = [np.random.default_rng(request.seed) for request in requests]
     live, unseen = list(range(len(requests))), []
+    history: list[Hashable] = [request.uid for request in requests]  # equal for samples that agree so far
+    slots: list[int] | None = None  # each live sample's row of the decoder, where that is not its own place
     for count in range(1, sampling.max_new_tokens + 1):
-        tokens, log_probs = draw(decoder.logits, sampling, [generators[row] for row in live])
+        logits = decoder.logits if slots is None else decoder.logits[slots]
+        tokens, log_probs = draw(logits, sampling, [generators[row] for row in live])
         unseen.append((tokens, log_probs))
-        staying = None
-        if count % check_every == 0 or count == sampling.max_new_tokens:
-            ids, values = (torch.stack(column, 1).tolist() for column in zip(*unseen, strict=True))
-            ended = [
-                _extend(completions[row], *new, sampling, decode) for row, *new in zip(live, ids, values, strict=True)
-            ]
-            unseen = []
-            if all(ended):
-                break
-            if any(ended):
-                staying = [index for index, done in enumerate(ended) if not done]
-                live, tokens = [live[index] for index in staying], tokens[staying]
-        decoder.feed(tokens, staying)
+        if count % check_every and count < sampling.max_new_tokens:
+            decoder.feed(tokens)
+            continue
+        ids, values = (torch.stack(column, 1).tolist() for column in zip(*unseen, strict=True))
+        unseen = []
+        going = [i for i, row in enumerate(live) if not _extend(completions[row], ids[i], values[i], sampling, decode)]
+        if not going:
+            break
+        shared = check_every == 1 and decoder.can_fork
+        branches: dict[Hashable, tuple[int, int]] = {}  # its new row, and the sample that stands for it
+        history = [branches.setdefault((history[i], ids[i][0]) if shared else i, (len(branches), i))[0] for i in going]
+        leaders = [leader for _, leader in branches.values()]
+        parents = leaders if slots is None else [slots[leader] for leader in leaders]
+        decoder.feed(tokens[leaders], None if parents == list(range(len(decoder.logits))) else parents)
+        live, slots = [live[i] for i in going], cast(list[int], history) if len(leaders) < len(going) else None
     return completions
 
 

@@ -1,0 +1,17 @@
+# Extractive QA on English XQuAD. docs/performance.md says how to make the two files.
+#   ORARL_DATA=/path/to/data python -m orarl.main --config-dir examples --config-name xquad
+defaults:
+  - config
+  - _self_
+
+data:
+  train_files: ${oc.env:ORARL_DATA}/xquad/train.jsonl
+  val_files: ${oc.env:ORARL_DATA}/xquad/val.jsonl
+model:
+  dtype: float32
+rollout:
+  max_new_tokens: 16
+actor:
+  lr: 2e-5
+trainer:
+  steps: 20

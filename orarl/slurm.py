@@ -1,0 +1,130 @@
+"""The body of an sbatch job: start Ray across the allocation, train offline, and requeue after SLURM's warning.
+
+Usage, as the last line of an sbatch file: exec python -m orarl.slurm [key=value ...]
+"""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from orarl.workers.ray_cluster import allotted_cpus, require_token, short_temp_dir
+
+NODE_FLAG = "--ray-node"
+START_TIMEOUT_S = 600
+
+
+def run_job(overrides: list[str]) -> int:
+    heard: list[int] = []
+    trainer: list[subprocess.Popen] = []
+
+    def forward(number: int, _: Any) -> None:
+        heard.append(number)
+        for process in trainer:
+            process.send_signal(number)
+
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        signal.signal(number, forward)
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
+    require_token()
+    code = 0
+    with ray_across_nodes() as address:
+        if not heard:
+            ours = [] if any(word.startswith("workers=") for word in overrides) else ["workers=ray"]
+            ours += [f"workers.address='{address}'"] * bool(address)
+            # Hydra wants its flags before the overrides, or after them, but not between.
+            first = next((i for i, word in enumerate(overrides) if "=" in word and word[0] != "-"), len(overrides))
+            arguments = [*overrides[:first], *ours, *overrides[first:]]
+            trainer.append(subprocess.Popen([sys.executable, "-m", "orarl.main", *arguments]))
+            code = trainer[0].wait()
+    # It saved and stopped; or the signal came before there was anything to save. After SIGTERM, SLURM decides.
+    if signal.SIGUSR1 in heard and (not trainer or code in (128 + signal.SIGUSR1, -signal.SIGUSR1)):
+        print("Requeueing this job; it will resume.", file=sys.stderr)
+        return subprocess.call(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]])
+    return code if code >= 0 else 128 - code
+
+
+@contextmanager
+def ray_across_nodes() -> Iterator[str | None]:
+    """The head's address. One node needs none: the trainer starts its own Ray."""
+    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+    if nodes == 1:
+        yield None
+        return
+    import ray
+
+    with socket.create_server(("", 0)) as probe:
+        address = f"{ray.util.get_node_ip_address()}:{probe.getsockname()[1]}"
+    command = ["srun", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit=1", "--export=ALL"]
+    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # some SLURM versions do not pass it on to srun
+        command.append(f"--cpus-per-task={cpus}")
+    # The nodes live for as long as their standard input is open.
+    step = subprocess.Popen(
+        [*command, sys.executable, "-m", "orarl.slurm", NODE_FLAG, address], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    assert step.stdin is not None and step.stdout is not None
+    try:
+        if not all(step.stdout.readline() for _ in range(nodes)):
+            sys.exit("Error: Ray did not start on every node; its own message is above.")
+        yield address
+    finally:
+        step.stdin.close()
+        try:
+            step.wait(60)
+        except subprocess.TimeoutExpired:
+            step.terminate()
+
+
+def run_node(address: str) -> None:
+    """One node's Ray, on ports that the system picks. It stops its own processes only, which `ray stop` would not."""
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # the trainer needs Ray until it has saved
+    host, _, port = address.rpartition(":")
+    temp_dir = short_temp_dir()
+    command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", f"--num-cpus={allotted_cpus()}"]
+    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0", "--disable-usage-stats"]
+    if os.environ["SLURM_NODEID"] == "0":  # where the batch script runs
+        command += ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={temp_dir}"]
+    else:
+        _wait_for(host, int(port))
+        command.append(f"--address={address}")
+    node = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    try:
+        log = []
+        for line in node.stdout or ():
+            log.append(line)
+            if "Ray runtime started" in line:
+                break
+        else:
+            sys.exit("".join(log))
+        print("ready", flush=True)
+        sys.stdin.read()
+    finally:
+        node.terminate()
+        node.communicate()
+        shutil.rmtree(temp_dir, ignore_errors=True)
+
+
+def _wait_for(host: str, port: int) -> None:
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while time.monotonic() < deadline:
+        try:
+            return socket.create_connection((host, port), timeout=5).close()
+        except OSError:
+            time.sleep(0.5)
+    sys.exit(f"Error: the Ray head at {host}:{port} did not answer within {START_TIMEOUT_S} s.")
+
+
+if __name__ == "__main__":
+    if "SLURM_JOB_ID" not in os.environ:
+        sys.exit("Error: this runs inside a SLURM job. Submit examples/slurm/one_node.sbatch with sbatch.")
+    if sys.argv[1:2] == [NODE_FLAG]:
+        run_node(sys.argv[2])
+    else:
+        sys.exit(run_job(sys.argv[1:]))

@@ -1,0 +1,96 @@
+import itertools
+import json
+import logging
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from orarl.config.loading import load_config
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+USER_CODE = ROOT / "tests" / "user_code.py"
+
+
+@pytest.fixture(autouse=True)
+def _one_thread_and_captured_logs(monkeypatch):
+    torch.set_num_threads(1)  # tiny tensors gain nothing from more
+    monkeypatch.setattr(logging.getLogger("orarl"), "propagate", True)
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory, model_dir):
+    """Overrides for a run of a tiny model on 12 rows: 3 steps an epoch."""
+    data = tmp_path_factory.mktemp("data")
+    return [
+        f"model.path={model_dir}",
+        "model.dtype=float32",
+        f"data.train_files={tiny.write_jsonl(data / 'train.jsonl', tiny.rows())}",
+        f"data.val_files={tiny.write_jsonl(data / 'val.jsonl', tiny.rows(7))}",
+        "rollout.max_new_tokens=6",
+        "reward.processes=0",
+        "actor.lr=1e-2",
+        "trainer.steps=3",
+    ]
+
+
+@pytest.fixture
+def train(base, tmp_path):
+    """Train in this process, and return the run folder."""
+    from orarl.trainer import jobs
+
+    names = map(str, itertools.count())
+
+    def run(*overrides, folder=None):
+        return jobs.train(load_config([*base, f"trainer.output_dir={tmp_path / (folder or next(names))}", *overrides]))
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "ORARL_DATA" not in os.environ:
+        pytest.skip("ORARL_DATA is not set; docs/performance.md says where the data is from")
+    return Path(os.environ["ORARL_DATA"])
+
+
+def series(run, key):
+    return [row[key] for row in run.history() if key in row]
+
+
+def weights(run):
+    return load_file(run.path / "model" / "model.safetensors")
+
+
+def groups(run):
+    files = sorted(run.path.glob("samples/train_*"))
+    return [json.loads(line) for path in files for line in path.read_text().splitlines()]
+
+
+def responses(run):
+    return [(group["row"], [row["response"] for row in group["rows"]]) for group in groups(run)]
+
+
+def untimed(run):
+    return [{key: value for key, value in row.items() if "time" not in key} for row in run.history()]
+
+
+def assert_same_weights(first, second, atol=0.0):
+    torch.testing.assert_close(weights(first), weights(second), atol=atol, rtol=0)
+
+
+def assert_same_training(first, second):
+    """Equal up to the order of float32 sums."""
+    assert responses(first) == responses(second)
+    assert series(first, "actor/grad_norm") == pytest.approx(series(second, "actor/grad_norm"), rel=1e-3)
+    assert series(first, "actor/loss") == pytest.approx(series(second, "actor/loss"), rel=1e-3, abs=1e-5)
+    assert min(series(first, "actor/grad_norm")) > 0
+    assert_same_weights(first, second, atol=2e-3)

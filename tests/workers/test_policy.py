@@ -1,0 +1,133 @@
+"""The shared-prefix path against transformers' own forward on each whole row, in values and gradients."""
+
+import copy
+import gc
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from orarl.data.types import Prompt
+from orarl.workers.model import attention, head
+from orarl.workers.model.head import Distribution
+from orarl.workers.model.linear import use_onednn
+from orarl.workers.model.loading import SHARED_PREFIX_MODELS, make_policy
+from orarl.workers.model.policy import Group
+from tests import tiny
+
+MIXED_LAYERS = ["sliding_attention", "full_attention"]
+SHARED = {kind: {} for kind in sorted(SHARED_PREFIX_MODELS)} | {
+    "mistral": {"sliding_window": 5},
+    "gemma3_text": {"sliding_window": 7, "layer_types": MIXED_LAYERS},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "phi3": {"sliding_window": 9},
+    "starcoder2": {"sliding_window": 3},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+PER_ROW = {"gemma2": {}, "bloom": {}, "mamba": {}, "qwen3_5_text": HYBRID}
+
+
+def make_groups():
+    generator = np.random.default_rng(0)
+    groups = []
+    for prompt, lengths in [(23, (6, 1, 11, 2)), (1, (3,)), (9, (1, 1)), (14, (4, 4))]:
+        responses = [generator.integers(0, 21, length).tolist() for length in lengths]
+        groups.append(Group(Prompt(generator.integers(0, 21, prompt)), [*responses, responses[0]]))
+    return groups
+
+
+def row_by_row(model, groups, temperature=1.0):
+    """Log-probs and entropies with no trick at all."""
+    log_probs, entropies = [], []
+    for group in groups:
+        for response in group.responses:
+            ids = torch.tensor([[*group.prompt.ids, *response]])
+            logits = model(ids, use_cache=False).logits[0, len(group.prompt.ids) - 1 : -1] / temperature
+            distribution = torch.distributions.Categorical(logits=logits)
+            log_probs.append(distribution.log_prob(torch.tensor(response)))
+            entropies.append(distribution.entropy())
+    return torch.cat(log_probs), torch.cat(entropies)
+
+
+def assert_matches_plain_model(kind, settings, *, kept=(), **options):
+    plain, groups = tiny.make_model(kind, **settings).eval(), make_groups()
+    policy = make_policy(copy.deepcopy(plain), **options)
+    if kept:
+        for index, segment in zip(kept, policy.encode([groups[index].prompt for index in kept]), strict=True):
+            groups[index] = groups[index]._replace(encoded=segment)
+    scores = policy.score(groups, Distribution(temperature=0.7), entropy=True)
+    log_probs, entropies = row_by_row(plain, groups, 0.7)
+    torch.testing.assert_close((scores.log_probs, scores.entropy), (log_probs, entropies), atol=3e-5, rtol=1e-5)
+
+    weights = torch.linspace(-1, 1, len(log_probs))
+    (weights * scores.log_probs + 0.1 * scores.entropy).mean().backward()
+    (weights * log_probs + 0.1 * entropies).mean().backward()
+    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (policy.model, plain)]
+    torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-4)
+    return policy
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("kind", SHARED)
+def test_shared_prefix(kind, checkpointing):
+    assert assert_matches_plain_model(kind, SHARED[kind], checkpointing=checkpointing).shares_prefix
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("kept", [(0, 2), (0, 1, 2, 3)])
+def test_a_kept_prefill_gives_the_same_gradients(kept, checkpointing):
+    assert_matches_plain_model("gemma3_text", SHARED["gemma3_text"], kept=kept, checkpointing=checkpointing)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_blocks_of_queries_chunks_of_the_head_and_the_cuda_layout(kind, fused, monkeypatch):
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 4)
+    monkeypatch.setattr(attention, "has_fused_kernels", lambda query: fused)
+    monkeypatch.setattr(head, "CHUNK_ELEMENTS", 100)
+    assert_matches_plain_model(kind, SHARED[kind])
+
+
+@pytest.mark.parametrize("kind", PER_ROW)
+def test_other_models_take_the_per_row_path_and_say_so(kind, caplog):
+    assert not assert_matches_plain_model(kind, PER_ROW[kind], checkpointing=True).shares_prefix
+    assert caplog.text.count("cannot share a prompt") == 1
+
+
+def test_the_padded_path_on_request():
+    assert not assert_matches_plain_model("llama", {}, share_prefix=False).shares_prefix
+
+
+def test_the_prompt_is_computed_once_and_the_head_sees_responses_only():
+    policy, seen = make_policy(tiny.make_model()), []
+    for module in (policy.model.model.layers[0].mlp, policy.model.lm_head):
+        module.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].shape[-2]))
+    policy.score([Group(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])], Distribution())
+    assert seen == [20 + 2 + 3, 10]
+
+
+def test_a_kept_prefill_is_freed_without_a_backward_pass():
+    policy = make_policy(tiny.make_model(), checkpointing=True)
+    state = weakref.ref(policy.encode([Prompt(np.arange(20))])[0].state[1][0])
+    gc.collect()
+    assert state() is None
+
+
+@pytest.mark.parametrize("rows", [1, 20, 200])
+def test_onednn_linear(rows):
+    torch.manual_seed(0)
+    plain, x = torch.nn.Linear(24, 40), torch.randn(2, rows, 24, requires_grad=True)
+    fast = copy.deepcopy(plain)
+    use_onednn(fast)
+    results = [(layer(x), torch.autograd.grad(layer(x).sin().mean(), [x, *layer.parameters()])) for layer in (fast, plain)]
+    torch.testing.assert_close(*results)
+
+
+def test_the_model_side_imports_without_verl_or_ray():
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['verl', 'ray', 'tensordict', 'hydra', 'omegaconf']))"
+    subprocess.run([sys.executable, "-c", f"{blocked}; import orarl.workers.worker"], check=True)

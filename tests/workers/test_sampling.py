@@ -1,0 +1,92 @@
+import copy
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from orarl.config.schema import Config
+from orarl.data.types import Prompt
+from orarl.workers.model.head import Distribution
+from orarl.workers.model.loading import make_policy
+from orarl.workers.model.policy import Group
+from orarl.workers.model.weights import Weights
+from orarl.workers.rollout.interface import Request, Sampling
+from orarl.workers.rollout.sampling import draw, sample
+from orarl.workers.rollout.transformers_engine import TransformersEngine
+from tests import tiny
+from tests.workers.test_policy import PER_ROW, SHARED, row_by_row
+
+SAMPLING = Sampling(40, Distribution(temperature=0.6), eos_ids=(tiny.EOS, tiny.EOT))
+PROMPTS = [Prompt(np.random.default_rng(length).integers(3, 21, length)) for length in (13, 2, 7)]
+
+
+def requests(seed=0):
+    return [Request(uid, prompt, (seed, uid, n)) for uid, prompt in enumerate(PROMPTS) for n in range(8 - uid)]
+
+
+def engine(model, config=None, **options):
+    weights = Weights(make_policy(copy.deepcopy(model), **options), torch.device("cpu"), torch.float32)
+    return TransformersEngine(weights, config or Config(), tiny.make_tokenizer().decode)
+
+
+def ids(completions):
+    return [completion.ids for completion in completions]
+
+
+@pytest.mark.parametrize("kind", SHARED | PER_ROW)
+def test_p6_log_probs_are_the_plain_models_at_the_same_temperature(kind):
+    model = tiny.make_model(kind, **(SHARED | PER_ROW)[kind]).eval()
+    done = engine(model).generate(requests(), SAMPLING)
+    expected, _ = row_by_row(model, [Group(r.prompt, [c.ids]) for r, c in zip(requests(), done, strict=True)], 0.6)
+    assert [value for completion in done for value in completion.log_probs] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_greedy_is_what_transformers_generates():
+    model = tiny.make_model().eval()
+    done = engine(model).generate([Request(n, prompt, ()) for n, prompt in enumerate(PROMPTS)], replace(SAMPLING, greedy=True))
+    for prompt, completion in zip(PROMPTS, done, strict=True):
+        expected = model.generate(torch.tensor(prompt.ids)[None], do_sample=False, max_new_tokens=40)
+        assert completion.ids == expected[0, len(prompt.ids) :].tolist()
+
+
+def test_p12_the_seed_alone_decides_a_sample():
+    model, small = tiny.make_model(), Config()
+    small.rollout.max_batch_rows, small.actor.micro_batch_tokens = 1, 1
+    together = ids(engine(model).generate(requests(), SAMPLING))
+    assert len(set(map(tuple, together))) > 15
+    assert ids(engine(model).generate(requests()[::-1], SAMPLING)) == together[::-1]
+    assert ids(engine(model).generate(requests()[9:10], SAMPLING)) == together[9:10]
+    assert ids(engine(model, small).generate(requests(), SAMPLING)) == together
+    assert ids(engine(model, share_prefix=False).generate(requests(), SAMPLING)) == together
+    assert ids(engine(model).generate(requests(seed=1), SAMPLING)) != together
+    subject = engine(model)
+    with torch.no_grad():  # as on CUDA, where the host looks only now and then
+        assert ids(sample(subject._decoder(requests()), requests(), SAMPLING, subject.decode, 8)) == together
+
+
+def test_p8_samples_end_on_every_eos_a_stop_string_or_the_limit():
+    sampling = Sampling(9, Distribution(), (tiny.EOS, tiny.EOT), stop=("cat",))
+    done = engine(tiny.make_model(initializer_range=0.02)).generate(requests() + requests(1), sampling)
+    endings = {tiny.EOS, tiny.EOT, tiny.VOCABULARY.index("cat")}
+    assert {completion.ids[-1] for completion in done if not completion.truncated} == endings
+    assert {len(completion.ids) for completion in done if completion.truncated} == {9}
+    for completion in done:
+        assert not endings & set(completion.ids if completion.truncated else completion.ids[:-1])
+
+
+@pytest.mark.parametrize(
+    ("distribution", "expected"),
+    [
+        (Distribution(), [0.4, 0.05, 0.25, 0.1, 0.2]),
+        (Distribution(top_p=0.8), [0.4 / 0.85, 0, 0.25 / 0.85, 0, 0.2 / 0.85]),
+        (Distribution(banned=(0, 3)), [0, 0.1, 0.5, 0, 0.4]),
+    ],
+)
+def test_draws_follow_the_distribution(distribution, expected):
+    logits = torch.tensor([0.4, 0.05, 0.25, 0.1, 0.2]).log().expand(20000, -1)
+    tokens, log_probs = draw(logits, replace(SAMPLING, distribution=distribution), [np.random.default_rng(0)] * 20000)
+    counts = Counter(tokens.tolist())
+    assert [counts[token] / 20000 for token in range(5)] == pytest.approx(expected, abs=0.012)
+    torch.testing.assert_close(log_probs.exp(), torch.tensor(expected)[tokens])
