@@ -12,7 +12,7 @@ from typing import NoReturn
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
@@ -64,7 +64,7 @@ def _override(word: str) -> str:
         raise unknown_key(name)
     try:
         OverridesParser.create().parse_override(f"{key}={value}")
-    except OverrideParseException as error:
+    except HydraException as error:
         if re.search(r"""[,'"\[\]{}\\]""", value):
             raise InputError(
                 f"Hydra cannot read {word}. Quote each value twice, for the shell and for Hydra: "

@@ -66,7 +66,9 @@ def ray_across_nodes() -> Iterator[str | None]:
         command.append(f"--cpus-per-task={cpus}")
     # The nodes live for as long as their standard input is open.
     step = subprocess.Popen(
-        [*command, sys.executable, "-m", "orarl.slurm", NODE_FLAG, address], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [*command, sys.executable, "-m", "orarl.slurm", NODE_FLAG, address],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
     )
     assert step.stdin is not None and step.stdout is not None
     try:
@@ -88,13 +90,20 @@ def run_node(address: str) -> None:
     host, _, port = address.rpartition(":")
     temp_dir = short_temp_dir()
     command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", f"--num-cpus={allotted_cpus()}"]
-    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0", "--disable-usage-stats"]
+    command += [
+        "--min-worker-port=0",
+        "--max-worker-port=0",
+        "--dashboard-agent-listen-port=0",
+        "--disable-usage-stats",
+    ]
     if os.environ["SLURM_NODEID"] == "0":  # where the batch script runs
         command += ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={temp_dir}"]
     else:
         _wait_for(host, int(port))
         command.append(f"--address={address}")
-    node = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    node = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
     try:
         log = []
         for line in node.stdout or ():

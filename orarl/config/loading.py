@@ -45,7 +45,7 @@ def finalize(composed: DictConfig, train: bool = True, swept: Sequence[str] | No
 
 
 def unknown_key(key: str) -> InputError:
-    by_ending = [known for known in KEYS if known.endswith("." + key.rpartition(".")[2])]
+    by_ending = sorted((known for known in KEYS if known.endswith("." + key.rpartition(".")[2])), key=len)[:3]
     hint = f" Did you mean {' or '.join(by_ending)}?" if by_ending else suggest(key, KEYS)
     return InputError(f"There is no setting {key}.{hint} --help lists them all.")
 

@@ -196,7 +196,7 @@ class ReferenceConfig:
 
 @dataclass
 class ActorConfig:
-    lr: float | None = option(None, "AdamW learning rate; unset is 2e-5, or 5e-5 on the generated timelines.", ge=0)
+    lr: float = option(3e-5, "AdamW learning rate. The default suits small models; at 4B the paper has 2e-6.", ge=0)
     lr_schedule: str = option("constant", "Its shape after warm-up.", choices=("constant", "linear", "cosine"))
     warmup_steps: int = option(0, "Steps of linear warm-up.", ge=0)
     min_lr_ratio: float = option(0.0, "Where a decay ends, relative to lr.", ge=0, le=1)
@@ -275,10 +275,6 @@ class Config:
         """The rollout's limit. Loading the data fills it in where it was unset."""
         assert self.rollout.max_new_tokens is not None
         return self.rollout.max_new_tokens
-
-    @property
-    def lr(self) -> float:
-        return self.actor.lr if self.actor.lr is not None else 2e-5 if self.data.train_files else 5e-5
 
     @property
     def needs_reference(self) -> bool:

@@ -41,7 +41,7 @@ def _expression(answer: str) -> Any:
     from math_verify import parse
 
     # Words around a value would be read as a product of variables.
-    wordy = re.search(r"(?<![\\A-Za-z{])[A-Za-z]{2,}", answer) and re.search(r"\d", answer)
+    wordy = re.search(r"(^|\s)[A-Za-z]{3,}\b", answer) and re.search(r"\d", answer) and "\\" not in answer
     return (parse(answer) if wordy else None) or parse(f"\\boxed{{{answer.rstrip('.')}}}")
 
 

@@ -111,7 +111,10 @@ def main() -> None:
         command = [sys.executable, __file__, name, "--child", f"--steps={arguments.steps}"]
         result = json.loads(subprocess.check_output(command).splitlines()[-1])
         keys = ("time/step_s", "time/rollout_s", "time/update_s", "peak_gib")
-        print(f"| {name} | " + " | ".join(f"{result[key]:.1f}" if key in result else "" for key in keys) + " |", flush=True)
+        print(
+            f"| {name} | " + " | ".join(f"{result[key]:.1f}" if key in result else "" for key in keys) + " |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

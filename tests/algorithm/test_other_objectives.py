@@ -32,12 +32,16 @@ def test_seed(answers, entropy):
 @pytest.mark.parametrize(("rewards", "expected"), [([1, 0], [0.95, 0.05, 1]), ([0, 0], [-0.1, 0.1, 1])])
 def test_entropy_reward_spares_the_oracle(rewards, expected):
     data = reward_batch(rewards, oracle=1, entropy=tensor([[1.0], [3], [9]]).repeat(1, 5))
-    assert apply_entropy_reward(data, coef=0.1)[0].batch["token_level_rewards"].sum(1).tolist() == pytest.approx(expected)
+    assert apply_entropy_reward(data, coef=0.1)[0].batch["token_level_rewards"].sum(1).tolist() == pytest.approx(
+        expected
+    )
 
 
 def test_kl_penalty_counts_loss_tokens():
     data = reward_batch([1, 0], old_log_probs=torch.zeros(2, 5), ref_log_probs=-torch.ones(2, 5))
-    assert apply_kl_penalty(data, coef=0.1)[0].batch["token_level_rewards"].sum(1).tolist() == pytest.approx([0.9, -0.2])
+    assert apply_kl_penalty(data, coef=0.1)[0].batch["token_level_rewards"].sum(1).tolist() == pytest.approx(
+        [0.9, -0.2]
+    )
 
 
 def test_diversity():

@@ -124,7 +124,9 @@ def test_onednn_linear(rows):
     plain, x = torch.nn.Linear(24, 40), torch.randn(2, rows, 24, requires_grad=True)
     fast = copy.deepcopy(plain)
     use_onednn(fast)
-    results = [(layer(x), torch.autograd.grad(layer(x).sin().mean(), [x, *layer.parameters()])) for layer in (fast, plain)]
+    results = [
+        (layer(x), torch.autograd.grad(layer(x).sin().mean(), [x, *layer.parameters()])) for layer in (fast, plain)
+    ]
     torch.testing.assert_close(*results)
 
 

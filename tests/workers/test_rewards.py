@@ -77,7 +77,9 @@ def test_p18_a_stuck_or_dying_grader_is_replaced_and_queue_time_does_not_count()
 
 def test_p19_maths_is_graded_when_the_caller_is_not_the_main_thread():
     record, results = Record("row", "Half?", "0.5", "math"), []
-    thread = threading.Thread(target=lambda: results.extend(score(["task"], [r"\boxed{1/2}", "3"], record, processes=1)))
+    thread = threading.Thread(
+        target=lambda: results.extend(score(["task"], [r"\boxed{1/2}", "3"], record, processes=1))
+    )
     thread.start()
     thread.join()
     assert kinds(results) == [1, 0]
@@ -93,7 +95,9 @@ def test_the_judge_example_against_a_local_server():
 
     class Judge(BaseHTTPRequestHandler):
         def do_POST(self):
-            case = json.loads(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][1]["content"])
+            case = json.loads(
+                json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][1]["content"]
+            )
             everyone.wait()
             self.send_response(500 if case["response"] == "crash" else 200)
             self.end_headers()

@@ -40,12 +40,16 @@ def test_p6_log_probs_are_the_plain_models_at_the_same_temperature(kind):
     model = tiny.make_model(kind, **(SHARED | PER_ROW)[kind]).eval()
     done = engine(model).generate(requests(), SAMPLING)
     expected, _ = row_by_row(model, [Group(r.prompt, [c.ids]) for r, c in zip(requests(), done, strict=True)], 0.6)
-    assert [value for completion in done for value in completion.log_probs] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert [value for completion in done for value in completion.log_probs] == pytest.approx(
+        expected.tolist(), abs=1e-4
+    )
 
 
 def test_greedy_is_what_transformers_generates():
     model = tiny.make_model().eval()
-    done = engine(model).generate([Request(n, prompt, ()) for n, prompt in enumerate(PROMPTS)], replace(SAMPLING, greedy=True))
+    done = engine(model).generate(
+        [Request(n, prompt, ()) for n, prompt in enumerate(PROMPTS)], replace(SAMPLING, greedy=True)
+    )
     for prompt, completion in zip(PROMPTS, done, strict=True):
         expected = model.generate(torch.tensor(prompt.ids)[None], do_sample=False, max_new_tokens=40)
         assert completion.ids == expected[0, len(prompt.ids) :].tolist()

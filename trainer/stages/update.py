@@ -75,7 +75,7 @@ class Update(Stage):
         self.skipped_in_a_row = 0
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        actor, lr = self.config.actor, self.config.lr * self.context.lr_scale
+        actor, lr = self.config.actor, self.config.actor.lr * self.context.lr_scale
         if not self.config.on_policy:
             data = self.context.with_log_probs(data)
         draws = data.non_tensor_batch["draw"]

@@ -1,0 +1,76 @@
+"""The sbatch files, on a SLURM cluster of two one-CPU nodes."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from orarl.trainer.run_folder import RunFolder
+from tests.conftest import ROOT, USER_CODE, assert_same_training, series
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (shutil.which("sbatch") and "SLURM_CONF" in os.environ), reason="needs a test cluster"),
+]
+SLOW_STEPS = [
+    f"algorithm.stages=[advantage,selection,correction,maxent,'{USER_CODE}:pause']",
+    "+algorithm.stage_args.pause.seconds=1",
+    "trainer.steps=8",
+]
+
+
+class Job:
+    def __init__(self, script, folder, overrides, **environment):
+        self.run, self.log = RunFolder(folder), folder.with_suffix(".log")
+        command = ["sbatch", "--parsable", f"--output={self.log}", ROOT / "examples" / "slurm" / script]
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_AUTH")} | environment
+        command += [*overrides, f"trainer.output_dir={folder}"]
+        self.id = subprocess.check_output(command, env=environment | {"PYTHON": sys.executable}, text=True).strip()
+
+    def state(self):
+        text = subprocess.check_output(["scontrol", "show", "job", self.id], text=True)
+        return dict(word.split("=", 1) for word in text.split() if "=" in word)
+
+    def wait(self, condition):
+        while not condition():
+            assert self.state()["JobState"] not in ("FAILED", "COMPLETED", "CANCELLED") or condition(), (
+                self.log.read_text()
+            )
+            time.sleep(0.2)
+
+    def wait_for_state(self, name):
+        self.wait(lambda: self.state()["JobState"] == name)
+
+
+def test_p31_a_two_node_job_that_is_signalled_requeues_and_finishes(base, train, tmp_path):
+    job = Job("multi_node.sbatch", tmp_path / "run", [*base, *SLOW_STEPS])
+    job.wait(lambda: len(job.run.history()) >= 3)
+    subprocess.run(["scancel", "--batch", "--signal=USR1", job.id], check=True)
+    job.wait_for_state("PENDING")
+    (saved,) = job.run.checkpoints.steps()
+    assert 2 <= saved < 8 and len(list((job.run.checkpoints.path(saved) / "tensors").glob("*.distcp"))) == 2
+    subprocess.run(["scontrol", "update", f"JobId={job.id}", "StartTime=now"], check=True)  # not in two minutes
+    job.wait_for_state("COMPLETED")
+    assert job.state()["Restarts"] == "1" and series(job.run, "step") == list(range(9))
+    assert_same_training(job.run, train("trainer.steps=8"))
+
+
+def test_p30_two_jobs_share_a_host_and_a_long_temp_dir(base, tmp_path):
+    long = tmp_path / ("t" * 120)
+    long.mkdir()
+    settings = [*base, *SLOW_STEPS, "trainer.steps=20"]
+    doomed, survivor = (Job("one_node.sbatch", tmp_path / name, settings, TMPDIR=str(long)) for name in "ab")
+    for job in (doomed, survivor):
+        job.wait(lambda job=job: len(job.run.history()) >= 2)
+    subprocess.run(["scancel", doomed.id], check=True)
+    survivor.wait_for_state("COMPLETED")
+    assert series(survivor.run, "step") == list(range(21)) and doomed.state()["Restarts"] == "0"
+
+
+def test_an_uncached_model_fails_at_once_naming_the_fetch_command(base, tmp_path):
+    job = Job("one_node.sbatch", tmp_path / "run", [*base, "model.path=nobody/nothing"])
+    job.wait_for_state("FAILED")
+    assert "python -m orarl.fetch model.path=nobody/nothing" in job.log.read_text()

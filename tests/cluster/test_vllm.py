@@ -1,0 +1,109 @@
+"""vLLM against the actor. Each run is a process of its own, and under Ray it starts and stops its own Ray."""
+
+import json
+
+import psutil
+import pytest
+
+from tests import tiny
+from tests.cluster.conftest import TWO_RANKS
+from tests.conftest import groups, series
+
+pytestmark = pytest.mark.slow
+pytest.importorskip("vllm")
+SHAPE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.06}  # vLLM's CPU kernels need heads this wide
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """A model that is hard on a sampler (P6, P7, P11), with prompts that fill blocks of the prefix cache (P25)."""
+
+    def make(tied):
+        folder = tiny.save_model(
+            tmp_path / "model", tie_word_embeddings=tied, vocab_size=len(tiny.VOCABULARY) + 64, **SHAPE
+        )
+        defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 2.0, "eos_token_id": [tiny.EOS, tiny.EOT]}
+        (folder / "generation_config.json").write_text(json.dumps(defaults))
+        rows = [row | {"prompt": "say now " * 140 + row["prompt"]} for row in tiny.rows(4)]
+        data = tiny.write_jsonl(tmp_path / "long.jsonl", rows)
+        return (
+            "rollout=vllm",
+            f"model.path={folder}",
+            f"data.train_files={data}",
+            "rollout.temperature=0.6",
+            "actor.lr=3e-3",
+        )
+
+    return make
+
+
+def assert_in_step(run):
+    gaps = series(run, "rollout/logprob_gap")
+    print("gaps:", gaps)
+    assert max(gaps) < 1e-3 and len(gaps) == series(run, "step")[-1] and min(series(run, "actor/grad_norm")) > 0
+    assert len({row["response"] for row in groups(run)[0]["rows"]}) > 4
+
+
+def test_a_tied_head_and_its_export(launch, settings, tmp_path):
+    run, _ = launch(*settings(tied=True), "rollout.top_p=0.8", "actor.importance_cap=2", "reference.kl_loss_coef=0.01")
+    assert_in_step(run)
+    assert series(run, "actor/kl")[-1] > 0.01  # the updates were large
+    assert series(run, "rollout/importance_weight") == pytest.approx([1] * 3, abs=1e-3)
+    launch(f"model.path={run.path / 'model'}", module="evaluate", folder="transformers")
+    assert (
+        json.loads((tmp_path / "transformers" / "evaluation.json").read_text())["score"] == series(run, "val/score")[-1]
+    )
+
+
+def test_p26_lora_is_applied_once_also_after_a_resume_on_other_workers(launch, settings):
+    lora = *settings(tied=True), "model.lora_rank=4", "actor.lr=1e-2"
+    launch(*lora, "trainer.steps=2")
+    run, errors = launch(*lora, *TWO_RANKS, "trainer.steps=4")
+    assert_in_step(run)
+    assert "alling back" not in errors and "does not match current platform" not in errors
+    assert not [
+        p
+        for p in psutil.process_iter(["name"])
+        if p.info["name"] in ("raylet", "gcs_server") and p.status() != "zombie"
+    ]
+
+
+def test_an_untied_head_under_tensor_parallelism_with_stop_strings(launch, settings):
+    run, _ = launch(*settings(tied=False), *TWO_RANKS, "rollout.tensor_parallel=2", "rollout.stop=[cat]")
+    assert_in_step(run)
+    sampled = [row["response"] for group in groups(run) for row in group["rows"] if not row["oracle"]]
+    assert any(text.endswith("cat") for text in sampled) and not any("cat " in text for text in sampled)
+
+
+def test_p12_p21_a_multirun_repeats_a_seed_and_frees_its_engine(launch, settings, tmp_path):
+    from orarl.trainer.run_folder import RunFolder
+    from tests.conftest import responses
+
+    launch(*settings(tied=False), "trainer.keep_last=1,2", "-m")
+    first, second = map(RunFolder, (tmp_path / "run").iterdir())
+    assert_in_step(second)
+    assert responses(first) == responses(second)
+
+
+def test_p24_vllm_loads_the_merged_export(train, settings, tmp_path):
+    import subprocess
+    import sys
+
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    run = train(*settings(tied=True)[1:], "model.lora_rank=4", "actor.lr=1e-2")
+    script = """
+import json, os, sys
+os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
+from vllm import LLM, SamplingParams
+llm = LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_num_batched_tokens=512, max_num_seqs=4, max_model_len=64)
+(result,) = llm.generate({"prompt_token_ids": list(range(9))}, SamplingParams(max_tokens=1, logprobs=5))
+json.dump({token: value.logprob for token, value in result.outputs[0].logprobs[0].items()}, open(sys.argv[2], "w"))
+"""
+    subprocess.run([sys.executable, "-c", script, run.path / "model", tmp_path / "top.json"], check=True)
+    expected = (
+        AutoModelForCausalLM.from_pretrained(run.path / "model")(torch.arange(9)[None]).logits[0, -1].log_softmax(0)
+    )
+    top = json.loads((tmp_path / "top.json").read_text())
+    assert list(top.values()) == pytest.approx(expected[list(map(int, top))].tolist(), abs=1e-3)

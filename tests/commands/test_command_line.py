@@ -1,0 +1,171 @@
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from orarl import evaluate, fetch, main
+from orarl.cli import run_command
+from orarl.config.loading import KEYS
+from orarl.config.reference import markdown_tables
+from orarl.trainer.run_folder import RunFolder
+from orarl.workers import worker
+from tests import tiny
+from tests.conftest import ROOT, USER_CODE, assert_same_weights, series, untimed
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path, capsys):
+    """Run a command in this process; return its exit code, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, module=main):
+        monkeypatch.setattr(sys, "argv", ["orarl", *arguments])
+        try:
+            run_command(module.job, module.__doc__, train=module is main)
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trainer.step=5", "no setting trainer.step. Did you mean trainer.steps?"),
+        ("+typo=1", "no setting typo"),
+        ("+actor.typo=1", "no setting actor.typo"),
+        ("lr=1", "Did you mean actor.lr"),
+        ("algorithm=ppo", "algorithm=ppo is not one of dr_grpo, grpo"),
+        ("actor=5", "actor"),
+        ("trainer.steps=many", "trainer.steps: Value 'many'"),
+        ("trainer.steps", "trainer.steps"),
+        ("trainer.steps=0", "trainer.steps=0 is out of range. Use a value at least 1"),
+        ("actor.lr=nan", "actor.lr=nan is not allowed"),
+        ("model.dtype=fp16", "model.dtype=fp16 is not one of auto"),
+        ("rollout.n=1", "rollout.n=1 leaves nothing to compare"),
+        ("rollout.n=3", "keeps only the oracle"),
+        ("rollout.temperature=0", "rollout.temperature=0.0 is out of range"),
+        ("algorithm.selection_positive_quota=2 algorithm.selection_negative_quota=2", "must sum to 3"),
+        ("trainer.epochs=2", "both set the length"),
+        ("workers.world_size=2", "Add workers=ray"),
+        ("workers=ray workers.world_size=3", "does not divide over workers.world_size=3. Use 3 or 6."),
+        ("maxent.kl_target=1 maxent.kl_horizon=1 maxent.kl_ctl_step_size=1", "can never move"),
+        ("maxent.target_entropy_start=0.5", "Set both"),
+        ("algorithm=sft maxent.enabled=true", "needs the stage maxent"),
+        ("algorithm=grpo algorithm.group_by=run", "needs a stage of your own"),
+        ("algorithm.stages=[advantage,maxent,selektion]", "Did you mean selection?"),
+        ("algorithm.loss=pop", "algorithm.loss=pop is unknown"),
+        (f"algorithm.loss={USER_CODE}:nan_loss algorithm.loss_args.x=1", "does not fit nan_loss"),
+        ("data.task=qa", "data.task=qa is not one of"),
+        ("data.train_files=missing.jsonl", "there is no file"),
+        ("data.train_files=é,x.jsonl", "Quote each value twice"),
+        ("data.train_files=a.jsonl,b.jsonl", "Ambiguous value"),
+        ("model.path=./missing", "there is no such folder"),
+        ("model.path=.", "has no config.json"),
+        ("model.path=nobody/nothing", "python -m orarl.fetch model.path=nobody/nothing"),
+        ("reward.function=missing.py:f", "there is no file"),
+        (f"reward.function={ROOT}/tests/user_rewards.py:nativ", "Did you mean native?"),
+        ("--config-name missing", "Cannot find primary config"),
+    ],
+)
+def test_bad_input_gets_one_message_before_a_model_loads(command, base, arguments, message, monkeypatch, tmp_path):
+    monkeypatch.setattr(worker, "load_model", None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    code, _, errors = command(*base, *arguments.split())
+    assert code == 2 and message in errors and errors.count("Error:") == 1 and "Traceback" not in errors
+    assert "HYDRA" not in errors and not list(tmp_path.iterdir())
+
+
+def test_a_typo_in_a_recipe_is_refused(command, tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\nactor: {lrr: 1}\n")
+    code, _, errors = command("--config-dir", ".", "--config-name", "mine")
+    assert code == 2 and "no setting actor.lrr" in errors
+
+
+def test_running_out_of_memory_names_what_to_lower(command, base):
+    code, _, errors = command(*base, f"algorithm.loss={USER_CODE}:greedy_loss")
+    assert code == 1 and "Lower actor.micro_batch_tokens" in errors
+
+
+def test_help_and_the_docs_list_every_key(command):
+    code, output, _ = command("--help")
+    assert code == 0 and all(f"  {key}=" in output for key in KEYS if not key.endswith(".name"))
+    assert markdown_tables() in (ROOT / "docs" / "config.md").read_text(), "run scripts/update_docs.py"
+
+
+def test_p17_odd_and_relative_paths_work_and_the_same_command_resumes(command, base, tmp_path):
+    tiny.write_jsonl(tmp_path / "é,x.jsonl", tiny.rows())
+    tiny.write_jsonl(tmp_path / "données (1).jsonl", tiny.rows(2))
+    (tmp_path / "trainer.py").write_text("def length(response):\n    return len(response) + 1\n")
+    arguments = *base, 'data.train_files="é,x.jsonl"', "data.val_files=données (1).jsonl"
+    code, output, _ = command(*arguments, "reward.function=trainer.py:length", "reward.processes=1")
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert code == 0 and "before training" in output and output.count("after: ") == 2 and f"{folder}/model" in output
+    assert command(*arguments, "reward.function=trainer.py:length", "trainer.steps=4")[0] == 0
+    assert series(RunFolder(folder), "step") == [0, 1, 2, 3, 4]
+
+    code, output, _ = command(f"model.path={folder}/model", *arguments[-1:], "trainer.output_dir=eval", module=evaluate)
+    assert code == 0 and "%" in output and json.loads((tmp_path / "eval" / "evaluation.json").read_text())["rows"] == 2
+    assert command(*base, module=fetch)[0] == 0
+
+
+def test_multirun_gives_each_job_a_resumable_folder(command, base, train, tmp_path):
+    for steps in (2, 3):
+        assert command("-m", *base, "trainer.seed=1,2", f"trainer.steps={steps}", "trainer.output_dir=sweep")[0] == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["sweep"]
+    first, second = map(RunFolder, sorted((tmp_path / "sweep").iterdir()))
+    assert series(first, "actor/loss") != series(second, "actor/loss")
+    assert_same_weights(second, train("trainer.seed=2"))
+
+
+def test_a_job_frees_its_model(command, base):
+    import gc
+
+    from orarl.workers.model.policy import Policy
+
+    gc.collect()
+    before = sum(issubclass(type(thing), Policy) for thing in gc.get_objects())
+    command("-m", *base, "trainer.seed=1,2", "actor.gradient_checkpointing=true", "model.dtype=bfloat16")
+    assert sum(issubclass(type(thing), Policy) for thing in gc.get_objects()) == before
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "examples").glob("*.yaml")))
+def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)
+    assert command("--config-dir", "examples", "--config-name", recipe, *base, f"trainer.output_dir={tmp_path}")[0] == 0
+    assert min(series(RunFolder(tmp_path), "actor/grad_norm")) > 0
+
+
+def test_the_example_reward_trains(train):
+    assert 0 < series(train(f"reward.function={ROOT}/examples/my_reward.py:similarity"), "reward/mean")[0] < 1
+
+
+def test_p23_a_kill_during_a_save_resumes_from_the_last_whole_checkpoint(base, train, tmp_path):
+    settings = ["trainer.steps=30", "trainer.save_every=1", "trainer.keep_last=1", "data.val_files=null"]
+    run = RunFolder(tmp_path / "run")
+    process = subprocess.Popen([sys.executable, "-m", "orarl.main", *base, *settings, f"trainer.output_dir={run.path}"],
+                               env=os.environ | {"OMP_NUM_THREADS": "1"})  # fmt: skip
+    while not (run.checkpoints.steps() and list(run.checkpoints.folder.glob("step_??????.partial/tensors"))):
+        assert process.poll() is None
+        time.sleep(0.001)
+    process.kill()
+    process.wait()
+    resumed, unbroken = train(*settings, folder="run"), train(*settings)
+    assert [path.name for path in run.checkpoints.folder.iterdir()] == ["step_000030"]
+    assert untimed(resumed) == untimed(unbroken)
+    assert_same_weights(resumed, unbroken)
+
+
+def test_the_scripts_say_what_to_do_about_an_unsupported_python(tmp_path):
+    import shutil
+
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    shutil.copy(ROOT / "setup.py", tmp_path)
+    result = subprocess.run(
+        [tmp_path / "scripts" / "quickstart.sh"], env=os.environ | {"PYTHON": "false"}, capture_output=True
+    )
+    assert result.returncode == 1 and b"needs Python 3.10, 3.11 or 3.12" in result.stderr

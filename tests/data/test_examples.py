@@ -1,0 +1,71 @@
+import pytest
+
+from orarl.config.loading import load_config
+from orarl.data.model_files import ModelFiles
+from orarl.errors import InputError
+from orarl.trainer.dataset import ExampleBuilder, read_records
+from orarl.workers.rewards.pool import RewardPool
+from tests import tiny
+from tests.conftest import ROOT
+
+ROW = {"prompt": "say red", "answer": "red", "task": "extractive_qa"}
+
+
+@pytest.fixture
+def build(base, tmp_path):
+    def run(rows, *overrides, validation=False):
+        config = load_config([*base, f"data.train_files={tiny.write_jsonl(tmp_path / 'rows.jsonl', rows)}", *overrides])
+        builder = ExampleBuilder(config, ModelFiles(config.model.path, config.model), RewardPool(config.reward))
+        records = read_records(config, "train")
+        return builder.validation(records, 6) if validation else builder.training(records)
+
+    return run
+
+
+def words(ids):
+    return " ".join(tiny.VOCABULARY[token] for token in ids)
+
+
+def test_p10_one_bos_and_an_oracle_that_ends_as_the_template_does(build, tmp_path):
+    chat = ROW | {"prompt": [{"role": "user", "content": "say red"}], "oracle": "the red"}
+    first, second = build([ROW, chat]).examples
+    assert words(first.prompt.ids) == words(second.prompt.ids) == "<s> user say red <eot> assistant"
+    assert (words(first.oracle.ids), words(second.oracle.ids)) == ("red <eot>", "the red <eot>")
+    (raw,) = build([ROW], f"model.path={tiny.save_model(tmp_path / 'base', template=None)}").examples
+    assert (words(raw.prompt.ids), words(raw.oracle.ids)) == ("<s> say red", "red </s>")
+
+
+def test_templates_get_their_arguments(build, tmp_path):
+    (tmp_path / "prompt.jinja").write_text("{{ content }} {{ pet }}")
+    overrides = f"data.format_prompt={tmp_path / 'prompt.jinja'}", "+data.chat_template_kwargs.enable_thinking=true"
+    (example,) = build([ROW | {"pet": "dog"}], *overrides).examples
+    assert words(example.prompt.ids) == "<s> user say red dog <eot> assistant now"
+    with pytest.raises(InputError, match="line 1.*'pet' is undefined"):
+        build([ROW], *overrides)
+
+
+def test_rows_that_are_too_long_or_whose_oracle_fails_are_counted_and_named(build):
+    changes = [{}, {"prompt": "say red now"}, {"answer": "red red"}, {"oracle": "blue"}, {"answer": {}}, {"oracle": 5}]
+    result = build([ROW | change for change in changes], "data.max_prompt_tokens=6", "data.max_oracle_tokens=2")
+    assert len(result.examples) == 1 and "1 of 6 kept" in result.report()
+    assert {reason: rows[0].partition("rows.jsonl ")[2] for reason, rows in result.dropped.items()} == {
+        "prompt longer than data.max_prompt_tokens=6": "line 2: 7 tokens",
+        "oracle longer than data.max_oracle_tokens=2": "line 3: 3 tokens",
+        "oracle scores below data.min_oracle_reward=1e-06": "line 4: 'blue' scores 0",
+        "unusable label": "line 5: the answer {} is not text or a list of texts",
+        "oracle cannot be built": "line 6: the oracle field is 5, not text",
+    }
+
+
+def test_an_oracle_has_its_own_limit_and_grpo_needs_none(build):
+    assert len(build([ROW | {"answer": "red " * 30}]).examples[0].oracle.ids) == 31
+    own = f"reward.function={ROOT}/tests/user_rewards.py:constant"
+    assert build([{"prompt": "say red"}], own, "algorithm=grpo").examples[0].oracle is None
+    with pytest.raises(InputError, match="(?s)No row is left.*neither an answer nor an oracle"):
+        build([{"prompt": "say red"}], own)
+
+
+def test_validation_rows_are_never_dropped(build):
+    assert len(build([ROW | {"oracle": "blue"}], "data.max_prompt_tokens=1", validation=True)) == 1
+    with pytest.raises(InputError, match="line 1.*1024 positions"):
+        build([ROW | {"prompt": "red " * 1020}], validation=True)
