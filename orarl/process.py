@@ -16,9 +16,18 @@ class _Stderr(logging.Handler):
         tqdm.write(record.getMessage(), file=sys.stderr)  # above the progress bar, not through it
 
 
+def library_settings() -> dict[str, str]:
+    """Environment variables that libraries read on import. The user's own values win."""
+    quiet = {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "VERL_LOGGING_LEVEL": "ERROR",  # on CPU it warns that it is "falling back to nvidia"
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }
+    return {name: os.environ.get(name, value) for name, value in quiet.items()}
+
+
 def prepare_process() -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    logging.getLogger("verl").setLevel(logging.ERROR)  # on CPU it warns that it is "falling back to nvidia"
+    os.environ.update(library_settings())
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     logger = logging.getLogger("orarl")
     if not logger.handlers:

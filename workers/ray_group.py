@@ -12,7 +12,7 @@ from verl.single_controller.base import Worker as VerlWorker
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 
 from orarl.errors import InputError, RunError
-from orarl.process import prepare_process
+from orarl.process import library_settings, prepare_process
 from orarl.workers.group import WorkerGroup
 from orarl.workers.ray_cluster import Placement
 from orarl.workers.worker import Setup, Worker
@@ -43,7 +43,7 @@ class RayGroup(WorkerGroup):
             self.pool,
             RayClassWithInitArgs(ray.remote(Rank)),
             device_name="cuda" if placement.gpu else "cpu",
-            worker_env={"OMP_NUM_THREADS": str(placement.cpus_per_rank), "GLOG_minloglevel": "2"},
+            worker_env={"OMP_NUM_THREADS": str(placement.cpus_per_rank), **library_settings()},
         )
         try:
             self._wait(self.ranks.execute_all_async("start", setup, placement.cpus_per_rank))

@@ -62,9 +62,11 @@ class VllmEngine:
             options |= {"enable_sleep_mode": True, "gpu_memory_utilization": config.rollout.gpu_memory_utilization}
             options["max_num_seqs"] = config.rollout.max_batch_rows
         else:
-            options |= {"enforce_eager": True, "max_num_batched_tokens": 512, "max_num_seqs": 32}
+            options |= {"enforce_eager": True, "max_num_batched_tokens": max(512, max_tokens), "max_num_seqs": 32}
+            options["enable_chunked_prefill"] = False  # on CPU, a seeded request crashes if its prompt is chunked
         environment = dict(os.environ)
-        self.llm = LLM(**(options | config.rollout.engine_kwargs))
+        with self._compiling():
+            self.llm = LLM(**(options | config.rollout.engine_kwargs))
         if "LD_PRELOAD" not in environment:  # vLLM sets it for children of its own, and would reach ours
             os.environ.pop("LD_PRELOAD", None)
         self.asleep: list[str] = []
@@ -81,8 +83,13 @@ class VllmEngine:
     def awake(self) -> Iterator[None]:
         self._wake("weights")
         self._wake("kv_cache")
-        yield
+        with self._compiling():
+            yield
         self._sleep()
+
+    def _compiling(self) -> Any:
+        """On CPU, vLLM would compile small parts of its sampler, which takes a C++ compiler and longer than it saves."""
+        return torch.compiler.set_stance("default" if self.cuda else "force_eager")
 
     def _sleep(self) -> None:
         if self.cuda:
