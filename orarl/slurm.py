@@ -59,8 +59,9 @@ def ray_across_nodes() -> Iterator[str | None]:
         return
     import ray
 
-    with socket.create_server(("", 0)) as probe:
-        address = f"{ray.util.get_node_ip_address()}:{probe.getsockname()[1]}"
+    host = os.environ.get("ORARL_HEAD_HOST") or ray.util.get_node_ip_address()
+    with socket.create_server((host, 0)) as probe:
+        address = f"{host}:{probe.getsockname()[1]}"
     command = ["srun", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit=1", "--export=ALL"]
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # some SLURM versions do not pass it on to srun
         command.append(f"--cpus-per-task={cpus}")
@@ -98,9 +99,11 @@ def run_node(address: str) -> None:
     ]
     if os.environ["SLURM_NODEID"] == "0":  # where the batch script runs
         command += ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={temp_dir}"]
+        command.append(f"--node-ip-address={host}")
     else:
         _wait_for(host, int(port))
         command.append(f"--address={address}")
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # despite its name, 0 bars any node from joining
     node = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

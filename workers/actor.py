@@ -97,7 +97,7 @@ class Actor(Scorer):
                 pair for uid in prefill for pair in zip(prefill[uid].tensors(), leaves[uid].tensors(), strict=True)
             ]
             if used := [(output, leaf.grad) for output, leaf in pairs if leaf.grad is not None]:
-                torch.autograd.backward(*zip(*used, strict=True))
+                torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
         return {name: float(value) for name, value in sums.items()}
 
     def _objective(self, data: DataProto, rows: list[int], scores: Scores) -> tuple[Tensor, dict[str, Any]]:

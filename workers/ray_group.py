@@ -56,7 +56,8 @@ class RayGroup(WorkerGroup):
 
     def _wait(self, calls: list[Any]) -> list[Any]:
         """Every rank's result. The first failure ends the wait, as the other ranks may be stuck in a collective."""
-        results, failures, waiting = {}, {}, calls
+        results, waiting = {}, calls
+        failures: dict[int, Any] = {}
         while waiting:
             ready, waiting = ray.wait(waiting, timeout=GRACE_S if failures else None)
             if not ready:

@@ -60,7 +60,8 @@ class MaxEntController:
         return metrics
 
     def _meta_step(self, entropy: float | None, target: float | None, kl: float | None, scale: float) -> Metrics:
-        meta, metrics = self.config.meta, {}
+        meta = self.config.meta
+        metrics: Metrics = {}
         if target is not None and entropy is not None:
             self.gradients["tau_grad"] = entropy - target
             free = self.tau - (meta.tau_lr or meta.lr) * scale * (entropy - target)

@@ -17,7 +17,8 @@ _FORMATS = {"\\boxed": "\\boxed{{{}}}", "####": "#### {}", "<answer>": "<answer>
 
 def boxed_spans(text: str) -> list[tuple[int, int]]:
     """Where the content of each closed \\boxed{...} starts and ends, in order of closing."""
-    spans, opened = [], []
+    spans = []
+    opened: list[int | None] = []  # per open brace: where its content starts, if it is a box
     for match in re.finditer(r"\\boxed ?\{|\\[{}]|[{}]", text):
         if match[0] == "}" and opened:
             if (start := opened.pop()) is not None:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -16,9 +17,11 @@ def shared_ray():
 
     from orarl.workers.ray_cluster import short_temp_dir
 
-    context = ray.init("local", num_cpus=2, include_dashboard=False, _temp_dir=short_temp_dir())
+    folder = short_temp_dir()
+    context = ray.init("local", num_cpus=2, include_dashboard=False, _temp_dir=folder)
     yield context.address_info["gcs_address"]
     ray.shutdown()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture

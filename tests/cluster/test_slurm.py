@@ -46,13 +46,12 @@ class Job:
 
 
 def test_p31_a_two_node_job_that_is_signalled_requeues_and_finishes(base, train, tmp_path):
-    job = Job("multi_node.sbatch", tmp_path / "run", [*base, *SLOW_STEPS])
+    job = Job("multi_node.sbatch", tmp_path / "run", [*base, *SLOW_STEPS], ORARL_HEAD_HOST="127.0.0.2")
     job.wait(lambda: len(job.run.history()) >= 3)
     subprocess.run(["scancel", "--batch", "--signal=USR1", job.id], check=True)
     job.wait_for_state("PENDING")
     (saved,) = job.run.checkpoints.steps()
     assert 2 <= saved < 8 and len(list((job.run.checkpoints.path(saved) / "tensors").glob("*.distcp"))) == 2
-    subprocess.run(["scontrol", "update", f"JobId={job.id}", "StartTime=now"], check=True)  # not in two minutes
     job.wait_for_state("COMPLETED")
     assert job.state()["Restarts"] == "1" and series(job.run, "step") == list(range(9))
     assert_same_training(job.run, train("trainer.steps=8"))

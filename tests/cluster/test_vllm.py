@@ -97,7 +97,7 @@ def test_p24_vllm_loads_the_merged_export(train, settings, tmp_path):
 import json, os, sys
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
 from vllm import LLM, SamplingParams
-llm = LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_num_batched_tokens=512, max_num_seqs=4, max_model_len=64)
+llm = LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_num_batched_tokens=512, max_model_len=64)
 (result,) = llm.generate({"prompt_token_ids": list(range(9))}, SamplingParams(max_tokens=1, logprobs=5))
 json.dump({token: value.logprob for token, value in result.outputs[0].logprobs[0].items()}, open(sys.argv[2], "w"))
 """

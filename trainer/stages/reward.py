@@ -97,7 +97,8 @@ class Refill(Stage):
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         wanted, algorithm = len(data), self.config.algorithm
-        parts, rounds, missing = [], [], wanted
+        parts, missing = [], wanted
+        rounds: list[Metrics] = []
         while missing and len(rounds) <= algorithm.max_refills:
             part, reported = run_stages(self.inner, self.context.draw(wanted) if rounds else data)
             groups = list(group_rows(part.non_tensor_batch["uid"]).values())[:missing]

@@ -62,10 +62,7 @@ class AnswerCut(Stage):
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         decode, rows = self.context.files.decode, token_lists(data)
-        kept = [
-            ids[: bisect_left(range(len(ids)), True, key=lambda n, ids=ids: bool(boxed_spans(decode([ids[:n]])[0])))]
-            for ids in rows
-        ]
+        kept = [self._through_first_box(ids) for ids in rows]
         cut = np.array([len(short) < len(ids) for short, ids in zip(kept, rows, strict=True)])
         real = (
             torch.arange(data.batch["responses"].shape[1]) < torch.tensor([len(ids) for ids in kept])[:, None]
@@ -78,6 +75,12 @@ class AnswerCut(Stage):
             truncated=data.non_tensor_batch["truncated"] & ~cut,
         )
         return result, {"rollout/answer_cut_share": float(cut.mean())}
+
+    def _through_first_box(self, ids: list[int]) -> list[int]:
+        def closes_a_box(length: int) -> bool:
+            return bool(boxed_spans(self.context.files.decode([ids[:length]])[0]))
+
+        return ids[: bisect_left(range(len(ids)), True, key=closes_a_box)]
 
 
 class OracleRows(Stage):

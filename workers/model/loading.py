@@ -66,7 +66,7 @@ def make_policy(model: Any, *, share_prefix: bool = True, checkpointing: bool = 
     use_onednn(model)
     if checkpointing:  # ours, because transformers' own needs training mode
         for layer in decoder_layers(model):
-            layer.forward = partial(_checkpointed, layer.forward)  # type: ignore[method-assign]
+            layer.forward = partial(_checkpointed, layer.forward)
     if share_prefix and not can_share_prefix(model.config):
         logger.warning("%s cannot share a prompt between rows, so each row computes its own.", model.config.model_type)
         share_prefix = False

@@ -42,7 +42,7 @@ class _PlainDecoder:
 
     def __init__(self, policy: PaddedPolicy, prompt: Prompt, rows: int) -> None:
         self.policy = policy
-        self.ids = torch.as_tensor(prompt.ids, dtype=torch.long, device=policy.device).repeat(rows, 1)
+        self.ids = torch.tensor(prompt.ids, dtype=torch.long, device=policy.device).repeat(rows, 1)
         self.live = torch.arange(rows, device=policy.device)
         self.cache: dict[str, Any] = {}
         self._run()

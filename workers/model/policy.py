@@ -73,7 +73,7 @@ class SharedPrefixPolicy(Policy):
         return _SharedDecoder(self, prompts)
 
     def _segment(self, prompt: Prompt, keep: bool = False) -> Segment:
-        return Segment(torch.as_tensor(prompt.ids, dtype=torch.long), keep=keep)
+        return Segment(torch.tensor(prompt.ids, dtype=torch.long), keep=keep)
 
     def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
         segments: list[Segment] = []

@@ -113,8 +113,8 @@ class ShardedWeights(Weights):
             whole = source.pop(name)
             whole = whole.to(device) if self.rank == 0 else torch.empty_like(whole, device=device)
             shard = distribute_tensor(whole, mesh, parameter.placements, src_data_rank=0)  # type: ignore[attr-defined]
-            shard = shard.to("cpu") if cpu_offload else shard
-            torch.utils.swap_tensors(parameter, nn.Parameter(shard.clone(), parameter.requires_grad))
+            own = shard.to("cpu" if cpu_offload else device, copy=True)
+            torch.utils.swap_tensors(parameter, nn.Parameter(own, parameter.requires_grad))
         with torch.no_grad():
             policy(lambda: None)  # FSDP2 finishes its set-up in the root's first pass
         self.release()

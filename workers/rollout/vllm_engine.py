@@ -88,7 +88,7 @@ class VllmEngine:
         self._sleep()
 
     def _compiling(self) -> Any:
-        """On CPU, vLLM would compile small parts of its sampler, which takes a C++ compiler and longer than it saves."""
+        """On CPU, vLLM would compile parts of its sampler, which takes a C++ compiler and longer than it saves."""
         return torch.compiler.set_stance("default" if self.cuda else "force_eager")
 
     def _sleep(self) -> None:
