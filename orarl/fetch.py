@@ -3,9 +3,12 @@
 Usage: python -m orarl.fetch [the job's own key=value ...]
 """
 
+import sys
+
 from orarl.cli import run_command
 from orarl.config.schema import Config
 from orarl.data.model_files import locate
+from orarl.slurm import on_ray
 
 
 def job(config: Config) -> None:
@@ -13,4 +16,5 @@ def job(config: Config) -> None:
 
 
 if __name__ == "__main__":
+    sys.argv[1:] = on_ray(sys.argv[1:])  # as the sbatch files do, so that the same arguments are valid
     run_command(job, __doc__, train=False)

@@ -20,6 +20,15 @@ NODE_FLAG = "--ray-node"
 START_TIMEOUT_S = 600
 
 
+def on_ray(arguments: list[str], address: str | None = None) -> list[str]:
+    """The user's arguments, unchanged, after `workers=ray` and the address. Theirs win."""
+    ours = [] if any(word.startswith("workers=") for word in arguments) else ["workers=ray"]
+    ours += [f"workers.address='{address}'"] * bool(address)
+    # Hydra wants its flags before the overrides, or after them, but not between.
+    first = next((i for i, word in enumerate(arguments) if "=" in word and word[0] != "-"), len(arguments))
+    return [*arguments[:first], *ours, *arguments[first:]]
+
+
 def run_job(overrides: list[str]) -> int:
     heard: list[int] = []
     trainer: list[subprocess.Popen] = []
@@ -36,11 +45,7 @@ def run_job(overrides: list[str]) -> int:
     code = 0
     with ray_across_nodes() as address:
         if not heard:
-            ours = [] if any(word.startswith("workers=") for word in overrides) else ["workers=ray"]
-            ours += [f"workers.address='{address}'"] * bool(address)
-            # Hydra wants its flags before the overrides, or after them, but not between.
-            first = next((i for i, word in enumerate(overrides) if "=" in word and word[0] != "-"), len(overrides))
-            arguments = [*overrides[:first], *ours, *overrides[first:]]
+            arguments = on_ray(overrides, address)
             trainer.append(subprocess.Popen([sys.executable, "-m", "orarl.main", *arguments]))
             code = trainer[0].wait()
     # It saved and stopped; or the signal came before there was anything to save. After SIGTERM, SLURM decides.

@@ -89,6 +89,8 @@ def evaluate(config: Config) -> dict[str, Any]:
 
 @contextmanager
 def _scoring(config: Config, records: Sequence[Record]) -> Iterator[tuple[RewardPool, ModelFiles]]:
+    if config.workers.name == "ray" and config.workers.address is None:
+        ray_cluster.require_token()
     if config.rollout.max_new_tokens is None:
         config.rollout.max_new_tokens = max(get_task(task).max_new_tokens for task in {r.task for r in records})
     with closing(RewardPool(config.reward)) as rewards:
@@ -106,8 +108,6 @@ def _workers(config: Config, files: ModelFiles, examples: Sequence[Example], tra
         with closing(LocalGroup(setup)) as group:
             yield group
         return
-    if config.workers.address is None:
-        ray_cluster.require_token()  # before Ray is imported, which is when it reads this
     with ray_cluster.connect(config.workers) as placement:
         check_world_size(config, sum(placement.ranks_per_node), train)
         from orarl.workers.ray_group import RayGroup

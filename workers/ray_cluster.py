@@ -4,6 +4,8 @@ import logging
 import os
 import secrets
 import shutil
+import socket
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,6 +14,8 @@ from typing import NamedTuple
 
 from orarl.config.schema import WorkersConfig
 from orarl.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 class Placement(NamedTuple):
@@ -32,10 +36,17 @@ def short_temp_dir() -> str:
 
 
 def require_token() -> None:
-    """Ray's ports run code for whoever reaches them, so a Ray that we start asks for a token, if its version can."""
+    """Ray's ports run code for whoever reaches them, so a Ray that we start asks for a token, if its version can.
+
+    Ray reads these settings on import, so this comes before any of the user's code, which may import verl.
+    """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if "RAY_AUTH_MODE" not in os.environ:
+    if "RAY_AUTH_MODE" in os.environ:
+        return
+    if "ray" not in sys.modules:
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    elif not sys.modules["ray"].is_initialized():
+        logger.warning("Ray was imported before it could be given a token. Set RAY_AUTH_MODE and RAY_AUTH_TOKEN.")
 
 
 @contextmanager
@@ -61,8 +72,6 @@ def connect(config: WorkersConfig) -> Iterator[Placement]:
 
 
 def _join(address: str) -> None:
-    import socket
-
     import ray
 
     try:

@@ -174,7 +174,12 @@ class MaxEntConfig:
 class EntropyConfig:
     loss_coef: float = option(0.0, "Bonus in the loss per unit of token entropy / log(vocabulary).", ge=0)
     reward_coef: float = option(0.0, "Bonus in the reward for rows of higher entropy than their group.")
-    mode: str = option("sample", "Logged entropy; a loss bonus makes it exact.", choices=("exact", "sample"), free=True)
+    mode: str = option(
+        "exact",
+        "Logged entropy; sample is -log p of the token. A loss bonus is always exact.",
+        choices=("exact", "sample"),
+        free=True,
+    )
     kl_gate: bool = option(False, "Scale the loss bonus by how far KL is from its target.")
     kl_gate_target: float = option(0.04, "That target.", gt=0)
     kl_gate_gain: float = option(1.0, "Strength of the gate.", ge=0)

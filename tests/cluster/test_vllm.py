@@ -7,7 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.cluster.conftest import TWO_RANKS
-from tests.conftest import groups, series
+from tests.conftest import ROOT, groups, series
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("vllm")
@@ -69,7 +69,8 @@ def test_p26_lora_is_applied_once_also_after_a_resume_on_other_workers(launch, s
 
 
 def test_an_untied_head_under_tensor_parallelism_with_stop_strings(launch, settings):
-    run, _ = launch(*settings(tied=False), *TWO_RANKS, "rollout.tensor_parallel=2", "rollout.stop=[cat]")
+    own = f"algorithm.loss={ROOT}/examples/my_method.py:weighted_reinforce"  # it imports Ray before we start one
+    run, _ = launch(*settings(tied=False), *TWO_RANKS, "rollout.tensor_parallel=2", "rollout.stop=[cat]", own)
     assert_in_step(run)
     sampled = [row["response"] for group in groups(run) for row in group["rows"] if not row["oracle"]]
     assert any(text.endswith("cat") for text in sampled) and not any("cat " in text for text in sampled)

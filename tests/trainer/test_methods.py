@@ -145,6 +145,12 @@ def test_controllers_move_entropy_and_kl_toward_their_targets(train):
     entropy = series(run, "maxent/weight_entropy_norm")
     assert abs(sum(entropy[-8:]) / 8 - 0.9) < abs(entropy[0] - 0.9) / 2
 
+    beta = *common, "maxent.beta=0.05", "maxent.kl_target=0.02", "actor.lr=3e-3"
+    steered = train(*beta, "maxent.kl_horizon=1", "maxent.kl_ctl_step_size=0.5", "maxent.length_normalize_ref=false")
+    fixed = train(*beta, "maxent.length_normalize_ref=false")
+    assert series(steered, "maxent/beta")[-1] > 0.05 == series(fixed, "maxent/beta")[-1]
+    assert min(series(fixed, "actor/kl")[-6:]) > 0.02
+
     kl = "algorithm=grpo", "trainer.steps=24", "data.val_files=null", "reference.kl_loss_coef=0.01", "actor.lr=3e-3"
     steered = train(*kl, "reference.kl_target=0.02", "reference.kl_horizon=1", "reference.kl_ctl_step_size=0.5")
     assert sum(series(steered, "actor/kl")[-6:]) < sum(series(train(*kl), "actor/kl")[-6:]) / 2

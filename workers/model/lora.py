@@ -65,7 +65,7 @@ def merged(model: nn.Module, names: Iterable[str], fetch: Callable[[str], Tensor
 
 
 def save_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
-    """In peft's layout, which `PeftModel.from_pretrained` and vLLM read."""
+    """In peft's layout, which `PeftModel.from_pretrained` reads."""
     model.peft_config[ADAPTER].save_pretrained(str(folder))
     named = {f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}": t.contiguous() for name, t in tensors.items()}
     save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
