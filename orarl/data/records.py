@@ -8,6 +8,7 @@ from orarl.tasks import CUSTOM, TASKS, find_task
 
 PROBLEM_KEYS = ("problem", "question", "prompt", "messages")
 ANSWER_KEYS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
+MEDIA_KEYS = ("images", "image", "image_path", "videos", "video", "video_path")
 TASK_KEYS = ("task", "task_name", "problem_type", "task_source", "scoring_family", "question_type")
 
 
@@ -20,6 +21,8 @@ def make_record(where: str, row: dict[str, Any], default_task: str | None, own_r
     problem, answer = first(row, PROBLEM_KEYS), first(row, ANSWER_KEYS)
     if answer is None and isinstance(row.get("reward_model"), dict):  # verl's layout
         answer = row["reward_model"].get("ground_truth")
+    if media := [key for key in MEDIA_KEYS if row.get(key)]:
+        raise InputError(f"{where} has {media[0]}, but only text can be trained on. Remove that field.")
     if problem is None:
         raise InputError(f"{where} has no prompt, only {brief(list(row))}. Name it one of {', '.join(PROBLEM_KEYS)}.")
     if isinstance(problem, list):
