@@ -31,6 +31,7 @@ setup(
     ],
     extras_require={
         "vllm": ["vllm>=0.24,<0.25"],
+        "video": ["av>=15", "pillow>=11", "torchvision", "num2words", "pycocotools>=2.0.8"],
         "math": ["math-verify[antlr4_9_3]>=0.8"],
         "test": ["pytest>=8", "pytest-timeout", "ruff", "mypy"],
     },

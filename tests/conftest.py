@@ -21,6 +21,11 @@ def _one_thread_and_captured_logs(monkeypatch):
     monkeypatch.setattr(logging.getLogger("orarl"), "propagate", True)
 
 
+@pytest.fixture(autouse=True)
+def _private_media_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("ORARL_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)

@@ -76,3 +76,12 @@ def constant(response):
 
 def rare(response):
     return float(response.startswith("dog"))
+
+
+def spread(response, answer):
+    """Differs between almost any two random responses."""
+    return 1.0 if response == answer else sum(response.encode()) % 97 / 100
+
+
+def typed_list(graded: list[dict]):
+    return [{"overall": x["response"] == x["ground_truth"]} for x in graded]

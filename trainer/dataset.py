@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -31,12 +32,12 @@ def read_records(config: Config, split: str) -> list[Record]:
     paths = getattr(config.data, f"{split}_files")
     if not paths and config.data.train_files:
         return []
-    rows = read_rows(paths, f"data.{split}_files", config.data) if paths else timeline_rows(split)
-    own_reward = "task" not in config.reward.function
-    rows = tqdm(rows, f"Reading {split} rows", unit="row", delay=2, leave=False, disable=None)
-    records = [make_record(where, row, config.data.task, own_reward) for where, row in rows]
-    for task in {record.task for record in records}:
-        get_task(task).require()
+    data, own_reward, records = config.data, "task" not in config.reward.function, []
+    for number, path in enumerate(paths or [""]):
+        rows = read_rows([path], f"data.{split}_files", data) if path else timeline_rows(split)
+        root = Path(data.media_root or Path(path).parent)
+        for where, row in tqdm(rows, f"Reading {split} rows", unit="row", delay=2, leave=False, disable=None):
+            records.append(make_record(where, row, data.task, own_reward, root, number))
     return records
 
 
@@ -74,7 +75,9 @@ class ExampleBuilder:
         result = TrainingSet()
         for chunk in _chunks(records, "Checking rows"):
             usable = []
-            for record, prompt in zip(chunk, self.prompts.build(chunk), strict=True):
+            for record, prompt in zip(
+                chunk, self.prompts.build(chunk, self.config.media_limits(validation=False)), strict=True
+            ):
                 if problem := self._prompt_problem(len(prompt.ids)) or self._label_problem(record):
                     result.dropped[problem[0]].append(f"{record.where}: {problem[1]}")
                 else:
@@ -88,7 +91,9 @@ class ExampleBuilder:
         """Validation rows need no oracle and are never dropped, so one that cannot be used is an error."""
         examples = []
         for chunk in _chunks(records, "Checking validation rows"):
-            for record, prompt in zip(chunk, self.prompts.build(chunk), strict=True):
+            for record, prompt in zip(
+                chunk, self.prompts.build(chunk, self.config.media_limits(validation=True)), strict=True
+            ):
                 if problem := self._context_problem(len(prompt.ids), max_new_tokens) or self._label_problem(record):
                     raise InputError(f"{record.where}: {problem[0]}: {problem[1]}. Fix or remove this validation row.")
                 examples.append(Example(record, prompt))
@@ -150,6 +155,8 @@ class ExampleBuilder:
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"the oracle field is {brief(text)}, not text")
         ids = self.prompts.encode([text], [record])[0]
+        if self.files.family and np.isin(ids, self.files.banned_ids).any():
+            raise ValueError(f"{brief(text)} holds one of the model's media tokens")
         return Oracle(text, np.append(ids, np.int32(self.files.end_of_turn)))
 
 

@@ -10,8 +10,9 @@ from typing import Any
 from orarl import atomic
 from orarl.config.checks import check_world_size
 from orarl.config.schema import Config
-from orarl.data.bag import ShuffleBag
+from orarl.data import timelines
 from orarl.data.model_files import ModelFiles, locate
+from orarl.data.samplers import build_sampler
 from orarl.data.types import Example, Record
 from orarl.errors import InputError
 from orarl.tasks import get_task
@@ -41,7 +42,7 @@ def train(config: Config) -> RunFolder:
         training, validation = builder.training(records), builder.validation(val_records, validation_tokens(config))
         logger.info(training.report())
 
-        sampler = ShuffleBag(range(len(training.examples)), config.trainer.seed, config.data.shuffle)
+        sampler = build_sampler(config, [example.record for example in training.examples])
         context = Context(config, files, rewards, training.examples, sampler)
         identity = run_identity(config, files.folder, training.fingerprint())
         loop = Loop(Step(context), run, planned_steps(config, len(training.examples)), identity)
@@ -92,10 +93,17 @@ def _scoring(config: Config, records: Sequence[Record]) -> Iterator[tuple[Reward
     if config.workers.name == "ray" and config.workers.address is None:
         ray_cluster.require_token()
     if config.rollout.max_new_tokens is None:
-        config.rollout.max_new_tokens = max(get_task(task).max_new_tokens for task in {r.task for r in records})
+        own_data = config.data.train_files or config.data.val_files
+        by_task = max(get_task(task).max_new_tokens for task in {record.task for record in records})
+        config.rollout.max_new_tokens = by_task if own_data else timelines.MAX_NEW_TOKENS
     with closing(RewardPool(config.reward)) as rewards:
         rewards.check(records)
-        yield rewards, ModelFiles(locate(config.model), config.model)
+        files = ModelFiles(locate(config.model), config.model)
+        if files.family and config.rollout.name == "vllm":
+            raise InputError(
+                f"rollout=vllm cannot run vision models such as {config.model.path}. Use rollout=transformers."
+            )
+        yield rewards, files
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from tqdm import tqdm
@@ -149,6 +150,7 @@ class Loop:
                 "step": step,
                 "max_new_tokens": config.validation.max_new_tokens or config.max_new_tokens,
                 "chat_template_kwargs": {"enable_thinking": False, **config.data.chat_template_kwargs},
+                "media": asdict(config.media_limits(validation=True)) if self.context.files.family else None,
             }
             atomic.write_text(model / SERVING_FILE, atomic.to_json(serving, indent=1))
 

@@ -15,8 +15,8 @@ from orarl.config.schema import Config
 if TYPE_CHECKING:
     from verl import DataProto
 
-    from orarl.data.bag import ShuffleBag
     from orarl.data.model_files import ModelFiles
+    from orarl.data.samplers import Sampler
     from orarl.data.types import Example
     from orarl.workers.group import WorkerGroup
     from orarl.workers.rewards.pool import RewardPool
@@ -30,7 +30,7 @@ class Context:
     files: ModelFiles
     rewards: RewardPool
     examples: Sequence[Example]
-    sampler: ShuffleBag
+    sampler: Sampler
     workers: WorkerGroup = field(init=False)  # stages are built first, so that a bad one fails before a model loads
     step: int = 0
     lr_scale: float = 1.0

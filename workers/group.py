@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from orarl.batch import Metrics, take
+from orarl.data.types import Media, Prompt
 from orarl.workers.model.head import Scores
 from orarl.workers.rollout.interface import Completion, Request
 from orarl.workers.worker import Setup, Worker
@@ -58,6 +59,11 @@ class WorkerGroup:
         results = self.scatter("generate", shares, max_new_tokens, greedy, for_update)
         completions = [completion for result in results for completion in result]
         return [completions[index] for index in np.concatenate(owned).argsort()]
+
+    def load_media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> dict[Media, str]:
+        """Why some media could not be decoded."""
+        shares = [[media for row in rows for media in prompts[row].media] for rows in self._rows(ranks)]
+        return {media: why for failures in self.scatter("load_media", shares) for media, why in failures.items()}
 
     def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:
         results = self.scatter("log_probs", self._shares(data), entropy)

@@ -13,10 +13,12 @@ from torch import Tensor
 from orarl.batch import Metrics
 from orarl.config.schema import Config
 from orarl.data.model_files import ModelFiles
+from orarl.data.types import Media
 from orarl.workers import storage
 from orarl.workers.actor import Actor, Scorer
 from orarl.workers.model.head import Distribution, Scores
 from orarl.workers.model.loading import compute_dtype, load_model, make_policy
+from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.model.weights import ShardedWeights, Weights
 from orarl.workers.reference import Reference
 from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
@@ -43,6 +45,7 @@ class Worker:
         config = setup.config
         self.files = ModelFiles(setup.folder, config.model)
         self.distribution = Distribution(config.rollout.temperature, config.rollout.top_p, self.files.banned_ids)
+        self.media = MediaStore(config.media.feature_cache_gb * 1e9)
         self.weights = self._load(trainable=setup.train)
         self.version, self.engine_version = 0, -1  # of the actor's weights, and of those that the engine has
         self.reference: Reference | None = None
@@ -66,6 +69,8 @@ class Worker:
         policy = make_policy(
             model, share_prefix=config.actor.share_prefix, checkpointing=config.actor.gradient_checkpointing
         )
+        if self.files.family is not None:  # a frozen tower is the same in actor and reference, so they share features
+            policy.vision = Vision(model, self.files.family, self.media, frozen=not config.model.train_vision)
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
         dtype = compute_dtype(config.model.dtype)
         if self.sharded:
@@ -82,7 +87,13 @@ class Worker:
         with self.engine.awake():
             if for_update and isinstance(self.engine, TransformersEngine):
                 self.engine.prefill_for_update(requests)
-            return self.engine.generate(requests, sampling)
+            completions = self.engine.generate(requests, sampling)
+        if not for_update:
+            self.media.end_step()
+        return completions
+
+    def load_media(self, media: Sequence[Media]) -> dict[Media, str]:
+        return self.media.load(media)
 
     def log_probs(self, data: DataProto, entropy: bool) -> Scores:
         return self.actor.log_probs(data, entropy)
@@ -97,6 +108,7 @@ class Worker:
 
     def end_step(self) -> None:
         """Let go of what sampling kept for the update."""
+        self.media.end_step()
         if isinstance(self.engine, TransformersEngine):
             self.engine.prefills = []
 

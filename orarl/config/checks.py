@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import math
 from collections.abc import Iterator
 
 from orarl import plugins
@@ -128,6 +129,13 @@ def _training(config: Config) -> Iterator[str]:
     actor, trainer, reference = config.actor, config.trainer, config.reference
     if trainer.steps is not None and trainer.epochs is not None:
         yield f"trainer.steps={trainer.steps} and trainer.epochs={trainer.epochs:g} both set the length. Make one null."
+    weights, files = config.data.file_weights, config.data.train_files or []
+    if weights and (len(weights) != len(files) or not all(0 < weight < math.inf for weight in weights)):
+        yield f"data.file_weights={weights} must have one positive weight for each of {len(files)} training files."
+    if weights and config.data.group_by_task:
+        yield "data.file_weights and data.group_by_task both decide what a step draws. Use one."
+    if config.model.train_vision and config.model.lora_rank:
+        yield "model.train_vision needs model.lora_rank=0: adapters go on the language model only."
     if actor.mini_batches > config.data.prompts_per_step:
         yield f"actor.mini_batches={actor.mini_batches} exceeds data.prompts_per_step={config.data.prompts_per_step}."
     if len(actor.betas) != 2 or not all(0 <= beta < 1 for beta in actor.betas):

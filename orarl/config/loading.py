@@ -75,6 +75,7 @@ def _normalise(config: Config) -> None:
     data.train_files = [_absolute(path) for path in _as_list(data.train_files, "data.train_files")] or None
     data.val_files = [_absolute(path) for path in _as_list(data.val_files, "data.val_files")] or None
     data.format_prompt = data.format_prompt and _absolute(data.format_prompt)
+    data.media_root = data.media_root and _absolute(data.media_root)
     if data.task is not None:
         if find_task(data.task) is None:
             raise InputError(f"data.task={data.task} is not one of {', '.join(TASKS)}.{suggest(data.task, TASKS)}")

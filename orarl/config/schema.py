@@ -1,6 +1,6 @@
 """Every config key. `--help` and docs/config.md are generated from this file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import inf
 from typing import Any
 
@@ -19,6 +19,7 @@ class ModelConfig:
     lora_alpha: float | None = option(None, "LoRA alpha; unset is twice the rank.", gt=0)
     lora_targets: list[str] = option([], "Linear modules that get an adapter, by name; empty is all but the head.")
     freeze: list[str] = option([], "Modules that do not train, as dotted names or patterns: embed_tokens, layers.0.")
+    train_vision: bool = option(False, "Also train the vision tower. Its features are then not kept.")
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.", free=True)
 
 
@@ -29,12 +30,31 @@ class DataConfig:
     task: str | None = option(None, "The task of rows that name none.")
     prompts_per_step: int = option(4, "Prompts drawn per step.", ge=1)
     shuffle: bool = option(True, "Draw in random order; false is file order.")
+    group_by_task: bool = option(False, "Each batch holds one problem_type or task; they take turns.")
+    file_weights: list[float] = option([], "Each training file's share of the draws; empty draws all rows alike.")
+    media_root: str | None = option(None, "Where relative media paths start; unset is each file's folder.", free=True)
     encoding: str = option("utf-8-sig", "Encoding of text files; the default is UTF-8, with or without a mark.")
     max_prompt_tokens: int = option(16384, "Training rows with a longer prompt are dropped and named.", ge=1)
     max_oracle_tokens: int = option(4096, "Training rows with a longer oracle are dropped and named.", ge=1)
     min_oracle_reward: float | None = option(1e-6, "Rows whose oracle scores less are dropped; null keeps them.")
     format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")
     chat_template_kwargs: dict[str, Any] = option({}, "Passed to the chat template. Thinking is off unless set here.")
+
+
+@dataclass
+class MediaLimits:
+    fps: float = option(2.0, "Frames taken per second of video; at least 4 in all.", gt=0)
+    max_frames: int = option(128, "Most frames of a video.", ge=1)
+    min_pixels: int = option(4096, "Least area of a frame or an image.", ge=1)
+    max_pixels: int = option(786432, "Greatest area of a frame.", ge=1)
+    total_pixels: int = option(8388608, "Greatest area of a video, summed over its pairs of frames.", ge=1)
+    image_max_pixels: int = option(1048576, "Greatest area of an image.", ge=1)
+
+
+@dataclass
+class MediaConfig(MediaLimits):
+    feature_cache_gb: float = option(2.0, "Host memory per rank for a frozen tower's features.", ge=0, free=True)
+    max_failures: int = option(10, "Draws that may be skipped because a file broke during the run.", ge=0, free=True)
 
 
 @dataclass
@@ -73,7 +93,17 @@ class RewardConfig:
 class AlgorithmConfig:
     name: str = option("orarl", "Set by algorithm=.")
     collect: list[str] = option(
-        ["rollout", "answer_cut", "oracle", "reward", "diversity", "variance_filter", "refill", "reward_shaping"],
+        [
+            "media",
+            "rollout",
+            "answer_cut",
+            "oracle",
+            "reward",
+            "diversity",
+            "variance_filter",
+            "refill",
+            "reward_shaping",
+        ],
         "Stages from prompts to scored rows. One whose settings are off is left out.",
     )
     stages: list[str] = option(["advantage", "maxent"], "Stages from scored rows to the update; file.py:name is yours.")
@@ -239,6 +269,11 @@ class ValidationConfig:
     greedy_only: bool = option(True, "False also samples k answers, for pass@k and mean@k.", free=True)
     k: int = option(8, "Samples per row for those.", ge=1, free=True)
     max_new_tokens: int | None = option(None, "Token limit of an answer; unset is the rollout's.", ge=1, free=True)
+    max_frames: int | None = option(None, "In place of media.max_frames.", ge=1, free=True)
+    fps: float | None = option(None, "In place of media.fps.", gt=0, free=True)
+    min_pixels: int | None = option(None, "In place of media.min_pixels.", ge=1, free=True)
+    max_pixels: int | None = option(None, "In place of media.max_pixels.", ge=1, free=True)
+    total_pixels: int | None = option(None, "In place of media.total_pixels.", ge=1, free=True)
     batch_size: int = option(64, "Rows per rank at a time.", ge=1, free=True)
 
 
@@ -263,6 +298,7 @@ class TrainerConfig:
 class Config:
     model: ModelConfig = section(ModelConfig)
     data: DataConfig = section(DataConfig)
+    media: MediaConfig = section(MediaConfig)
     rollout: RolloutConfig = section(RolloutConfig)
     reward: RewardConfig = section(RewardConfig)
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
@@ -280,6 +316,11 @@ class Config:
         """The rollout's limit. Loading the data fills it in where it was unset."""
         assert self.rollout.max_new_tokens is not None
         return self.rollout.max_new_tokens
+
+    def media_limits(self, validation: bool) -> MediaLimits:
+        names = [field.name for field in fields(MediaLimits)]
+        own = {name: getattr(self.validation, name, None) if validation else None for name in names}
+        return MediaLimits(**{name: own[name] or getattr(self.media, name) for name in names})
 
     @property
     def needs_reference(self) -> bool:

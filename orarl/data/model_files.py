@@ -81,8 +81,30 @@ class ModelFiles:
                     "model.trust_remote_code=true."
                 ) from error
             raise InputError(f"model.path={settings.path}: cannot read its config or tokenizer: {error}") from error
+        self.family = self._family(settings)
         if not self.eos_ids or not self.tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"model.path={settings.path} has no tokenizer with an EOS token. Save one beside it.")
+
+    def _family(self, settings: ModelConfig) -> Any:
+        """The `Family` of a model that takes images and video; None for any other."""
+        from transformers import AutoProcessor
+
+        from orarl.vision import FAMILIES
+
+        if self.config.model_type not in FAMILIES:
+            if settings.train_vision:
+                raise InputError(f"model.train_vision: {settings.path} has no vision tower that we know. Unset it.")
+            return None
+        try:
+            import av  # noqa: F401
+
+            return FAMILIES[self.config.model_type](AutoProcessor.from_pretrained(self.folder))
+        except ImportError as error:
+            raise InputError(
+                f'{settings.path} needs the video extra. In the checkout: pip install ".[video]"'
+            ) from error
+        except (OSError, ValueError, AttributeError) as error:
+            raise InputError(f"model.path={settings.path}: cannot read its processor: {error}") from error
 
     @cached_property
     def eos_ids(self) -> tuple[int, ...]:
@@ -103,8 +125,9 @@ class ModelFiles:
 
     @cached_property
     def banned_ids(self) -> tuple[int, ...]:
-        """Rows of the head that no reply may use: those that pad it past the tokenizer's vocabulary."""
-        return tuple(range(len(self.tokenizer), self.config.get_text_config().vocab_size))
+        """Ids that no reply may use: media placeholders, and the rows that pad the head past the vocabulary."""
+        placeholders = self.tokenizer.convert_tokens_to_ids(list(self.family.feature_tokens)) if self.family else []
+        return (*placeholders, *range(len(self.tokenizer), self.config.get_text_config().vocab_size))
 
     @cached_property
     def context(self) -> float:
@@ -119,4 +142,4 @@ class ModelFiles:
         ]
 
     def save(self, folder: Path) -> None:
-        self.tokenizer.save_pretrained(folder)
+        (self.family.processor if self.family else self.tokenizer).save_pretrained(folder)

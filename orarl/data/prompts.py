@@ -1,5 +1,6 @@
 """The one way from a record to prompt ids."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,17 +8,20 @@ import jinja2
 import numpy as np
 from jinja2.sandbox import SandboxedEnvironment
 
-from orarl.config.schema import DataConfig
+from orarl.config.schema import DataConfig, MediaLimits
+from orarl.data.media_plan import MediaPlanner
 from orarl.data.model_files import ModelFiles
-from orarl.data.types import Messages, Prompt, Record
+from orarl.data.types import Media, Messages, Prompt, Record
 from orarl.errors import InputError
 from orarl.tasks import get_task
+from orarl.vision import FAMILIES
 
 
 class PromptBuilder:
     def __init__(self, files: ModelFiles, config: DataConfig) -> None:
         self.files, self.tokenizer = files, files.tokenizer
         self.template_kwargs = {"enable_thinking": False, **config.chat_template_kwargs}
+        self.templated = bool(files.family or self.tokenizer.chat_template)
         self.format_prompt = None
         if config.format_prompt is not None:
             try:
@@ -37,11 +41,16 @@ class PromptBuilder:
         return [{"role": "user", "content": content}]
 
     def render(self, record: Record) -> str:
-        if not self.tokenizer.chat_template and not isinstance(record.problem, str) and len(record.problem) > 1:
+        """The prompt as text, with one placeholder for each image or video."""
+        if not self.templated and not isinstance(record.problem, str) and len(record.problem) > 1:
             raise InputError(f"{record.where} has several messages, but the model has no chat template. Write text.")
         try:
             messages = self.messages(record)
-            if not self.tokenizer.chat_template:
+            if self.files.family is not None:
+                return self.files.family.processor.apply_chat_template(
+                    _with_parts(messages, record), tokenize=False, add_generation_prompt=True, **self.template_kwargs
+                )
+            if not self.templated:
                 return str(messages[0]["content"])
             return self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, **self.template_kwargs
@@ -49,10 +58,38 @@ class PromptBuilder:
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"{record.where}: the chat template or data.format_prompt fails on it: {error}") from error
 
-    def build(self, records: Sequence[Record]) -> list[Prompt]:
+    def build(self, records: Sequence[Record], limits: MediaLimits) -> list[Prompt]:
+        family, with_media = self.files.family, [record for record in records if record.media]
+        if with_media and family is None:
+            raise InputError(
+                f"{with_media[0].where} has media, but model.path is a {self.files.config.model_type} model. "
+                f"Use one of type {', '.join(FAMILIES)}."
+            )
+        planned = (
+            MediaPlanner(limits, family.factor, family.temporal_patch)(records) if with_media else [()] * len(records)
+        )
+        expanded = [self._expand(record, media) for record, media in zip(records, planned, strict=True)]
         # A chat template writes its own BOS; raw text gets the tokenizer's.
-        texts = [self.render(record) for record in records]
-        return [Prompt(ids) for ids in self.encode(texts, records, special=not self.tokenizer.chat_template)]
+        rows = self.encode([text for text, _ in expanded], records, special=not self.templated)
+        prompts = []
+        for tokens, media, (_, runs) in zip(rows, planned, expanded, strict=True):
+            repeats = np.ones_like(tokens) if media else None
+            if repeats is not None:
+                repeats[np.isin(tokens, self.files.banned_ids)] = runs
+            prompts.append(Prompt(tokens, media, repeats))
+        return prompts
+
+    def _expand(self, record: Record, media: Sequence[Media]) -> tuple[str, list[int]]:
+        """The text with its media written out, each run of feature tokens as one; and the lengths of those runs."""
+        text, family = self.render(record), self.files.family
+        if not media:
+            return text, []
+        pieces = text.split(family.placeholder(media[0].kind))
+        if len(pieces) != len(media) + 1 or any(token in piece for piece in pieces for token in family.feature_tokens):
+            raise InputError(f"{record.where}: its text holds the model's own media tokens. Remove them.")
+        text = pieces[0] + "".join(family.expand(item) + piece for item, piece in zip(media, pieces[1:], strict=True))
+        run = re.compile(f"({'|'.join(map(re.escape, family.feature_tokens))})\\1*")
+        return run.sub(r"\1", text), [len(match[0]) // len(match[1]) for match in run.finditer(text)]
 
     def encode(self, texts: Sequence[str], records: Sequence[Record], special: bool = False) -> list[np.ndarray]:
         for text, record in zip(texts, records, strict=True):
@@ -62,3 +99,29 @@ class PromptBuilder:
                 raise InputError(f"{record.where} holds half of a character ({error}). Remove it.") from error
         rows = self.tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False) if texts else {}
         return [np.array(ids, dtype=np.int32) for ids in rows.get("input_ids", [])]
+
+
+def _with_parts(messages: Messages, record: Record) -> Messages:
+    """Every content as a list of parts. Markers become media parts; with no marker, the media go first."""
+    kind = record.media[0].kind if record.media else None
+    result = []
+    for message in messages:
+        content, parts = message.get("content") or "", []
+        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            if kind and "text" in part:  # in a row without media, markers are text
+                pieces = filter(None, re.split("(<image>|<video>)", part["text"]))
+                parts += [
+                    {"type": p[1:-1]} if p in ("<image>", "<video>") else {"type": "text", "text": p} for p in pieces
+                ]
+            else:
+                parts.append(part if "text" in part else {"type": part.get("type")})
+        result.append({**message, "content": parts})
+    marked = [part["type"] for message in result for part in message["content"] if "text" not in part]
+    if not marked:
+        next(m for m in result if m["role"] == "user")["content"][:0] = [{"type": kind}] * len(record.media)
+    elif marked != [kind] * len(record.media):
+        raise InputError(
+            f"{record.where} has {len(record.media)} {kind or 'media'} files, but its prompt marks {marked}. "
+            "Give each file one marker, or use none."
+        )
+    return result

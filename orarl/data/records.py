@@ -1,14 +1,16 @@
 """Turn a row into a `Record`: resolve aliases, find its task, and refuse what is malformed."""
 
+from pathlib import Path
 from typing import Any
 
+from orarl.data.media_fields import media_files
 from orarl.data.types import Messages, Record, message_text
 from orarl.errors import InputError, brief, suggest
 from orarl.tasks import CUSTOM, TASKS, find_task
+from orarl.tasks.masks import stored_mask
 
 PROBLEM_KEYS = ("problem", "question", "prompt", "messages")
 ANSWER_KEYS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
-MEDIA_KEYS = ("images", "image", "image_path", "videos", "video", "video_path")
 TASK_KEYS = ("task", "task_name", "problem_type", "task_source", "scoring_family", "question_type")
 
 
@@ -16,13 +18,13 @@ def first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((row[key] for key in keys if row.get(key) is not None), None)
 
 
-def make_record(where: str, row: dict[str, Any], default_task: str | None, own_reward: bool) -> Record:
+def make_record(
+    where: str, row: dict[str, Any], default_task: str | None, own_reward: bool, media_root: Path, file: int = 0
+) -> Record:
     """With `own_reward`, the user's functions do all the scoring, so a row needs neither task nor answer."""
     problem, answer = first(row, PROBLEM_KEYS), first(row, ANSWER_KEYS)
     if answer is None and isinstance(row.get("reward_model"), dict):  # verl's layout
         answer = row["reward_model"].get("ground_truth")
-    if media := [key for key in MEDIA_KEYS if row.get(key)]:
-        raise InputError(f"{where} has {media[0]}, but only text can be trained on. Remove that field.")
     if problem is None:
         raise InputError(f"{where} has no prompt, only {brief(list(row))}. Name it one of {', '.join(PROBLEM_KEYS)}.")
     if isinstance(problem, list):
@@ -32,9 +34,10 @@ def make_record(where: str, row: dict[str, Any], default_task: str | None, own_r
         raise InputError(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
     if answer is None and isinstance(row.get("messages"), list):
         answer = _split_messages(where, row["messages"])[1]
-    if answer is None and not own_reward:
+    if answer is None and not own_reward and stored_mask(row) is None:
         raise InputError(f"{where} has no answer, only {brief(list(row))}. Name it one of {', '.join(ANSWER_KEYS)}.")
-    return Record(where, problem, answer, _task(where, row, answer, default_task, own_reward), row)
+    task = _task(where, row, answer, default_task, own_reward)
+    return Record(where, problem, answer, task, row, media_files(where, row, problem, media_root), file)
 
 
 def _split_messages(where: str, messages: list[Any]) -> tuple[Messages, str | None]:
@@ -54,9 +57,9 @@ def _split_messages(where: str, messages: list[Any]) -> tuple[Messages, str | No
 def _task(where: str, row: dict[str, Any], answer: Any, default: str | None, own_reward: bool) -> str:
     named = [str(row[key]) for key in TASK_KEYS if row.get(key) is not None]
     task = next(filter(None, map(find_task, named)), default)
+    task = task or next((name for name, candidate in TASKS.items() if candidate.claims(row, answer)), None)
     if task is None and own_reward:
         return CUSTOM
-    task = task or next((name for name, candidate in TASKS.items() if candidate.claims(row, answer)), None)
     if task is None:
         found = f"names the unknown task {named[0]!r}.{suggest(named[0], TASKS)}" if named else "names no task."
         raise InputError(f"{where} {found} Set data.task to one of {', '.join(TASKS)}, or set reward.function.")

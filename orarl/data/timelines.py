@@ -20,6 +20,7 @@ EVENTS = (
 )
 SIZES = {"train": 2000, "val": 64}
 DEFAULT_STEPS = 64
+MAX_NEW_TOKENS = 20  # whole seconds below 100 need less than the task allows
 
 
 def timeline_rows(split: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -6,6 +6,27 @@ from typing import Any
 import numpy as np
 
 Messages = list[dict[str, Any]]
+Source = str | bytes | tuple[str | bytes, ...]  # a path, a file's bytes, or a video's frames
+
+
+@dataclass(frozen=True, slots=True)
+class MediaFile:
+    """An image or a video, as a row names it."""
+
+    kind: str
+    source: Source
+    limits: dict[str, float] = field(default_factory=dict)  # the row's own
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image or a video, as the model sees it. Sampler and actor get the same frames and times from it."""
+
+    kind: str
+    source: Source
+    size: tuple[int, int]  # height and width
+    times: tuple[float, ...] = ()  # of a video's chosen frames, in seconds
+    duration: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +38,8 @@ class Record:
     answer: Any
     task: str
     fields: dict[str, Any] = field(default_factory=dict)  # the whole row, as written
+    media: tuple[MediaFile, ...] = ()
+    file: int = 0  # which of the listed files it is from
 
     @property
     def source(self) -> str:
@@ -39,7 +62,13 @@ def message_text(message: dict[str, Any]) -> str:
 class Prompt:
     """What a worker needs of a prompt. All rows of a group point at the same one."""
 
-    ids: np.ndarray  # [P]
+    tokens: np.ndarray
+    media: tuple[Media, ...] = ()
+    repeats: np.ndarray | None = None  # how often each token stands: a video is thousands of one placeholder
+
+    @property
+    def ids(self) -> np.ndarray:  # [P]
+        return self.tokens if self.repeats is None else self.tokens.repeat(self.repeats)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,13 +1,17 @@
 """Reading responses and labels. Everything here takes linear time, whatever the text."""
 
 import json
-import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 NUMBER = r"(?<![\d.])(?:\d{1,15}(?:\.\d{0,20})?|\.\d{1,20})(?!\d)"
 _OPEN, _CLOSE = re.compile("<answer>", re.I | re.A), re.compile("</answer>", re.I | re.A)
+
+
+def canonical(name: object) -> str:
+    """A task's name in lower case, with any separators as one underscore."""
+    return re.sub(r"[^a-z0-9]+", "_", str(name).lower()).strip("_")
 
 
 def envelope(response: str) -> str | None:
@@ -34,8 +38,31 @@ def payload_of(text: str) -> str:
 
 
 def tagged(payload: Any) -> str:
-    text = payload if isinstance(payload, str) else json.dumps(payload, separators=(",", ":"))
+    text = payload if isinstance(payload, str) else json.dumps(_whole(payload), separators=(",", ":"))
     return f"<answer>{text}</answer>"
+
+
+def _whole(value: Any) -> Any:
+    """Integers where they are exact: 405, not 405.0."""
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def strict_json(response: str) -> Any:
+    """The envelope's payload as JSON with no repeated key; None if it is not that."""
+    try:
+        return json.loads(envelope(response) or "", object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return dict(pairs)
 
 
 def lenient(value: Any) -> Any:
@@ -55,7 +82,7 @@ def lenient(value: Any) -> Any:
 def number(value: Any) -> float | None:
     """A finite number, also from numeric text. True and False are not numbers."""
     try:
-        return float(value) if not isinstance(value, bool) and math.isfinite(float(value)) else None
+        return float(value) if not isinstance(value, bool) and abs(float(value)) < 1e15 else None
     except (TypeError, ValueError, OverflowError):
         return None
 

@@ -44,7 +44,7 @@ class TemporalGrounding(Task):
         "video_temporal_grounding",
     )
     instruction = "Give the start and end in seconds, as in <answer>12 to 18.5</answer>."
-    max_new_tokens = 20
+    max_new_tokens = 32
 
     def truth(self, record: Record) -> Span:
         span = read_span(record.answer)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from orarl.errors import InputError, RunError
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
 from tests.conftest import USER_CODE, assert_same_training, series, weights
 from tests.trainer.test_methods import METHODS, REWARDS
@@ -78,3 +78,20 @@ def test_a_dead_worker_ends_the_run_and_a_joined_ray_lives_on(launch, shared_ray
     _, errors = launch(f"algorithm.loss={USER_CODE}:dying_loss", *TWO_RANKS, f"workers.address={shared_ray}", code=1)
     assert "Error: The worker of rank 1 died" in errors
     assert ray.get(ray.remote(lambda: 7).remote()) == 7
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [("smolvlm", "model.lora_rank=2"), ("qwen2_5_vl", "model.lora_rank=0")]
+    + [(kind, "model.train_vision=true") for kind in ("qwen3_vl", "qwen3_5")],
+)
+def test_p32_ranks_may_call_the_vision_tower_unequally(train, tmp_path, kind, setting):
+    rows, model = tiny_vision.write_rows(tmp_path), tiny_vision.save_model(tmp_path / "model", kind)
+    settings = f"model.path={model}", f"data.train_files={rows}", f"data.val_files={rows}", f"{REWARDS}:spread", setting
+    settings += (
+        "data.prompts_per_step=2",
+        "data.shuffle=false",
+        "actor.lr=1e-4",
+        "trainer.steps=2",
+    )  # step 2: text, frames
+    assert_same_training(train(*settings, *TWO_RANKS), train(*settings))

@@ -118,6 +118,7 @@ def test_verls_parquet_layout_loads_as_it_is(tmp_path):
     (record,) = read(tmp_path / "train.parquet")
     assert (record.task, record.source, record.problem) == ("math", "openai/gsm8k", row["prompt"])
     assert get_task("math").oracle(record) == STEPS + "#### 1200"
+    assert read(tmp_path / "train.parquet", "reward.function=mine.py:compute_score") == [record]
 
 
 def test_gsm8k_loads_as_it_is_and_every_oracle_scores_one(real_data):
@@ -151,8 +152,16 @@ def test_no_response_makes_a_reward_raise(task):
         "\n",
         "İ",
     ]
-    generator, record = random.Random(0), Record("row", "?", "1 to 2", task.name)
-    for _ in range(100):
-        response = "".join(generator.choices(pieces, k=generator.randint(0, 8)))
+    pieces += ["null", "NaN", "1e999", '"boxes":', '"time":', "[" * 2000, "-", "true", '"1"', ","]
+    points, boxes = [[1, 2]] * 3, {"time": [1, 2], "boxes": {"1": [0, 0, 9, 9]}}
+    hints = {"time": 1, "boxes": [0, 0, 9, 9], "positive_points": points, "negative_points": points}
+    answers = {"spatial_grounding": [0, 0, 9, 9], "tracking": boxes, "segmentation": hints, "video_qa": "A"}
+    answer = (answers | {"spatial_temporal_grounding": boxes}).get(task.name, "1 to 2")
+    generator, record = random.Random(0), Record("row", "?", answer, task.name, {"task": "object_counting"})
+    oracle = task.oracle(record)
+    for _ in range(60 if task.may_hang else 600):
+        start = generator.randrange(len(oracle))  # some noise in place of part of a good answer
+        noise = "".join(generator.choices(pieces, k=generator.randint(0, 3)))
+        response = oracle[:start] + noise + oracle[start + generator.choice([1, 3, 99]) :]
         assert 0 <= task.score(response, record)["overall"] <= 1
         hash(task.parse(response))

@@ -36,6 +36,7 @@ def kinds(outcomes):
         ("compute_score", {"overall": 1, "score": 1, "index": 7}),
         ("trl_style", {"overall": 3}),
         ("easyr1_style", {"overall": 1, "format": 0.1}),
+        ("typed_list", {"overall": 1}),
         ("tests.user_rewards:native", {"overall": 1}),
     ],
 )

@@ -11,12 +11,13 @@ from orarl import plugins
 from orarl.batch import Metrics
 from orarl.errors import InputError, suggest
 from orarl.trainer.stage import Context, Stage
-from orarl.trainer.stages import advantage, reward, reweight, rollout, update
+from orarl.trainer.stages import advantage, media, reward, reweight, rollout, update
 
 if TYPE_CHECKING:
     from verl import DataProto
 
 STAGES: dict[str, type[Stage]] = {
+    "media": media.LoadMedia,
     "rollout": rollout.Rollout,
     "answer_cut": rollout.AnswerCut,
     "oracle": rollout.OracleRows,

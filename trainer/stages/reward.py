@@ -120,7 +120,7 @@ class Refill(Stage):
         for name in {name for reported in rounds for name in reported}:  # counts add up; the rest are means
             values = [reported[name] for reported in rounds if name in reported]
             metrics[name] = sum(values) if isinstance(values[0], int) else sum(values) / len(values)
-        return join(parts), metrics
+        return (join([part for part in parts if len(part)]) if missing < wanted else parts[0]), metrics
 
     def after_update(self, metrics: Metrics) -> Metrics:
         return {name: value for stage in self.inner for name, value in stage.after_update(metrics).items()}

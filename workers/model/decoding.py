@@ -20,6 +20,7 @@ class DecodeBatch:
         self.prompts = list(dict.fromkeys(prompts))
         index = {prompt: number for number, prompt in enumerate(self.prompts)}
         self.prompt_lengths = torch.tensor([len(prompt) for prompt in self.prompts], device=device)  # [G]
+        self.next_positions = torch.tensor([prompt.next_position for prompt in self.prompts], device=device)  # [G]
         self.shared: dict[int, list[Tensor]] = {}  # per layer: keys and values, [G, kv heads, P, D]
         self.own: dict[int, list[Tensor]] = {}  # per layer: keys and values, [B, kv heads, capacity, D]
         self.length = 0  # tokens that each row has been fed
@@ -45,7 +46,7 @@ class DecodeBatch:
     def advance(self) -> Tensor:  # [1, B]: the positions of the tokens about to be fed
         self.length += 1
         self._masks: dict[int | None, Tensor] = {}
-        return (self.prompt_lengths[self.group] + self.length - 1)[None]
+        return (self.next_positions[self.group] + self.length - 1)[None]
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from orarl.config.schema import ModelConfig
 from orarl.errors import InputError
+from orarl.vision import FAMILIES
 from orarl.workers.model.linear import use_onednn
 from orarl.workers.model.lora import add_adapters
 from orarl.workers.model.padded import PaddedPolicy
@@ -31,7 +32,8 @@ SHARED_PREFIX_MODELS = frozenset(
 def can_share_prefix(config: Any) -> bool:
     text = config.get_text_config()
     unusual = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "auto_map")
-    return text.model_type in SHARED_PREFIX_MODELS and not any(getattr(text, name, None) for name in unusual)
+    known = text.model_type in SHARED_PREFIX_MODELS or text.model_type in ("qwen2_5_vl_text", "qwen3_vl_text")
+    return known and not any(getattr(text, name, None) for name in unusual)
 
 
 def compute_dtype(name: str) -> torch.dtype:
@@ -43,18 +45,22 @@ def compute_dtype(name: str) -> torch.dtype:
 def load_model(folder: str, settings: ModelConfig, *, weights: bool = True, seed: int = 0) -> Any:
     """The model in float32 on the host, or, without `weights`, only its shapes."""
     options = {"dtype": torch.float32, "trust_remote_code": settings.trust_remote_code}
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+    family = FAMILIES.get(config.model_type)
+    loader = AutoModelForImageTextToText if family else AutoModelForCausalLM
     torch.manual_seed(seed)
     if weights:
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+            model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
         except Exception as error:  # safetensors, pickle and transformers each have their own
             raise InputError(f"model.path={settings.path} cannot be loaded: {error}") from error
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"model.path={settings.path} lacks the weights {missing[:3]}. Use a complete model.")
     else:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, **options)
+            model = loader.from_config(config, **options)
+    for name in family.tower if family and not settings.train_vision else ():
+        model.base_model.get_submodule(name).requires_grad_(False)
     if settings.lora_rank:
         add_adapters(model, settings)
     _freeze(model, settings.freeze)

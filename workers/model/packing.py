@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+
+from orarl.data.types import Prompt
 
 LayerState = tuple[Tensor, Tensor]  # attention: keys and values, [1, kv heads, tokens, D] each
 
@@ -21,6 +24,8 @@ class Segment:
     keep: bool = False  # whether a pass stores `state` and `last_hidden`, for later passes to continue from
     state: dict[int, LayerState] = field(default_factory=dict)
     last_hidden: Tensor | None = None  # [H]
+    prompt: Prompt | None = None  # of a segment that is one
+    positions: Tensor | None = None  # [axes, n], where media make them more than a count
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,6 +39,22 @@ class Segment:
         """How many tokens come before this segment."""
         return sum(map(len, self.ancestors))
 
+    @property
+    def first_position(self) -> int:
+        return 0 if self.parent is None else self.parent.next_position
+
+    @cached_property
+    def next_position(self) -> int:
+        """Where a continuation starts, on every axis: after the largest position so far."""
+        return self.first_position + len(self) if self.positions is None else int(self.positions.max()) + 1
+
+    def positions_to(self, length: int) -> Tensor:  # [axes, length]
+        """The positions of this segment's tokens, and of any that follow."""
+        if self.positions is None:
+            return torch.arange(length)[None] + self.first_position
+        onward = torch.arange(length - len(self)) + self.next_position
+        return torch.cat([self.positions, onward.expand(len(self.positions), -1)], 1)
+
     def tensors(self) -> list[Tensor]:
         assert self.last_hidden is not None
         return [self.last_hidden, *(tensor for state in self.state.values() for tensor in state)]
@@ -42,7 +63,7 @@ class Segment:
         """An encoded segment, cut from its graph. Gradients gather in the copy's `tensors()`."""
         assert self.last_hidden is not None
         state = {layer: (_leaf(first), _leaf(second)) for layer, (first, second) in self.state.items()}
-        return Segment(self.ids, self.parent, state=state, last_hidden=_leaf(self.last_hidden))
+        return replace(self, keep=False, state=state, last_hidden=_leaf(self.last_hidden))
 
 
 def _leaf(tensor: Tensor) -> Tensor:
@@ -59,8 +80,12 @@ class Pack:
         self.segments = segments
         self.lengths = [len(segment) for segment in segments]
         self.ids = torch.cat([segment.ids for segment in segments]).to(device)[None]  # [1, T]
-        positions = [torch.arange(len(segment)) + segment.start for segment in segments]
-        self.positions = torch.cat(positions).to(device)[None]  # [1, T]
+        positions = [segment.positions_to(len(segment)) for segment in segments]
+        axes = max(map(len, positions))
+        joined = torch.cat([part.expand(axes, -1) for part in positions], 1)
+        self.positions = joined[:, None].squeeze(0).to(device)  # [1, T], or [axes, 1, T]
+        starts = zip(accumulate(self.lengths, initial=0), segments, strict=False)
+        self.prompts = [(start, segment.prompt) for start, segment in starts if segment.prompt is not None]
         self.masks: dict[tuple, Tensor] = {}  # shared by the layers
 
     def share(self, layer: int, states: Sequence[LayerState]) -> dict[Segment, LayerState]:

@@ -21,11 +21,12 @@ class PaddedPolicy(Policy):
 
     def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
         pairs = [(group.prompt, response) for group in groups for response in group.responses]
-        rows = [torch.tensor([*prompt.ids, *response[:-1]]) for prompt, response in pairs]
+        prompts = [prompt for prompt, _ in pairs]
+        rows = [torch.tensor([*prompt.ids.tolist(), *response[:-1]]) for prompt, response in pairs]
         ids = pad_sequence(rows, batch_first=True).to(self.device)  # on the right, where no real token looks
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
-        needed = ids.shape[1] - min(len(prompt.ids) for prompt, _ in pairs) + 1
-        logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False, logits_to_keep=needed).logits
+        needed = ids.shape[1] - min(len(prompt.ids) for prompt in prompts) + 1
+        logits, _ = self._logits(ids, prompts, 0, needed, attention_mask=mask, use_cache=False)
         skipped = ids.shape[1] - logits.shape[1]
         chosen = [
             row[len(prompt.ids) - 1 - skipped :][: len(response)]
@@ -34,6 +35,21 @@ class PaddedPolicy(Policy):
         targets = self._targets(groups)
         return score_tokens(nn.Identity(), torch.cat(chosen), targets, self.vocabulary, distribution, entropy)
 
+    def _logits(
+        self, ids: Tensor, prompts: Sequence[Prompt], past: int, last: int, **options: Any
+    ) -> tuple[Tensor, Any]:
+        """The logits of at least the `last` positions of `ids` [B, T], which follow `past` cached ones."""
+        if self.vision is None:
+            output = self.model(input_ids=ids, logits_to_keep=last, **options)
+            return output.logits, output
+        # The top-level forward cannot take features that are already computed.
+        width = ids.shape[1]
+        by_prompt = {prompt: self._segment(prompt).positions_to(past + width)[:, past:] for prompt in set(prompts)}
+        positions = torch.stack(torch.broadcast_tensors(*(by_prompt[prompt] for prompt in prompts)), dim=1).squeeze(0)
+        inputs = self.vision.inputs(ids, [] if past else [(row * width, p) for row, p in enumerate(prompts)])
+        output = self.model.get_decoder()(**inputs, position_ids=positions.to(self.device), **options)
+        return self.model.get_output_embeddings()(output.last_hidden_state[:, -last:]), output
+
 
 class _PlainDecoder:
     """Finished rows stay in the model's cache, whose kinds have no common way to drop one."""
@@ -41,7 +57,7 @@ class _PlainDecoder:
     can_fork = False
 
     def __init__(self, policy: PaddedPolicy, prompt: Prompt, rows: int) -> None:
-        self.policy = policy
+        self.policy, self.prompts = policy, [prompt] * rows
         self.ids = torch.tensor(prompt.ids, dtype=torch.long, device=policy.device).repeat(rows, 1)
         self.live = torch.arange(rows, device=policy.device)
         self.cache: dict[str, Any] = {}
@@ -54,7 +70,9 @@ class _PlainDecoder:
         self._run()
 
     def _run(self) -> None:
-        ids = self.ids[:, -1:] if self.cache else self.ids
-        output = self.policy(lambda: self.policy.model(input_ids=ids, use_cache=True, logits_to_keep=1, **self.cache))
+        past = self.ids.shape[1] - 1 if self.cache else 0
+        logits, output = self.policy(
+            lambda: self.policy._logits(self.ids[:, past:], self.prompts, past, 1, use_cache=True, **self.cache)
+        )
         self.cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
-        self.logits = output.logits[self.live, -1]
+        self.logits = logits[self.live, -1]

@@ -11,6 +11,7 @@ from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.head import Distribution, Scores, score_tokens
 from orarl.workers.model.packing import Pack, Segment
+from orarl.workers.model.vision import Vision
 
 
 class Group(NamedTuple):
@@ -38,6 +39,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model
         self.device = torch.device("cpu")
+        self.vision: Vision | None = None
         self.vocabulary: int = model.get_output_embeddings().out_features
 
     def forward(self, operation: Callable[[], Any]) -> Any:
@@ -45,7 +47,16 @@ class Policy(nn.Module):
 
     def score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool = False) -> Scores:
         """One value per response token, [N], in the order of groups, rows and tokens."""
-        return self(lambda: self._score(groups, distribution, entropy))
+
+        def operation() -> Scores:
+            scores = self._score(groups, distribution, entropy)
+            return scores._replace(log_probs=scores.log_probs + self.vision.zero()) if self.vision else scores
+
+        return self(operation)
+
+    def _segment(self, prompt: Prompt, keep: bool = False) -> Segment:
+        positions = self.vision.positions(prompt) if self.vision else None
+        return Segment(torch.tensor(prompt.ids, dtype=torch.long), keep=keep, prompt=prompt, positions=positions)
 
     def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
         raise NotImplementedError
@@ -60,7 +71,7 @@ class SharedPrefixPolicy(Policy):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        model.config.get_text_config()._attn_implementation = IMPLEMENTATION
+        model.get_decoder().config._attn_implementation = IMPLEMENTATION  # a vision tower keeps its own
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Segment]:
         """Each prompt's state, from one pass. With gradients on, it keeps its graph."""
@@ -71,9 +82,6 @@ class SharedPrefixPolicy(Policy):
     def decoder(self, prompts: Sequence[Segment]) -> Decoder:
         """One row for each entry of `prompts`; repeated entries share their state."""
         return _SharedDecoder(self, prompts)
-
-    def _segment(self, prompt: Prompt, keep: bool = False) -> Segment:
-        return Segment(torch.tensor(prompt.ids, dtype=torch.long), keep=keep)
 
     def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
         segments: list[Segment] = []
@@ -109,8 +117,11 @@ class SharedPrefixPolicy(Policy):
         return offsets, hidden
 
     def _hidden(self, ids: Tensor, positions: Tensor, layout: Pack | DecodeBatch) -> Tensor:  # [T, H]
-        backbone = self.model.base_model
-        return backbone(input_ids=ids, position_ids=positions, use_cache=False, layout=layout).last_hidden_state[0]
+        inputs = (
+            self.vision.inputs(ids, layout.prompts) if self.vision and isinstance(layout, Pack) else {"input_ids": ids}
+        )
+        output = self.model.get_decoder()(**inputs, position_ids=positions, use_cache=False, layout=layout)
+        return output.last_hidden_state[0]
 
 
 class _SharedDecoder:

@@ -13,6 +13,8 @@ from orarl.tasks import get_task
 
 Components = dict[str, float]  # always with "overall"
 
+LIST_NAMES = ("reward_inputs", "inputs", "items", "batch", "samples", "rows")  # of EasyR1's one argument
+
 
 class Answer(NamedTuple):
     text: str
@@ -43,7 +45,9 @@ class RewardFunction:
         self.parameters = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self.names = [p.name for p in self.parameters]
         self.is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
-        self.batched = "completions" in self.names or self.names[:1] == ["reward_inputs"]
+        first = self.parameters[0] if self.parameters else None
+        takes_list = first is not None and (first.name in LIST_NAMES or "list[dict" in str(first.annotation).lower())
+        self.batched = "completions" in self.names or takes_list
 
     def check(self, record: Record) -> None:
         """Fail early if a row cannot fill the function's arguments."""
@@ -65,7 +69,7 @@ class RewardFunction:
         text, _, record = answers[0]
         if "completions" in self.names:
             offered = _trl_arguments(answers)
-        elif self.names[:1] in (["reward_inputs"], ["reward_input"]):
+        elif self.batched or self.names[:1] == ["reward_input"]:
             items = [_easyr1_item(answer) for answer in answers]
             offered = {self.names[0]: items if self.batched else items[0]}
         elif "solution_str" in self.names:

@@ -35,7 +35,9 @@ class RewardPool:
     def check(self, records: Sequence[Record]) -> None:
         """Fail before training if a function cannot be called on one of these rows."""
         for record in {(record.task, tuple(record.fields)): record for record in records}.values():
-            self.tasks.add(record.task)
+            if "task" in self.config.function:
+                get_task(record.task).require()
+                self.tasks.add(record.task)
             for function in self.functions:
                 function.check(record)
 

@@ -1,5 +1,5 @@
 name: sft
 oracle: true
-collect: [oracle]
+collect: [media, oracle]
 stages: []
 loss: cross_entropy

@@ -1,0 +1,104 @@
+"""Open images and videos: first their headers, then only the frames that are wanted. Both apply rotation."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from orarl.data.types import Media
+
+SEEK_GAP_S = 10.0  # a nearer frame is reached sooner by decoding onward
+
+
+class MediaError(ValueError):
+    """A file cannot be read. The message names it."""
+
+
+@contextmanager
+def _reading(source: str | bytes) -> Iterator[Any]:
+    # A file object, never a path: FFmpeg then has no protocol with which a playlist could open anything else.
+    try:
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+            yield file
+    except ImportError:
+        raise
+    except Exception as error:  # Pillow and FFmpeg raise many kinds
+        name = "the embedded bytes" if isinstance(source, bytes) else source
+        raise MediaError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextmanager
+def _video(source: str | bytes) -> Iterator[tuple[Any, Any]]:
+    import av
+
+    with _reading(source) as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
+        if not container.streams.video:
+            raise ValueError("it has no video stream")
+        yield container, container.streams.video[0]
+
+
+def image_size(source: str | bytes) -> tuple[int, int]:
+    """Height and width, upright."""
+    from PIL import ExifTags, Image
+
+    with _reading(source) as file, Image.open(file) as image:
+        sideways = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) >= 5
+        return image.size if sideways else image.size[::-1]
+
+
+def video_index(source: str | bytes) -> tuple[tuple[int, int], np.ndarray, float]:
+    """Upright height and width, each frame's presentation time from 0, and the duration. One frame is decoded."""
+    with _video(source) as (container, stream):
+        first, stamps, last_length = None, [], 0.0
+        for packet in container.demux(stream):
+            if first is None:
+                first = next(iter(packet.decode()), None)
+            if packet.size and not packet.is_discard and (stamp := _stamp(packet)) is not None:
+                stamps.append(float(stamp * stream.time_base))
+                last_length = float((packet.duration or 0) * stream.time_base)
+        if first is None or not stamps:
+            raise ValueError("it has no frames with times")
+        times = np.unique(stamps) - min(stamps)
+        size = (first.width, first.height) if round(first.rotation / 90) % 2 else (first.height, first.width)
+        return size, times, float(times[-1]) + (last_length or 1 / float(stream.average_rate or 1))
+
+
+def _stamp(item: Any) -> int | None:
+    return item.dts if item.pts is None else item.pts
+
+
+def decode(media: Media) -> np.ndarray:  # [frames, height, width, 3] uint8
+    from PIL import Image
+
+    pictures: Iterator[Any]
+    if isinstance(media.source, tuple):
+        pictures = map(_picture, media.source)
+    else:
+        pictures = map(_picture, [media.source]) if media.kind == "image" else _frames(media.source, media.times)
+    return np.stack([np.asarray(picture.resize(media.size[::-1], Image.Resampling.BICUBIC)) for picture in pictures])
+
+
+def _picture(source: str | bytes) -> Any:
+    from PIL import Image, ImageOps
+
+    with _reading(source) as file, Image.open(file) as image:
+        return ImageOps.exif_transpose(image).convert("RGB")
+
+
+def _frames(source: str | bytes, times: Sequence[float]) -> Iterator[Any]:
+    """The first frame at or after each time. In files whose stamps are out of order, that may be a neighbour."""
+    with _video(source) as (container, stream):
+        frames = container.decode(stream)
+        frame = next(frames)
+        origin, now = _stamp(frame) or 0, 0.0
+        for wanted in times:
+            if wanted - now > SEEK_GAP_S:
+                container.seek(origin + int(wanted / stream.time_base), stream=stream)  # to the keyframe before
+                frames, now = container.decode(stream), -1.0
+            while now < wanted - 1e-4 and (following := next(frames, None)) is not None:
+                frame, now = following, float(((_stamp(following) or 0) - origin) * stream.time_base)
+            if now < wanted - 1:
+                raise ValueError(f"it ends at {max(now, 0):.1f} s, before the frame at {wanted:.1f} s")
+            yield frame.to_image().rotate(round(frame.rotation / 90) * 90, expand=True)

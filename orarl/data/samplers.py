@@ -1,0 +1,88 @@
+"""Which rows a step draws: from one bag, one task at a time, or from files by weight."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+from orarl.config.schema import Config
+from orarl.data.bag import ShuffleBag
+from orarl.data.types import Record
+from orarl.errors import InputError
+
+
+class Sampler(Protocol):
+    def draw(self, count: int) -> list[int]: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def build_sampler(config: Config, records: Sequence[Record]) -> Sampler:
+    data, seed = config.data, config.trainer.seed
+    if data.group_by_task:
+        names = [str(record.fields.get("problem_type") or record.task) for record in records]
+        return ByTask(_bags(names, seed, data.shuffle), data.prompts_per_step)
+    if data.file_weights:
+        bags = _bags([record.file for record in records], seed, data.shuffle)
+        if empty := [path for number, path in enumerate(data.train_files) if number not in bags]:
+            raise InputError(f"data.file_weights: no row of {empty[0]} was kept. Remove it and its weight.")
+        return ByWeight(bags, data.file_weights)
+    return ShuffleBag(range(len(records)), seed, data.shuffle)
+
+
+def _bags(keys: Sequence[Any], seed: int, shuffle: bool) -> dict[Hashable, ShuffleBag]:
+    pools: dict[Any, list[int]] = {key: [] for key in sorted(set(keys))}
+    for index, key in enumerate(keys):
+        pools[key].append(index)
+    return {key: ShuffleBag(pool, seed + 1000003 * n, shuffle) for n, (key, pool) in enumerate(pools.items())}
+
+
+class _SeveralBags:
+    def __init__(self, bags: dict[Hashable, ShuffleBag]) -> None:
+        self.bags = list(bags.values())
+        self.taken = [0] * len(bags)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"taken": list(self.taken), "bags": [bag.state_dict() for bag in self.bags]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.taken = list(state["taken"])
+        for bag, saved in zip(self.bags, state["bags"], strict=True):
+            bag.load_state_dict(saved)
+
+
+class ByTask(_SeveralBags):
+    """A batch holds one task. Tasks take turns in name order while they have a whole batch left in the epoch."""
+
+    def __init__(self, bags: dict[Hashable, ShuffleBag], batch_size: int) -> None:
+        super().__init__(bags)
+        for name, bag in bags.items():
+            if len(bag.pool) < batch_size:
+                raise InputError(
+                    f"data.group_by_task: {name} has {len(bag.pool)} rows, fewer than data.prompts_per_step="
+                    f"{batch_size}, so it would never be drawn. Add rows, or lower that."
+                )
+        self.batches = [len(bag.pool) // batch_size for bag in self.bags]
+
+    def draw(self, count: int) -> list[int]:
+        if self.taken == self.batches:  # a new epoch; the partial batches are dropped
+            self.taken = [0] * len(self.bags)
+            for bag in self.bags:
+                bag.remaining.clear()
+        turn = min((n for n, taken in enumerate(self.taken) if taken < self.batches[n]), key=self.taken.__getitem__)
+        self.taken[turn] += 1
+        return self.bags[turn].draw(count)
+
+
+class ByWeight(_SeveralBags):
+    """Each row comes from the file that is furthest behind its share."""
+
+    def __init__(self, bags: dict[Hashable, ShuffleBag], weights: Sequence[float]) -> None:
+        super().__init__(bags)
+        self.weights = weights
+
+    def draw(self, count: int) -> list[int]:
+        drawn = []
+        for _ in range(count):
+            turn = min(range(len(self.bags)), key=lambda n: (self.taken[n] + 0.5) / self.weights[n])
+            self.taken[turn] += 1
+            drawn += self.bags[turn].draw(1)
+        return drawn

@@ -1,0 +1,167 @@
+"""Each family against its own processor and top-level forward, with video, image and text rows in one batch."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from orarl.config.loading import load_config
+from orarl.data.frames import decode
+from orarl.data.model_files import ModelFiles
+from orarl.data.prompts import PromptBuilder
+from orarl.errors import InputError, RunError
+from orarl.trainer.dataset import read_records
+from orarl.vision.base import metadata
+from orarl.workers.model import vision
+from orarl.workers.model.policy import Group
+from orarl.workers.rollout.interface import Request
+from orarl.workers.worker import Setup, Worker
+from tests import tiny, tiny_vision
+from tests.conftest import ROOT, assert_same_training, series, weights
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {kind: tiny_vision.save_model(tmp_path_factory.mktemp(kind), kind) for kind in tiny_vision.KINDS}
+
+
+@pytest.fixture
+def settings(folders, tmp_path):
+    def make(kind):
+        rows = tiny_vision.write_rows(tmp_path)
+        reward = f"reward.function={ROOT}/tests/user_rewards.py:spread"
+        return (
+            f"model.path={folders[kind]}",
+            f"data.train_files={rows}",
+            f"data.val_files={rows}",
+            reward,
+            "actor.lr=1e-3",
+        )
+
+    return make
+
+
+def stock_inputs(files, text, media):
+    given = {"images": [decode(item)[0] for item in media]} if media else {}
+    if media and media[0].kind == "video":
+        given = {"videos": [[decode(item) for item in media]], "video_metadata": list(map(metadata, media))}
+        given["do_sample_frames"] = False
+    options = files.family.processor_options if media else {}
+    return files.family.processor(text=[text], return_tensors="pt", **given, **options)
+
+
+@pytest.mark.parametrize("train_vision", [False, True])
+@pytest.mark.parametrize("kind", tiny_vision.KINDS)
+def test_p34_ids_log_probs_and_gradients_are_the_stock_models(base, settings, kind, train_vision):
+    config = load_config(
+        [*base, *settings(kind), f"model.train_vision={train_vision}", "actor.gradient_checkpointing=true"]
+    )
+    files, records = ModelFiles(config.model.path, config.model), read_records(config, "train")
+    builder = PromptBuilder(files, config.data)
+    prompts = builder.build(records, config.media_limits(validation=False))
+    worker = Worker(Setup(config, files.folder, 1000))
+    assert worker.weights.policy.shares_prefix == (kind != "qwen3_5")
+    done = worker.generate([Request(n, prompt, (n, k)) for n, prompt in enumerate(prompts) for k in range(2)], 5)
+    groups = [Group(prompt, [c.ids for c in done[2 * n : 2 * n + 2]]) for n, prompt in enumerate(prompts)]
+    ours = worker.weights.policy.score(groups, worker.distribution).log_probs
+
+    stock, theirs = AutoModelForImageTextToText.from_pretrained(files.folder), []
+    for record, group in zip(records, groups, strict=True):
+        inputs = stock_inputs(files, builder.render(record), group.prompt.media)
+        assert inputs["input_ids"][0].tolist() == group.prompt.ids.tolist()
+        for response in map(torch.tensor, group.responses):
+            tails = {"input_ids": response, "attention_mask": response * 0 + 1, "mm_token_type_ids": response * 0}
+            row = {k: torch.cat([v, tails[k][None].to(v)], 1) if k in tails else v for k, v in inputs.items()}
+            stock.base_model.rope_deltas = None
+            logits = stock(**row, use_cache=False).logits[0, -len(response) - 1 : -1]
+            theirs.append(worker.distribution.log_softmax(logits).gather(1, response[:, None])[:, 0])
+    torch.testing.assert_close(ours, torch.cat(theirs), atol=1e-4, rtol=0)
+    assert [value for c in done for value in c.log_probs] == pytest.approx(ours.tolist(), abs=1e-4)
+
+    for log_probs in (ours, torch.cat(theirs)):
+        (log_probs * torch.linspace(-1, 1, len(ours))).mean().backward()
+    trained = {name: parameter.grad for name, parameter in worker.weights.trainable.items()}
+    assert any("vis" in name for name in trained) == train_vision
+    torch.testing.assert_close(
+        trained, {name: stock.get_parameter(name).grad for name in trained}, atol=2e-5, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("kind", tiny_vision.KINDS)
+def test_whole_runs_agree_with_the_padded_path_and_export_their_processor(train, settings, kind):
+    lora = *settings(kind), "model.lora_rank=2", "reference.kl_loss_coef=0.1", "trainer.steps=2", "rollout.n=4"
+    run = train(*lora)
+    assert_same_training(run, train(*lora, "actor.share_prefix=false", "media.feature_cache_gb=0"))
+    assert max(series(run, "rollout/logprob_gap")) < 1e-4
+    assert AutoProcessor.from_pretrained(run.path / "model").chat_template
+    _, report = AutoModelForImageTextToText.from_pretrained(run.path / "model", output_loading_info=True)
+    assert (
+        not report["missing_keys"]
+        and not report["unexpected_keys"]
+        and not any("lora" in name for name in weights(run))
+    )
+    assert json.loads((run.path / "model" / "orarl.json").read_text())["media"]["max_frames"] == 128
+
+
+@pytest.mark.parametrize(("budget", "times"), [(1, 1), (0, 3)])
+def test_p29_media_is_encoded_once_per_draw_and_kept_within_budget(train, settings, monkeypatch, budget, times):
+    calls, stores, encode = [], set(), vision.Vision._encode
+    monkeypatch.setattr(vision, "decode", lambda media: calls.append("decode") or decode(media))
+    monkeypatch.setattr(
+        vision.Vision, "_encode", lambda self, m: calls.append("encode") or stores.add(self.store) or encode(self, m)
+    )
+    passes = "actor.passes=2", "reference.kl_loss_coef=0.1"
+    train(*settings("qwen3_vl"), *passes, "data.val_files=null", f"media.feature_cache_gb={budget}")
+    assert calls.count("decode") == calls.count("encode") == 4 * times
+    (store,) = stores
+    assert not store.frames and len(store.features) == 4 * budget
+
+
+def test_p33_placeholders_are_never_sampled(base, settings):
+    config = load_config([*base, *settings("qwen3_vl")])
+    worker = Worker(Setup(config, config.model.path, 1000))
+    worker.weights.policy.model.lm_head.register_forward_hook(
+        lambda _, __, out: out + 50 * (torch.arange(out.shape[-1]) < 2)
+    )
+    prompts = PromptBuilder(worker.files, config.data).build(read_records(config, "train"), config.media_limits(False))
+    assert min(token for c in worker.generate([Request(0, prompts[0], (0,))], 8) for token in c.ids) >= 2
+
+
+def test_p13_the_length_limit_counts_media_tokens(train, settings, tmp_path):
+    chosen = *settings("qwen2_5_vl"), "trainer.steps=1", "data.val_files=null"
+    rows = f"data.train_files={tiny.write_jsonl(tmp_path / 'one.jsonl', [{'problem': '?', 'answer': 'a', 'image': 'a.png'}])}"
+    length = len("user: ?assistant:") + 1 + 2 + 2 * 3  # EOS, the two brackets, and 56 x 84 pixels
+    assert series(train(*chosen, rows, f"data.max_prompt_tokens={length}"), "rollout/prompt_length_mean") == [length]
+    with pytest.raises(InputError, match=f"one.jsonl line 1: {length} tokens"):
+        train(*chosen, rows, f"data.max_prompt_tokens={length - 1}")
+
+
+def test_a_file_that_breaks_later_is_skipped_and_counted_up_to_the_limit(train, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        Worker, "end_step", lambda self: self.media.end_step() or (tmp_path / "clip.mp4").write_text("x")
+    )
+    chosen = "data.val_files=null", "media.feature_cache_gb=0"
+    run = train(*settings("smolvlm"), *chosen)
+    assert series(run, "media/failures") == [0, 1, 1] and series(run, "actor/rows") == [16, 12, 12]
+    with pytest.raises(RunError, match="rows.jsonl line 1: cannot read .*media.max_failures=1"):
+        train(*settings("smolvlm"), *chosen, "media.max_failures=1")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"problem": "<image><image>", "image": "a.png"}, "has 1 image files, but its prompt marks"),
+        ({"problem": "<video>", "image": "a.png"}, "has 1 image files, but its prompt marks"),
+        ({"problem": "<|video_pad|>", "image": "a.png"}, "the model's own media tokens"),
+        ({"problem": "?", "image": "gone.png"}, "cannot read .*gone.png"),
+    ],
+)
+def test_bad_rows_are_named_before_step_one(train, settings, tmp_path, row, message):
+    with pytest.raises(InputError, match=f"bad.jsonl line 1.*{message}"):
+        train(*settings("qwen3_vl"), f"data.train_files={tiny.write_jsonl(tmp_path / 'bad.jsonl', [row])}")
+
+
+def test_a_text_model_refuses_media(train, tmp_path):
+    with pytest.raises(InputError, match="line 1 has media, but model.path is a llama model"):
+        train(f"data.train_files={tiny_vision.write_rows(tmp_path)}")

@@ -1,0 +1,44 @@
+"""Have each rank decode the media of its groups, and skip a group whose file has broken since the start."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from orarl.batch import Metrics, take
+from orarl.errors import RunError
+from orarl.trainer.stage import Stage
+
+if TYPE_CHECKING:
+    from verl import DataProto
+
+logger = logging.getLogger(__name__)
+
+
+class LoadMedia(Stage):
+    failures = 0
+
+    def enabled(self) -> bool:
+        return any(example.prompt.media for example in self.context.examples)
+
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        columns, kept = data.non_tensor_batch, []
+        broken = self.context.workers.load_media(columns["prompt"], columns["rank"])
+        for row, example in enumerate(columns["example"]):
+            if reasons := [broken[media] for media in example.prompt.media if media in broken]:
+                self.failures += 1
+                if self.failures > self.config.media.max_failures:
+                    raise RunError(
+                        f"{example.record.where}: {reasons[0]}. That is more failures than media.max_failures="
+                        f"{self.config.media.max_failures}. Restore the files or raise it, then run again to resume."
+                    )
+                logger.warning("%s is skipped: %s.", example.record.where, reasons[0])
+            else:
+                kept.append(row)
+        return take(data, kept), {"media/failures": len(data) - len(kept)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"failures": self.failures}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.failures = state["failures"]
