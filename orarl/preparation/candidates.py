@@ -1,0 +1,92 @@
+"""Rows that could be taken, and what makes two of them the same."""
+
+import hashlib
+import json
+import os
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from orarl.data.media_fields import KEYS, media_files
+from orarl.data.records import PROBLEM_KEYS, first, make_record
+from orarl.data.types import MediaFile, Record, message_text
+from orarl.errors import InputError
+from orarl.preparation.manifest import Source
+from orarl.tasks import TASKS, find_task, get_task
+
+
+@dataclass(frozen=True)
+class Candidate:
+    identity: str
+    media: frozenset[str]  # paths
+    names: frozenset[str]  # those paths, and their file names and stems
+    row: dict[str, Any]
+
+    def order(self, *salt: object) -> bytes:
+        return hashlib.sha256(f"{salt}{self.identity}".encode()).digest()
+
+
+class Rejected(Exception):
+    """A row that is well formed but cannot be trained on. The argument is the reason."""
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def _paths(file: MediaFile) -> list[str]:
+    sources = file.source if isinstance(file.source, tuple) else (file.source,)
+    return [os.path.normpath(source) for source in sources if isinstance(source, str)]
+
+
+def _describe(files: tuple[MediaFile, ...], problem: str, kind: str, row: dict[str, Any]) -> Candidate:
+    """The identity never includes the answer. A list of frames goes by its folder: frames' own names repeat."""
+    listed = [(_paths(file), isinstance(file.source, tuple)) for file in files]
+    media = sorted({_fold(os.path.dirname(path) if frames else path) for paths, frames in listed for path in paths})
+    text = " ".join(re.sub("<image>|<video>", " ", _fold(problem)).split())
+    identity = hashlib.sha256(json.dumps([media, text, " ".join(_fold(kind).split())]).encode()).hexdigest()
+    names = {name for path in media for name in (path, PurePath(path).name, PurePath(path).stem)}
+    return Candidate(identity, frozenset(media), frozenset(names), row)
+
+
+def candidate(where: str, row: dict[str, Any], source: Source, root: Path, output: Path, must_exist: bool) -> Candidate:
+    """The row as it will be written, with its media paths relative to the folder `output`."""
+    task = find_task(source.family or source.task)
+    if task is None:
+        raise InputError(f"Source {source.name}: {source.family or source.task!r} is not one of {', '.join(TASKS)}.")
+    kind = (source.preserve_problem_type and row.get("problem_type")) or source.task
+    row = row | {"task": task, "problem_type": kind, "source": source.name}
+    record = make_record(where, row, task, own_reward=False, media_root=root)
+    if not record.media or not all(map(_paths, record.media)):
+        raise Rejected("no media path")
+    if must_exist and not all(os.path.isfile(path) for file in record.media for path in _paths(file)):
+        raise Rejected("media file is missing")
+    try:
+        get_task(task).truth(record)
+    except ValueError as error:
+        raise Rejected("unusable label") from error
+    return _describe(record.media, record.text, str(kind), _rewritten(record, output))
+
+
+def _rewritten(record: Record, output: Path) -> dict[str, Any]:
+    entries: list[Any] = []
+    for file in record.media:
+        paths = [os.path.relpath(path, output) for path in _paths(file)]
+        value = paths if isinstance(file.source, tuple) else paths[0]
+        entries.append({"path": value, **file.limits} if file.limits else value)
+    replaced = {*PROBLEM_KEYS, *KEYS["image"], *KEYS["video"]}
+    rest = {key: value for key, value in record.fields.items() if key not in replaced}
+    return rest | {"problem": record.problem, "answer": record.answer, f"{record.media[0].kind}s": entries}
+
+
+def excluded(where: str, row: dict[str, Any], root: Path) -> Candidate:
+    """A benchmark's row, which needs no more than its media."""
+    problem = first(row, PROBLEM_KEYS) or ""
+    text = "\n".join(map(message_text, problem)) if isinstance(problem, list) else str(problem)
+    files = media_files(where, row, "", root)
+    files = files or media_files(where, {"images": first(row, ("media", "media_path", "path"))}, "", root)
+    if not files:
+        raise InputError(f"{where} names no media, so it would exclude nothing. Name it videos, images or media.")
+    return _describe(files, text, str(row.get("problem_type", "")), row)
