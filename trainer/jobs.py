@@ -26,6 +26,7 @@ from orarl.trainer.step import Step
 from orarl.trainer.validation import Prediction, Validator, benchmark_metrics, split_by, summarise, validation_tokens
 from orarl.workers import ray_cluster
 from orarl.workers.group import LocalGroup, WorkerGroup
+from orarl.workers.model.loading import load_model
 from orarl.workers.rewards.pool import RewardPool
 from orarl.workers.worker import Setup
 
@@ -103,6 +104,8 @@ def _scoring(config: Config, records: Sequence[Record]) -> Iterator[tuple[Reward
             raise InputError(
                 f"rollout=vllm cannot run vision models such as {config.model.path}. Use rollout=transformers."
             )
+        if config.model.freeze or config.model.lora_targets:
+            load_model(files.folder, config.model, weights=False)  # a wrong module name fails on the shapes alone
         yield rewards, files
 
 

@@ -1,5 +1,6 @@
 """A model's small files: finding its folder, and what its config and tokenizer say. No weights are read here."""
 
+import json
 import os
 from functools import cached_property
 from pathlib import Path
@@ -54,8 +55,6 @@ def locate(settings: ModelConfig, weights: bool = True) -> str:
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:
-    import json
-
     needed, index = ["config.json", "tokenizer_config.json"], folder / "model.safetensors.index.json"
     if weights:
         needed += json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]

@@ -1,13 +1,18 @@
 """vLLM against the actor. Each run is a process of its own, and under Ray it starts and stops its own Ray."""
 
 import json
+import subprocess
+import sys
 
 import psutil
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
+from orarl.trainer.run_folder import RunFolder
 from tests import tiny
 from tests.cluster.conftest import TWO_RANKS
-from tests.conftest import ROOT, groups, series
+from tests.conftest import ROOT, groups, responses, series
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("vllm")
@@ -77,32 +82,41 @@ def test_an_untied_head_under_tensor_parallelism_with_stop_strings(launch, setti
 
 
 def test_p12_p21_a_multirun_repeats_a_seed_and_frees_its_engine(launch, settings, tmp_path):
-    from orarl.trainer.run_folder import RunFolder
-    from tests.conftest import responses
-
     launch(*settings(tied=False), "trainer.keep_last=1,2", "-m")
     first, second = map(RunFolder, (tmp_path / "run").iterdir())
     assert_in_step(second)
     assert responses(first) == responses(second)
 
 
+def in_a_process(script, *arguments):
+    return subprocess.run([sys.executable, "-c", script, *arguments], stderr=subprocess.PIPE, text=True)
+
+
+def test_p25_a_sync_that_leaves_a_weight_out_is_an_error(base, settings):
+    script = """
+import sys
+from orarl.config.loading import load_config
+from orarl.workers.worker import Setup, Worker
+config = load_config(sys.argv[1:])
+worker = Worker(Setup(config, config.model.path, 64))
+worker.engine.load_weights(pair for pair in worker.weights.named_tensors() if pair[0] != "model.norm.weight")
+"""
+    errors = in_a_process(script, *base, *settings(tied=True)).stderr
+    assert "vLLM did not take all of the actor's weights" in errors and "model.norm.weight" in errors
+
+
 def test_p24_vllm_loads_the_merged_export(train, settings, tmp_path):
-    import subprocess
-    import sys
-
-    import torch
-    from transformers import AutoModelForCausalLM
-
     run = train(*settings(tied=True)[1:], "model.lora_rank=4", "actor.lr=1e-2")
     script = """
 import json, os, sys
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
 from vllm import LLM, SamplingParams
-llm = LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_num_batched_tokens=512, max_model_len=64)
+llm = LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_num_seqs=4,
+          max_num_batched_tokens=512, max_model_len=64)
 (result,) = llm.generate({"prompt_token_ids": list(range(9))}, SamplingParams(max_tokens=1, logprobs=5))
 json.dump({token: value.logprob for token, value in result.outputs[0].logprobs[0].items()}, open(sys.argv[2], "w"))
 """
-    subprocess.run([sys.executable, "-c", script, run.path / "model", tmp_path / "top.json"], check=True)
+    in_a_process(script, run.path / "model", tmp_path / "top.json").check_returncode()
     expected = (
         AutoModelForCausalLM.from_pretrained(run.path / "model")(torch.arange(9)[None]).logits[0, -1].log_softmax(0)
     )

@@ -1,5 +1,7 @@
+import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ from orarl.config.loading import KEYS
 from orarl.config.reference import markdown_tables
 from orarl.trainer.run_folder import RunFolder
 from orarl.workers import worker
+from orarl.workers.model.policy import Policy
 from tests import tiny
 from tests.conftest import ROOT, USER_CODE, assert_same_weights, series, untimed
 
@@ -60,6 +63,8 @@ def command(monkeypatch, tmp_path, capsys):
         ("algorithm.stages=[advantage,maxent,selektion]", "Did you mean selection?"),
         ("algorithm.loss=pop", "algorithm.loss=pop is unknown"),
         (f"algorithm.loss={USER_CODE}:nan_loss algorithm.loss_args.x=1", "does not fit nan_loss"),
+        ("model.freeze=[layer.0]", "'layer.0' matches no module"),
+        ("model.lora_rank=2 model.lora_targets=[qproj]", "'qproj' is not a linear module"),
         ("data.task=qa", "data.task=qa is not one of"),
         ("data.train_files=missing.jsonl", "there is no file"),
         ("data.train_files=é,x.jsonl", "Quote each value twice"),
@@ -123,10 +128,6 @@ def test_multirun_gives_each_job_a_resumable_folder(command, base, train, tmp_pa
 
 
 def test_a_job_frees_its_model(command, base):
-    import gc
-
-    from orarl.workers.model.policy import Policy
-
     gc.collect()
     before = sum(issubclass(type(thing), Policy) for thing in gc.get_objects())
     command("-m", *base, "trainer.seed=1,2", "actor.gradient_checkpointing=true", "model.dtype=bfloat16")
@@ -161,8 +162,6 @@ def test_p23_a_kill_during_a_save_resumes_from_the_last_whole_checkpoint(base, t
 
 
 def test_the_scripts_say_what_to_do_about_an_unsupported_python(tmp_path):
-    import shutil
-
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     shutil.copy(ROOT / "setup.py", tmp_path)
     result = subprocess.run(

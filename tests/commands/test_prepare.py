@@ -4,6 +4,7 @@ import json
 import pytest
 
 from orarl.prepare import main
+from orarl.tasks import get_task
 from tests.data.test_reading import read
 from tests.tiny import write_jsonl
 
@@ -44,8 +45,6 @@ def clips(names, problem="When?"):
     ],
 )
 def test_published_layouts_become_rows_that_train(prepare, tmp_path, reader, name, content):
-    from orarl.tasks import get_task
-
     (tmp_path / name).write_text(content)
     (tmp_path / "mine.py").write_text(
         "def load(path):\n"

@@ -8,6 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.config.loading import load_config
+from orarl.data.types import Record
 from orarl.errors import InputError, RunError, Stopped
 from orarl.trainer import jobs, validation
 from orarl.workers import storage
@@ -138,8 +139,6 @@ def test_p15_every_validation_row_counts_once(train, tmp_path, rows, size):
 
 
 def test_pass_and_mean_at_k():
-    from orarl.data.types import Record
-
     record = Record("row", "?", "a", "extractive_qa")
     cases = [({"overall": 0.9, "accuracy": 1}, [True, False]), ({"overall": 0.9}, [False, False])]
     metrics = validation.summarise([validation.Prediction(record, "a", *case) for case in cases])

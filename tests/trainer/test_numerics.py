@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from orarl.config.schema import ActorConfig
-from orarl.errors import InputError, RunError
+from orarl.data.model_files import ModelFiles
+from orarl.errors import RunError
 from orarl.trainer.schedule import lr_scale
 from orarl.workers.model.loading import make_policy
 from orarl.workers.model.optimizer import Optimizer
@@ -137,13 +138,11 @@ def test_schedules():
     )
 
 
-def test_frozen_modules_stay_and_a_typo_is_refused(train, model_dir):
+def test_frozen_modules_stay(train, model_dir):
     start, end = load_file(model_dir / "model.safetensors"), weights(train("model.freeze=[embed_tokens,layers.0]"))
     assert {name for name in start if not torch.equal(start[name], end[name])} == {
         name for name in start if "layers.1." in name or name == "model.norm.weight"
     }
-    with pytest.raises(InputError, match="'layer.0' matches no module"):
-        train("model.freeze=[layer.0]")
 
 
 def test_the_moving_reference(train):
@@ -157,8 +156,6 @@ def test_the_moving_reference(train):
 
 
 def test_the_answer_cut_ends_a_sample_at_its_first_box(train, monkeypatch):
-    from orarl.data.model_files import ModelFiles
-
     decode = ModelFiles.decode  # in this test the word "dog" is spelled as a boxed answer
     monkeypatch.setattr(ModelFiles, "decode", lambda *a: [t.replace("dog", r"\boxed{{1}}") for t in decode(*a)])
     whole, cut = (train("trainer.steps=1", f"rollout.answer_cut={on}") for on in (False, True))

@@ -130,7 +130,8 @@ def test_p33_placeholders_are_never_sampled(base, settings):
 
 def test_p13_the_length_limit_counts_media_tokens(train, settings, tmp_path):
     chosen = *settings("qwen2_5_vl"), "trainer.steps=1", "data.val_files=null"
-    rows = f"data.train_files={tiny.write_jsonl(tmp_path / 'one.jsonl', [{'problem': '?', 'answer': 'a', 'image': 'a.png'}])}"
+    path = tiny.write_jsonl(tmp_path / "one.jsonl", [{"problem": "?", "answer": "a", "image": "a.png"}])
+    rows = f"data.train_files={path}"
     length = len("user: ?assistant:") + 1 + 2 + 2 * 3  # EOS, the two brackets, and 56 x 84 pixels
     assert series(train(*chosen, rows, f"data.max_prompt_tokens={length}"), "rollout/prompt_length_mean") == [length]
     with pytest.raises(InputError, match=f"one.jsonl line 1: {length} tokens"):
