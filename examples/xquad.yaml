@@ -1,4 +1,4 @@
-# Extractive QA on English XQuAD. docs/performance.md says how to make the two files.
+# Extractive QA on English XQuAD. docs/performance.md says where the two files are from.
 #   ORARL_DATA=/path/to/data python -m orarl.main --config-dir examples --config-name xquad
 defaults:
   - config

@@ -1,6 +1,5 @@
 """What the commands share: Hydra's command line, and errors as one message with a non-zero exit."""
 
-import gc
 import os
 import re
 import sys
@@ -47,7 +46,6 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
         def one_job(composed: DictConfig) -> None:
             with plain_errors():  # here too, or a multirun would go on to its next job
                 job(finalize(composed, train, swept if HydraConfig.get().mode == RunMode.MULTIRUN else None))
-            gc.collect()
 
         one_job()
 

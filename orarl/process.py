@@ -1,6 +1,7 @@
 """Set-up that every process of a run does once: quiet libraries, and an allocator that keeps its memory."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -39,3 +40,13 @@ def prepare_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_memory() -> None:
+    """Free a finished job's model, which sits in reference cycles, and hand its memory back for the next job."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

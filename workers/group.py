@@ -13,6 +13,7 @@ from torch import Tensor
 
 from orarl.batch import Metrics, take
 from orarl.data.types import Media, Prompt
+from orarl.process import release_memory
 from orarl.workers.model.head import Scores
 from orarl.workers.rollout.interface import Completion, Request
 from orarl.workers.worker import Setup, Worker
@@ -104,3 +105,4 @@ class LocalGroup(WorkerGroup):
     def close(self) -> None:
         self.worker.close()
         del self.worker
+        release_memory()
