@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -77,6 +78,7 @@ def test_an_untied_head_under_tensor_parallelism_with_stop_strings(launch, setti
     own = f"algorithm.loss={ROOT}/examples/my_method.py:weighted_reinforce"  # it imports Ray before we start one
     run, _ = launch(*settings(tied=False), *TWO_RANKS, "rollout.tensor_parallel=2", "rollout.stop=[cat]", own)
     assert_in_step(run)
+    assert not list(Path("/dev/shm").glob("*cpushm*"))  # the next job could not start
     sampled = [row["response"] for group in groups(run) for row in group["rows"] if not row["oracle"]]
     assert any(text.endswith("cat") for text in sampled) and not any("cat " in text for text in sampled)
 

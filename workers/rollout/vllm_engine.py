@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,8 @@ class VllmEngine:
             self.llm = LLM(**(options | config.rollout.engine_kwargs))
         if "LD_PRELOAD" not in environment:  # vLLM sets it for children of its own, and would reach ours
             os.environ.pop("LD_PRELOAD", None)
+        if not self.cuda and self.tensor_parallel > 1:
+            _unlink_shared_memory()
         self.asleep: list[str] = []
         self._sleep()
 
@@ -150,6 +153,18 @@ class VllmEngine:
             )
             for output in outputs
         ]
+
+
+def _unlink_shared_memory() -> None:
+    """CPU peers talk through shared memory of a fixed name, which would outlive them and fail the next job's start.
+
+    By now every peer has mapped it, so it no longer needs the name.
+    """
+    from vllm.distributed.parallel_state import get_tp_group
+
+    communicator = get_tp_group().device_communicator
+    if name := getattr(communicator.dist_module, "group_name", None):
+        Path("/dev/shm", f"{name.lstrip('/')}_{communicator.rank}").unlink(missing_ok=True)
 
 
 def _untie(config: Any) -> Any:
