@@ -15,7 +15,7 @@ from orarl.trainer.schedule import lr_scale
 from orarl.trainer.signals import StopRequest
 from orarl.trainer.stages.reweight import MaxEnt
 from orarl.trainer.step import Step
-from orarl.trainer.validation import Validator
+from orarl.trainer.validation import Validator, validation_tokens
 
 logger = logging.getLogger(__name__)
 SERVING_FILE = "orarl.json"
@@ -148,7 +148,7 @@ class Loop:
             serving = {
                 "format": 1,
                 "step": step,
-                "max_new_tokens": config.validation.max_new_tokens or config.max_new_tokens,
+                "max_new_tokens": validation_tokens(config),
                 "chat_template_kwargs": {"enable_thinking": False, **config.data.chat_template_kwargs},
                 "media": asdict(config.media_limits(validation=True)) if self.context.files.family else None,
             }
