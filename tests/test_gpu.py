@@ -30,7 +30,7 @@ def place(request, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma3_text"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma3_text", "qwen3_5_text"])
 def test_log_probs_gradients_and_sampling_match_the_cpu(place, kind, dtype):
     model, limit = tiny.make_model(kind, **SHARED[kind]).eval(), TOLERANCE[dtype]
     weights = place(model, dtype)

@@ -46,7 +46,16 @@ def make_model(kind="llama", seed=0, **changes):
     if kind not in ("gpt2", "gpt_neox", "bloom", "mamba"):
         settings |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes), dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes), dtype=torch.float32)
+    return with_slow_decay(model)
+
+
+def with_slow_decay(model):
+    """A recurrent state that is forgotten within a few tokens would hide its being dropped."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            parameter.data.uniform_(-5, -2)
+    return model
 
 
 def save_model(folder, kind="llama", template=TEMPLATE, dtype=torch.float32, **changes):

@@ -65,16 +65,43 @@ class Prompt:
     tokens: np.ndarray
     media: tuple[Media, ...] = ()
     repeats: np.ndarray | None = None  # how often each token stands: a video is thousands of one placeholder
+    tools: tuple[str, ...] = ()  # the functions that it offers, by reference
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) if self.repeats is None else int(self.repeats.sum())
 
     @property
     def ids(self) -> np.ndarray:  # [P]
         return self.tokens if self.repeats is None else self.tokens.repeat(self.repeats)
 
 
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """What the model wrote; and if that held a tool call, what came of it."""
+
+    text: str
+    tool: str | None = None  # None too where the call could not be read
+    result: str | None = None  # None where nothing was called
+    failed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    turns: tuple[Turn, ...]
+    stopped: bool = False  # by a limit on turns or tokens, before a final turn
+
+    @property
+    def calls(self) -> list[Turn]:
+        return [turn for turn in self.turns if turn.result is not None]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Oracle:
-    text: str
+    text: str  # of the final turn
     ids: np.ndarray  # [R], EOS included
+    mask: np.ndarray | None = None  # [R], 0 on what tools and the template wrote; None is all ones
+    episode: Episode | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -28,8 +28,10 @@ SHARED = {kind: {} for kind in sorted(SHARED_PREFIX_MODELS)} | {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
-HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-PER_ROW = {"gemma2": {}, "bloom": {}, "mamba": {}, "qwen3_5_text": HYBRID}
+SHARED["qwen3_5_text"] = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+SHARED["qwen3_5_text"] |= {"num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SHARED["qwen3_5_text"] |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "initializer_range": 0.08}
+PER_ROW = {"gemma2": {}, "bloom": {}, "mamba": {}}
 
 
 def make_groups():
@@ -38,6 +40,11 @@ def make_groups():
     for prompt, lengths in [(23, (6, 1, 11, 2)), (1, (3,)), (9, (1, 1)), (14, (4, 4))]:
         responses = [generator.integers(0, 21, length).tolist() for length in lengths]
         groups.append(Group(Prompt(generator.integers(0, 21, prompt)), [*responses, responses[0]]))
+    # Prompts that open alike or are equal, and responses that part after a while, once and then again.
+    opening, stem = generator.integers(0, 21, 70).tolist(), generator.integers(0, 21, 20).tolist()
+    responses = [stem[:9] + [3, 4, 5], stem, stem[:18] + [0, 1, 2, 3], stem[:10], [7, *stem]]
+    for tail in ([1, 2, 3], [4] * 9, [4] * 9, []):
+        groups.append(Group(Prompt(np.array(opening + tail)), responses[len(tail) % 2 :]))
     return groups
 
 
@@ -79,9 +86,10 @@ def test_shared_prefix(kind, checkpointing):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("kept", [(0, 2), (0, 1, 2, 3)])
-def test_a_kept_prefill_gives_the_same_gradients(kept, checkpointing):
-    assert_matches_plain_model("gemma3_text", SHARED["gemma3_text"], kept=kept, checkpointing=checkpointing)
+@pytest.mark.parametrize("kept", [(0, 2, 4, 5), range(8)])
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text"])
+def test_a_kept_prefill_gives_the_same_gradients(kind, kept, checkpointing):
+    assert_matches_plain_model(kind, SHARED[kind], kept=kept, checkpointing=checkpointing)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -108,12 +116,16 @@ def test_the_prompt_is_computed_once_and_the_head_sees_responses_only():
     for module in (policy.model.model.layers[0].mlp, policy.model.lm_head):
         module.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].shape[-2]))
     policy.score([Group(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])], Distribution())
-    assert seen == [20 + 2 + 3, 10]
+    assert seen == [20 + 2 + 3, 7]
+    seen.clear()
+    responses = [[*range(9), 1, 0], [*range(9), 2, 0]]
+    policy.score([Group(Prompt(np.array([*range(12), end])), responses) for end in (1, 2)], Distribution())
+    assert seen == [12 + 2 * (1 + 9 + 2), 2 * (9 + 4)]
 
 
 def test_a_kept_prefill_is_freed_without_a_backward_pass():
     policy = make_policy(tiny.make_model(), checkpointing=True)
-    state = weakref.ref(policy.encode([Prompt(np.arange(20))])[0].state[1][0])
+    state = weakref.ref(policy.encode([Prompt(np.arange(12)), Prompt(np.arange(20))])[0].state[1][0])
     gc.collect()
     assert state() is None
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
-from orarl.workers.model.packing import Pack, Segment
+from orarl.workers.model.packing import KeyValues, Pack, Segment
 
 IMPLEMENTATION = "orarl"
 QUERY_BLOCK = 256  # a mask never has more rows than this
@@ -52,7 +52,7 @@ def has_fused_kernels(query: Tensor) -> bool:
 def attend_pack(
     pack: Pack, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
 ) -> Tensor:
-    states = pack.share(layer, list(zip(key.split(pack.lengths, 2), value.split(pack.lengths, 2), strict=True)))
+    states = pack.share(layer, list(map(KeyValues, key.split(pack.lengths, 2), value.split(pack.lengths, 2))))
     fused = has_fused_kernels(query)
     runs = list(_runs(pack.segments, 0 if fused else QUERY_BLOCK))
     outputs = []
@@ -71,32 +71,40 @@ def attend_pack(
             for index, block in enumerate(queries.split(QUERY_BLOCK, 2)):
                 begin = past + index * QUERY_BLOCK
                 first, end = max(0, begin + 1 - (window or total)), begin + block.shape[2]
-                lengths = tuple(map(len, run)) if len(run) > 1 else (block.shape[2],)
-                mask = _mask(pack, begin - first, lengths, window, query)
+                shape = tuple((len(s), run.index(s.parent) if s.parent in run else -1) for s in run)
+                mask = _mask(pack, begin - first, shape if len(run) > 1 else ((block.shape[2], -1),), window, query)
                 outputs.append(_sdpa(block, _cut(keys, first, end), _cut(values, first, end), scale, attn_mask=mask))
-    return torch.cat(outputs, 1)
+    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
 
 def _runs(segments: Sequence[Segment], limit: int) -> Iterator[list[Segment]]:
     """Short responses to one prompt, bundled so that one call and one copy of the prompt's keys serve them."""
     run: list[Segment] = []
     for segment in segments:
-        sibling = run and segment.parent is not None and segment.parent is run[0].parent
-        if run and not (sibling and sum(map(len, run)) + len(segment) <= limit):
+        kin = run and run[0].parent is not None and segment.parent in (run[0].parent, *run)
+        if run and not (kin and sum(map(len, run)) + len(segment) <= limit):
             yield run
             run = []
         run.append(segment)
     yield run
 
 
-def _mask(pack: Pack, past: int, lengths: tuple[int, ...], window: int | None, like: Tensor) -> Tensor:
-    """[sum(lengths), past + sum(lengths)]: each stretch of queries sees the past and itself, causally."""
-    name = past, lengths, window
+def _mask(pack: Pack, past: int, shape: tuple[tuple[int, int], ...], window: int | None, like: Tensor) -> Tensor:
+    """[queries, past + queries]. `shape` has each stretch's length and parent among them, or -1 for none.
+
+    A stretch sees the past, its ancestors and itself, causally.
+    """
+    name = past, shape, window
     if name not in pack.masks:
-        owner = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-        position = past + torch.cat([torch.arange(length) for length in lengths])
+        sees = torch.eye(len(shape), dtype=torch.bool)
+        spans: list[Tensor] = []
+        for number, (length, parent) in enumerate(shape):
+            sees[number] |= sees[number if parent < 0 else parent].clone()
+            spans.append(torch.arange(length) + (past if parent < 0 else spans[parent][-1] + 1))
+        owner = torch.arange(len(shape)).repeat_interleave(torch.tensor([length for length, _ in shape]))
+        position = torch.cat(spans)
         distance = position[:, None] - torch.cat([torch.arange(past), position])
-        visible = F.pad(owner[:, None] == owner, (past, 0), value=True) & (distance >= 0)
+        visible = F.pad(sees[owner][:, owner], (past, 0), value=True) & (distance >= 0)
         if window is not None:
             visible &= distance < window
         # SDPA would turn a boolean mask into a new float one in every layer, and keep them all for backward.

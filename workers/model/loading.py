@@ -14,18 +14,18 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from orarl.config.schema import ModelConfig
 from orarl.errors import InputError
 from orarl.vision import FAMILIES
-from orarl.workers.model.linear import use_onednn
+from orarl.workers.model.linear import recompute_gates, use_onednn
 from orarl.workers.model.lora import add_adapters
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Policy, SharedPrefixPolicy
 
 logger = logging.getLogger(__name__)
 
-# Models that mix tokens only through plain or sliding-window attention, and whose logits are the head's output.
-# A test compares each with the padded path; anything else is not assumed to fit.
+# Models that mix tokens only through plain, sliding-window or Qwen3.5's linear attention, and whose logits are the
+# head's output. A test compares each with the padded path; anything else is not assumed to fit.
 SHARED_PREFIX_MODELS = frozenset(
     ["gemma", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi3"]
-    + ["qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"]
+    + ["qwen2", "qwen3", "qwen3_5_text", "qwen3_moe", "smollm3", "starcoder2"]
 )
 
 
@@ -76,7 +76,10 @@ def make_policy(model: Any, *, share_prefix: bool = True, checkpointing: bool = 
     if share_prefix and not can_share_prefix(model.config):
         logger.warning("%s cannot share a prompt between rows, so each row computes its own.", model.config.model_type)
         share_prefix = False
-    return SharedPrefixPolicy(model) if share_prefix else PaddedPolicy(model)
+    if not share_prefix:
+        return PaddedPolicy(model)
+    recompute_gates(model.get_decoder())
+    return SharedPrefixPolicy(model)
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:

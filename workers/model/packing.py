@@ -2,29 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from orarl.data.types import Prompt
 
-LayerState = tuple[Tensor, Tensor]  # attention: keys and values, [1, kv heads, tokens, D] each
+
+class KeyValues(NamedTuple):
+    """What an attention layer keeps of a segment's own tokens."""
+
+    keys: Tensor  # [1, kv heads, tokens, D]
+    values: Tensor
+
+
+class Recurrent(NamedTuple):
+    """What a linear-attention layer keeps of everything up to a segment's end."""
+
+    window: Tensor  # [1, kernel - 1, channels]: the convolution's last inputs
+    memory: Tensor  # [1, heads, key D, value D]
+
+
+LayerState = KeyValues | Recurrent
 
 
 @dataclass(eq=False)
 class Segment:
-    """Tokens that see themselves and their parent: a prompt, or a response that continues one."""
+    """Tokens that see themselves and their parent: a prompt, a response that continues one, or a part of either."""
 
     ids: Tensor  # [n]
     parent: Segment | None = None
     keep: bool = False  # whether a pass stores `state` and `last_hidden`, for later passes to continue from
     state: dict[int, LayerState] = field(default_factory=dict)
     last_hidden: Tensor | None = None  # [H]
-    prompt: Prompt | None = None  # of a segment that is one
+    prompt: Prompt | None = None  # of a segment that is a whole one
     positions: Tensor | None = None  # [axes, n], where media make them more than a count
 
     def __len__(self) -> int:
@@ -62,12 +80,40 @@ class Segment:
     def detached(self) -> Segment:
         """An encoded segment, cut from its graph. Gradients gather in the copy's `tensors()`."""
         assert self.last_hidden is not None
-        state = {layer: (_leaf(first), _leaf(second)) for layer, (first, second) in self.state.items()}
+        state = {layer: type(state)(*map(_leaf, state)) for layer, state in self.state.items()}
         return replace(self, keep=False, state=state, last_hidden=_leaf(self.last_hidden))
 
 
 def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def tree(
+    rows: Iterable[tuple[int, ...]], parent: Segment | None, least: int, start: int = 0
+) -> dict[tuple[int, ...], list[Segment]]:
+    """For each distinct row, the segments that spell it from `start` on. Rows share those on which they agree, if that
+    is for `least` tokens or to their ends. Read in order, the result names every segment before its children."""
+    paths: dict[tuple[int, ...], list[Segment]] = {row: [] for row in sorted(rows)}
+    branches = defaultdict(list)
+    for row in paths:
+        if len(row) > start:
+            branches[row[start : start + least]].append(row)
+    for branch in branches.values():
+        common: Any = commonprefix(branch)
+        segment = Segment(torch.tensor(common[start:]), parent)
+        paths |= {row: [segment, *rest] for row, rest in tree(branch, segment, least, len(common)).items()}
+    return paths
+
+
+def fuse(path: Sequence[Segment]) -> Segment:
+    """Encoded segments, each the parent of the next, as one. Gradients flow back to all of them."""
+    if len(path) == 1:
+        return path[0]
+    state = dict(path[-1].state)
+    for layer, last in state.items():
+        if isinstance(last, KeyValues):
+            state[layer] = KeyValues(*(torch.cat([part.state[layer][n] for part in path], 2) for n in (0, 1)))
+    return Segment(torch.cat([part.ids for part in path]), state=state, last_hidden=path[-1].last_hidden)
 
 
 class Pack:
@@ -104,5 +150,8 @@ class Pack:
         graph and state would hold each other for ever.
         """
         offsets = dict(zip(self.segments, accumulate(self.lengths, initial=0), strict=False))
-        self.segments = [Segment(s.ids, s.parent) if s.keep else s for s in self.segments]
+        bare: dict[Segment | None, Segment] = {}
+        for segment in self.segments:
+            bare[segment] = Segment(segment.ids, bare.get(segment.parent, segment.parent))
+        self.segments = list(bare.values())
         return offsets

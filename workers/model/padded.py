@@ -9,15 +9,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 from orarl.data.types import Prompt
 from orarl.workers.model.head import Distribution, Scores, score_tokens
+from orarl.workers.model.packing import Segment
 from orarl.workers.model.policy import Decoder, Group, Policy
 
 
 class PaddedPolicy(Policy):
     shares_prefix = False
 
-    def decoder(self, prompt: Prompt, rows: int) -> Decoder:
-        """Rows of one prompt. They need no padding, which not every kind of layer can skip."""
-        return _PlainDecoder(self, prompt, rows)
+    def decoder(self, prompt: Prompt, begun: Sequence[int], rows: int) -> Decoder:
+        """Rows with one past. They need no padding, which not every kind of layer can skip."""
+        return _PlainDecoder(self, self._segment(prompt), begun, rows)
 
     def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
         pairs = [(group.prompt, response) for group in groups for response in group.responses]
@@ -25,18 +26,21 @@ class PaddedPolicy(Policy):
         rows = [torch.tensor([*prompt.ids.tolist(), *response[:-1]]) for prompt, response in pairs]
         ids = pad_sequence(rows, batch_first=True).to(self.device)  # on the right, where no real token looks
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
-        needed = ids.shape[1] - min(len(prompt.ids) for prompt in prompts) + 1
-        logits, _ = self._logits(ids, prompts, 0, needed, attention_mask=mask, use_cache=False)
+        needed = ids.shape[1] - min(prompt.length for prompt in prompts) + 1
+        segments = {prompt: self._segment(prompt) for prompt in set(prompts)}
+        logits, _ = self._logits(
+            ids, [segments[prompt] for prompt in prompts], 0, needed, attention_mask=mask, use_cache=False
+        )
         skipped = ids.shape[1] - logits.shape[1]
         chosen = [
-            row[len(prompt.ids) - 1 - skipped :][: len(response)]
+            row[prompt.length - 1 - skipped :][: len(response)]
             for row, (prompt, response) in zip(logits, pairs, strict=True)
         ]
-        targets = self._targets(groups)
+        targets = torch.tensor([token for _, response in pairs for token in response], device=self.device).long()
         return score_tokens(nn.Identity(), torch.cat(chosen), targets, self.vocabulary, distribution, entropy)
 
     def _logits(
-        self, ids: Tensor, prompts: Sequence[Prompt], past: int, last: int, **options: Any
+        self, ids: Tensor, prompts: Sequence[Segment], past: int, last: int, **options: Any
     ) -> tuple[Tensor, Any]:
         """The logits of at least the `last` positions of `ids` [B, T], which follow `past` cached ones."""
         if self.vision is None:
@@ -44,9 +48,11 @@ class PaddedPolicy(Policy):
             return output.logits, output
         # The top-level forward cannot take features that are already computed.
         width = ids.shape[1]
-        by_prompt = {prompt: self._segment(prompt).positions_to(past + width)[:, past:] for prompt in set(prompts)}
-        positions = torch.stack(torch.broadcast_tensors(*(by_prompt[prompt] for prompt in prompts)), dim=1).squeeze(0)
-        inputs = self.vision.inputs(ids, [] if past else [(row * width, p) for row, p in enumerate(prompts)])
+        rows = [segment.positions_to(past + width)[:, past:] for segment in prompts]
+        positions = torch.stack(torch.broadcast_tensors(*rows), dim=1).squeeze(0)
+        inputs = self.vision.inputs(
+            ids, [(n * width, s.prompt) for n, s in enumerate(prompts) if s.prompt and not past]
+        )
         output = self.model.get_decoder()(**inputs, position_ids=positions.to(self.device), **options)
         return self.model.get_output_embeddings()(output.last_hidden_state[:, -last:]), output
 
@@ -56,9 +62,9 @@ class _PlainDecoder:
 
     can_fork = False
 
-    def __init__(self, policy: PaddedPolicy, prompt: Prompt, rows: int) -> None:
+    def __init__(self, policy: PaddedPolicy, prompt: Segment, begun: Sequence[int], rows: int) -> None:
         self.policy, self.prompts = policy, [prompt] * rows
-        self.ids = torch.tensor(prompt.ids, dtype=torch.long, device=policy.device).repeat(rows, 1)
+        self.ids = torch.tensor([*prompt.ids.tolist(), *begun], device=policy.device).repeat(rows, 1)
         self.live = torch.arange(rows, device=policy.device)
         self.cache: dict[str, Any] = {}
         self._run()
@@ -68,6 +74,9 @@ class _PlainDecoder:
             self.live = self.live[rows]
         self.ids = torch.cat([self.ids, self.ids[:, -1:].index_copy(0, self.live, tokens[:, None])], 1)
         self._run()
+
+    def state(self, row: int, ids: Sequence[int]) -> None:
+        return None
 
     def _run(self) -> None:
         past = self.ids.shape[1] - 1 if self.cache else 0

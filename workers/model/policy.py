@@ -1,6 +1,6 @@
 """The shared-prefix policy: encode prompts once, then continue responses from their state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,8 +10,12 @@ from orarl.data.types import Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.head import Distribution, Scores, score_tokens
-from orarl.workers.model.packing import Pack, Segment
+from orarl.workers.model.packing import Pack, Segment, fuse, tree
+from orarl.workers.model.recurrent import wrap_recurrent_layers
 from orarl.workers.model.vision import Vision
+
+LEAST_SHARED = 8  # fewer common tokens are not worth a segment of their own
+LONGEST_BRANCHING_PROMPT = 4096  # masks grow with the square of a continuation
 
 
 class Group(NamedTuple):
@@ -28,6 +32,9 @@ class Decoder(Protocol):
 
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
         """Keep only `rows`, if given, then append one token [B] to each."""
+
+    def state(self, row: int, ids: Sequence[int]) -> Segment | None:
+        """What a later decoder can go on from, of a row that was fed `ids`."""
 
 
 class Policy(nn.Module):
@@ -54,16 +61,20 @@ class Policy(nn.Module):
 
         return self(operation)
 
-    def _segment(self, prompt: Prompt, keep: bool = False) -> Segment:
+    def _segment(self, prompt: Prompt) -> Segment:
         positions = self.vision.positions(prompt) if self.vision else None
-        return Segment(torch.tensor(prompt.ids, dtype=torch.long), keep=keep, prompt=prompt, positions=positions)
+        return Segment(torch.tensor(prompt.ids, dtype=torch.long), prompt=prompt, positions=positions)
 
     def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
         raise NotImplementedError
 
-    def _targets(self, groups: Sequence[Group]) -> Tensor:
-        tokens = [token for group in groups for response in group.responses for token in response]
-        return torch.tensor(tokens, dtype=torch.long, device=self.device)
+
+def _tokens(groups: Sequence[Group]) -> list[int]:
+    return [token for group in groups for response in group.responses for token in response]
+
+
+def _in_order(paths: Iterable[Sequence[Segment]]) -> list[Segment]:
+    return list(dict.fromkeys(segment for path in paths for segment in path))
 
 
 class SharedPrefixPolicy(Policy):
@@ -72,27 +83,41 @@ class SharedPrefixPolicy(Policy):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         model.get_decoder().config._attn_implementation = IMPLEMENTATION  # a vision tower keeps its own
+        self.recurrent = wrap_recurrent_layers(model.get_decoder())
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Segment]:
         """Each prompt's state, from one pass. With gradients on, it keeps its graph."""
-        segments = [self._segment(prompt, keep=True) for prompt in prompts]
-        self(lambda: self._run(segments)[1])
-        return segments
+        paths = self._paths(prompts)
+        self.extend(_in_order(paths))
+        return [fuse(path) for path in paths]
 
-    def decoder(self, prompts: Sequence[Segment]) -> Decoder:
-        """One row for each entry of `prompts`; repeated entries share their state."""
-        return _SharedDecoder(self, prompts)
+    def extend(self, segments: Sequence[Segment]) -> None:
+        """Fill in the state of segments whose parents have theirs, or come before them."""
+        for segment in segments:
+            segment.keep = True
+        self(lambda: self._run(segments)[1])
+
+    def decoder(self, starts: Sequence[Segment]) -> Decoder:
+        """One row for each entry of `starts`; repeated entries share their state."""
+        return _SharedDecoder(self, starts)
+
+    def _paths(self, prompts: Sequence[Prompt]) -> list[list[Segment]]:
+        """The segments of each prompt. What several open with, such as a system prompt, is one segment."""
+        rows = {p: tuple(p.tokens.tolist()) for p in prompts if not p.media and p.length <= LONGEST_BRANCHING_PROMPT}
+        # A continuation needs masks, so the opening must be a fair share of the whole.
+        paths = tree(rows.values(), None, max(LEAST_SHARED, max(map(len, rows.values()), default=0) // 16))
+        return [paths[rows[prompt]] if prompt in rows else [self._segment(prompt)] for prompt in prompts]
 
     def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
-        segments: list[Segment] = []
-        rows: list[tuple[Segment, Segment | None]] = []
+        fresh = self._paths([group.prompt for group in groups if group.encoded is None])
+        segments, ends = _in_order(fresh), (path[-1] for path in fresh)
+        rows: list[tuple[Segment, list[Segment]]] = []
         for group in groups:
-            prompt = self._segment(group.prompt) if group.encoded is None else group.encoded
-            # A response's last token predicts nothing, and equal responses are computed once.
-            inputs = [tuple(response[:-1]) for response in group.responses if len(response)]
-            unique = {ids: Segment(torch.tensor(ids), prompt) for ids in inputs if ids}
-            segments += [prompt] * (group.encoded is None) + list(unique.values())
-            rows += [(prompt, unique.get(ids)) for ids in inputs]
+            prompt = next(ends) if group.encoded is None else group.encoded
+            inputs = [tuple(ids[:-1]) for ids in group.responses if len(ids)]  # the last token predicts nothing
+            paths = tree(inputs, prompt, LEAST_SHARED)
+            segments += _in_order(paths.values())
+            rows += [(prompt, paths[ids]) for ids in inputs]
 
         offsets, hidden = self._run(segments) if segments else ({}, None)
         kept = [group.encoded for group in groups if group.encoded is not None]
@@ -100,11 +125,16 @@ class SharedPrefixPolicy(Policy):
         last |= {segment: offset + len(segment) - 1 for segment, offset in offsets.items()}
         table = torch.cat(([] if hidden is None else [hidden]) + [prompt.tensors()[0][None] for prompt in kept])
         index = []
-        for prompt, response in rows:
-            index += [last[prompt], *(range(offsets[response], last[response] + 1) if response else ())]
-        hidden = table.index_select(0, torch.tensor(index, dtype=torch.long, device=self.device))
+        for prompt, path in rows:
+            index += [last[prompt], *(at for segment in path for at in range(offsets[segment], last[segment] + 1))]
+        # The head too runs once for rows that agree on a position and on the token that follows it.
+        places: dict[tuple[int, int], int] = {}
+        order = [places.setdefault(pair, len(places)) for pair in zip(index, _tokens(groups), strict=True)]
+        positions, targets = torch.tensor(list(places), dtype=torch.long).view(-1, 2).to(self.device).T
         head = self.model.get_output_embeddings()
-        return score_tokens(head, hidden, self._targets(groups), self.vocabulary, distribution, entropy)
+        scores = score_tokens(head, table.index_select(0, positions), targets, self.vocabulary, distribution, entropy)
+        spread = torch.tensor(order, dtype=torch.long, device=self.device)
+        return Scores(*(values.index_select(0, spread) for values in scores))
 
     def _run(self, segments: Sequence[Segment]) -> tuple[dict[Segment, int], Tensor]:
         """Where each segment starts, and the final hidden states [T, H]."""
@@ -127,16 +157,22 @@ class SharedPrefixPolicy(Policy):
 class _SharedDecoder:
     can_fork = True
 
-    def __init__(self, policy: SharedPrefixPolicy, prompts: Sequence[Segment]) -> None:
+    def __init__(self, policy: SharedPrefixPolicy, starts: Sequence[Segment]) -> None:
         self.policy = policy
         self.head = policy.model.get_output_embeddings()
-        self.batch = DecodeBatch(prompts, policy.device)
-        last = torch.stack([prompt.tensors()[0] for prompt in self.batch.prompts])
-        self.logits = policy(lambda: self.head(last))[self.batch.group]
+        self.batch = DecodeBatch(starts, policy.device)
+        number = {start: n for n, start in enumerate(dict.fromkeys(starts))}
+        last = torch.stack([start.tensors()[0] for start in number])
+        self.logits = policy(lambda: self.head(last))[[number[start] for start in starts]]
+
+    def state(self, row: int, ids: Sequence[int]) -> Segment:
+        return self.batch.segment(row, ids)
 
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
         if rows is not None:
             self.batch.keep(rows)
-        self.logits = self.policy(
-            lambda: self.head(self.policy._hidden(tokens[None], self.batch.advance(), self.batch))
-        )
+        self.logits = self.policy(lambda: self._next(tokens))
+
+    @torch.inference_mode()  # a decode step is thousands of small operations, and this makes each cheaper
+    def _next(self, tokens: Tensor) -> Tensor:
+        return self.head(self.policy._hidden(tokens[None], self.batch.advance(), self.batch))

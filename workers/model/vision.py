@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -22,17 +22,22 @@ class MediaStore:
         self.budget_bytes, self.held_bytes = budget_bytes, 0
         self.frames: dict[Media, np.ndarray] = {}
         self.features: OrderedDict[Media, Tensor] = OrderedDict()  # on the host, least recently used first
+        self.ahead: dict[Media, Future[np.ndarray]] = {}
+        self.threads = ThreadPoolExecutor(torch.get_num_threads())
+
+    def prefetch(self, wanted: Iterable[Media]) -> None:
+        """Start on the next step's media. No more than one step's worth ever waits."""
+        self.ahead = {m: self.threads.submit(decode, m) for m in set(wanted) if m not in self.features}
 
     def load(self, wanted: Iterable[Media]) -> dict[Media, str]:
         """Decode, in parallel, what is not at hand. Returns why some could not be."""
-        failures = {}
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            missing = {m for m in wanted if m not in self.frames and m not in self.features}
-            for media, job in {media: threads.submit(decode, media) for media in missing}.items():
-                try:
-                    self.frames[media] = job.result()
-                except MediaError as error:
-                    failures[media] = str(error)
+        missing, failures = {m for m in wanted if m not in self.frames and m not in self.features}, {}
+        jobs = {m: self.ahead.pop(m) if m in self.ahead else self.threads.submit(decode, m) for m in missing}
+        for media, job in jobs.items():
+            try:
+                self.frames[media] = job.result()
+            except MediaError as error:
+                failures[media] = str(error)
         return failures
 
     def frames_of(self, media: Media) -> np.ndarray:
@@ -76,13 +81,16 @@ class Vision:
         mask = mask.view(ids.shape).to(ids.device)
         embeddings = self.model.get_input_embeddings()(ids)
         wanted = [media for _, prompt in placed for media in prompt.media]
-        known = {
-            m: self.store.features_of(m, self._encode) if self.frozen else self._encode(m)
-            for m in dict.fromkeys(wanted)
-        }
-        features = torch.cat([known[media].to(embeddings) for media in wanted])
+        features = torch.cat([part.to(embeddings) for part in self.features(wanted)])
         merged = embeddings.masked_scatter(mask[..., None], features[:, 0])
         return {"inputs_embeds": merged, **self.family.extra_inputs(mask, features)}
+
+    def features(self, wanted: Sequence[Media]) -> list[Tensor]:  # each [tokens, depth, H]
+        known = {
+            media: self.store.features_of(media, self._encode) if self.frozen else self._encode(media)
+            for media in dict.fromkeys(wanted)
+        }
+        return [known[media] for media in wanted]
 
     def _encode(self, media: Media) -> Tensor:
         device = self.model.get_input_embeddings().weight.device

@@ -141,6 +141,16 @@ class ShardedWeights(Weights):
         dist.all_reduce(total, operation)
         return total.item()
 
+    @torch.no_grad()
+    def receive(self, tensors: dict[str, Tensor]) -> None:
+        """Take another model's weights, which only rank 0 is given."""
+        for name, master in self.masters.items():
+            assert isinstance(master, DTensor)
+            whole = (tensors[name] if self.rank == 0 else torch.empty(master.shape)).to(
+                self.policy.device, master.dtype
+            )
+            local(master).copy_(local(distribute_tensor(whole, master.device_mesh, master.placements, src_data_rank=0)))
+
     def full(self, name: str) -> Tensor:
         shard = self.masters[name].detach().to(self.policy.device)
         assert isinstance(shard, DTensor)
