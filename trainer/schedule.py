@@ -3,7 +3,7 @@
 import math
 
 from orarl.config.schema import ActorConfig, Config
-from orarl.data.timelines import DEFAULT_STEPS
+from orarl.data.generated.timelines import DEFAULT_STEPS
 
 
 def planned_steps(config: Config, rows: int) -> int:

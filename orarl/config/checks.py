@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 
 from orarl import plugins
-from orarl.config.options import check_limits
-from orarl.config.schema import Config
+from orarl.config.options import check_limits, walk
+from orarl.config.schema import Config, SamplerConfig
 from orarl.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -28,15 +28,19 @@ def check_world_size(config: Config, world_size: int | None, train: bool) -> Non
     prompts, peers = config.data.prompts_per_step, config.rollout.tensor_parallel
     if world_size is None:
         return
+    samplers = config.workers.sampler_ranks * train
+    if samplers >= world_size:
+        raise InputError(f"workers.sampler_ranks={samplers} leaves none of {world_size} ranks to train. Lower it.")
+    world_size, less = world_size - samplers, f" (after workers.sampler_ranks={samplers})" * bool(samplers)
     if train and prompts % world_size:
         nearest = [size for size in (prompts - prompts % world_size, prompts + -prompts % world_size) if size]
         raise InputError(
-            f"data.prompts_per_step={prompts} does not divide over workers.world_size={world_size}. "
+            f"data.prompts_per_step={prompts} does not divide over workers.world_size={world_size}{less}. "
             f"Use {' or '.join(map(str, nearest))}."
         )
-    if world_size % peers:
+    if world_size % peers or samplers % peers:
         raise InputError(
-            f"rollout.tensor_parallel={peers} does not divide workers.world_size={world_size}. Change one."
+            f"rollout.tensor_parallel={peers} does not divide workers.world_size={world_size}{less}. Change one."
         )
 
 
@@ -44,6 +48,8 @@ def _general(config: Config) -> Iterator[str]:
     workers, rollout, reward = config.workers, config.rollout, config.reward
     if workers.name == "local" and ((workers.world_size or 1) > 1 or workers.address or workers.cpu_offload):
         yield "workers.world_size, workers.address and workers.cpu_offload need Ray. Add workers=ray."
+    if workers.name == "local" and workers.sampler_ranks:
+        yield "workers.sampler_ranks needs Ray. Add workers=ray."
     if rollout.name != "vllm" and (rollout.tensor_parallel > 1 or rollout.engine_kwargs):
         yield "rollout.tensor_parallel and rollout.engine_kwargs need vLLM. Add rollout=vllm."
     if rollout.name == "vllm" and importlib.util.find_spec("vllm") is None:
@@ -134,12 +140,27 @@ def _training(config: Config) -> Iterator[str]:
         yield f"data.file_weights={weights} must have one positive weight for each of {len(files)} training files."
     if weights and config.data.group_by_task:
         yield "data.file_weights and data.group_by_task both decide what a step draws. Use one."
+    if config.sampler.name != "shuffle" and (weights or config.data.group_by_task):
+        yield f"sampler={config.sampler.name} decides what is drawn. Unset data.file_weights and data.group_by_task."
+    if config.sampler.name == "shuffle":
+        for key, value, limits in walk(config.sampler):
+            if limits["meaning"].startswith(("Curriculum", "Unlock", "Mixture")) and value != getattr(
+                SamplerConfig, key
+            ):
+                yield f"sampler.{key}={value} does nothing with sampler=shuffle. Add sampler=mixture or sampler=unlock."
     if config.model.train_vision and config.model.lora_rank:
         yield "model.train_vision needs model.lora_rank=0: adapters go on the language model only."
     if actor.mini_batches > config.data.prompts_per_step:
         yield f"actor.mini_batches={actor.mini_batches} exceeds data.prompts_per_step={config.data.prompts_per_step}."
     if len(actor.betas) != 2 or not all(0 <= beta < 1 for beta in actor.betas):
         yield f"actor.betas={actor.betas} must be two numbers from 0 to below 1, such as [0.9,0.999]."
+    for name in trainer.trackers:
+        if name not in ("tensorboard", "wandb", "mlflow"):
+            yield f"trainer.trackers: there is no tracker {name}. Use tensorboard, wandb or mlflow."
+        elif importlib.util.find_spec(name) is None:
+            yield f'trainer.trackers: {name} is not installed. In the checkout, run: pip install ".[{name}]"'
+    if config.workers.sampler_ranks and not (actor.importance_cap and "rollout" in config.algorithm.collect):
+        yield "workers.sampler_ranks samples with older weights, which needs a rollout and actor.importance_cap=2."
     if trainer.export not in ("last", "best") and not trainer.export.isdigit():
         yield f"trainer.export={trainer.export} is not last, best or a step number."
     if trainer.export == "best" and (not trainer.keep_best or (config.data.train_files and not config.data.val_files)):

@@ -61,6 +61,10 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
+def _source(name: str) -> str:
+    return name if name.startswith(("generated:", "hf:")) else _absolute(name)
+
+
 def _as_list(value: Any, key: str) -> list[str]:
     values = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) and item for item in values):
@@ -72,8 +76,8 @@ def _normalise(config: Config) -> None:
     data, algorithm = config.data, config.algorithm
     if data.train_files == []:
         raise InputError("data.train_files=[] names no file. Name one, or use null for the generated timelines.")
-    data.train_files = [_absolute(path) for path in _as_list(data.train_files, "data.train_files")] or None
-    data.val_files = [_absolute(path) for path in _as_list(data.val_files, "data.val_files")] or None
+    data.train_files = [_source(path) for path in _as_list(data.train_files, "data.train_files")] or None
+    data.val_files = [_source(path) for path in _as_list(data.val_files, "data.val_files")] or None
     data.format_prompt = data.format_prompt and _absolute(data.format_prompt)
     data.media_root = data.media_root and _absolute(data.media_root)
     if data.task is not None:
@@ -83,6 +87,7 @@ def _normalise(config: Config) -> None:
     if Path(config.model.path).expanduser().is_dir():
         config.model.path = _absolute(config.model.path)
     config.reward.function = [plugins.absolute(name) for name in _as_list(config.reward.function, "reward.function")]
+    config.tools.functions = [plugins.absolute(name) for name in _as_list(config.tools.functions, "tools.functions")]
     algorithm.collect, algorithm.stages = (
         list(map(plugins.absolute, s)) for s in (algorithm.collect, algorithm.stages)
     )

@@ -25,20 +25,25 @@ class ModelConfig:
 
 @dataclass
 class DataConfig:
-    train_files: Any = option(None, "A file or a list of files; unset trains on generated timelines.", free=True)
-    val_files: Any = option(None, "A file or a list; with your own training files, unset is no validation.", free=True)
+    train_files: Any = option(None, "Files, globs, folders or hf:NAME; unset is generated timelines.", free=True)
+    val_files: Any = option(None, "The same; with your own training files, unset is no validation.", free=True)
+    columns: dict[str, Any] = option({}, "Your column for each field, as in data.columns.prompt=Text.", free=True)
     task: str | None = option(None, "The task of rows that name none.")
     prompts_per_step: int = option(4, "Prompts drawn per step.", ge=1)
     shuffle: bool = option(True, "Draw in random order; false is file order.")
     group_by_task: bool = option(False, "Each batch holds one problem_type or task; they take turns.")
     file_weights: list[float] = option([], "Each training file's share of the draws; empty draws all rows alike.")
     media_root: str | None = option(None, "Where relative media paths start; unset is each file's folder.", free=True)
-    encoding: str = option("utf-8-sig", "Encoding of text files; the default is UTF-8, with or without a mark.")
+    encoding: str = option("utf-8-sig", "Encoding of data files; the default is UTF-8, with or without a mark.")
     max_prompt_tokens: int = option(16384, "Training rows with a longer prompt are dropped and named.", ge=1)
     max_oracle_tokens: int = option(4096, "Training rows with a longer oracle are dropped and named.", ge=1)
     min_oracle_reward: float | None = option(1e-6, "Rows whose oracle scores less are dropped; null keeps them.")
     format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")
     chat_template_kwargs: dict[str, Any] = option({}, "Passed to the chat template. Thinking is off unless set here.")
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        return {"enable_thinking": False, **self.chat_template_kwargs}
 
 
 @dataclass
@@ -61,7 +66,9 @@ class MediaConfig(MediaLimits):
 class RolloutConfig:
     name: str = option("transformers", "Set by rollout=.", choices=("transformers", "vllm"), free=True)
     n: int = option(8, "Samples per prompt.", ge=1)
-    max_new_tokens: int | None = option(None, "Token limit of a sample; unset is the task's own.", ge=1)
+    max_new_tokens: int | None = option(
+        None, "Token limit of a sample, tool output included; unset is the task's own.", ge=1
+    )
     temperature: float = option(1.0, "Applies to sampling and to every log-prob.", gt=0)
     top_p: float = option(1.0, "Nucleus mass when sampling. The loss is never cut.", gt=0, le=1)
     stop: list[str] = option([], "Strings that end a sample. They stay in it.")
@@ -253,6 +260,7 @@ class ActorConfig:
 class WorkersConfig:
     name: str = option("local", "Set by workers=.", choices=("local", "ray"), free=True)
     world_size: int | None = option(None, "Ranks; unset is every GPU, or one per node without any.", ge=1, free=True)
+    sampler_ranks: int = option(0, "Ray: so many of the ranks only sample, one step ahead of the update.", ge=0)
     address: str | None = option(None, "The Ray cluster to join; unset starts a private one.", free=True)
     cpu_offload: bool = option(False, "Ray: keep parameters and optimiser state in host memory.", free=True)
     timeout_s: float = option(1800.0, "Ray: how long a rank waits for the others.", gt=0, free=True)
@@ -260,7 +268,29 @@ class WorkersConfig:
 
 @dataclass
 class SamplerConfig:
-    name: str = option("shuffle", "Set by sampler=.", choices=("shuffle",))
+    name: str = option("shuffle", "Set by sampler=.", choices=("shuffle", "mixture", "unlock"))
+    start: int = option(0, "First training row, counted from 0 over all files.")
+    end: int = option(-1, "The row after the last; -1 is all.", ge=-1)
+    task_ids: list[int] = option([], "Exactly these rows, in place of that range and of any curriculum.")
+    length: int | None = option(None, "Train on this many of those rows, drawn once; with repeats if need be.", ge=1)
+    initial_max_tool_calls: int = option(1, "Curriculum: the level at the start.", ge=0)
+    final_max_tool_calls: int | None = option(None, "Curriculum: the level at the end; unset is the highest.", ge=0)
+    fraction_at_start: float = option(0.25, "Curriculum: share of each level's rows in play at the start.", ge=0, le=1)
+    fraction_at_end: float = option(1.0, "Curriculum: that share at the end.", ge=0, le=1)
+    min_total_tasks: int = option(1, "Unlock: rows that are always in play, easiest first.", ge=0)
+    mixture_sigma: float = option(0.5, "Mixture: spread over levels; 0 draws from the nearest one only.")
+    mixture_min_prob_easiest: float = option(0.1, "Mixture: least share of the easiest level.", ge=0, le=1)
+
+
+@dataclass
+class ToolsConfig:
+    functions: Any = option([], "file.py:function or an import path, or a list: offered to every row.")
+    max_turns: int = option(5, "Assistant turns in an episode, the final one included.", ge=2)
+    max_turn_tokens: int | None = option(None, "Token limit of one turn; unset is what the episode has left.", ge=1)
+    max_output_tokens: int = option(512, "A tool's output is cut to this.", ge=1)
+    timeout_s: float = option(10.0, "Time limit of one call, without its time in the queue.", gt=0, free=True)
+    processes: int = option(2, "Processes per rank for sync tools; 0 runs them inline, with no limit.", ge=0, free=True)
+    concurrency: int = option(32, "Calls of async tools in flight at once, per rank.", ge=1, free=True)
 
 
 @dataclass
@@ -274,6 +304,7 @@ class ValidationConfig:
     min_pixels: int | None = option(None, "In place of media.min_pixels.", ge=1, free=True)
     max_pixels: int | None = option(None, "In place of media.max_pixels.", ge=1, free=True)
     total_pixels: int | None = option(None, "In place of media.total_pixels.", ge=1, free=True)
+    segmenter: str | None = option(None, "orarl.evaluate: a SAM2 model, for cIoU, gIoU and J&F.", free=True)
     batch_size: int = option(64, "Rows per rank at a time.", ge=1, free=True)
 
 
@@ -291,6 +322,9 @@ class TrainerConfig:
     keep_best: bool = option(True, "Also save and keep the checkpoint with the best val/score.", free=True)
     export: str = option("last", "Which checkpoint model/ holds: last, best or a step number.", free=True)
     samples_every: int = option(1, "Steps between files in samples/; 0 writes none for training.", ge=0, free=True)
+    dry_run: bool = option(False, "Check everything and print the plan; load no weights, write no run.", free=True)
+    trackers: list[str] = option([], "Also log metrics to any of tensorboard, wandb and mlflow.", free=True)
+    project: str = option("orarl", "The W&B project, and the MLflow experiment.", free=True)
     sidecar: bool = option(False, "Also write each step's rows as a table in rich_completions/.", free=True)
 
 
@@ -308,6 +342,7 @@ class Config:
     actor: ActorConfig = section(ActorConfig)
     workers: WorkersConfig = section(WorkersConfig)
     sampler: SamplerConfig = section(SamplerConfig)
+    tools: ToolsConfig = section(ToolsConfig)
     validation: ValidationConfig = section(ValidationConfig)
     trainer: TrainerConfig = section(TrainerConfig)
 

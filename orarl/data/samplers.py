@@ -1,22 +1,55 @@
-"""Which rows a step draws: from one bag, one task at a time, or from files by weight."""
+"""Which rows a step draws: from one bag, one task at a time, from files by weight, or by a curriculum."""
 
+import logging
+import random
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 from orarl.config.schema import Config
 from orarl.data.bag import ShuffleBag
+from orarl.data.curriculum import Mixture, Unlock, level_of
 from orarl.data.types import Record
 from orarl.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 
 class Sampler(Protocol):
-    def draw(self, count: int) -> list[int]: ...
+    def draw(self, count: int, step: int) -> list[int]:
+        """`step` counts from 0."""
+
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def build_sampler(config: Config, records: Sequence[Record]) -> Sampler:
+def choose_pool(config: Config, records: Sequence[Record]) -> Sequence[Record]:
+    """The rows to train on. Numbers count the rows as they were read, before any is dropped."""
+    settings, total = config.sampler, len(records)
+    if outside := [number for number in settings.task_ids if not 0 <= number < total]:
+        raise InputError(f"sampler.task_ids: there is no row {outside[0]}. Use 0 to {total - 1}.")
+    pool = [records[number] for number in settings.task_ids]
+    pool = pool or list(records[max(0, settings.start) : None if settings.end < 0 else settings.end])
+    if not pool:
+        raise InputError(f"sampler.start={settings.start} and sampler.end={settings.end} leave none of {total} rows.")
+    if settings.length is None:
+        return pool
+    generator = random.Random(config.trainer.seed)
+    if settings.length > len(pool):
+        return generator.choices(pool, k=settings.length)
+    return [pool[number] for number in sorted(generator.sample(range(len(pool)), settings.length))]
+
+
+def uses_curriculum(config: Config) -> bool:
+    return config.sampler.name != "shuffle" and not config.sampler.task_ids
+
+
+def build_sampler(config: Config, records: Sequence[Record], steps: int) -> Sampler:
     data, seed = config.data, config.trainer.seed
+    if uses_curriculum(config):
+        kind = Mixture if config.sampler.name == "mixture" else Unlock
+        return kind(list(map(level_of, records)), config.sampler, steps, seed, data.shuffle)
+    if config.sampler.name != "shuffle":
+        logger.warning("sampler.task_ids is set, so there is no curriculum.")
     if data.group_by_task:
         names = [str(record.fields.get("problem_type") or record.task) for record in records]
         return ByTask(_bags(names, seed, data.shuffle), data.prompts_per_step)
@@ -25,14 +58,14 @@ def build_sampler(config: Config, records: Sequence[Record]) -> Sampler:
         if empty := [path for number, path in enumerate(data.train_files) if number not in bags]:
             raise InputError(f"data.file_weights: no row of {empty[0]} was kept. Remove it and its weight.")
         return ByWeight(bags, data.file_weights)
-    return ShuffleBag(range(len(records)), seed, data.shuffle)
+    return ShuffleBag([range(len(records))], seed, data.shuffle)
 
 
 def _bags(keys: Sequence[Any], seed: int, shuffle: bool) -> dict[Hashable, ShuffleBag]:
     pools: dict[Any, list[int]] = {key: [] for key in sorted(set(keys))}
     for index, key in enumerate(keys):
         pools[key].append(index)
-    return {key: ShuffleBag(pool, seed + 1000003 * n, shuffle) for n, (key, pool) in enumerate(pools.items())}
+    return {key: ShuffleBag([pool], seed + 1000003 * n, shuffle) for n, (key, pool) in enumerate(pools.items())}
 
 
 class _SeveralBags:
@@ -55,14 +88,14 @@ class ByTask(_SeveralBags):
     def __init__(self, bags: dict[Hashable, ShuffleBag], batch_size: int) -> None:
         super().__init__(bags)
         for name, bag in bags.items():
-            if len(bag.pool) < batch_size:
+            if bag.sizes[0] < batch_size:
                 raise InputError(
-                    f"data.group_by_task: {name} has {len(bag.pool)} rows, fewer than data.prompts_per_step="
+                    f"data.group_by_task: {name} has {bag.sizes[0]} rows, fewer than data.prompts_per_step="
                     f"{batch_size}, so it would never be drawn. Add rows, or lower that."
                 )
-        self.batches = [len(bag.pool) // batch_size for bag in self.bags]
+        self.batches = [bag.sizes[0] // batch_size for bag in self.bags]
 
-    def draw(self, count: int) -> list[int]:
+    def draw(self, count: int, step: int = 0) -> list[int]:
         if self.taken == self.batches:  # a new epoch; the partial batches are dropped
             self.taken = [0] * len(self.bags)
             for bag in self.bags:
@@ -79,7 +112,7 @@ class ByWeight(_SeveralBags):
         super().__init__(bags)
         self.weights = weights
 
-    def draw(self, count: int) -> list[int]:
+    def draw(self, count: int, step: int = 0) -> list[int]:
         drawn = []
         for _ in range(count):
             turn = min(range(len(self.bags)), key=lambda n: (self.taken[n] + 0.5) / self.weights[n])

@@ -13,7 +13,7 @@ RECORDS = [Record("", "", "", task, file=int(task == "a")) for task in "b" * 7 +
 
 def sampler(**settings):
     return build_sampler(
-        Config(data=DataConfig(**{"train_files": ["x", "y"], "prompts_per_step": 2} | settings)), RECORDS
+        Config(data=DataConfig(**{"train_files": ["x", "y"], "prompts_per_step": 2} | settings)), RECORDS, 1
     )
 
 

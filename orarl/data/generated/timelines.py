@@ -23,11 +23,11 @@ DEFAULT_STEPS = 64
 MAX_NEW_TOKENS = 20  # whole seconds below 100 need less than the task allows
 
 
-def timeline_rows(split: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The same rows on every machine. No timeline is in both splits."""
+def rows(split: str) -> Iterator[dict[str, Any]]:
+    """No timeline is in both splits."""
     generator = random.Random(0)
-    rows: dict[str, dict[str, Any]] = {}
-    while len(rows) < sum(SIZES.values()):
+    made: dict[str, dict[str, Any]] = {}
+    while len(made) < sum(SIZES.values()):
         spans, now = {}, 0
         for event in generator.sample(EVENTS, 4):
             spans[event] = now, now + generator.randint(3, 15)
@@ -36,7 +36,6 @@ def timeline_rows(split: str) -> Iterator[tuple[str, dict[str, Any]]]:
         asked = generator.choice(list(spans))
         content = f"{timeline}\nWhen: {asked}? Reply as <answer>start to end</answer>"
         prompt = [{"role": "user", "content": content}]
-        rows[timeline] = {"prompt": prompt, "answer": list(spans[asked]), "task": "temporal_grounding"}
-    everything = list(rows.values())
-    chosen = everything[: SIZES["val"]] if split == "val" else everything[SIZES["val"] :]
-    return ((f"generated timeline {number}", row) for number, row in enumerate(chosen, 1))
+        made[timeline] = {"prompt": prompt, "answer": list(spans[asked]), "task": "temporal_grounding"}
+    everything = list(made.values())
+    return iter(everything[: SIZES["val"]] if split == "val" else everything[SIZES["val"] :])
