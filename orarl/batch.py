@@ -36,7 +36,8 @@ COLUMNS = {
     "sample": Column(np.int64, "B", "rollout, oracle", "the row's number within its group; -1 for the oracle"),
     "is_oracle_row": Column(np.bool_, "B", "rollout, oracle", "the row holds the label, not a sample"),
     "truncated": Column(np.bool_, "B", "rollout, oracle", "sampling stopped at the token limit"),
-    "response_text": Column(object, "B", "rollout, oracle", "the decoded response"),
+    "response_text": Column(object, "B", "rollout, oracle", "the decoded response; of an episode, its last turn"),
+    "episode": Column(object, "B", "rollout, oracle", "the turns, where the prompt offers tools; else None"),
     "responses": Column(torch.int64, "B R", "rollout, oracle", "token ids, padded on the right"),
     "attention_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on real tokens"),
     "response_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on the real tokens that carry loss"),
@@ -113,7 +114,7 @@ def take(data: DataProto, rows: np.ndarray | Sequence[int]) -> DataProto:
 
 
 def join(parts: Sequence[DataProto]) -> DataProto:
-    """The rows of all parts. Token columns are padded to one width, and a column that a part lacks is zero there."""
+    """The rows of all parts. Token columns are padded to one width, and a column that a part lacks is 0 or None."""
     tables = [columns_of(part) for part in parts]
     joined: dict[str, Any] = {}
     for name, like in {name: column for table in tables for name, column in table.items()}.items():
@@ -122,6 +123,8 @@ def join(parts: Sequence[DataProto]) -> DataProto:
         if all(table[name].shape == table["response_mask"].shape for table in tables if name in table):
             shape[1] = max(table["response_mask"].shape[1] for table in tables)
         joined[name] = like.new_zeros(shape.tolist()) if isinstance(like, Tensor) else np.zeros(shape, like.dtype)
+        if like.dtype == object:
+            joined[name].fill(None)
         start = 0
         for part, table in zip(parts, tables, strict=True):
             if name in table:

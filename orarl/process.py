@@ -5,7 +5,10 @@ import gc
 import logging
 import os
 import platform
+import signal
 import sys
+import threading
+import time
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -50,3 +53,16 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def serve_parent(parent: int) -> None:
+    """For a helper process: end when the parent does, however that happens, and leave its signals to it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from orarl.algorithm.groups import row_means
+from orarl.data.types import Source
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -27,10 +29,12 @@ def trace_groups(trace: Sequence[tuple[str, DataProto]]) -> list[dict[str, Any]]
         following = trace[index + 1][0] if index + 1 < len(trace) else None
         for row, (uid, sample) in enumerate(zip(columns["uid"], columns["sample"].tolist(), strict=True)):
             if uid not in groups:
-                record = columns["example"][row].record
+                record, media = columns["example"][row].record, columns["prompt"][row].media
                 groups[uid] = {
                     "uid": uid,
                     "row": record.where,
+                    "task": record.task,
+                    "media": [asdict(item) | {"source": _on_disk(item.source)} for item in media],
                     "prompt": record.text,
                     "answer": record.answer,
                     "rows": [],
@@ -38,6 +42,8 @@ def trace_groups(trace: Sequence[tuple[str, DataProto]]) -> list[dict[str, Any]]
             key = uid, sample, columns["turn"][row] if "turn" in columns else None
             if key not in rows:
                 rows[key] = {"sample": sample, "oracle": bool(columns["is_oracle_row"][row])}
+                if "episode" in columns and columns["episode"][row] is not None:
+                    rows[key]["episode"] = asdict(columns["episode"][row])
                 groups[uid]["rows"].append(rows[key])
             # A stage after which the next is a new rollout ended a round of a refill.
             dropped_by = "refill" if following == trace[0][0] else following
@@ -48,6 +54,13 @@ def trace_groups(trace: Sequence[tuple[str, DataProto]]) -> list[dict[str, Any]]
                 "dropped_by": dropped_by,
             }
     return list(groups.values())
+
+
+def _on_disk(source: Source) -> Source | None:
+    """None for media that a data file holds as bytes."""
+    return (
+        None if any(isinstance(part, bytes) for part in (source if isinstance(source, tuple) else [source])) else source
+    )
 
 
 def _row_values(data: DataProto) -> dict[str, list[float]]:

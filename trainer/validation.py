@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tqdm import tqdm
@@ -11,10 +11,12 @@ from orarl.algorithm.groups import group_rows
 from orarl.batch import Metrics
 from orarl.config.schema import Config
 from orarl.data.model_files import ModelFiles
-from orarl.data.types import Example, Record
+from orarl.data.types import Episode, Example, Record
 from orarl.tasks import get_task
+from orarl.tasks.mask_metrics import Overlap, mask_metrics
 from orarl.tasks.parsing import mean
 from orarl.trainer.stages.reward import component_means, settle_failures
+from orarl.trainer.stages.rollout import reply_texts
 from orarl.workers.group import WorkerGroup
 from orarl.workers.rewards.functions import Answer, Components, Failure
 from orarl.workers.rewards.pool import RewardPool
@@ -27,11 +29,15 @@ class Prediction:
     response: str
     components: Components  # of the greedy answer; one that cannot be scored counts as 0
     sampled_right: list[bool]
+    episode: Episode | None = None
+    overlap: Overlap | None = None  # of a segmenter's mask with the true one
 
     def as_json(self) -> dict[str, Any]:
         record = self.record
-        row = {"row": record.where, "task": record.task, "source": record.source, "prompt": record.text}
-        return row | {"answer": record.answer, "response": self.response, "reward": self.components}
+        row: dict[str, Any] = {"row": record.where, "task": record.task, "source": record.source, "prompt": record.text}
+        row |= {"answer": record.answer, "response": self.response, "reward": self.components}
+        row |= {"mask": self.overlap._asdict()} if self.overlap else {}
+        return row | ({"episode": asdict(self.episode)} if self.episode else {})
 
 
 def is_right(components: Components) -> bool:
@@ -66,7 +72,7 @@ class Validator:
         scores = [{"overall": 0.0} if isinstance(outcome, Failure) else outcome for outcome in outcomes]
         right = [is_right(components) for components in scores[len(greedy) :]]
         predictions = [
-            Prediction(answer.record, answer.text, scores[row], right[row * k : (row + 1) * k])
+            Prediction(answer.record, answer.text, scores[row], right[row * k : (row + 1) * k], answer.episode)
             for row, answer in enumerate(greedy)
         ]
         metrics = component_means(outcomes[: len(greedy)], "val") | failures
@@ -77,7 +83,7 @@ class Validator:
         return predictions, metrics
 
     def _answer(self, rows: range, count: int, greedy: bool) -> list[Answer]:
-        ranks = self.workers.assign([len(self.examples[row].prompt.ids) for row in rows])
+        ranks = self.workers.assign([self.examples[row].prompt.length for row in rows])
         # Step 0 is no training step, so these seeds are no training sample's, and every validation uses the same.
         requests = [
             Request(row, self.examples[row].prompt, (self.config.trainer.seed, 0, row, sample))
@@ -85,11 +91,10 @@ class Validator:
             for sample in range(count)
         ]
         owners = [rank for rank in ranks for _ in range(count)]
-        ids = [
-            done.ids for done in self.workers.generate(requests, owners, validation_tokens(self.config), greedy=greedy)
-        ]
+        done = self.workers.generate(requests, owners, validation_tokens(self.config), greedy=greedy)
         records = [self.examples[row].record for row in rows for _ in range(count)]
-        return [Answer(*answer) for answer in zip(self.files.decode(ids), ids, records, strict=True)]
+        replies = zip(reply_texts(done, self.files), done, records, strict=True)
+        return [Answer(text, reply.ids, record, reply.episode) for text, reply, record in replies]
 
 
 def split_by(predictions: Sequence[Prediction], attribute: str) -> dict[str, list[Prediction]]:
@@ -115,6 +120,7 @@ def benchmark_metrics(predictions: Sequence[Prediction]) -> Metrics:
     tasks = {prediction.record.task for prediction in predictions}
     try:
         responses, records = [p.response for p in predictions], [p.record for p in predictions]
-        return get_task(tasks.pop()).benchmark(responses, records) if len(tasks) == 1 else {}
+        masks = mask_metrics([p.overlap for p in predictions if p.overlap])
+        return get_task(tasks.pop()).benchmark(responses, records) | masks if len(tasks) == 1 else {}
     except ValueError:  # only where the user's own reward reads the labels; the task's labels are checked at the start
         return {}

@@ -54,7 +54,7 @@ class Scorer:
         prompts = {uid: data.non_tensor_batch["prompt"][rows[0]] for uid, rows in groups.items()}
         passes = microbatches.plan(
             groups,
-            {uid: 0 if uid in encoded else len(prompt.ids) for uid, prompt in prompts.items()},
+            {uid: 0 if uid in encoded else prompt.length for uid, prompt in prompts.items()},
             [len(response) for response in responses],
             budget=self.config.actor.micro_batch_tokens,
             shared=policy.shares_prefix,
@@ -136,6 +136,7 @@ class Actor(Scorer):
         )
         result = self.loss(inputs)
         loss, reported = result if isinstance(result, tuple) else (result, {})
+        loss = loss * meta.get("loss_scale", 1.0)  # for rows that were left out, as they add nothing to it
 
         if "ref_log_probs" in columns:
             kl = token_kl(scores.log_probs, columns["ref_log_probs"])

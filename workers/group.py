@@ -63,8 +63,14 @@ class WorkerGroup:
 
     def load_media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> dict[Media, str]:
         """Why some media could not be decoded."""
-        shares = [[media for row in rows for media in prompts[row].media] for rows in self._rows(ranks)]
-        return {media: why for failures in self.scatter("load_media", shares) for media, why in failures.items()}
+        results = self.scatter("load_media", self._media(prompts, ranks))
+        return {media: why for failures in results for media, why in failures.items()}
+
+    def prefetch_media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> None:
+        self.scatter("prefetch_media", self._media(prompts, ranks))
+
+    def _media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> list[list[Media]]:
+        return [[media for row in rows for media in prompts[row].media] for rows in self._rows(ranks)]
 
     def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:
         results = self.scatter("log_probs", self._shares(data), entropy)

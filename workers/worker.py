@@ -13,7 +13,10 @@ from torch import Tensor
 from orarl.batch import Metrics
 from orarl.config.schema import Config
 from orarl.data.model_files import ModelFiles
-from orarl.data.types import Media
+from orarl.data.types import Media, Record
+from orarl.tasks.mask_metrics import Overlap
+from orarl.tasks.segmentation import Hints
+from orarl.tools.dialogue import Dialogue
 from orarl.workers import storage
 from orarl.workers.actor import Actor, Scorer
 from orarl.workers.model.head import Distribution, Scores
@@ -21,9 +24,11 @@ from orarl.workers.model.loading import compute_dtype, load_model, make_policy
 from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.model.weights import ShardedWeights, Weights
 from orarl.workers.reference import Reference
+from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
 from orarl.workers.rollout.transformers_engine import TransformersEngine
 from orarl.workers.rollout.vllm_engine import VllmEngine
+from orarl.workers.segmenter import Segmenter
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -46,6 +51,7 @@ class Worker:
         self.files = ModelFiles(setup.folder, config.model)
         self.distribution = Distribution(config.rollout.temperature, config.rollout.top_p, self.files.banned_ids)
         self.media = MediaStore(config.media.feature_cache_gb * 1e9)
+        self.episodes = Episodes(config.tools, Dialogue(self.files, config.data.template_kwargs))
         self.weights = self._load(trainable=setup.train)
         self.version, self.engine_version = 0, -1  # of the actor's weights, and of those that the engine has
         self.reference: Reference | None = None
@@ -84,16 +90,23 @@ class Worker:
             self.engine.load_weights(self.weights.named_tensors())
             self.engine_version = self.version
         sampling = Sampling(max_new_tokens, self.distribution, self.files.eos_ids, (*self.config.rollout.stop,), greedy)
-        with self.engine.awake():
-            if for_update and isinstance(self.engine, TransformersEngine):
-                self.engine.prefill_for_update(requests)
-            completions = self.engine.generate(requests, sampling)
+        with self.engine.awake(requests, for_update):
+            completions = self.episodes.play(
+                requests, max_new_tokens, lambda turn: self.engine.generate(turn, sampling)
+            )
         if not for_update:
             self.media.end_step()
         return completions
 
     def load_media(self, media: Sequence[Media]) -> dict[Media, str]:
         return self.media.load(media)
+
+    def prefetch_media(self, media: Sequence[Media]) -> None:
+        self.media.prefetch(media)
+
+    def segment(self, jobs: Sequence[tuple[Hints | None, Record]], folder: str) -> list[Overlap]:
+        segmenter = Segmenter(folder, self.weights.policy.device)
+        return [segmenter(hints, record) for hints, record in jobs]
 
     def log_probs(self, data: DataProto, entropy: bool) -> Scores:
         return self.actor.log_probs(data, entropy)
@@ -111,6 +124,15 @@ class Worker:
         self.media.end_step()
         if isinstance(self.engine, TransformersEngine):
             self.engine.prefills = []
+
+    def share_weights(self) -> dict[str, Tensor]:
+        """On rank 0, the plain model's weights."""
+        return {name: tensor.cpu() for name, tensor in self.weights.named_tensors() if self.weights.rank == 0}
+
+    def take_weights(self, tensors: dict[str, Tensor]) -> None:
+        assert isinstance(self.weights, ShardedWeights)
+        self.weights.receive(tensors)
+        self.version += 1
 
     def follow_actor(self, decay: float) -> float:
         assert self.reference is not None
@@ -142,5 +164,6 @@ class Worker:
             self.files.save(folder)
 
     def close(self) -> None:
+        self.episodes.toolbox.close()
         if isinstance(self.engine, VllmEngine):
             self.engine.close()

@@ -13,19 +13,22 @@ from orarl.data.media_plan import MediaPlanner
 from orarl.data.model_files import ModelFiles
 from orarl.data.types import Media, Messages, Prompt, Record
 from orarl.errors import InputError
-from orarl.tasks import get_task
+from orarl.tasks import CUSTOM, TASKS, get_task
+from orarl.tools.dialogue import Dialogue
 from orarl.vision import FAMILIES
 
 
 class PromptBuilder:
-    def __init__(self, files: ModelFiles, config: DataConfig) -> None:
+    def __init__(self, files: ModelFiles, config: DataConfig, tools: Sequence[str] = ()) -> None:
         self.files, self.tokenizer = files, files.tokenizer
-        self.template_kwargs = {"enable_thinking": False, **config.chat_template_kwargs}
+        self.template_kwargs = config.template_kwargs
+        self.dialogue = Dialogue(files, self.template_kwargs)
+        self.tools = {name: tuple(dict.fromkeys((*get_task(name).tools, *tools))) for name in (*TASKS, CUSTOM)}
         self.templated = bool(files.family or self.tokenizer.chat_template)
         self.format_prompt = None
         if config.format_prompt is not None:
             try:
-                source = Path(config.format_prompt).read_text(encoding=config.encoding)
+                source = Path(config.format_prompt).read_text(encoding="utf-8-sig")
                 self.format_prompt = SandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(source)
             except (OSError, UnicodeError, jinja2.TemplateError) as error:
                 raise InputError(f"data.format_prompt={config.format_prompt} is not a Jinja file: {error}") from error
@@ -45,16 +48,18 @@ class PromptBuilder:
         if not self.templated and not isinstance(record.problem, str) and len(record.problem) > 1:
             raise InputError(f"{record.where} has several messages, but the model has no chat template. Write text.")
         try:
-            messages = self.messages(record)
+            messages, options = self.messages(record), self.template_kwargs
+            if tools := self.tools[record.task]:
+                self.dialogue.check()
+                messages, offered = self.dialogue.offer(messages, tools)
+                options = options | offered
             if self.files.family is not None:
                 return self.files.family.processor.apply_chat_template(
-                    _with_parts(messages, record), tokenize=False, add_generation_prompt=True, **self.template_kwargs
+                    _with_parts(messages, record), tokenize=False, add_generation_prompt=True, **options
                 )
             if not self.templated:
                 return str(messages[0]["content"])
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self.template_kwargs
-            )
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"{record.where}: the chat template or data.format_prompt fails on it: {error}") from error
 
@@ -72,11 +77,11 @@ class PromptBuilder:
         # A chat template writes its own BOS; raw text gets the tokenizer's.
         rows = self.encode([text for text, _ in expanded], records, special=not self.templated)
         prompts = []
-        for tokens, media, (_, runs) in zip(rows, planned, expanded, strict=True):
+        for record, tokens, media, (_, runs) in zip(records, rows, planned, expanded, strict=True):
             repeats = np.ones_like(tokens) if media else None
             if repeats is not None:
                 repeats[np.isin(tokens, self.files.banned_ids)] = runs
-            prompts.append(Prompt(tokens, media, repeats))
+            prompts.append(Prompt(tokens, media, repeats, self.tools[record.task]))
         return prompts
 
     def _expand(self, record: Record, media: Sequence[Media]) -> tuple[str, list[int]]:

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from orarl.tasks.base import Task
 from orarl.tasks.extractive_qa import ExtractiveQA
+from orarl.tasks.linear_algebra import LinearAlgebra
 from orarl.tasks.math import Math
 from orarl.tasks.parsing import canonical
 from orarl.tasks.segmentation import Segmentation
@@ -20,6 +21,7 @@ TASKS: dict[str, Task] = {
     for task in (
         ExtractiveQA(),
         Math(),
+        LinearAlgebra(),
         TemporalGrounding(),
         SpatialGrounding(),
         SpatialTemporalGrounding(),

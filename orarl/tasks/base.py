@@ -4,7 +4,7 @@ import json
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from orarl.data.types import Record
+from orarl.data.types import Episode, Record
 
 
 class Task:
@@ -12,6 +12,7 @@ class Task:
     aliases: tuple[str, ...] = ()
     instruction = ""
     max_new_tokens = 256
+    tools: tuple[str, ...] = ()  # functions that its rows offer, by import path. Their time must be bounded
     may_hang = False  # whether scoring needs a process with a time limit
 
     def require(self) -> None:
@@ -41,6 +42,14 @@ class Task:
     def score(self, response: str, record: Record) -> dict[str, float]:
         """The reward under `overall`, and its components."""
         raise NotImplementedError
+
+    def score_episode(self, episode: Episode, record: Record) -> dict[str, float]:
+        """By default the final turn is the response, and an episode that was stopped has none."""
+        return self.score("" if episode.stopped else episode.turns[-1].text, record)
+
+    def marks(self, response: str) -> dict[str, Any]:
+        """What the report draws: a `span` in seconds, and `boxes` as (time or None, box)."""
+        return {}
 
     def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
         """The lenient metrics that this task's benchmarks report, as shares from 0 to 1."""

@@ -46,7 +46,7 @@ def _label(record: Record) -> Hints | None:
         return None
 
 
-def _kind(record: Record) -> str:
+def kind_of(record: Record) -> str:
     stated, label = canonical(record.fields.get("data_type")), _label(record)
     if stated in WEIGHTS:
         return stated
@@ -90,7 +90,7 @@ class Segmentation(Task):
             raise InputError('Task segmentation needs pycocotools. In the checkout: pip install ".[video]"') from error
 
     def prompt(self, record: Record) -> str:
-        video = _kind(record) == "video"
+        video = kind_of(record) == "video"
         example = Hints((10, 20, 300, 400), ((90, 90), (150, 200), (200, 300)), ((5, 5), (400, 50), (50, 500)), 2.5)
         return (
             f"{record.text}\nGive {'a time in seconds and, at that time, ' * video}its box, three points on it and "
@@ -100,20 +100,25 @@ class Segmentation(Task):
     def truth(self, record: Record) -> Hints | None:
         """None where a mask stands for the label."""
         label = _label(record)
-        if stored_mask(record.fields) is None and (label is None or (_kind(record) == "video" and label.time is None)):
+        if stored_mask(record.fields) is None and (
+            label is None or (kind_of(record) == "video" and label.time is None)
+        ):
             raise ValueError(f"the answer {brief(record.answer)} needs a box, 3 + 3 points and, for video, a time")
         return label
 
     def oracle(self, record: Record) -> str:
         if (label := self.truth(record)) is None:
             raise ValueError("it has a mask, but no box and points to write an oracle from")
-        return _written(label, _kind(record) == "video")
+        return _written(label, kind_of(record) == "video")
 
     def parse(self, response: str) -> Hints | None:
         return _hints(lenient(response))
 
+    def marks(self, response: str) -> dict[str, Any]:
+        return {"boxes": [(hints.time, hints.boxes)]} if (hints := self.parse(response)) else {}
+
     def score(self, response: str, record: Record) -> dict[str, float]:
-        hints, label, kind = _hints(strict_json(response)), self.truth(record), _kind(record)
+        hints, label, kind = _hints(strict_json(response)), self.truth(record), kind_of(record)
         if hints is not None and kind == "video" and hints.time is None:
             hints = None
         masked, cap = stored_mask(record.fields) is not None, 1.0

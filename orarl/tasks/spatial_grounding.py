@@ -59,6 +59,9 @@ class SpatialGrounding(Task):
     def parse(self, response: str) -> Box | None:
         return read_box(response)
 
+    def marks(self, response: str) -> dict[str, Any]:
+        return {"boxes": [(None, box)]} if (box := self.parse(response)) else {}
+
     def score(self, response: str, record: Record) -> dict[str, float]:
         box = read_box(envelope(response)) or _fenced_box(response)
         iou = box_iou(box, self.truth(record))

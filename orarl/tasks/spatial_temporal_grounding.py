@@ -60,6 +60,9 @@ class SpatialTemporalGrounding(Task):
         tube = _read(response)
         return tube and (tube[0], *tube[1].items())
 
+    def marks(self, response: str) -> dict[str, Any]:
+        return {"span": tube[0], "boxes": tube[1:]} if (tube := self.parse(response)) else {}
+
     def score(self, response: str, record: Record) -> dict[str, float]:
         tube, true = _read_strictly(response), self.truth(record)
         temporal, spatial = _ious(tube, true)

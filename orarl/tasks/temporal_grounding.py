@@ -58,6 +58,9 @@ class TemporalGrounding(Task):
     def parse(self, response: str) -> Span | None:
         return read_span(response)
 
+    def marks(self, response: str) -> dict[str, Any]:
+        return {"span": self.parse(response)}
+
     def score(self, response: str, record: Record) -> dict[str, float]:
         match = _STRICT.fullmatch(envelope(response) or "")
         if match is None or float(match[1]) > float(match[2]):

@@ -35,6 +35,9 @@ class Tracking(Task):
     def parse(self, response: str) -> tuple | None:
         return tuple(_track(lenient(response)).items()) or None
 
+    def marks(self, response: str) -> dict[str, Any]:
+        return {"boxes": self.parse(response) or ()}
+
     def score(self, response: str, record: Record) -> dict[str, float]:
         track, true = _track(strict_json(response), strict=True), self.truth(record)
         iou = mean(track_ious(track, true))

@@ -1,6 +1,6 @@
 """The interface of a model family."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -8,11 +8,19 @@ from torch import Tensor
 from orarl.data.types import Media, Prompt
 
 
+class EngineItem(NamedTuple):
+    modality: str
+    fields: dict[str, Tensor]
+    tokens: int  # how many features it has
+    lead: int = 0  # how many tokens before its first feature it starts
+
+
 class Family:
     tower: tuple[str, ...]  # the base model's modules that turn pixels into features
     factor: int  # a frame's sides are multiples of this
     temporal_patch = 1  # and a clip's frame count of this
     processor_options: dict[str, Any] = {}
+    flat_features = False  # whether vLLM lays the features of several items end to end, or stacks them
 
     def __init__(self, processor: Any) -> None:
         self.processor = processor
@@ -41,6 +49,10 @@ class Family:
     def extra_inputs(self, mask: Tensor, features: Tensor) -> dict[str, Any]:
         """Further arguments of the language model. `mask` [B, T] is where the features are."""
         return {}
+
+    def engine_items(self, media: Media, features: Tensor) -> list[EngineItem]:
+        """An image or a video as vLLM's model takes it, from its features [tokens, depth * H]."""
+        raise NotImplementedError
 
     def positions(self, model: Any, prompt: Prompt) -> Tensor | None:  # [axes, P]
         """Rotary positions, if they are not just 0, 1, 2, ..."""

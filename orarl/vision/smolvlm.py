@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from orarl.data.types import Media
-from orarl.vision.base import Family, metadata
+from orarl.vision.base import EngineItem, Family, metadata
 
 
 class SmolVlmFamily(Family):
@@ -28,3 +28,9 @@ class SmolVlmFamily(Family):
     def features(self, model: Any, pixels: dict[str, Tensor]) -> Tensor:
         output = model.get_image_features(pixels["pixel_values"], pixels.get("pixel_attention_mask"))
         return output.pooler_output.flatten(0, 1)[:, None]
+
+    def engine_items(self, media: Media, features: Tensor) -> list[EngineItem]:
+        """vLLM's model knows no video, so each frame is an image."""
+        return [
+            EngineItem("image", {"image_embeds": tile}, len(tile)) for tile in features.chunk(len(media.times) or 1)
+        ]

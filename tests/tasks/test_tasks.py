@@ -135,7 +135,8 @@ def test_the_maths_reward_agrees_with_published_verdicts(real_data):
 
 
 @pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
-def test_no_response_makes_a_reward_raise(task):
+@pytest.mark.timeout(60)
+def test_no_response_makes_a_reward_raise_or_take_long(task):
     pieces = [
         "<answer>",
         "</answer>",
@@ -156,12 +157,17 @@ def test_no_response_makes_a_reward_raise(task):
     points, boxes = [[1, 2]] * 3, {"time": [1, 2], "boxes": {"1": [0, 0, 9, 9]}}
     hints = {"time": 1, "boxes": [0, 0, 9, 9], "positive_points": points, "negative_points": points}
     answers = {"spatial_grounding": [0, 0, 9, 9], "tracking": boxes, "segmentation": hints, "video_qa": "A"}
-    answer = (answers | {"spatial_temporal_grounding": boxes}).get(task.name, "1 to 2")
+    answer = (answers | {"spatial_temporal_grounding": boxes, "linear_algebra": 2}).get(task.name, "1 to 2")
     generator, record = random.Random(0), Record("row", "?", answer, task.name, {"task": "object_counting"})
     oracle = task.oracle(record)
     for _ in range(60 if task.may_hang else 600):
         start = generator.randrange(len(oracle))  # some noise in place of part of a good answer
         noise = "".join(generator.choices(pieces, k=generator.randint(0, 3)))
         response = oracle[:start] + noise + oracle[start + generator.choice([1, 3, 99]) :]
-        assert 0 <= task.score(response, record)["overall"] <= 1
+        assert -0.3 * bool(task.tools) <= task.score(response, record)["overall"] <= 1
         hash(task.parse(response))
+    # At this length anything quadratic would pass the test's time limit. Maths has a process and a limit of its own.
+    for piece in [] if task.may_hang else [*pieces, " ", "(1,", "```json", "<think>"]:
+        for response in (piece * (200_000 // len(piece)), f"<answer>{piece * (200_000 // len(piece))}</answer>"):
+            assert task.score(response, record)["overall"] <= 1
+            task.parse(response)

@@ -11,12 +11,14 @@ from orarl.config.schema import ActorConfig
 from orarl.data.model_files import ModelFiles
 from orarl.errors import RunError
 from orarl.trainer.schedule import lr_scale
+from orarl.trainer.stages.update import Update
+from orarl.workers.actor import Actor
 from orarl.workers.model.loading import make_policy
 from orarl.workers.model.optimizer import Optimizer
 from orarl.workers.model.weights import Weights
 from orarl.workers.reference import blend
 from tests import tiny
-from tests.conftest import USER_CODE, groups, responses, series, weights
+from tests.conftest import USER_CODE, assert_same_training, groups, responses, series, weights
 
 
 def test_the_optimiser_is_torchs_adamw_with_a_clip():
@@ -162,3 +164,17 @@ def test_the_answer_cut_ends_a_sample_at_its_first_box(train, monkeypatch):
     texts = [[row["response"] for group in groups(run) for row in group["rows"]] for run in (whole, cut)]
     assert texts[1] == ["".join(text.partition(r"\boxed{{1}}")[:2]) for text in texts[0]] != texts[0]
     assert series(cut, "rollout/logprob_gap")[0] < 1e-5
+
+
+@pytest.mark.parametrize("method", ["grpo", "dr_grpo"])
+def test_leaving_out_rows_of_zero_advantage_changes_no_update(train, monkeypatch, tmp_path, method):
+    rows = [row | {"answer": "never"} if number % 2 else row for number, row in enumerate(tiny.rows())]
+    settings = f"algorithm={method}", f"data.train_files={tiny.write_jsonl(tmp_path / 'rows.jsonl', rows)}"
+    computed, backward = [], Actor.backward
+    monkeypatch.setattr(
+        Actor, "backward", lambda self, data, *a: computed.append(len(data)) or backward(self, data, *a)
+    )
+    fast = train(*settings)
+    monkeypatch.setattr(Update, "_useful", lambda self, data: data)
+    assert_same_training(fast, train(*settings))
+    assert sum(computed[:3]) <= sum(computed[3:]) / 2

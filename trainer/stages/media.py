@@ -19,7 +19,7 @@ class LoadMedia(Stage):
     failures = 0
 
     def enabled(self) -> bool:
-        return any(example.prompt.media for example in self.context.examples)
+        return self.context.has_media
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         columns, kept = data.non_tensor_batch, []

@@ -50,7 +50,8 @@ class Reward(Stage):
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         columns, policy, on_failure = data.non_tensor_batch, ~oracle_rows(data), self.config.reward.on_failure
         records = [example.record for example in columns["example"]]
-        answers = [Answer(*row) for row in zip(columns["response_text"], token_lists(data), records, strict=True)]
+        episodes = columns.get("episode", [None] * len(data))
+        answers = list(map(Answer, columns["response_text"], token_lists(data), records, episodes))
         outcomes = self.context.rewards.score(answers)
         sampled = [outcomes[row] for row in np.flatnonzero(policy)]
         counts = settle_failures([answers[row] for row in np.flatnonzero(policy)], sampled, on_failure, "reward")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,10 +12,14 @@ import torch
 
 from orarl.algorithm.diversity import diversity_metrics
 from orarl.algorithm.groups import group_rows
-from orarl.batch import Metrics, join, oracle_rows, take, token_lists, with_columns, with_rows
+from orarl.batch import Metrics, join, oracle_rows, take, token_lists, with_columns, with_meta, with_rows
+from orarl.data.model_files import ModelFiles
+from orarl.data.types import Episode
+from orarl.errors import InputError
 from orarl.tasks.math import boxed_spans
+from orarl.tasks.parsing import mean
 from orarl.trainer.stage import Stage
-from orarl.workers.rollout.interface import Request
+from orarl.workers.rollout.interface import Completion
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -24,40 +30,64 @@ GROUP_COLUMNS = ("uid", "draw", "example", "prompt", "ground_truth", "rank")
 class Rollout(Stage):
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         context, settings = self.context, self.config.rollout
-        samples = np.tile(np.arange(settings.n), len(data)).tolist()
-        data = take(data, np.repeat(np.arange(len(data)), settings.n))
-        columns = data.non_tensor_batch
-        requests = [
-            Request(uid, prompt, (self.config.trainer.seed, context.step, int(draw), sample))
-            for uid, prompt, draw, sample in zip(
-                columns["uid"], columns["prompt"], columns["draw"], samples, strict=True
-            )
+        columns, ahead = data.non_tensor_batch, context.overlap.ready
+        groups = [
+            context.requests(context.step, int(d), p) for d, p in zip(columns["draw"], columns["prompt"], strict=True)
         ]
-        done = context.workers.generate(requests, columns["rank"], self.config.max_new_tokens, for_update=True)
-        lengths = [len(completion.ids) for completion in done]
+        stale = np.array([uid in ahead for uid in columns["uid"]])
+        requests = [request for group, early in zip(groups, stale, strict=True) if not early for request in group]
+        ranks = np.repeat(columns["rank"][~stale], settings.n).tolist()
+        fresh = iter(
+            context.workers.generate(requests, ranks, self.config.max_new_tokens, for_update=True) if ranks else ()
+        )
+        done = [c for uid in columns["uid"] for c in ahead.get(uid) or islice(fresh, settings.n)]
+        samples = list(range(settings.n)) * len(data)
+        data = with_meta(
+            take(data, np.repeat(np.arange(len(data)), settings.n)), policy_version=context.step - 1 - int(stale.any())
+        )
+        lengths = [sum(completion.mask) for completion in done]
         rows = with_rows(
             data,
             sample=samples,
             is_oracle_row=[False] * len(done),
             truncated=[completion.truncated for completion in done],
-            response_text=context.files.decode([completion.ids for completion in done]),
+            response_text=reply_texts(done, context.files),
+            episode=[completion.episode for completion in done],
             responses=[completion.ids for completion in done],
             rollout_log_probs=[completion.log_probs for completion in done],
-            attention_mask=[[1] * length for length in lengths],
-            response_mask=[[int(not (settings.mask_truncated and c.truncated))] * len(c.ids) for c in done],
+            attention_mask=[[1] * len(completion.ids) for completion in done],
+            response_mask=[[0] * len(c.ids) if settings.mask_truncated and c.truncated else c.mask for c in done],
         )
-        return rows, {
+        return rows, _tool_metrics([completion.episode for completion in done if completion.episode]) | {
             "rollout/length_mean": float(np.mean(lengths)),
             "rollout/length_max": float(max(lengths)),
             "rollout/truncated_share": float(np.mean(rows.non_tensor_batch["truncated"])),
-            "rollout/prompt_length_mean": float(np.mean([len(request.prompt.ids) for request in requests])),
+            "rollout/prompt_length_mean": float(np.mean([prompt.length for prompt in columns["prompt"]])),
+            "rollout/stale_share": float(stale.mean()),
         }
+
+
+def reply_texts(completions: Sequence[Completion], files: ModelFiles) -> list[str]:
+    return [done.episode.turns[-1].text if done.episode else files.decode([done.ids])[0] for done in completions]
+
+
+def _tool_metrics(episodes: Sequence[Episode]) -> Metrics:
+    if not episodes:
+        return {}
+    calls = [call for episode in episodes for call in episode.calls]
+    return {
+        "tools/calls_mean": len(calls) / len(episodes),
+        "tools/failed_share": mean(call.failed for call in calls),
+        "tools/stopped_share": mean(episode.stopped for episode in episodes),
+    }
 
 
 class AnswerCut(Stage):
     """End each sample with the token that closes its first boxed answer."""
 
     def enabled(self) -> bool:
+        if self.config.rollout.answer_cut and any(example.prompt.tools for example in self.context.examples):
+            raise InputError("rollout.answer_cut would cut episodes short, and these rows have tools. Unset it.")
         return self.config.rollout.answer_cut
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
@@ -103,7 +133,8 @@ class OracleRows(Stage):
             response_text=[oracle.text for oracle in oracles],
             responses=[oracle.ids for oracle in oracles],
             attention_mask=masks,
-            response_mask=masks,
+            response_mask=[np.ones(len(o.ids)) if o.mask is None else o.mask for o in oracles],
+            episode=[oracle.episode for oracle in oracles],
         )
         return (rows if data.batch is None else join([data, rows])), {}
 
@@ -111,4 +142,7 @@ class OracleRows(Stage):
 class Diversity(Stage):
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         tokens, groups = token_lists(data), group_rows(data.non_tensor_batch["uid"], ~oracle_rows(data))
+        for row, episode in enumerate(data.non_tensor_batch.get("episode", ())):
+            if episode is not None:  # only what the model wrote
+                tokens[row] = data.batch["responses"][row][data.batch["response_mask"][row].bool()].tolist()
         return data, diversity_metrics([[tokens[row] for row in rows] for rows in groups.values()])

@@ -80,7 +80,7 @@ class Update(Stage):
             data = self.context.with_log_probs(data)
         draws = data.non_tensor_batch["draw"]
         parts = [take(data, np.isin(draws, part)) for part in np.array_split(np.unique(draws), actor.mini_batches)]
-        parts = [with_totals(part) for part in parts if part.batch["response_mask"].any()]
+        parts = [self._useful(with_totals(part)) for part in parts if part.batch["response_mask"].any()]
         results = [self._update(part, lr) for _ in range(actor.passes) for part in parts]
         names = {name for result in results for name in result}
         metrics = {name: float(np.mean([result[name] for result in results if name in result])) for name in names}
@@ -94,6 +94,18 @@ class Update(Stage):
             "actor/rows": len(data),
             "actor/tokens": int(data.batch["response_mask"].sum()),
         }
+
+    def _useful(self, data: DataProto) -> DataProto:
+        """Leave out the rows whose advantage is 0, where they have no other say in the loss."""
+        loss, meta = self.config.algorithm.loss, data.meta_info
+        if loss not in ("ppo", "dr_grpo") or meta.get("kl_coef") or meta.get("entropy_coef"):
+            return data
+        useful = (data.batch["advantages"] * data.batch["response_mask"] != 0).any(1)
+        sampled = _policy_tokens(data).any(1)
+        if not (useful & sampled).any():  # one stays, to measure the sampler's gap
+            useful[sampled.int().argmax()] = True
+        fewer, divisor = with_totals(take(data, useful.numpy())), "total_tokens" if loss == "ppo" else "total_rows"
+        return with_meta(fewer, loss_scale=fewer.meta_info[divisor] / meta[divisor])
 
     def _update(self, data: DataProto, lr: float) -> Metrics:
         metrics = self.context.workers.update(data, lr)

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from orarl import plugins
-from orarl.data.types import Record
+from orarl.data.types import Episode, Record
 from orarl.errors import InputError, brief
 from orarl.tasks import get_task
 
@@ -20,6 +20,7 @@ class Answer(NamedTuple):
     text: str
     ids: Sequence[int]
     record: Record
+    episode: Episode | None = None  # where the prompt offers tools; `text` is then its last turn
 
 
 class Failure(NamedTuple):
@@ -27,8 +28,9 @@ class Failure(NamedTuple):
     detail: str
 
 
-def task_reward(response: str, record: Record) -> Components:
-    return get_task(record.task).score(response, record)
+def task_reward(response: str, record: Record, episode: Episode | None) -> Components:
+    task = get_task(record.task)
+    return task.score(response, record) if episode is None else task.score_episode(episode, record)
 
 
 class RewardFunction:
@@ -66,7 +68,7 @@ class RewardFunction:
         return self.function(*leading, **given)
 
     def _arguments(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        text, _, record = answers[0]
+        text, _, record, episode = answers[0]
         if "completions" in self.names:
             offered = _trl_arguments(answers)
         elif self.batched or self.names[:1] == ["reward_input"]:
@@ -82,6 +84,7 @@ class RewardFunction:
         else:
             offered = {**record.fields, "response": text, "prompt": record.problem, "record": record}
             offered |= {"answer": record.answer, "ground_truth": record.answer}
+            offered |= {"episode": episode} if episode or "episode" not in offered else {}
             if self.names and "response" not in self.names:  # other names: the response, then the answer
                 offered[self.names[0]] = text
             second = self.parameters[1] if len(self.parameters) > 1 else None
@@ -107,9 +110,10 @@ def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
         "prompts": [record.problem for record in records],
         "completions": [
             text if isinstance(record.problem, str) else [{"role": "assistant", "content": text}]
-            for text, _, record in answers
+            for text, _, record, _ in answers
         ],
         "completion_ids": [list(answer.ids) for answer in answers],
+        **({"episodes": [answer.episode for answer in answers]} if "episodes" not in columns else {}),
     }
 
 

@@ -1,13 +1,10 @@
 """What runs inside a reward process. Functions run on its main thread, where alarms work."""
 
-import os
-import signal
-import threading
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from orarl.process import serve_parent
 from orarl.tasks import get_task
 from orarl.workers.rewards.functions import Answer, Components, Failure, RewardFunction
 
@@ -16,19 +13,11 @@ _functions: dict[str, RewardFunction] = {}
 
 def start(parent: int, references: Sequence[str], kwargs: Mapping[str, Any], tasks: Sequence[str]) -> None:
     """Imports happen here, so that they do not count against a call's time limit."""
-    for number in (signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)  # these are for the controller, which finishes its step first
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    serve_parent(parent)
     with suppress(Exception):  # then each call fails instead, and says so
         for name in tasks:
             get_task(name).require()
         _functions.update({reference: RewardFunction(reference, kwargs) for reference in references})
-
-
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
 
 
 def call(reference: str, answers: Sequence[Answer]) -> list[Components | Failure]:

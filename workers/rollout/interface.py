@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from orarl.data.types import Prompt
+from orarl.data.types import Episode, Prompt
 from orarl.workers.model.head import Distribution
 
 
@@ -22,11 +22,14 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """One sample. Its seed alone decides its random draws, whatever shares its batch."""
+    """One sample, or one turn of it. Its seed alone decides its random draws, whatever shares its batch."""
 
     uid: Hashable  # equal for requests with one prompt
     prompt: Prompt
     seed: tuple[int, ...]
+    begun: tuple[int, ...] = ()  # the response so far
+    state: Any = None  # from the `Completion` of the turn before
+    limit: int | None = None  # in place of `Sampling.max_new_tokens`
 
 
 @dataclass
@@ -34,13 +37,19 @@ class Completion:
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     truncated: bool = False
+    state: Any = (
+        None  # where the prompt offers tools: what the engine computed, for the next turn. It stays on its rank
+    )
+    mask: list[int] = field(default_factory=list)  # of a whole reply: 0 on what tools and the template wrote
+    episode: Episode | None = None
 
 
 class Engine(Protocol):
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take the actor's weights, and forget everything computed with the old ones."""
 
-    def awake(self) -> AbstractContextManager[None]:
-        """Generation happens inside. All ranks enter and leave together."""
+    def awake(self, requests: Sequence[Request] = (), for_update: bool = False) -> AbstractContextManager[None]:
+        """Generation on the prompts of `requests` happens inside. All ranks enter and leave together."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """All ranks call this equally often, if need be with no requests."""

@@ -49,18 +49,27 @@ def sample(
     completions = [Completion() for _ in requests]
     generators = [np.random.default_rng(request.seed) for request in requests]
     live, unseen = list(range(len(requests))), []
-    history: list[Hashable] = [request.uid for request in requests]  # equal for samples that agree so far
+    history: list[Hashable] = [(r.uid, r.begun) for r in requests]  # equal for samples that agree so far
     slots: list[int] | None = None  # each live sample's row of the decoder, where that is not its own place
-    for count in range(1, sampling.max_new_tokens + 1):
+    limits = [request.limit or sampling.max_new_tokens for request in requests]
+    for count in range(1, max(limits) + 1):
         logits = decoder.logits if slots is None else decoder.logits[slots]
         tokens, log_probs = draw(logits, sampling, [generators[row] for row in live])
         unseen.append((tokens, log_probs))
-        if count % check_every and count < sampling.max_new_tokens:
+        if count % check_every and count < max(limits):
             decoder.feed(tokens)
             continue
         ids, values = (torch.stack(column, 1).tolist() for column in zip(*unseen, strict=True))
         unseen = []
-        going = [i for i, row in enumerate(live) if not _extend(completions[row], ids[i], values[i], sampling, decode)]
+        going, states = [], {}
+        for i, row in enumerate(live):
+            done, slot = completions[row], i if slots is None else slots[i]
+            if not _extend(done, ids[i], values[i], limits[row], sampling, decode):
+                going.append(i)
+            elif requests[row].prompt.tools:
+                if slot not in states:
+                    states[slot] = decoder.state(slot, done.ids[:-1])
+                done.state = states[slot]
         if not going:
             break
         shared = check_every == 1 and decoder.can_fork
@@ -74,7 +83,12 @@ def sample(
 
 
 def _extend(
-    completion: Completion, ids: list[int], values: list[float], sampling: Sampling, decode: Callable[[list[int]], str]
+    completion: Completion,
+    ids: list[int],
+    values: list[float],
+    limit: int,
+    sampling: Sampling,
+    decode: Callable[[list[int]], str],
 ) -> bool:
     """Append tokens up to the one that ends the row, and say whether one did."""
     tail = max((len(text.encode()) for text in sampling.stop), default=0) + 1  # a token is at least one byte
@@ -83,5 +97,7 @@ def _extend(
         completion.log_probs.append(value)
         if token in sampling.eos_ids or any(text in decode(completion.ids[-tail:]) for text in sampling.stop):
             return True
-    completion.truncated = len(completion.ids) >= sampling.max_new_tokens
-    return completion.truncated
+        if len(completion.ids) >= limit:
+            completion.truncated = True
+            return True
+    return False

@@ -13,13 +13,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orarl.config.schema import Config
+from orarl.data.types import Media
 from orarl.errors import InputError, RunError
 from orarl.workers.model.weights import Weights
 from orarl.workers.rollout.interface import Completion, Request, Sampling
+from orarl.workers.rollout.vllm_media import media_inputs
 
 
 class VllmEngine:
     def __init__(self, weights: Weights, config: Config, folder: str, max_tokens: int) -> None:
+        self.weights, self.submitted = weights, 0
+        self.features: dict[Media, Tensor] = {}
         self.cuda = weights.policy.device.type == "cuda"
         self.tensor_parallel = config.rollout.tensor_parallel
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -65,6 +69,13 @@ class VllmEngine:
         else:
             options |= {"enforce_eager": True, "max_num_batched_tokens": max(512, max_tokens), "max_num_seqs": 32}
             options["enable_chunked_prefill"] = False  # on CPU, a seeded request crashes if its prompt is chunked
+            if "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+                if weights.dtype != torch.bfloat16:
+                    raise InputError("rollout=vllm: on CPU its linear attention needs model.dtype=bfloat16. Set that.")
+                options["enable_prefix_caching"] = False  # of a recurrent state, it needs chunked prefill
+        if weights.policy.vision is not None:  # it gets the actor's features, and so never runs a tower of its own
+            options |= {"enable_mm_embeds": True, "skip_mm_profiling": True, "mm_processor_cache_gb": 0}
+            options["max_num_batched_tokens"] = max(512, max_tokens)  # which also bounds the features of one clip
         environment = dict(os.environ)
         with self._compiling():
             self.llm = LLM(**(options | config.rollout.engine_kwargs))
@@ -79,15 +90,23 @@ class VllmEngine:
         self._wake("weights")
         named = ((alias, tensor) for name, tensor in tensors for alias in (name, *self.aliases.get(name, ())))
         with _missing_weights_raise():
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})  # resets the media caches
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
         self.llm.reset_prefix_cache()
+        self.llm.llm_engine.reset_encoder_cache()  # the reload empties it without telling the scheduler
 
     @contextmanager
-    def awake(self) -> Iterator[None]:
+    def awake(self, requests: Sequence[Request] = (), for_update: bool = False) -> Iterator[None]:
+        if (vision := self.weights.policy.vision) is not None:
+            wanted = list(dict.fromkeys(media for request in requests for media in request.prompt.media))
+            with torch.no_grad():
+                features = self.weights.policy(lambda: vision.features(wanted))
+            self.features = {media: tensor.cpu() for media, tensor in zip(wanted, features, strict=True)}
+            self.weights.release()
         self._wake("weights")
         self._wake("kv_cache")
         with self._compiling():
             yield
+        self.features = {}
         self._sleep()
 
     def _compiling(self) -> Any:
@@ -120,17 +139,19 @@ class VllmEngine:
 
         peers = get_tp_group()  # the ranks of one engine must submit the same requests
         shares: list[Any] = [None] * self.tensor_parallel
-        dist.all_gather_object(shares, list(requests), group=peers.cpu_group)
-        start = sum(map(len, shares[: peers.rank_in_group]))
-        return self._generate([request for share in shares for request in share], sampling)[start:][: len(requests)]
+        dist.all_gather_object(shares, (list(requests), self.features), group=peers.cpu_group)
+        self.features = {media: tensor for _, features in shares for media, tensor in features.items()}
+        start = sum(len(share) for share, _ in shares[: peers.rank_in_group])
+        return self._generate([request for share, _ in shares for request in share], sampling)[start:][: len(requests)]
 
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
 
         distribution = sampling.distribution
         parameters = [
             SamplingParams(
-                max_tokens=sampling.max_new_tokens,
+                max_tokens=request.limit or sampling.max_new_tokens,
                 temperature=0.0 if sampling.greedy else distribution.temperature,
                 top_p=distribution.top_p,
                 seed=int(np.random.SeedSequence(request.seed).generate_state(1)[0]),
@@ -140,11 +161,22 @@ class VllmEngine:
                 stop=list(sampling.stop),
                 detokenize=bool(sampling.stop),
                 skip_special_tokens=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
             )
             for request in requests
         ]
-        prompts = [{"prompt_token_ids": request.prompt.ids.tolist()} for request in requests]
-        outputs = [result.outputs[0] for result in self.llm.generate(prompts, parameters, use_tqdm=False)]
+        # Straight to the engine: `LLM.generate` would run the processor, and expand the media tokens a second time.
+        engine, vision, finished = self.llm.llm_engine, self.weights.policy.vision, {}
+        names = [str(self.submitted + number) for number in range(len(requests))]
+        self.submitted += len(requests)
+        for name, request, settings in zip(names, requests, parameters, strict=True):
+            inputs = {"type": "token", "prompt_token_ids": [*request.prompt.ids.tolist(), *request.begun]}
+            if vision is not None and request.prompt.media:
+                inputs |= media_inputs(vision, request.prompt, self.features)
+            engine.add_request(name, inputs, settings)
+        while engine.has_unfinished_requests():
+            finished.update({result.request_id: result.outputs[0] for result in engine.step()})
+        outputs = [finished[name] for name in names]
         return [
             Completion(
                 ids=list(output.token_ids),

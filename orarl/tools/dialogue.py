@@ -1,0 +1,86 @@
+"""How tools appear in a chat: their schemas in the prompt, and the ids between one assistant turn and the next."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from orarl.data.model_files import ModelFiles
+from orarl.data.types import Messages, message_text
+from orarl.errors import InputError
+from orarl.tools.calls import CLOSE, OPEN
+from orarl.tools.functions import tools_by_name
+
+FORMAT = (
+    f'To use a tool, write <think>...</think>{OPEN}{{"name": ..., "arguments": {{...}}}}{CLOSE}. '
+    "Make one call per turn. A turn without a call is your final reply."
+)
+REPLY, RESULT = "a-reply-goes-here", "a-result-goes-here"
+QUESTION = {"role": "user", "content": "?"}
+
+
+class Dialogue:
+    def __init__(self, files: ModelFiles, template_kwargs: dict[str, Any]) -> None:
+        self.files, self.tokenizer, self.template_kwargs = files, files.tokenizer, template_kwargs
+
+    def offer(self, messages: Messages, references: Sequence[str]) -> tuple[Messages, dict[str, Any]]:
+        """The messages with our system prompt, and the template's further arguments."""
+        schemas, text = [tool.schema for tool in tools_by_name(references).values()], FORMAT
+        options = {"tools": [{"type": "function", "function": schema} for schema in schemas]}
+        if not self._takes_tools:
+            lines = (json.dumps(schema, ensure_ascii=False, separators=(",", ":")) for schema in schemas)
+            text, options = "\n".join(["You have these tools:", *lines, FORMAT]), {}
+        if messages[0]["role"] == "system":
+            text, messages = f"{message_text(messages[0])}\n\n{text}", messages[1:]
+        return [{"role": "system", "content": text}, *messages], options
+
+    def text(self, ids: Sequence[int]) -> str:
+        """A sampled turn. Special tokens stay, as in some models the call's tags are such."""
+        kept = ids[:-1] if ids and ids[-1] in self.files.eos_ids else ids
+        return self.tokenizer.decode(list(kept), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def observation(self, result: str, last_token: int, limit: int) -> tuple[str, list[int]]:
+        """The result as the model sees it, and the ids that take a turn ending in `last_token` to the next one."""
+        result = result.encode(errors="replace").decode()
+        ids = self.tokenizer.encode(result, add_special_tokens=False, split_special_tokens=True)  # it stays text
+        if len(ids) > limit:
+            ids, result = ids[:limit], self.tokenizer.decode(ids[:limit])
+        before, after = self._between
+        return result, [*(before[1:] if before[:1] == [last_token] else before), *ids, *after]
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        probe = {"name": RESULT, "description": "?", "parameters": {"type": "object", "properties": {}}}
+        return RESULT in self._render([QUESTION], tools=[{"type": "function", "function": probe}])
+
+    @cached_property
+    def _between(self) -> tuple[list[int], list[int]]:
+        """What the template writes before a tool's result, and after it. Without a tool role, the user reports it."""
+        for role in ("tool", "user"):
+            chat = [QUESTION, {"role": "assistant", "content": REPLY}, {"role": role, "content": RESULT}]
+            before, found, after = self._render(chat).partition(REPLY)[2].partition(RESULT)
+            if found:
+                if "<tool_response>" not in before:
+                    before, after = before + "<tool_response>", "</tool_response>" + after
+                first, second = (self.tokenizer.encode(text, add_special_tokens=False) for text in (before, after))
+                return first, second
+        raise InputError(
+            "Tools need a chat template that takes several turns, and model.path has none. Use a chat model."
+        )
+
+    def check(self) -> None:
+        self._between  # noqa: B018
+
+    def _render(self, chat: Messages, **options: Any) -> str:
+        """Empty if the template refuses."""
+        owner = self.files.family.processor if self.files.family else self.tokenizer
+        if self.files.family:
+            chat = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in chat]
+        try:
+            return owner.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=True, **self.template_kwargs, **options
+            )
+        except (jinja2.TemplateError, ValueError, TypeError):
+            return ""

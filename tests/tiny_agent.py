@@ -1,0 +1,56 @@
+"""A tiny random model that calls tools: whole calls are single tokens, and few other tokens are ever likely."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from orarl.tools.calls import Call
+from tests import tiny
+from tests.conftest import ROOT
+
+TOOLS = ROOT / "tests" / "user_tools.py"
+CALLS = [Call("echo", {"times": 1}).written(), Call("echo", {"times": 3}).written(), "<tool_call>{</tool_call>"]
+TEMPLATE = (
+    "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<eot>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+
+
+def make_tokenizer(template=TEMPLATE):
+    tokens = ["<start>", "</s>", "<eot>", "ho", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, [("h", "o")]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(tokens[:3])
+    core.add_tokens(CALLS)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=template)
+
+
+def save_model(folder, kind="llama", template=TEMPLATE, **changes):
+    tokenizer = make_tokenizer(template)
+    shape = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.05, "max_position_embeddings": 4096}
+    model = tiny.make_model(kind, vocab_size=len(tokenizer), **shape | changes)
+    with torch.no_grad():  # one feature that every position has, and that the head reads as a bias
+        model.get_input_embeddings().weight[:, 0] = 3
+        model.lm_head.weight[:, 0] = -0.5
+        model.lm_head.weight[tokenizer.convert_tokens_to_ids([*CALLS, "h", "o", "<eot>"]), 0] = 0.6
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def settings(folder, model):
+    rows = [
+        {
+            "prompt": "Go" + "!" * n,
+            "answer": "ho",
+            "tool_calls": [{"name": "echo", "arguments": {"times": 3}}] * (1 + n % 2),
+        }
+        for n in range(6)
+    ]
+    path = tiny.write_jsonl(folder / "calls.jsonl", rows)
+    return (
+        *(f"model.path={model}", f"data.train_files={path}", f"data.val_files={path}", "actor.lr=1e-4"),
+        *(f"tools.functions={TOOLS}:echo", f"reward.function={TOOLS}:reward", "tools.processes=0"),
+        *("rollout.max_new_tokens=200", "tools.max_turn_tokens=12", "tools.max_turns=4", "rollout.n=4"),
+        "trainer.steps=2",
+    )
