@@ -8,11 +8,17 @@ import sys
 from orarl.cli import run_command
 from orarl.config.schema import Config
 from orarl.data.model_files import locate
+from orarl.data.sources import HUB, open_dataset
 from orarl.slurm import on_ray
 
 
 def job(config: Config) -> None:
-    print(f"{config.model.path} is in {locate(config.model)}")
+    print(f"{config.model.path} is in {locate(config.model.path)}")
+    for split, sources in (("train", config.data.train_files), ("val", config.data.val_files)):
+        for source in (source for source in sources or () if source.startswith(HUB)):
+            print(f"{source} has {len(open_dataset(source, f'data.{split}_files', split))} {split} rows in the cache")
+    if name := config.validation.segmenter:
+        print(f"{name} is in {locate(name, 'validation.segmenter', tokenizer=False)}")
 
 
 if __name__ == "__main__":

@@ -8,20 +8,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from orarl.config.schema import Config
-from orarl.data.files import read_rows
+from orarl.data import generated
+from orarl.data.columns import TEACHER_KEYS
 from orarl.data.model_files import ModelFiles
 from orarl.data.prompts import PromptBuilder
 from orarl.data.records import make_record
-from orarl.data.timelines import timeline_rows
-from orarl.data.types import Example, Oracle, Record
+from orarl.data.sources import HUB, expand, read_rows
+from orarl.data.types import Example, Record
 from orarl.errors import InputError, brief
 from orarl.tasks import get_task
+from orarl.trainer.oracles import build_oracles
 from orarl.workers.rewards.functions import Answer, Failure
 from orarl.workers.rewards.pool import RewardPool
+from orarl.workers.rollout.episodes import Episodes
 
 logger = logging.getLogger(__name__)
 CHUNK = 1024
@@ -33,11 +35,17 @@ def read_records(config: Config, split: str) -> list[Record]:
     if not paths and config.data.train_files:
         return []
     data, own_reward, records = config.data, "task" not in config.reward.function, []
-    for number, path in enumerate(paths or [""]):
-        rows = read_rows([path], f"data.{split}_files", data) if path else timeline_rows(split)
-        root = Path(data.media_root or Path(path).parent)
-        for where, row in tqdm(rows, f"Reading {split} rows", unit="row", delay=2, leave=False, disable=None):
-            records.append(make_record(where, row, data.task, own_reward, root, number))
+    key = f"data.{split}_files"
+    held_out = {name for source in data.val_files or () for name in expand(source, "data.val_files")}
+    with tqdm(desc=f"Reading {split} rows", unit="row", delay=2, leave=False, disable=None) as bar:
+        for number, source in enumerate(paths or [generated.DEFAULT]):
+            for name in expand(source, key):
+                if split == "train" and name in held_out and source != name.removeprefix(HUB):
+                    raise InputError(f"{key}={source} includes {name}, which is also for validation. Narrow it.")
+                root = Path(data.media_root or ("" if name.startswith(HUB) else Path(name).parent))
+                for where, row in read_rows(name, key, data, split):
+                    records.append(make_record(where, row, data.task, own_reward, root, number))
+                    bar.update()
     return records
 
 
@@ -61,7 +69,14 @@ class TrainingSet:
         """Changes when the prompts, the labels or their order do; not when a file moves or is saved another way."""
         digest = hashlib.sha256()
         for example in self.examples:
-            label = [example.record.answer, example.record.task, example.oracle and example.oracle.text]
+            record, fields = example.record, example.record.fields
+            label = [
+                record.answer,
+                record.task,
+                example.oracle and example.oracle.text,
+                [m.times for m in example.prompt.media],
+            ]
+            label += [fields.get(key) for key in ("level", "problem_type", *TEACHER_KEYS)]
             digest.update(example.prompt.ids.tobytes() + json.dumps(label, sort_keys=True, default=str).encode())
         return digest.hexdigest()[:16]
 
@@ -69,7 +84,11 @@ class TrainingSet:
 class ExampleBuilder:
     def __init__(self, config: Config, files: ModelFiles, rewards: RewardPool) -> None:
         self.config, self.files, self.rewards = config, files, rewards
-        self.prompts = PromptBuilder(files, config.data)
+        self.prompts = PromptBuilder(files, config.data, config.tools.functions)
+        self.episodes = Episodes(config.tools, self.prompts.dialogue)
+
+    def close(self) -> None:
+        self.episodes.toolbox.close()
 
     def training(self, records: Sequence[Record]) -> TrainingSet:
         result = TrainingSet()
@@ -78,7 +97,7 @@ class ExampleBuilder:
             for record, prompt in zip(
                 chunk, self.prompts.build(chunk, self.config.media_limits(validation=False)), strict=True
             ):
-                if problem := self._prompt_problem(len(prompt.ids)) or self._label_problem(record):
+                if problem := self._prompt_problem(prompt.length) or self._label_problem(record):
                     result.dropped[problem[0]].append(f"{record.where}: {problem[1]}")
                 else:
                     usable.append(Example(record, prompt))
@@ -94,7 +113,7 @@ class ExampleBuilder:
             for record, prompt in zip(
                 chunk, self.prompts.build(chunk, self.config.media_limits(validation=True)), strict=True
             ):
-                if problem := self._context_problem(len(prompt.ids), max_new_tokens) or self._label_problem(record):
+                if problem := self._context_problem(prompt.length, max_new_tokens) or self._label_problem(record):
                     raise InputError(f"{record.where}: {problem[0]}: {problem[1]}. Fix or remove this validation row.")
                 examples.append(Example(record, prompt))
         return examples
@@ -120,25 +139,20 @@ class ExampleBuilder:
 
     def _with_oracles(self, examples: list[Example], dropped: dict[str, list[str]]) -> list[Example]:
         data, built = self.config.data, []
-        for example in examples:
-            try:
-                oracle = self._oracle(example.record)
-            except ValueError as error:
-                dropped["oracle cannot be built"].append(f"{example.record.where}: {error}")
+        for example, oracle in zip(examples, build_oracles(examples, self.prompts, self.episodes), strict=True):
+            if isinstance(oracle, str):
+                dropped["oracle cannot be built"].append(f"{example.record.where}: {oracle}")
                 continue
-            problem = self._context_problem(len(example.prompt.ids), len(oracle.ids))
-            if len(oracle.ids) > data.max_oracle_tokens:
-                problem = (
-                    f"oracle longer than data.max_oracle_tokens={data.max_oracle_tokens}",
-                    f"{len(oracle.ids)} tokens",
-                )
+            problem = self._context_problem(example.prompt.length, len(oracle.ids))
+            if len(oracle.ids) > (limit := data.max_oracle_tokens):
+                problem = f"oracle longer than data.max_oracle_tokens={limit}", f"{len(oracle.ids)} tokens"
             if problem:
                 dropped[problem[0]].append(f"{example.record.where}: {problem[1]}")
             else:
                 built.append((Example(example.record, example.prompt, oracle), oracle))
 
         kept = []
-        outcomes = self.rewards.score([Answer(oracle.text, oracle.ids.tolist(), e.record) for e, oracle in built])
+        outcomes = self.rewards.score([Answer(o.text, o.ids.tolist(), e.record, o.episode) for e, o in built])
         for (example, oracle), outcome in zip(built, outcomes, strict=True):
             if isinstance(outcome, Failure):
                 dropped["oracle cannot be scored"].append(f"{example.record.where}: {outcome.detail}")
@@ -148,16 +162,6 @@ class ExampleBuilder:
             else:
                 kept.append(example)
         return kept
-
-    def _oracle(self, record: Record) -> Oracle:
-        text = record.fields.get("oracle")
-        text = get_task(record.task).oracle(record) if text is None else text
-        if not isinstance(text, str) or not text.strip():
-            raise ValueError(f"the oracle field is {brief(text)}, not text")
-        ids = self.prompts.encode([text], [record])[0]
-        if self.files.family and np.isin(ids, self.files.banned_ids).any():
-            raise ValueError(f"{brief(text)} holds one of the model's media tokens")
-        return Oracle(text, np.append(ids, np.int32(self.files.end_of_turn)))
 
 
 def _chunks(records: Sequence[Record], title: str) -> Iterator[Sequence[Record]]:

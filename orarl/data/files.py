@@ -1,41 +1,34 @@
 """Read rows from files, with every value as it was written."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from orarl.config.schema import DataConfig
+from orarl.data import limits
+from orarl.data.tables import table_rows
 from orarl.errors import InputError, brief
 
 Rows = Iterator[tuple[str, Any]]  # where the row is, and the row
 LIST_KEYS = ("records", "data", "samples", "results")
 
 
-def read_rows(paths: Sequence[str], key: str, config: DataConfig) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`key` is the setting that named the files."""
-    for path in map(Path, paths):
-        if not path.is_file():
-            raise InputError(f"{key}: there is no file {path}. Check the path.")
-        reader = READERS.get(path.suffix.lower())
-        if reader is None:
-            raise InputError(f"{key}: cannot tell the format of {path}. Use one of {', '.join(READERS)}.")
-        empty = True
-        try:
-            for where, row in reader(path, config):
-                if not isinstance(row, dict):
-                    raise InputError(f"{where}: {brief(row)} is not a row. Write an object with named fields.")
-                empty = False
-                yield where, row
-        except UnicodeError as error:
-            raise InputError(
-                f"{path} is not {config.encoding} text ({error}). Save it as UTF-8, or name its encoding: "
-                "data.encoding=utf-16 or data.encoding=cp1252."
-            ) from error
-        except OSError as error:
-            raise InputError(f"{key}: cannot read {path}: {error}") from error
-        if empty:
-            raise InputError(f"{key}: {path} has no rows.")
+def file_rows(path: Path, key: str, config: DataConfig) -> Rows:
+    """`key` is the setting that named the file."""
+    if not path.is_file():
+        raise InputError(f"{key}: there is no file {path}. Check the path.")
+    if (reader := READERS.get(path.suffix.lower())) is None:
+        raise InputError(f"{key}: cannot tell the format of {path}. Save it as one of {', '.join(READERS)}.")
+    try:
+        yield from reader(path, config)
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {config.encoding.removesuffix('-sig')} text ({error}). Save it as UTF-8, or name its "
+            "encoding: data.encoding=utf-16 or data.encoding=cp1252."
+        ) from error
+    except OSError as error:
+        raise InputError(f"{key}: cannot read {path}: {error}") from error
 
 
 def _parse(text: str, path: Path, first_line: int, fix: str) -> Any:
@@ -45,18 +38,22 @@ def _parse(text: str, path: Path, first_line: int, fix: str) -> Any:
         near = brief(text[max(0, error.pos - 30) : error.pos + 30])
         where = f"{path} line {first_line + error.lineno - 1}"
         raise InputError(f"{where}: not valid JSON ({error.msg}) near {near}. {fix}") from error
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise limits.too_deep(f"{path} line {first_line}") from error
+    except ValueError as error:
         raise InputError(f"{path} line {first_line}: cannot read this JSON: {error}") from error
 
 
 def _jsonl(path: Path, config: DataConfig) -> Rows:
-    with path.open(encoding=config.encoding) as lines:
-        for number, line in enumerate(lines, 1):
+    with path.open(encoding=config.encoding) as file:
+        for number, line in enumerate(limits.lines(file, path), 1):
             if line.strip():
                 yield f"{path} line {number}", _parse(line.strip(), path, number, "Write one object per line.")
 
 
 def _json(path: Path, config: DataConfig) -> Rows:
+    if path.stat().st_size > limits.JSON_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of {limits.JSON_FILE_BYTES:,} bytes for .json. Save it as .jsonl.")
     fix = "If the file has one object per line, name it .jsonl."
     document = _parse(path.read_text(encoding=config.encoding), path, 1, fix)
     if isinstance(document, dict):
@@ -71,11 +68,19 @@ def _parquet(path: Path, config: DataConfig) -> Rows:
 
     try:
         with pq.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield f"{path} row {number}", _without_nulls(row)
+            sizes = (file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups))
+            if max(sizes, default=0) > limits.ROW_GROUP_BYTES:
+                raise InputError(
+                    f"{path} has a row group over the limit of {limits.ROW_GROUP_BYTES:,} bytes. Split it."
+                )
+            yield from arrow_rows(path, file.iter_batches(batch_size=64))
     except pa.ArrowException as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from error
+
+
+def arrow_rows(name: object, batches: Iterable[Any]) -> Rows:
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        yield f"{name} row {number}", _without_nulls(row)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -89,5 +94,7 @@ READERS: dict[str, Callable[[Path, DataConfig], Rows]] = {
     ".jsonl": _jsonl,
     ".ndjson": _jsonl,
     ".json": _json,
+    ".csv": table_rows,
+    ".tsv": table_rows,
     ".parquet": _parquet,
 }

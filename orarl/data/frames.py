@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from orarl.data import limits
 from orarl.data.types import Media
 
 SEEK_GAP_S = 10.0  # a nearer frame is reached sooner by decoding onward
@@ -36,14 +37,34 @@ def _video(source: str | bytes) -> Iterator[tuple[Any, Any]]:
     with _reading(source) as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
         if not container.streams.video:
             raise ValueError("it has no video stream")
-        yield container, container.streams.video[0]
+        stream = container.streams.video[0]
+        limits.check_pixels(stream.codec_context.width, stream.codec_context.height)
+        _check_length((container.duration or 0) / av.time_base, stream.frames)
+        yield container, stream
+
+
+def _check_length(seconds: float, frames: int) -> None:
+    if seconds > limits.CLIP_SECONDS or frames > limits.CLIP_FRAMES:
+        raise ValueError(
+            f"it is over the limit of {limits.CLIP_SECONDS // 3600} hours or {limits.CLIP_FRAMES:,} frames; cut it"
+        )
+
+
+@contextmanager
+def _image(source: str | bytes) -> Iterator[Any]:
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = None  # ours is below; Pillow's own is under what some phones take
+    with _reading(source) as file, Image.open(file) as image:
+        limits.check_pixels(*image.size)
+        yield image
 
 
 def image_size(source: str | bytes) -> tuple[int, int]:
     """Height and width, upright."""
-    from PIL import ExifTags, Image
+    from PIL import ExifTags
 
-    with _reading(source) as file, Image.open(file) as image:
+    with _image(source) as image:
         sideways = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) >= 5
         return image.size if sideways else image.size[::-1]
 
@@ -58,6 +79,7 @@ def video_index(source: str | bytes) -> tuple[tuple[int, int], np.ndarray, float
             if packet.size and not packet.is_discard and (stamp := _stamp(packet)) is not None:
                 stamps.append(float(stamp * stream.time_base))
                 last_length = float((packet.duration or 0) * stream.time_base)
+                _check_length(stamps[-1] - stamps[0], len(stamps))  # a header may be silent, or wrong
         if first is None or not stamps:
             raise ValueError("it has no frames with times")
         times = np.unique(stamps) - min(stamps)
@@ -81,9 +103,9 @@ def decode(media: Media) -> np.ndarray:  # [frames, height, width, 3] uint8
 
 
 def _picture(source: str | bytes) -> Any:
-    from PIL import Image, ImageOps
+    from PIL import ImageOps
 
-    with _reading(source) as file, Image.open(file) as image:
+    with _image(source) as image:
         return ImageOps.exif_transpose(image).convert("RGB")
 
 

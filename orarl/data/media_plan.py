@@ -20,6 +20,10 @@ from orarl.errors import InputError
 logger = logging.getLogger(__name__)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("ORARL_CACHE") or Path.home() / ".cache" / "orarl").absolute()
+
+
 def fit(size: tuple[int, int], factor: int, min_pixels: float, max_pixels: float) -> tuple[int, int]:
     """Sides that are multiples of `factor`, in about the same proportion, with an area within the limits."""
     height, width = (max(1, round(side / factor)) * factor for side in size)
@@ -67,7 +71,7 @@ class MediaPlanner:
 
     def __init__(self, limits: MediaLimits, factor: int, temporal_patch: int) -> None:
         self.settings = limits, factor, temporal_patch
-        self.cache = Path(os.environ.get("ORARL_CACHE") or Path.home() / ".cache" / "orarl") / "media-1.sqlite"
+        self.cache = cache_folder() / "media-1.sqlite"
 
     def __call__(self, records: Sequence[Record]) -> list[tuple[Media, ...]]:
         jobs = [(record, file, self._key(file)) for record in records for file in record.media]

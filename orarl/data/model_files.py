@@ -13,16 +13,15 @@ SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
 OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "coreml/*", "consolidated*"]
 
 
-def locate(settings: ModelConfig, weights: bool = True) -> str:
+def locate(path: str, key: str = "model.path", weights: bool = True, tokenizer: bool = True) -> str:
     """The folder that holds the model. A hub model is downloaded, unless the cache already has all of it."""
-    path = settings.path
     if Path(path).is_dir():
         if not (Path(path) / "config.json").is_file():
             inside = f" Did you mean {Path(path) / 'model'}?" if (Path(path) / "model").is_dir() else ""
-            raise InputError(f"model.path={path} has no config.json, so it is not a transformers model.{inside}")
+            raise InputError(f"{key}={path} has no config.json, so it is not a transformers model.{inside}")
         return path
     if Path(path).is_absolute() or path.startswith(".") or path.count("/") > 1:
-        raise InputError(f"model.path={path}: there is no such folder. Check the path.")
+        raise InputError(f"{key}={path}: there is no such folder. Check the path.")
 
     from huggingface_hub import constants, snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
@@ -33,29 +32,29 @@ def locate(settings: ModelConfig, weights: bool = True) -> str:
     }
     try:  # the cache first: a run must not change models because the hub's copy did
         folder = snapshot_download(path, local_files_only=True, **patterns)
-        if _is_complete(Path(folder), weights):
+        if _is_complete(Path(folder), weights, tokenizer):
             return folder
     except (LocalEntryNotFoundError, ValueError, OSError):
         pass
     if constants.HF_HUB_OFFLINE:
         raise InputError(
-            f"model.path={path} is not a folder and is not in the cache, and this job is offline. On a machine with "
-            f"internet that shares the cache, run: python -m orarl.fetch model.path={path}"
+            f"{key}={path} is not a folder and is not in the cache, and this job is offline. On a machine with "
+            f"internet that shares the cache, run: python -m orarl.fetch {key}={path}"
         )
     try:
         folder = snapshot_download(path, **patterns)
     except Exception as error:  # the hub's client raises its own, httpx's and the system's
         raise InputError(
-            f"model.path={path} is not a folder, and cannot be downloaded ({str(error).strip()[:200]!r}). Check the "
-            f"name. Without internet, first run this where there is: python -m orarl.fetch model.path={path}"
+            f"{key}={path} is not a folder, and cannot be downloaded ({str(error).strip()[:200]!r}). Check the "
+            f"name. Without internet, first run this where there is: python -m orarl.fetch {key}={path}"
         ) from error
-    if not _is_complete(Path(folder), weights):
-        raise InputError(f"model.path={path} has no config, tokenizer or safetensors weights. Use a model that has.")
+    if not _is_complete(Path(folder), weights, tokenizer):
+        raise InputError(f"{key}={path} has no config, tokenizer or safetensors weights. Use a model that has.")
     return folder
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
-    needed, index = ["config.json", "tokenizer_config.json"], folder / "model.safetensors.index.json"
+def _is_complete(folder: Path, weights: bool, tokenizer: bool) -> bool:
+    needed, index = ["config.json"] + ["tokenizer_config.json"] * tokenizer, folder / "model.safetensors.index.json"
     if weights:
         needed += json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
     return all(os.path.exists(folder / name) for name in needed)

@@ -3,15 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from orarl.data import limits
+from orarl.data.columns import ANSWER_KEYS, PROBLEM_KEYS, TASK_KEYS
 from orarl.data.media_fields import media_files
 from orarl.data.types import Messages, Record, message_text
 from orarl.errors import InputError, brief, suggest
 from orarl.tasks import CUSTOM, TASKS, find_task
 from orarl.tasks.masks import stored_mask
-
-PROBLEM_KEYS = ("problem", "question", "prompt", "messages")
-ANSWER_KEYS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
-TASK_KEYS = ("task", "task_name", "problem_type", "task_source", "scoring_family", "question_type")
 
 
 def first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -26,7 +24,7 @@ def make_record(
     if answer is None and isinstance(row.get("reward_model"), dict):  # verl's layout
         answer = row["reward_model"].get("ground_truth")
     if problem is None:
-        raise InputError(f"{where} has no prompt, only {brief(list(row))}. Name it one of {', '.join(PROBLEM_KEYS)}.")
+        raise _missing(where, row, "prompt", PROBLEM_KEYS)
     if isinstance(problem, list):
         problem, reply = _split_messages(where, problem)
         answer = reply if answer is None else answer
@@ -35,9 +33,21 @@ def make_record(
     if answer is None and isinstance(row.get("messages"), list):
         answer = _split_messages(where, row["messages"])[1]
     if answer is None and not own_reward and stored_mask(row) is None:
-        raise InputError(f"{where} has no answer, only {brief(list(row))}. Name it one of {', '.join(ANSWER_KEYS)}.")
+        raise _missing(where, row, "answer", ANSWER_KEYS)
     task = _task(where, row, answer, default_task, own_reward)
-    return Record(where, problem, answer, task, row, media_files(where, row, problem, media_root), file)
+    record = Record(where, problem, answer, task, row, media_files(where, row, problem, media_root), file)
+    for name, text in (("prompt", record.text), ("answer", answer), ("oracle", row.get("oracle"))):
+        if isinstance(text, str) and len(text) > limits.TEXT_CHARACTERS:
+            raise InputError(f"{where}: its {name} is over the limit of {limits.TEXT_CHARACTERS:,} characters. Cut it.")
+    return record
+
+
+def _missing(where: str, row: dict[str, Any], field: str, keys: tuple[str, ...]) -> InputError:
+    filled = [name for name, value in row.items() if value is not None]
+    return InputError(
+        f"{where} has no {field}, only {brief(filled)}. Fill it in, name it one of {', '.join(keys)}, or point "
+        f"data.columns.{field} at its column."
+    )
 
 
 def _split_messages(where: str, messages: list[Any]) -> tuple[Messages, str | None]:

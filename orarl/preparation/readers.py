@@ -6,14 +6,14 @@ from typing import Any
 
 from orarl import plugins
 from orarl.config.schema import DataConfig
-from orarl.data.files import read_rows
+from orarl.data.sources import read_rows
 from orarl.errors import InputError, brief
 
 Rows = Iterator[tuple[str, dict[str, Any]]]  # where the row is, and the row
 
 
 def records(path: Path) -> Rows:
-    return read_rows([str(path)], "input", DataConfig())
+    return read_rows(str(path), "input", DataConfig())
 
 
 def _moment(video: str, query: str, span: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import pytest
 
 from orarl.config.loading import load_config
 from orarl.data.bag import ShuffleBag
-from orarl.data.timelines import timeline_rows
+from orarl.data.generated import timelines as generator
 from orarl.errors import InputError
 from orarl.trainer.dataset import read_records
 from tests.tiny import write_jsonl
@@ -69,7 +69,7 @@ def test_aliases(tmp_path, row, problem, answer, task):
     [
         ('{"prompt": "p", "answer": 1,}', "line 2: not valid JSON"),
         ("[1]", r"line 2: \[1\] is not a row"),
-        ("[" * 100000, "line 2: cannot read this JSON"),
+        ("[" * 100000, "line 2 is nested past the limit of 100"),
         ('{"text": "p"}', r"line 2 has no prompt, only \['text'\]"),
         ('{"prompt": "p"}', "line 2 has no answer"),
         ('{"prompt": " ", "answer": 1}', "line 2: the prompt is ' '"),
@@ -102,21 +102,21 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
 
 
 def test_the_bag_repeats_nothing_within_a_cycle_and_resumes():
-    bag = ShuffleBag(range(10), seed=0)
+    bag = ShuffleBag([range(10)], seed=0)
     drawn = [index for _ in range(5) for index in bag.draw(4)]
     assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10)) and drawn[:10] != drawn[10:]
     bag.draw(3)
-    copy = ShuffleBag(range(10), seed=1)
+    copy = ShuffleBag([range(10)], seed=1)
     copy.load_state_dict(json.loads(json.dumps(bag.state_dict())))
     assert copy.draw(25) == bag.draw(25)
-    assert ShuffleBag(range(3), seed=0, shuffle=False).draw(5) == [0, 1, 2, 0, 1]
+    assert ShuffleBag([range(3)], seed=0, shuffle=False).draw(5) == [0, 1, 2, 0, 1]
     assert bag.draw(0) == bag.draw(-1) == []
     with pytest.raises(ValueError, match="empty pool"):
         ShuffleBag([], seed=0).draw(1)
 
 
 def test_validation_timelines_are_unseen_and_answers_are_in_them():
-    train, val = ([row for _, row in timeline_rows(split)] for split in ("train", "val"))
+    train, val = (list(generator.rows(split)) for split in ("train", "val"))
     timelines = [row["prompt"][0]["content"].partition("\nWhen: ") for row in train + val]
     assert len({timeline for timeline, _, _ in timelines}) == len(train) + len(val)
     for row, (timeline, _, question) in zip(train + val, timelines, strict=True):

@@ -1,0 +1,55 @@
+"""The names of a row's fields: which ones we read, and how a file's own spelling and `data.columns` map onto them."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from orarl.data import media_fields
+from orarl.errors import InputError
+
+PROBLEM_KEYS = ("problem", "question", "prompt", "messages")
+ANSWER_KEYS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
+TASK_KEYS = ("task", "task_name", "problem_type", "task_source", "scoring_family", "question_type")
+TEACHER_KEYS = ("tool_calls", "teacher_calls")
+ALIASES = (PROBLEM_KEYS, ANSWER_KEYS, TASK_KEYS, TEACHER_KEYS, *media_fields.KEYS.values(), ("source", "data_source"))
+# In a table, a cell of these columns that opens with a bracket is JSON.
+STRUCTURED = {"messages", "options", "reward_model", "extra_info", *TEACHER_KEYS}.union(*media_fields.KEYS.values())
+KNOWN = STRUCTURED.union(
+    *ALIASES, ["oracle", "level", "data_type", "problem_id", "segmentation_output", "task_payload"]
+)
+
+
+def folded(name: object) -> str:
+    """A name whatever its letter case and spacing."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip("\ufeff\u200b").strip().casefold())
+
+
+@lru_cache(maxsize=256)
+def _spelled(names: tuple[str, ...]) -> tuple[str, ...]:
+    """The fields that we read get our spelling. Users' own keep theirs, for their rewards and templates."""
+    return tuple(folded(name) if folded(name) in KNOWN else name.strip() for name in names)
+
+
+def spelled(where: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    clean = _spelled(names)
+    if len(set(clean)) < len(clean):
+        name = next(name for name in clean if clean.count(name) > 1)
+        twins = " and ".join(repr(own) for own, same in zip(names, clean, strict=True) if same == name)
+        raise InputError(f"{where}: {twins} name the same field. Rename or remove one.")
+    return clean
+
+
+def renamed(where: str, row: dict[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
+    """A column that `columns` names keeps its own name too, and wins over the field's other names."""
+    names = spelled(where, tuple(row))
+    own = row if names == tuple(row) else dict(zip(names, row.values(), strict=True))
+    if not columns:
+        return own
+    result, by_folded = dict(own), {folded(name): value for name, value in own.items()}
+    for field in columns:
+        for alias in next((names for names in ALIASES if field in names), (field,)):
+            result.pop(alias, None)
+    found = {field: own.get(name, by_folded.get(folded(name))) for field, name in columns.items()}
+    return result | {field: value for field, value in found.items() if value is not None}

@@ -1,0 +1,40 @@
+"""What no real row, image or clip comes near. Input past these is refused before it can exhaust time or memory."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+from orarl.errors import InputError
+
+ROW_CHARACTERS = 64_000_000  # of a line of JSONL, or a row of a table
+TEXT_CHARACTERS = 4_000_000  # of one prompt, answer or oracle
+JSON_FILE_BYTES = 1_000_000_000  # it is read whole
+ROW_GROUP_BYTES = 8_000_000_000  # of Parquet, unpacked
+NESTING = 100
+PIXELS = 250_000_000  # of an image, a frame or a mask
+CLIP_SECONDS = 24 * 3600
+CLIP_FRAMES = 6_000_000
+
+
+def lines(file: IO[str], name: object) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > ROW_CHARACTERS:
+            raise InputError(f"{name} line {number} is over the limit of {ROW_CHARACTERS:,} characters. Split it.")
+        yield line
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(f"{where} is nested past the limit of {NESTING} levels. Flatten it.")
+
+
+def check_nesting(where: str, row: dict[str, Any]) -> None:
+    level: list[Any] = [row]
+    for _ in range(NESTING):
+        inner = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return
+    raise too_deep(where)
+
+
+def check_pixels(width: int, height: int) -> None:
+    if width * height > PIXELS:
+        raise ValueError(f"{width} x {height} is over the limit of {PIXELS:,} pixels; scale it down")
