@@ -9,7 +9,7 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.tiny import write_jsonl
+from tests.tiny import with_slow_decay, write_jsonl
 
 KINDS = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 QWEN = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
@@ -29,10 +29,18 @@ def _tokenizer(special):
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", pad_token="</s>")
 
 
-def save_model(folder, kind):
+def save_model(folder, kind, wide=False):
+    """vLLM's CPU kernels need `wide` heads."""
+    head = 32 if wide else 16
     tokenizer = _tokenizer(SMOL if kind == "smolvlm" else QWEN)
-    text = {"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.1}
+    text = {"vocab_size": len(tokenizer), "intermediate_size": 48, "num_hidden_layers": 2}
+    text |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": head,
+        "hidden_size": 2 * head,
+        "initializer_range": 0.1,
+    }
     text |= {"eos_token_id": 4, "bos_token_id": None, "pad_token_id": None}
     if kind == "smolvlm":
         tile = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
@@ -61,20 +69,25 @@ def save_model(folder, kind):
             video_processor=(hf.Qwen2VLVideoProcessor if old else hf.Qwen3VLVideoProcessor)(**patches),
             chat_template=template,
         )
-        tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 2 * head}
         tower |= {"initializer_range": 0.1, **patches}
         tower |= {"fullatt_block_indexes": [1], "tokens_per_second": 2} if old else {"num_position_embeddings": 16}
-        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+        text["rope_parameters"] = {
+            "rope_type": "default",
+            "rope_theta": 100.0,
+            "mrope_section": [head // 4, head // 8, head // 8],
+        }
+        text["rope_parameters"]["mrope_interleaved"] = not old  # as the released models' configs have it
         if kind == "qwen3_vl":
             tower["deepstack_visual_indexes"] = [0, 1]
         if kind == "qwen3_5":
-            text["rope_parameters"]["partial_rotary_factor"] = 1.0
+            text["rope_parameters"] |= {"partial_rotary_factor": 0.25, "mrope_section": [head // 16, 1, head // 16 - 1]}
             text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
-            text |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+            text |= {"linear_num_value_heads": 2, "linear_key_head_dim": head, "linear_value_head_dim": head}
         ids = {"image_token_id": 0, "video_token_id": 1, "vision_start_token_id": 2, "vision_end_token_id": 3}
         config = hf.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **ids)
     torch.manual_seed(0)
-    hf.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    with_slow_decay(hf.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 
@@ -110,3 +123,25 @@ def write_rows(folder):
         {"problem": "See <video> and say.", "videos": [["a.png", "c.png"]]},
     ]
     return write_jsonl(folder / "rows.jsonl", [row | {"answer": "yes", "task": "extractive_qa"} for row in rows])
+
+
+def save_segmenter(folder):
+    """A random SAM2 that works on 64 x 64 pixels."""
+    backbone = {"hidden_size": 8, "blocks_per_stage": [1, 1, 1, 1], "embed_dim_per_stage": [8, 16, 32, 64]}
+    backbone |= {"image_size": [64, 64], "window_size_per_stage": [4, 4, 2, 2], "global_attention_blocks": []}
+    vision = {"backbone_config": backbone, "backbone_channel_list": [64, 32, 16, 8]}
+    config = hf.Sam2VideoConfig(
+        vision_config=vision | {"backbone_feature_sizes": [[16, 16], [8, 8], [4, 4]]},
+        prompt_encoder_config={"image_size": 64},
+        image_size=64,
+        memory_attention_rope_feat_sizes=[4, 4],
+        memory_attention_num_layers=1,
+        memory_fuser_num_layers=1,
+    )
+    torch.manual_seed(0)
+    model = hf.Sam2VideoModel(config)
+    model.mask_decoder.pred_obj_score_head.proj_out.bias.data.fill_(5)  # it always sees an object
+    model.save_pretrained(folder)
+    size = {"size": {"height": 64, "width": 64}}
+    hf.Sam2VideoProcessor(hf.Sam2ImageProcessor(**size), hf.Sam2VideoVideoProcessor(**size)).save_pretrained(folder)
+    return folder

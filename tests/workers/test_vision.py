@@ -1,6 +1,8 @@
 """Each family against its own processor and top-level forward, with video, image and text rows in one batch."""
 
 import json
+import shutil
+import threading
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from orarl.data.frames import decode
 from orarl.data.model_files import ModelFiles
 from orarl.data.prompts import PromptBuilder
 from orarl.errors import InputError, RunError
+from orarl.serving import model_inputs
 from orarl.trainer.dataset import read_records
 from orarl.vision.base import metadata
 from orarl.workers.model import vision
@@ -18,7 +21,7 @@ from orarl.workers.model.policy import Group
 from orarl.workers.rollout.interface import Request
 from orarl.workers.worker import Setup, Worker
 from tests import tiny, tiny_vision
-from tests.conftest import ROOT, assert_same_training, series, weights
+from tests.conftest import ROOT, assert_same_training, assert_same_weights, responses, series, weights
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +64,7 @@ def test_p34_ids_log_probs_and_gradients_are_the_stock_models(base, settings, ki
     builder = PromptBuilder(files, config.data)
     prompts = builder.build(records, config.media_limits(validation=False))
     worker = Worker(Setup(config, files.folder, 1000))
-    assert worker.weights.policy.shares_prefix == (kind != "qwen3_5")
+    assert worker.weights.policy.shares_prefix
     done = worker.generate([Request(n, prompt, (n, k)) for n, prompt in enumerate(prompts) for k in range(2)], 5)
     groups = [Group(prompt, [c.ids for c in done[2 * n : 2 * n + 2]]) for n, prompt in enumerate(prompts)]
     ours = worker.weights.policy.score(groups, worker.distribution).log_probs
@@ -118,6 +121,38 @@ def test_p29_media_is_encoded_once_per_draw_and_kept_within_budget(train, settin
     assert not store.frames and len(store.features) == 4 * budget
 
 
+def test_the_next_steps_media_is_decoded_during_the_update_and_a_resume_draws_the_same(train, settings, monkeypatch):
+    chosen = *settings("smolvlm"), "data.val_files=null", "media.feature_cache_gb=0", "data.prompts_per_step=3"
+    waiting, update, threads = [], Worker.update, set()
+    monkeypatch.setattr(vision, "decode", lambda media: threads.add(threading.current_thread()) or decode(media))
+    monkeypatch.setattr(Worker, "update", lambda self, *a: waiting.append(len(self.media.ahead)) or update(self, *a))
+    run = train(*chosen, "trainer.save_every=1", "trainer.keep_last=3", folder="run")
+    assert min(waiting[:2]) > 0 and waiting[2] == 0 and threading.main_thread() not in threads
+    for step in (2, 3):
+        shutil.rmtree(run.checkpoints.path(step))
+    train(*chosen, "trainer.steps=2", folder="extended")
+    extended, resumed = train(*chosen, folder="extended"), train(*chosen, folder="run")
+    assert responses(resumed) == responses(extended)
+    assert_same_weights(resumed, extended)
+
+
+@pytest.mark.parametrize("kind", tiny_vision.KINDS)
+def test_serving_repeats_the_validation_answers(train, settings, kind, tmp_path, monkeypatch):
+    (tmp_path / "prompt.jinja").write_text("{{ content }} Be brief.")
+    own = f"data.format_prompt={tmp_path / 'prompt.jinja'}", "validation.max_frames=2", "media.image_max_pixels=4096"
+    run = train(*settings(kind), *own, "trainer.steps=1")
+    monkeypatch.chdir(tmp_path)
+    model = AutoModelForImageTextToText.from_pretrained(run.path / "model")
+    processor = AutoProcessor.from_pretrained(run.path / "model")
+    rows, seen = (path.read_text().splitlines() for path in (tmp_path / "rows.jsonl", run.samples("val", 1)))
+    for row, prediction in zip(map(json.loads, rows), map(json.loads, seen), strict=True):
+        del row["answer"]
+        inputs = model_inputs(run.path / "model", row)
+        model.base_model.rope_deltas = None
+        reply = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :]
+        assert processor.tokenizer.decode(reply, skip_special_tokens=True) == prediction["response"]
+
+
 def test_p33_placeholders_are_never_sampled(base, settings):
     config = load_config([*base, *settings("qwen3_vl")])
     worker = Worker(Setup(config, config.model.path, 1000))
@@ -139,8 +174,9 @@ def test_p13_the_length_limit_counts_media_tokens(train, settings, tmp_path):
 
 
 def test_a_file_that_breaks_later_is_skipped_and_counted_up_to_the_limit(train, settings, tmp_path, monkeypatch):
+    prefetch = Worker.prefetch_media
     monkeypatch.setattr(
-        Worker, "end_step", lambda self: self.media.end_step() or (tmp_path / "clip.mp4").write_text("x")
+        Worker, "prefetch_media", lambda self, media: (tmp_path / "clip.mp4").write_text("x") and prefetch(self, media)
     )
     chosen = "data.val_files=null", "media.feature_cache_gb=0"
     run = train(*settings("smolvlm"), *chosen)
