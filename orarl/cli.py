@@ -1,5 +1,6 @@
 """What the commands share: Hydra's command line, and errors as one message with a non-zero exit."""
 
+import io
 import os
 import re
 import sys
@@ -20,7 +21,7 @@ from yaml import YAMLError
 from orarl.config.loading import KEYS, explain, finalize, unknown_key
 from orarl.config.reference import groups, help_text
 from orarl.config.schema import Config
-from orarl.errors import InputError, RunError, Stopped
+from orarl.errors import InputError, RunError, Stopped, printable
 from orarl.process import prepare_process
 
 MEMORY_ADVICE = (
@@ -60,6 +61,8 @@ def _override(word: str) -> str:
         key = key if key != name else f"++{name}"  # free-form arguments need no +
     elif name not in KEYS and not name.startswith("hydra") and not any(k.startswith(name + ".") for k in KEYS):
         raise unknown_key(name)
+    elif name == "trainer.trackers" and re.fullmatch(r"\w+", value):
+        value = f"[{value}]"
     try:
         OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException as error:
@@ -78,6 +81,8 @@ def _has_own_configs() -> bool:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show a prompt must not end the command
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except InputError as error:
@@ -99,5 +104,5 @@ def plain_errors() -> Iterator[None]:
 
 
 def _fail(message: object, code: int) -> NoReturn:
-    print(f"Error: {message}", file=sys.stderr)
+    print(printable(f"Error: {message}"), file=sys.stderr)
     sys.exit(code)

@@ -30,3 +30,8 @@ def brief(value: object, limit: int = 80) -> str:
     """`repr`, cut to fit in a message."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """Text for a terminal, with its control codes spelled out."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)

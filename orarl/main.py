@@ -12,10 +12,10 @@ from orarl.config.schema import Config
 
 
 def job(config: Config) -> None:
-    from orarl.trainer.jobs import train  # torch takes seconds, and a wrong key should not wait for it
+    from orarl.trainer.jobs import dry_run, train  # torch takes seconds, and a wrong key should not wait for it
     from orarl.trainer.summary import run_summary
 
-    print(run_summary(train(config)))
+    print(dry_run(config) if config.trainer.dry_run else run_summary(train(config)))
 
 
 if __name__ == "__main__":

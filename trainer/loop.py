@@ -1,13 +1,14 @@
 """The loop around the step: validate, log, save, stop when asked, and export."""
 
 import logging
+import shutil
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from tqdm import tqdm
 
-from orarl import atomic
+from orarl import atomic, serving
 from orarl.errors import InputError, Stopped
 from orarl.trainer import checkpoints, samples
 from orarl.trainer.run_folder import RunFolder
@@ -15,24 +16,26 @@ from orarl.trainer.schedule import lr_scale
 from orarl.trainer.signals import StopRequest
 from orarl.trainer.stages.reweight import MaxEnt
 from orarl.trainer.step import Step
+from orarl.trainer.trackers import Log
 from orarl.trainer.validation import Validator, validation_tokens
 
 logger = logging.getLogger(__name__)
-SERVING_FILE = "orarl.json"
 
 
 class Loop:
-    def __init__(self, step: Step, run: RunFolder, steps: int, identity: dict[str, Any]) -> None:
-        self.step, self.run, self.steps, self.identity = step, run, steps, identity
+    def __init__(self, step: Step, run: RunFolder, identity: dict[str, Any]) -> None:
+        self.step, self.run, self.steps, self.identity = step, run, step.context.steps, identity
         self.context, self.config = step.context, step.context.config
         self.controllers = [stage for stage in step.stages if isinstance(stage, MaxEnt)]
         self.stop = StopRequest()
+        self.trackers: Log = lambda metrics: None
         self.resumed: dict[str, Any] | None = None
 
     def restore(self, state: dict[str, Any]) -> None:
         """Take up the controller's side of a checkpoint. The weights follow in `fit`."""
         self.resumed = state
-        self.context.sampler.load_state_dict(state["sampler"])
+        self.context.sampler.load_state_dict(state["draws"])
+        self.context.overlap.load_state_dict(state["sampled_ahead"])
         for stage in self.step.stages:
             if stage.name in state["stages"]:
                 stage.load_state_dict(state["stages"][stage.name])
@@ -66,7 +69,7 @@ class Loop:
             return done
         self.run.rewind(-1)
         if validate and self.config.validation.before_training:
-            self.run.log({"step": 0, **self._validate(0, validate, lambda: None)})
+            self._log({"step": 0, **self._validate(0, validate, lambda: None)})
         return 0
 
     def _close_step(self, metrics: dict[str, Any], validate: Validator | None) -> None:
@@ -75,7 +78,7 @@ class Loop:
         try:
             if validate and "val/score" not in metrics and (last or _due(number, trainer.val_every)):
                 metrics |= self._validate(number, validate, self.stop.check)
-            self.run.log(metrics)
+            self._log(metrics)
             if not last:
                 self.stop.check()
         except Stopped:
@@ -88,6 +91,10 @@ class Loop:
             raise
         if last or _due(number, trainer.save_every) or self._is_best(metrics):
             self._save(metrics)
+
+    def _log(self, metrics: dict[str, Any]) -> None:
+        self.run.log(metrics)
+        self.trackers(metrics)
 
     def _is_best(self, metrics: dict[str, Any]) -> bool:
         if not self.config.trainer.keep_best or "val/score" not in metrics:
@@ -106,7 +113,8 @@ class Loop:
             "step": metrics["step"],
             "metrics": metrics,
             "identity": self.identity,
-            "sampler": self.context.sampler.state_dict(),
+            "draws": self.context.sampler.state_dict(),
+            "sampled_ahead": self.context.overlap.state_dict(),
             "stages": {s.name: s.state_dict() for s in self.step.stages if s not in self.controllers},
         }
         controllers = self.controllers[0].state_dict() if self.controllers else {}
@@ -145,14 +153,16 @@ class Loop:
             atomic.new_folder(self.run.path / "adapter") as adapter,
         ):
             self.context.workers.broadcast("export", model, adapter)
-            serving = {
-                "format": 1,
+            settings = {
+                "format": serving.FORMAT,
                 "step": step,
                 "max_new_tokens": validation_tokens(config),
-                "chat_template_kwargs": {"enable_thinking": False, **config.data.chat_template_kwargs},
+                "chat_template_kwargs": config.data.template_kwargs,
                 "media": asdict(config.media_limits(validation=True)) if self.context.files.family else None,
             }
-            atomic.write_text(model / SERVING_FILE, atomic.to_json(serving, indent=1))
+            atomic.write_text(model / serving.SETTINGS, atomic.to_json(settings, indent=1))
+            if config.data.format_prompt is not None:
+                shutil.copyfile(config.data.format_prompt, model / serving.TEMPLATE)
 
 
 def _due(step: int, every: int) -> bool:

@@ -45,13 +45,17 @@ class RunFolder:
         with lock:
             if not marker.exists():
                 atomic.write_text(marker, atomic.to_json({"format": FORMAT}))
-            try:
-                later = json.loads(marker.read_bytes())["format"] > FORMAT
-            except (ValueError, KeyError, TypeError) as error:
-                raise InputError(f'{marker} is damaged. Restore it, or write {{"format": {FORMAT}}} in it.') from error
-            if later:
-                raise InputError(f"{key} was made by a later orarl. Upgrade to open it.")
+            self.check_format()
             yield
+
+    def check_format(self) -> None:
+        marker = self.path / "run.json"
+        try:
+            later = json.loads(marker.read_bytes())["format"] > FORMAT
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f'{marker} is damaged. Restore it, or write {{"format": {FORMAT}}} in it.') from error
+        if later:
+            raise InputError(f"{self.path} was made by a later orarl. Upgrade to open it.")
 
     def write_config(self, config: Config) -> None:
         atomic.write_text(self.path / "config.yaml", OmegaConf.to_yaml(dataclasses.asdict(config)))

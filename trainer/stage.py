@@ -7,17 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from orarl.batch import Metrics, make_batch, with_columns
 from orarl.config.schema import Config
+from orarl.data.types import Prompt
+from orarl.trainer.overlap import Overlap
+from orarl.workers.rollout.interface import Request
 
 if TYPE_CHECKING:
     from verl import DataProto
 
     from orarl.data.model_files import ModelFiles
-    from orarl.data.samplers import Sampler
     from orarl.data.types import Example
+    from orarl.trainer.draws import Draws
     from orarl.workers.group import WorkerGroup
     from orarl.workers.rewards.pool import RewardPool
 
@@ -30,8 +34,10 @@ class Context:
     files: ModelFiles
     rewards: RewardPool
     examples: Sequence[Example]
-    sampler: Sampler
+    sampler: Draws
+    steps: int
     workers: WorkerGroup = field(init=False)  # stages are built first, so that a bad one fails before a model loads
+    overlap: Overlap = field(default_factory=Overlap)
     step: int = 0
     lr_scale: float = 1.0
     draws: int = 0
@@ -44,7 +50,7 @@ class Context:
 
     def draw(self, count: int) -> DataProto:
         """One row for each of `count` new groups, with no response yet."""
-        examples = [self.examples[index] for index in self.sampler.draw(count)]
+        examples = [self.examples[index] for index in self.sampler.take(count, self.step)]
         draws = range(self.draws, self.draws + count)
         self.draws += count
         return make_batch(
@@ -54,8 +60,28 @@ class Context:
             example=examples,
             prompt=[example.prompt for example in examples],
             ground_truth=[example.record.answer for example in examples],
-            rank=self.workers.assign([len(example.prompt.ids) for example in examples]),
+            rank=self.workers.assign([example.prompt.length for example in examples]),
         )
+
+    def requests(self, step: int, draw: int, prompt: Prompt) -> list[Request]:
+        """The samples of one group."""
+        seeds = ((self.config.trainer.seed, step, draw, sample) for sample in range(self.config.rollout.n))
+        return [Request(f"{step}-{draw}", prompt, seed) for seed in seeds]
+
+    def look_ahead(self) -> None:
+        """Have the ranks start on the next step: decode its media, and where some ranks only sample, sample it."""
+        overlaps = self.config.workers.sampler_ranks > 0  # also in the last step, as the run may be extended
+        if overlaps or (self.has_media and self.step < self.steps):
+            rows = self.sampler.look_ahead(self.config.data.prompts_per_step, self.step + 1)
+            prompts = [self.examples[row].prompt for row in rows]
+            self.workers.prefetch_media(prompts, self.workers.assign([prompt.length for prompt in prompts]))
+            if overlaps:
+                groups = [self.requests(self.step + 1, draw, prompt) for draw, prompt in enumerate(prompts)]
+                self.overlap.start(self.workers, groups, self.config.max_new_tokens)
+
+    @cached_property
+    def has_media(self) -> bool:
+        return any(example.prompt.media for example in self.examples)
 
     def with_log_probs(self, data: DataProto, entropy: bool = False) -> DataProto:
         """Add the actor's `old_log_probs`, and `entropy` if asked, unless the batch has them."""

@@ -23,10 +23,15 @@ class Step:
         start = time.perf_counter()
         self.context.begin(number, lr_scale)
         batch, collected = self.collect()
+        collected |= self.context.sampler.end_step(number)
+        with self.context.timed("look_ahead"):
+            self.context.look_ahead()
         metrics = collected | self.learn(batch)
         if metrics["actor/updates"]:
             for stage in self.stages:
                 metrics |= stage.after_update(metrics)
+        with self.context.timed("look_ahead"):
+            self.context.overlap.finish()
         self.context.workers.broadcast("end_step")
         times = {f"time/{name}_s": seconds for name, seconds in self.context.seconds.items()}
         return metrics | times | {"time/step_s": time.perf_counter() - start}

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from orarl.errors import brief
+from orarl.errors import brief, printable
 from orarl.trainer.run_folder import RunFolder
 
 
@@ -37,4 +37,4 @@ def evaluation_summary(result: dict[str, Any]) -> str:
         extras = part["benchmark"] | {key: value for key, value in part.items() if key.startswith(("pass@", "mean@"))}
         shown = "".join(f"  {key} {value:.1%}" for key, value in extras.items())
         lines.append(f"{name:{width}}  {part['rows']:6}  {part['score']:6.1%}  {part['parsed']:6.1%}{shown}")
-    return "\n".join(lines)
+    return printable("\n".join(lines))

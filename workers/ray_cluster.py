@@ -23,6 +23,17 @@ class Placement(NamedTuple):
     cpus_per_rank: int
     gpu: bool
 
+    def split(self, count: int) -> tuple["Placement", "Placement"]:
+        """The rest, and `count` ranks: whole nodes, or equally many from each."""
+        nodes, each = len(self.ranks_per_node), self.ranks_per_node[0]
+        if count % each == 0:
+            parts = [each] * (nodes - count // each), [each] * (count // each)
+        elif count % nodes == 0:
+            parts = [each - count // nodes] * nodes, [count // nodes] * nodes
+        else:
+            raise InputError(f"workers.sampler_ranks={count} must be a multiple of {nodes} nodes, or of {each} ranks.")
+        return self._replace(ranks_per_node=parts[0]), self._replace(ranks_per_node=parts[1])
+
 
 def allotted_cpus() -> int:
     """The CPUs that this job may use, which under SLURM can be fewer than the process could run on."""

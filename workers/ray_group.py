@@ -28,7 +28,8 @@ class Rank(VerlWorker):
         if cuda:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         timeout = timedelta(seconds=setup.config.workers.timeout_s)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timeout)
+        if not dist.is_initialized():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timeout)
         self.worker = Worker(setup, sharded=True)
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
@@ -46,10 +47,13 @@ class RayGroup(WorkerGroup):
             worker_env={"OMP_NUM_THREADS": str(placement.cpus_per_rank), **library_settings()},
         )
         try:
-            self._wait(self.ranks.execute_all_async("start", setup, placement.cpus_per_rank))
+            self.start(setup, placement.cpus_per_rank)
         except BaseException:
             self.close()
             raise
+
+    def start(self, setup: Setup, threads: int) -> None:
+        self._wait(self.ranks.execute_all_async("start", setup, threads))
 
     def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return self._wait(self.ranks.execute_all_async("call", [method] * self.world_size, list(arguments)))

@@ -1,41 +1,23 @@
-"""Two FSDP2 ranks against one process."""
+"""Runs that start, move between and lose Ray ranks."""
 
-import json
+import io
 
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
-import torch
-from safetensors.torch import load_file
+from PIL import Image
 
 from orarl.errors import InputError, RunError
+from orarl.trainer.run_folder import RunFolder
 from tests import tiny, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
-from tests.conftest import USER_CODE, assert_same_training, series, weights
-from tests.trainer.test_methods import METHODS, REWARDS
+from tests.conftest import USER_CODE, assert_same_training, responses, series, untimed, weights
+from tests.trainer.test_methods import METHODS
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
-# Each method also carries a setting that ranks could get wrong. With a small budget, ranks need unequal passes (P28).
-EXTRAS = {
-    "orarl": ["actor.micro_batch_tokens=30", "validation.batch_size=2", "validation.greedy_only=false"],
-    "grpo": ["actor.gradient_checkpointing=true", f"{REWARDS}:flaky", "data.val_files=null"],
-    "dr_grpo": ["workers.cpu_offload=true"],
-    "xdr": ["model.lora_rank=2", "reference.kl_loss_coef=0.1", "actor.gradient_checkpointing=true"],
-    "opmd": ["actor.mini_batches=4"],  # one group per update, so one rank has no rows
-    "seed_grpo": ["actor.share_prefix=false"],
-    "sft": ["model.freeze=[layers.0]"],
-}
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_every_method_has_the_same_gradient_on_two_ranks(train, method):
-    settings = [*METHODS[method], *EXTRAS.get(method, ())]
-    sharded, single = train(*settings, *TWO_RANKS), train(*settings, "workers.cpu_offload=false")
-    assert_same_training(sharded, single)
-    for key in ("val/score", "val/rows", "val/mean@8"):
-        assert series(sharded, key) == pytest.approx(series(single, key))
-    assert "lm_head.weight" not in weights(sharded)  # P27: the tie has survived
-    norms = zip(series(sharded, "actor/grad_norm"), series(single, "actor/grad_norm"), strict=True)
-    print(f"{method}: gradient norms differ by at most {max(abs(a / b - 1) for a, b in norms):.1e}")
 
 
 def test_p22_p27_checkpoints_move_between_world_sizes_and_an_untied_head_stays(train, tmp_path):
@@ -45,21 +27,6 @@ def test_p22_p27_checkpoints_move_between_world_sizes_and_an_untied_head_stays(t
         moved = train(*settings, *workers, f"trainer.steps={steps}", folder="moved")
     assert_same_training(moved, train(*settings, "trainer.steps=4"))
     assert "lm_head.weight" in weights(moved) and set(series(moved, "val/rows")) == {1}
-
-
-def test_p4_bf16_ranks_train_and_export_in_bf16(train):
-    run = train("model.dtype=bfloat16", *TWO_RANKS)
-    assert max(series(run, "rollout/logprob_gap")) < 0.03
-    assert series(run, "actor/grad_norm")[0] == pytest.approx(
-        series(train("model.dtype=bfloat16"), "actor/grad_norm")[0], rel=0.1
-    )
-    assert json.loads((run.path / "model" / "config.json").read_text())["dtype"] == "bfloat16"
-
-
-def test_p3_nan_on_one_rank_moves_no_weight(train, model_dir):
-    run = train(f"algorithm.loss={USER_CODE}:nan_loss", *TWO_RANKS)
-    assert series(run, "actor/skipped_updates") == [1] * 3
-    torch.testing.assert_close(weights(run), load_file(model_dir / "model.safetensors"), atol=0, rtol=0)
 
 
 def test_an_error_on_one_rank_ends_the_run_with_its_cause(train):
@@ -80,18 +47,43 @@ def test_a_dead_worker_ends_the_run_and_a_joined_ray_lives_on(launch, shared_ray
     assert ray.get(ray.remote(lambda: 7).remote()) == 7
 
 
-@pytest.mark.parametrize(
-    ("kind", "setting"),
-    [("smolvlm", "model.lora_rank=2"), ("qwen2_5_vl", "model.lora_rank=0")]
-    + [(kind, "model.train_vision=true") for kind in ("qwen3_vl", "qwen3_5")],
-)
-def test_p32_ranks_may_call_the_vision_tower_unequally(train, tmp_path, kind, setting):
-    rows, model = tiny_vision.write_rows(tmp_path), tiny_vision.save_model(tmp_path / "model", kind)
-    settings = f"model.path={model}", f"data.train_files={rows}", f"data.val_files={rows}", f"{REWARDS}:spread", setting
-    settings += (
-        "data.prompts_per_step=2",
-        "data.shuffle=false",
-        "actor.lr=1e-4",
-        "trainer.steps=2",
-    )  # step 2: text, frames
-    assert_same_training(train(*settings, *TWO_RANKS), train(*settings))
+def test_sampler_ranks_are_exactly_one_step_behind_and_a_resume_is_the_unbroken_run(train):
+    common = "actor.importance_cap=2", "model.lora_rank=2", "data.val_files=null", "actor.warmup_steps=0"
+    overlapped = *common, *TWO_RANKS, "workers.sampler_ranks=1"
+    run = train(*overlapped)
+    assert series(run, "rollout/stale_share") == [0, 1, 1]
+    assert series(run, "rollout/logprob_gap")[0] < 1e-5 and min(series(run, "rollout/logprob_gap")[1:]) > 1e-3
+    # Step 2 is sampled by the starting weights, and step 3 by those after one update and no more.
+    assert responses(run)[4:8] == responses(train(*common, "actor.lr=0"))[4:8]
+    once = train(*common, "actor.lr_schedule=linear", "actor.schedule_steps=1", "actor.min_lr_ratio=0")
+    assert responses(run)[8:] == responses(once)[8:] != responses(train(*common, "actor.lr=0"))[8:]
+    train(*overlapped, "trainer.steps=2", folder="resumed")
+    assert untimed(train(*overlapped, folder="resumed")) == untimed(run)
+
+
+def test_p29_memory_and_the_object_store_stay_level_over_100_image_steps(train, tmp_path, monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 255, (200, 200, 3), dtype=np.uint8)
+    rows = []
+    for number in range(200):  # no image comes twice, and each travels as bytes that are large enough for the store
+        Image.fromarray(np.roll(pixels, number)).save(file := io.BytesIO(), "PNG")
+        rows.append({"problem": "?", "answer": "a", "image": file.getvalue(), "task": "extractive_qa"})
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "images.parquet")
+    readings, log = [], RunFolder.log
+
+    def measure(self, metrics):
+        ranks = [
+            p
+            for p in psutil.Process().children(True)
+            if "ray::Rank" in " ".join(p.as_dict(["cmdline"])["cmdline"] or [])
+        ]
+        own = [p.memory_info().rss - p.memory_info().shared for p in (psutil.Process(), *ranks)]
+        readings.append([*own, len(ray._private.worker.global_worker.core_worker.get_all_reference_counts())])
+        log(self, metrics)
+
+    monkeypatch.setattr(RunFolder, "log", measure)
+    settings = f"model.path={tiny_vision.save_model(tmp_path / 'model', 'qwen3_vl')}", "media.feature_cache_gb=1e-4"
+    settings += f"data.train_files={tmp_path / 'images.parquet'}", "data.val_files=null", "data.prompts_per_step=2"
+    train(*settings, *TWO_RANKS, "trainer.steps=100", "rollout.n=4", "rollout.max_new_tokens=2")
+    *growth, objects = np.max(readings[75:], 0) - np.max(readings[25:50], 0)
+    print("growth in MB:", np.divide(growth, 1e6), "and in objects:", objects)
+    assert len(growth) == 3 and max(growth) < 8e6 and objects <= 2  # 50 steps' frames alone are 11 MB

@@ -1,6 +1,7 @@
 """vLLM against the actor. Each run is a process of its own, and under Ray it starts and stops its own Ray."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from orarl.trainer.run_folder import RunFolder
-from tests import tiny
+from tests import tiny, tiny_agent, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
 from tests.conftest import ROOT, groups, responses, series
 
@@ -43,11 +44,11 @@ def settings(tmp_path):
     return make
 
 
-def assert_in_step(run):
+def assert_in_step(run, distinct=4):
     gaps = series(run, "rollout/logprob_gap")
     print("gaps:", gaps)
     assert max(gaps) < 1e-3 and len(gaps) == series(run, "step")[-1] and min(series(run, "actor/grad_norm")) > 0
-    assert len({row["response"] for row in groups(run)[0]["rows"]}) > 4
+    assert len({row["response"] for row in groups(run)[0]["rows"]}) > distinct
 
 
 def test_a_tied_head_and_its_export(launch, settings, tmp_path):
@@ -67,11 +68,9 @@ def test_p26_lora_is_applied_once_also_after_a_resume_on_other_workers(launch, s
     run, errors = launch(*lora, *TWO_RANKS, "trainer.steps=4")
     assert_in_step(run)
     assert "alling back" not in errors and "does not match current platform" not in errors
-    assert not [
-        p
-        for p in psutil.process_iter(["name"])
-        if p.info["name"] in ("raylet", "gcs_server") and p.status() != "zombie"
-    ]
+    daemons = [p.info for p in psutil.process_iter(["name", "environ"]) if p.info["name"] in ("raylet", "gcs_server")]
+    ours = ("PYTEST_CURRENT_TEST", os.environ["PYTEST_CURRENT_TEST"])
+    assert not [daemon for daemon in daemons if ours in (daemon["environ"] or {}).items()]
 
 
 def test_an_untied_head_under_tensor_parallelism_with_stop_strings(launch, settings):
@@ -124,3 +123,44 @@ json.dump({token: value.logprob for token, value in result.outputs[0].logprobs[0
     )
     top = json.loads((tmp_path / "top.json").read_text())
     assert list(top.values()) == pytest.approx(expected[list(map(int, top))].tolist(), abs=1e-3)
+
+
+def with_media(folder):
+    rows = tiny_vision.write_rows(folder)
+    reward = f"reward.function={ROOT}/tests/user_rewards.py:spread"
+    return (
+        f"data.train_files={rows}",
+        f"data.val_files={rows}",
+        reward,
+        "rollout=vllm",
+        "trainer.steps=2",
+        "rollout.n=4",
+    )
+
+
+def test_p33_p34_p35_video_image_and_text_rows_have_the_actors_log_probs(launch, tmp_path):
+    kinds = "smolvlm", "qwen2_5_vl", "qwen3_vl"
+    models = ",".join(str(tiny_vision.save_model(tmp_path / kind, kind, wide=True)) for kind in kinds)
+    launch(*with_media(tmp_path), f"model.path={models}", "model.train_vision=true", "actor.lr=1e-3", "-m")
+    runs = [RunFolder(path) for path in (tmp_path / "run").iterdir()]
+    assert len(runs) == len(kinds)
+    for run in runs:
+        assert_in_step(run, distinct=2)
+
+
+def test_qwen3_5_in_bfloat16(launch, tmp_path):
+    model = f"model.path={tiny_vision.save_model(tmp_path / 'model', 'qwen3_5', wide=True)}"
+    run, _ = launch(*with_media(tmp_path), model, "model.dtype=bfloat16")
+    print("gaps:", series(run, "rollout/logprob_gap"))
+    assert max(series(run, "rollout/logprob_gap")) < 0.015
+
+
+def test_features_reach_every_rank_of_an_engine(launch, tmp_path):
+    model = f"model.path={tiny_vision.save_model(tmp_path / 'model', 'qwen3_vl', wide=True)}", "model.lora_rank=2"
+    assert_in_step(launch(*with_media(tmp_path), *model, *TWO_RANKS, "rollout.tensor_parallel=2")[0], distinct=2)
+
+
+def test_episodes_on_two_ranks(launch, tmp_path):
+    settings = tiny_agent.settings(tmp_path, tiny_agent.save_model(tmp_path / "model"))
+    run, _ = launch(*settings, *TWO_RANKS, "rollout=vllm", "rollout.tensor_parallel=2")
+    assert max(series(run, "rollout/logprob_gap")) < 1e-3 and min(series(run, "tools/calls_mean")) > 0.2

@@ -1,0 +1,95 @@
+"""Two FSDP2 ranks against one process."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from orarl.workers import ray_cluster, ray_group
+from tests import tiny_agent, tiny_vision
+from tests.cluster.conftest import TWO_RANKS
+from tests.conftest import USER_CODE, assert_same_training, series, weights
+from tests.trainer.test_methods import METHODS, REWARDS
+
+pytestmark = pytest.mark.slow
+# Each method also carries a setting that ranks could get wrong. With a small budget, ranks need unequal passes (P28).
+EXTRAS = {
+    "orarl": ["actor.micro_batch_tokens=30", "validation.batch_size=2", "validation.greedy_only=false"],
+    "grpo": ["actor.gradient_checkpointing=true", f"{REWARDS}:flaky", "data.val_files=null"],
+    "dr_grpo": ["workers.cpu_offload=true"],
+    "xdr": ["model.lora_rank=2", "reference.kl_loss_coef=0.1", "actor.gradient_checkpointing=true"],
+    "opmd": ["actor.mini_batches=4"],  # one group per update, so one rank has no rows
+    "seed_grpo": ["actor.share_prefix=false"],
+    "sft": ["model.freeze=[layers.0]"],
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _warm_ranks(shared_ray):
+    """One pair of rank processes serves every run here: their imports would take most of each test."""
+    groups, start_ranks = [], ray_group.RayGroup
+
+    def reuse(setup, placement):
+        if groups:
+            groups[0].start(setup, 1)
+        else:
+            groups.append(start_ranks(setup, placement))
+            groups[0].close = lambda: None
+        return groups[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ray_group, "RayGroup", reuse)
+        patch.setattr(ray_cluster, "_place", lambda _: ray_cluster.Placement([2], 1, False))
+        yield
+    for group in groups:
+        start_ranks.close(group)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_has_the_same_gradient_on_two_ranks(train, method):
+    settings = [*METHODS[method], *EXTRAS.get(method, ())]
+    sharded, single = train(*settings, *TWO_RANKS), train(*settings, "workers.cpu_offload=false")
+    assert_same_training(sharded, single)
+    for key in ("val/score", "val/rows", "val/mean@8"):
+        assert series(sharded, key) == pytest.approx(series(single, key))
+    assert "lm_head.weight" not in weights(sharded)  # P27: the tie has survived
+    norms = zip(series(sharded, "actor/grad_norm"), series(single, "actor/grad_norm"), strict=True)
+    print(f"{method}: gradient norms differ by at most {max(abs(a / b - 1) for a, b in norms):.1e}")
+
+
+def test_p4_bf16_ranks_train_and_export_in_bf16(train):
+    run = train("model.dtype=bfloat16", *TWO_RANKS)
+    assert max(series(run, "rollout/logprob_gap")) < 0.03
+    assert series(run, "actor/grad_norm")[0] == pytest.approx(
+        series(train("model.dtype=bfloat16"), "actor/grad_norm")[0], rel=0.1
+    )
+    assert json.loads((run.path / "model" / "config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_p3_nan_on_one_rank_moves_no_weight(train, model_dir):
+    run = train(f"algorithm.loss={USER_CODE}:nan_loss", *TWO_RANKS)
+    assert series(run, "actor/skipped_updates") == [1] * 3
+    torch.testing.assert_close(weights(run), load_file(model_dir / "model.safetensors"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [("smolvlm", "model.lora_rank=2"), ("qwen2_5_vl", "model.lora_rank=0")]
+    + [(kind, "model.train_vision=true") for kind in ("qwen3_vl", "qwen3_5")],
+)
+def test_p32_ranks_may_call_the_vision_tower_unequally(train, tmp_path, kind, setting):
+    rows, model = tiny_vision.write_rows(tmp_path), tiny_vision.save_model(tmp_path / "model", kind)
+    settings = f"model.path={model}", f"data.train_files={rows}", f"data.val_files={rows}", f"{REWARDS}:spread", setting
+    settings += (
+        "data.prompts_per_step=2",
+        "data.shuffle=false",
+        "actor.lr=1e-4",
+        "trainer.steps=2",
+    )  # step 2: text, frames
+    assert_same_training(train(*settings, *TWO_RANKS), train(*settings))
+
+
+def test_episodes_and_a_curriculum_are_the_same_on_two_ranks(train, tmp_path):
+    settings = *tiny_agent.settings(tmp_path, tiny_agent.save_model(tmp_path / "model")), "sampler=unlock"
+    assert_same_training(train(*settings, *TWO_RANKS, "tools.processes=1"), train(*settings))

@@ -1,0 +1,73 @@
+import json
+import shutil
+
+import pytest
+
+from orarl.errors import InputError
+from orarl.trainer import trackers
+from tests.conftest import series
+
+
+@pytest.fixture
+def resumed(train):
+    """A run that lost step 3 after it had logged it, and then went on to step 4."""
+
+    def run(tracker):
+        first = train(f"trainer.trackers=[{tracker}]", "trainer.save_every=2", "trainer.keep_best=false", folder="run")
+        shutil.rmtree(first.checkpoints.path(3))
+        return train(f"trainer.trackers=[{tracker}]", "trainer.steps=4", "validation.greedy_only=false", folder="run")
+
+    return run
+
+
+def expected(run):
+    return [(step, pytest.approx(value)) for step, value in enumerate(series(run, "actor/grad_norm"), 1)]
+
+
+def test_tensorboard(resumed):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = resumed("tensorboard")
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("actor/grad_norm")] == expected(run)
+
+
+def test_mlflow_on_a_local_store(resumed, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    run = resumed("mlflow")
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{run.path / 'mlflow.db'}")
+    (tracked,) = client.search_runs([client.get_experiment_by_name("orarl").experiment_id])
+    history = client.get_metric_history(tracked.info.run_id, "actor/grad_norm")
+    assert sorted((point.step, point.value) for point in history) == expected(run)
+    assert tracked.info.status == "FINISHED" and tracked.data.params["rollout.n"] == "8"
+    assert "val/pass_at_8" in tracked.data.metrics
+
+
+def test_wandb_offline(resumed, monkeypatch, tmp_path):
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    try:
+        run = resumed("wandb")
+    finally:
+        wandb.teardown()
+    files = sorted(run.path.glob("wandb/offline-run-*/run-*.wandb"))
+    assert [file.name for file in files] == [
+        f"run-{json.loads((run.path / 'trackers.json').read_text())['wandb']}.wandb"
+    ] * 2
+    assert b"actor/grad_norm" in files[1].read_bytes()
+    assert repr(series(run, "actor/grad_norm")[-1]).encode() in files[1].read_bytes()
+
+
+def test_one_that_fails_later_costs_no_step_and_one_that_cannot_start_is_named(train, monkeypatch, caplog):
+    monkeypatch.setattr(trackers.TensorBoard, "log", lambda *_: 1 / 0)
+    assert series(train("trainer.trackers=[tensorboard]"), "step") == [0, 1, 2, 3]
+    assert "The tracker tensorboard failed" in caplog.text
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nothing://here")
+    with pytest.raises(InputError, match="mlflow cannot start"):
+        train("trainer.trackers=[mlflow]")

@@ -1,0 +1,81 @@
+"""What `trainer.dry_run=true` prints: lengths, the plan, how the reward answers, and one row as the model gets it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from orarl.data.curriculum import Curriculum
+from orarl.data.types import Episode, Example, Turn
+from orarl.errors import InputError, printable
+from orarl.trainer.stage import Context
+from orarl.trainer.step import Step
+from orarl.workers.rewards.functions import Answer, Failure
+
+PROBE = "I do not know."
+
+
+def describe(step: Step, validation: Sequence[Example]) -> str:
+    context, first = step.context, step.context.examples[0]
+    lengths = {
+        "prompts": [example.prompt.length for example in context.examples],
+        "oracles": [len(example.oracle.ids) for example in context.examples if example.oracle],
+        "validation prompts": [example.prompt.length for example in validation],
+    }
+    lines = [f"{'Tokens':20}{'rows':>9}{'least':>8}{'median':>8}{'95%':>8}{'most':>8}"]
+    for name, values in lengths.items():
+        if values:
+            lines.append(
+                f"{name:20}{len(values):9}" + "".join(f"{x:8.0f}" for x in np.percentile(values, [0, 50, 95, 100]))
+            )
+    lines += ["", *_plan(step, bool(validation)), _probe_reward(context), "", f"Prompt of {first.record.where}:"]
+    lines.append(_text(context, first.prompt.ids))
+    if first.oracle:
+        lines += ["", "Its oracle:", _text(context, first.oracle.ids)]
+    return printable("\n".join([*lines, "", "Dry run: no weights were loaded, and no run folder was written."]))
+
+
+def _plan(step: Step, validates: bool) -> list[str]:
+    context, config = step.context, step.context.config
+    trainer, prompts, sampler = config.trainer, config.data.prompts_per_step, context.sampler.sampler
+    samples = f" x {config.rollout.n} samples of at most {config.max_new_tokens} tokens"
+    tasks = Counter(example.record.task for example in context.examples)
+    lines = [
+        f"Plan: {context.steps} steps of {prompts} prompts{samples * ('rollout' in config.algorithm.collect)}, "
+        f"which is {context.steps * prompts / len(context.examples):.2f} epochs",
+        "Tasks: " + ", ".join(f"{name} {count}" for name, count in tasks.most_common()),
+        "Stages: " + ", ".join(inner.name for stage in step.stages for inner in (*getattr(stage, "inner", ()), stage)),
+        f"Checkpoints: {_when(trainer.save_every)}, in {trainer.output_dir}",
+        f"Validation: {'before training, ' * config.validation.before_training}{_when(trainer.val_every)}"
+        if validates
+        else "Validation: none, as data.val_files is unset",
+    ]
+    if isinstance(sampler, Curriculum):
+        lines.append("Rows by level: " + ", ".join(f"{level}: {len(rows)}" for level, rows in sampler.buckets.items()))
+    return lines
+
+
+def _when(every: int) -> str:
+    return f"every {every} steps and at the end" if every else "at the end"
+
+
+def _probe_reward(context: Context) -> str:
+    """Oracles were scored when the rows were checked. This shows that a wrong answer can be, too."""
+    ids, examples = context.files.tokenizer.encode(PROBE, add_special_tokens=False), context.examples[:8]
+    answers = [Answer(PROBE, ids, e.record, Episode((Turn(PROBE),)) if e.prompt.tools else None) for e in examples]
+    scores = []
+    for example, outcome in zip(examples, context.rewards.score(answers), strict=True):
+        if isinstance(outcome, Failure):
+            raise InputError(
+                f"{example.record.where}: on the reply {PROBE!r}, {outcome.detail}. It must score any reply."
+            )
+        scores.append(outcome["overall"])
+    return f"Reward: the reply {PROBE!r} scores {np.mean(scores):.3f} on the first {len(scores)} rows"
+
+
+def _text(context: Context, ids: np.ndarray) -> str:
+    text = context.files.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    for token in context.files.family.feature_tokens if context.files.family else ():
+        text = re.sub(f"({re.escape(token)}){{2,}}", lambda run: f"{run[1]}[x{len(run[0]) // len(run[1])}]", text)
+    return text

@@ -1,0 +1,128 @@
+"""Send each step's metrics to TensorBoard, Weights & Biases or MLflow. A resumed run goes on in the same one."""
+
+import json
+import logging
+import math
+import os
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from orarl import atomic
+from orarl.batch import Metrics
+from orarl.config.options import walk
+from orarl.config.schema import Config
+from orarl.errors import InputError
+
+logger = logging.getLogger(__name__)
+Log = Callable[[dict[str, Any]], None]
+
+
+class TensorBoard:
+    def __init__(self, config: Config, folder: Path, first_step: int, run_id: str | None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.id = None
+        self.writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)  # hides steps that are redone
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            self.writer.add_scalar(name, value, step)
+        self.writer.flush()
+
+    def close(self, failed: bool) -> None:
+        self.writer.close()
+
+
+class Wandb:
+    def __init__(self, config: Config, folder: Path, first_step: int, run_id: str | None) -> None:
+        import wandb
+
+        self.id = run_id or uuid.uuid4().hex[:12]
+        where: dict[str, Any] = {"project": config.trainer.project, "name": folder.name, "dir": str(folder)}
+        self.run = wandb.init(id=self.id, resume="allow", settings=wandb.Settings(console="off"), **where)
+        self.run.config.update(_settings(config), allow_val_change=True)
+        self.run.define_metric("*", step_metric="step")  # its own counter only grows, and a resume redoes steps
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        self.run.log({"step": step, **metrics})
+
+    def close(self, failed: bool) -> None:
+        self.run.finish(exit_code=int(failed))
+
+
+class Mlflow:
+    def __init__(self, config: Config, folder: Path, first_step: int, run_id: str | None) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self.client = MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder / 'mlflow.db'}")
+        self.sent: dict[str, int] = {}  # each metric's last step; MLflow would keep a redone step twice
+        if run_id is None:
+            found = self.client.get_experiment_by_name(config.trainer.project)
+            experiment = found.experiment_id if found else self.client.create_experiment(config.trainer.project)
+            run_id = self.client.create_run(experiment, run_name=folder.name).info.run_id
+            self.client.log_batch(run_id, params=[Param(k, str(v)[:500]) for k, v in _settings(config).items()])
+        else:
+            self.client.update_run(run_id, status="RUNNING")
+            for name in self.client.get_run(run_id).data.metrics:
+                self.sent[name] = max(point.step for point in self.client.get_metric_history(run_id, name))
+        self.id = run_id
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        from mlflow.entities import Metric
+
+        named = {re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_")): value for name, value in metrics.items()}
+        now = int(time.time() * 1000)
+        points = [Metric(name, value, now, step) for name, value in named.items() if step > self.sent.get(name, -1)]
+        self.client.log_batch(self.id, metrics=points)
+
+    def close(self, failed: bool) -> None:
+        self.client.set_terminated(self.id, "KILLED" if failed else "FINISHED")
+
+
+TRACKERS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": Wandb, "mlflow": Mlflow}
+
+
+@contextmanager
+def tracking(config: Config, folder: Path, first_step: int) -> Iterator[Log]:
+    """A tracker that cannot start is an error. One that fails later is a warning: `metrics.jsonl` has every step."""
+    path, failed = folder / "trackers.json", True
+    trackers: dict[str, Any] = {}
+
+    def each(action: Callable[[Any], None]) -> None:
+        for name, tracker in trackers.items():
+            try:
+                action(tracker)
+            except Exception as error:
+                logger.warning("The tracker %s failed: %s", name, error)
+
+    def log(row: dict[str, Any]) -> None:
+        metrics = {k: v for k, v in row.items() if k != "step" and isinstance(v, int | float) and math.isfinite(v)}
+        each(lambda tracker: tracker.log(row["step"], metrics))
+
+    try:
+        for name in dict.fromkeys(config.trainer.trackers):
+            try:
+                ids = json.loads(path.read_bytes()) if path.exists() else {}
+                trackers[name] = TRACKERS[name](config, folder, first_step, ids.get(name))
+            except Exception as error:
+                raise InputError(
+                    f"trainer.trackers: {name} cannot start: {error}. Check its login and address, or delete {path} "
+                    "to start a new run in it."
+                ) from error
+            atomic.write_text(path, atomic.to_json(ids | {name: trackers[name].id}))
+        yield log
+        failed = False
+    finally:
+        each(lambda tracker: tracker.close(failed))
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """Not the free-form arguments, which may hold keys to services."""
+    return {key: value for key, value, _ in walk(config) if not isinstance(value, dict)}
