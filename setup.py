@@ -11,7 +11,7 @@ setup(
     python_requires=">=3.10,<3.13",  # verl's range
     # orarl/workers and orarl/trainer are symlinks, which find_packages follows.
     packages=find_packages(include=["orarl", "orarl.*"]),
-    package_data={"orarl": ["py.typed"], "orarl.config": ["*.yaml", "*/*.yaml"]},
+    package_data={"orarl": ["py.typed"], "orarl.config": ["*.yaml", "*/*.yaml"], "orarl.reporting": ["page.*"]},
     install_requires=[
         "torch>=2.11,<3",
         "transformers>=5.9,<5.11",
@@ -23,16 +23,23 @@ setup(
         "numpy>=2",
         "peft>=0.18",
         "pyarrow>=19",
+        "datasets>=4",
         "huggingface-hub>=1",
         "filelock>=3.12",
         "jinja2>=3.1",
         "pebble>=5.1",
+        "plotly>=6",
+        "pydantic>=2.9",
         "tqdm>=4.66",
     ],
     extras_require={
         "vllm": ["vllm>=0.24,<0.25"],
-        "video": ["av>=15", "pillow>=11", "torchvision", "num2words", "pycocotools>=2.0.8"],
+        "video": ["av>=15", "pillow>=11", "torchvision", "num2words", "pycocotools>=2.0.8", "scipy"],
+        "hybrid": ["flash-linear-attention>=0.2.2"],
+        "tensorboard": ["tensorboard"],
+        "wandb": ["wandb"],
+        "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],
         "math": ["math-verify[antlr4_9_3]>=0.8"],
-        "test": ["pytest>=8", "pytest-timeout", "ruff", "mypy"],
+        "test": ["pytest>=8", "pytest-timeout", "pytest-xdist", "selenium", "ruff", "mypy"],
     },
 )

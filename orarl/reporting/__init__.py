@@ -1,0 +1,1 @@
+"""The page that `orarl.report` writes."""
