@@ -1,13 +1,13 @@
-"""Step time and peak memory on the XQuAD work, beside TRL's GRPOTrainer: same rows, model, precision and threads.
+"""Step time and peak memory beside TRL's GRPOTrainer: the same rows, model, precision and threads.
 
-ORARL_DATA=... .venv/bin/python scripts/benchmarks/speed.py [--steps 3] [orarl grpo sft trl:4 trl:8 ...]
+ORARL_DATA=... .venv/bin/python scripts/benchmarks/speed.py [WORK ...] [--trainers orarl grpo sft trl:4 ...]
 
-`trl:N` is TRL with micro-batches of N rows. Each trainer runs alone in a fresh process. Step 1 is warm-up.
+Each trainer runs alone in a fresh process. `trl` tries TRL's settings on one prompt, and then runs the fastest;
+`trl:4`, `trl:4:vllm` or `trl:4:continuous` names them. Of several steps the first is warm-up.
 """
 
 import argparse
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -17,104 +17,93 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 16, 2e-5
+from works import WORKS, Work
+
+TRL_SETTINGS = ("trl:2", "trl:4", "trl:8", "trl:4:continuous", "trl:4:vllm")
 
 
-def run_orarl(algorithm: str, rows: Path, steps: int, folder: str) -> list[dict[str, float]]:
-    from orarl.config.loading import load_config
+def product_rate() -> float:
+    """The best float32 FLOP/s that either library reaches on one of the model's larger layers."""
+    import torch
+
+    x, weight, best = torch.randn(1024, 576), torch.randn(1536, 576), 0.0
+    products: list[Any] = [torch.nn.functional.linear]
+    if torch.backends.mkldnn.is_available():
+        products.append(lambda x, weight: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""))
+    for product in products * 3:
+        start = time.perf_counter()
+        for _ in range(20):
+            product(x, weight)
+        best = max(best, 40 * len(x) * weight.numel() / (time.perf_counter() - start))
+    return best
+
+
+def measure(name: str, work: Work, steps: int) -> dict[str, float]:
     from orarl.process import prepare_process
-    from orarl.trainer.jobs import train
 
-    prepare_process()
-    settings = {
-        "algorithm": algorithm,
-        "model.path": MODEL,
-        "model.dtype": "float32",
-        "data.train_files": f"'{rows}'",
-        "data.shuffle": False,
-        "data.prompts_per_step": PROMPTS,
-        "rollout.n": SAMPLES,
-        "rollout.max_new_tokens": NEW_TOKENS,
-        "actor.lr": LR,
-        "trainer.steps": steps,
-        "trainer.output_dir": folder,
-    }
-    return train(load_config([f"{key}={value}" for key, value in settings.items()])).history()
+    prepare_process()  # TRL gets our allocator settings too
+    from trainers import run_orarl, run_trl
 
-
-def run_trl(micro_batch: int, rows: Path, steps: int, folder: str) -> list[dict[str, float]]:
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    from orarl.process import prepare_process
-    from orarl.tasks.extractive_qa import token_f1, words
-
-    prepare_process()  # the same allocator settings as ours
-    marks = []
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            marks.append(time.perf_counter())
-
-        on_step_end = on_step_begin
-
-    def f1(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-        return [token_f1(words(c[0]["content"]), words(a)) for c, a in zip(completions, answer, strict=True)]
-
-    records = [json.loads(line) for line in rows.read_bytes().splitlines()]
-    data = [{"prompt": [{"role": "user", "content": r["prompt"]}], "answer": r["answer"]} for r in records]
-    arguments = GRPOConfig(
-        output_dir=folder,
-        use_cpu=True,
-        bf16=False,
-        model_init_kwargs={"dtype": "float32"},
-        gradient_checkpointing=False,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=PROMPTS * SAMPLES // micro_batch,
-        num_generations=SAMPLES,
-        max_completion_length=NEW_TOKENS,
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        beta=0.0,
-        max_steps=steps,
-        shuffle_dataset=False,
-        save_strategy="no",
-        report_to="none",
-    )
-    GRPOTrainer(MODEL, f1, args=arguments, train_dataset=Dataset.from_list(data), callbacks=[Clock()]).train()
-    return [{"time/step_s": end - start} for start, end in zip(marks[::2], marks[1::2], strict=True)]
-
-
-def measure(name: str, steps: int) -> dict[str, float]:
-    rows = Path(os.environ["ORARL_DATA"]) / "xquad" / "train.jsonl"
     with tempfile.TemporaryDirectory() as folder:
-        trl = name.startswith("trl:")
-        history = run_trl(int(name[4:]), rows, steps, folder) if trl else run_orarl(name, rows, steps, folder)
-    keys = [key for key in ("time/step_s", "time/rollout_s", "time/update_s") if key in history[-1]]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return {key: mean(step[key] for step in history[1:]) for key in keys} | {"peak_gib": peak}
+        rows = Path(folder, "rows.jsonl")
+        rows.write_text("".join(json.dumps(row) + "\n" for row in work.rows()[: steps * work.prompts]))
+        history = (run_trl if name.startswith("trl") else run_orarl)(name, work, rows, steps, f"{folder}/run")
+    timed = history[1:] or history
+    result = {key: mean(step[key] for step in timed) for key in timed[0] if key.startswith(("time/", "flops"))}
+    return result | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, "rate": product_rate()}
+
+
+def in_a_process(name: str, work: str, steps: int, prompts: int) -> dict[str, float] | None:
+    command = [
+        sys.executable,
+        __file__,
+        work,
+        "--child",
+        f"--trainers={name}",
+        f"--steps={steps}",
+        f"--prompts={prompts}",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        print(f"{name} failed with code {done.returncode}: {done.stderr[-600:]}", file=sys.stderr, flush=True)
+        return None
+    return json.loads(next(line for line in reversed(done.stdout.splitlines()) if line.startswith('{"')))
+
+
+def fastest_trl(work: str) -> str:
+    times = {}
+    for name in TRL_SETTINGS:
+        if result := in_a_process(name, work, 1, 1):
+            times[name] = result["time/step_s"]
+            print(f"{name} on one prompt: {times[name]:.1f} s", file=sys.stderr, flush=True)
+    return min(times, key=times.__getitem__)
+
+
+def row(work: str, name: str, result: dict[str, float]) -> str:
+    keys = "time/step_s", "time/rollout_s", "time/reward_s", "time/update_s", "peak"
+    cells = [f"{result[key]:.1f}" if key in result else "" for key in keys]
+    share = result.get("flops", 0) / result["time/step_s"] / result["rate"]
+    return "| " + " | ".join([work, name, *cells, f"{share:.0%} of {result['rate'] / 1e9:.0f}" if share else ""]) + " |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("trainers", nargs="*", default=["orarl", "grpo", "sft", "trl:4"])
+    parser.add_argument("works", nargs="*", default=list(WORKS)[:3], help=", ".join(WORKS))
+    parser.add_argument("--trainers", nargs="+", default=["orarl", "grpo", "sft", "trl"])
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--prompts", type=int, help="per step, in place of the work's own")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
-        print("\n" + json.dumps(measure(arguments.trainers[0], arguments.steps)))
+        work = WORKS[arguments.works[0]]._replace(prompts=arguments.prompts)
+        print("\n" + json.dumps(measure(arguments.trainers[0], work, arguments.steps)))
         return
-    print("| Trainer | s/step | Rollout | Update | Peak GiB |\n|---|---|---|---|---|")
-    for name in arguments.trainers:
-        command = [sys.executable, __file__, name, "--child", f"--steps={arguments.steps}"]
-        result = json.loads(subprocess.check_output(command).splitlines()[-1])
-        keys = ("time/step_s", "time/rollout_s", "time/update_s", "peak_gib")
-        print(
-            f"| {name} | " + " | ".join(f"{result[key]:.1f}" if key in result else "" for key in keys) + " |",
-            flush=True,
-        )
+    print("| Work | Trainer | s/step | Rollout | Reward | Update | Peak GiB | Share of GFLOP/s |\n" + "|---" * 8 + "|")
+    for label in arguments.works:
+        for name in arguments.trainers:
+            name = fastest_trl(label) if name == "trl" else name
+            result = in_a_process(name, label, arguments.steps, arguments.prompts or WORKS[label].prompts)
+            print(row(label, name, result) if result else f"| {label} | {name} | failed |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,151 @@
+"""How time and memory grow: .venv/bin/python scripts/benchmarks/scale.py [draws loading steps limits prompts]
+
+Each figure comes from a fresh process. Linux only. `loading` needs ORARL_DATA.
+"""
+
+import json
+import os
+import random
+import resource
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from orarl.config.loading import load_config
+from orarl.process import prepare_process
+
+TESTS = Path(__file__).parents[2] / "tests"
+
+
+def memory(field: str) -> float:
+    """MiB: VmRSS now, VmHWM at its peak, or VmSize."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def draws(folder: Path, rows: str) -> str:
+    from orarl.config.schema import SamplerConfig
+    from orarl.data.curriculum import Mixture, Unlock
+    from orarl.trainer.draws import Draws
+
+    levels, results = random.Random(0).choices([1, 2, 3], k=int(rows)), []
+    for kind in (Mixture, Unlock):
+        sampler, times = Draws(kind(levels, SamplerConfig(), 200, 0, True)), []
+        for step in range(1, 201):
+            start = time.perf_counter()
+            sampler.take(64, step)
+            sampler.end_step(step)
+            times.append(1000 * (time.perf_counter() - start))
+        results.append(f"{kind.__name__} {mean(times):.2f} ms a step, at most {max(times):.1f}")
+    return "; ".join(results)
+
+
+def loading(folder: Path, rows: str) -> str:
+    """A dry run on GSM8K's questions, numbered so that no two are equal, with SmolLM2's tokenizer."""
+    from orarl.trainer.jobs import dry_run
+
+    source = Path(os.environ["ORARL_DATA"], "gsm8k", "train.jsonl").read_bytes().splitlines()
+    pairs = [(row["question"], row["answer"].rpartition(" ")[2]) for row in map(json.loads, source)]
+    with (folder / "rows.jsonl").open("w") as file:
+        for number in range(int(rows)):
+            question, answer = pairs[number % len(pairs)]
+            file.write(
+                json.dumps({"prompt": f"{number}. {question}", "answer": answer, "task": "extractive_qa"}) + "\n"
+            )
+    before, start = memory("VmRSS"), time.perf_counter()
+    dry_run(load_config([f"data.train_files={folder}/rows.jsonl", "trainer.dry_run=true"]))
+    return f"{time.perf_counter() - start:.1f} s, {memory('VmHWM') - before:.0f} MiB over the imports"
+
+
+def steps(folder: Path, count: str) -> str:
+    from orarl.trainer.jobs import train
+    from orarl.trainer.loop import Loop
+
+    tiny, readings = runpy.run_path(str(TESTS / "tiny.py")), []
+    Loop._show = lambda *_: readings.append(memory("VmRSS"))  # type: ignore[method-assign]
+    rows = tiny["write_jsonl"](folder / "rows.jsonl", tiny["rows"](200))
+    settings = (
+        f"model.path={tiny['save_model'](folder / 'model')}",
+        f"data.train_files={rows}",
+        f"data.val_files={rows}",
+    )
+    more = f"trainer.steps={count}", f"trainer.output_dir={folder}/run", "trainer.val_every=25", "trainer.save_every=25"
+    train(load_config([*settings, *more, "rollout.max_new_tokens=8"]))
+    return "MiB after step " + ", ".join(f"{step}: {readings[step - 1]:.1f}" for step in range(50, int(count) + 1, 50))
+
+
+def prompts(folder: Path, length: str) -> str:
+    """Sampling and an update on one prompt, as the memory over that of a short one."""
+    from orarl.trainer.jobs import train
+
+    tiny, peaks = runpy.run_path(str(TESTS / "tiny.py")), []
+    shape = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 512, "max_position_embeddings": 20000}
+    model = tiny["save_model"](folder / "model", **shape)
+    for tokens in (16, int(length)):
+        rows = tiny["write_jsonl"](folder / "rows.jsonl", [tiny["rows"](1)[0] | {"prompt": "say " * (tokens - 4)}])
+        settings = f"model.path={model}", f"data.train_files={rows}", "data.prompts_per_step=1"
+        train(load_config([*settings, f"trainer.output_dir={folder}/{tokens}", "rollout.max_new_tokens=16"]))
+        peaks.append(memory("VmHWM"))
+    return f"{peaks[1] - peaks[0]:.0f} MiB"
+
+
+def limits(folder: Path, _: str) -> str:
+    """With 1 GiB of address space to spare."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    from PIL import Image
+
+    from orarl.data.media_plan import MediaPlanner
+    from orarl.errors import InputError
+    from orarl.trainer.dataset import read_records
+
+    sys.path.append(str(TESTS.parent))
+    runpy.run_path(str(TESTS / "tiny_vision.py"))["write_clip"](folder / "long.mp4", [0, 30000, 60000, 90000])
+    Image.new("1", (30000, 30000)).save(folder / "wide.png")
+    pq.write_table(pa.table({"prompt": ["x" * 5_000_000], "answer": ["a"]}), folder / "text.parquet")
+    with pq.ParquetWriter(
+        folder / "group.parquet", pa.schema({"prompt": pa.string()}), use_dictionary=False, compression="zstd"
+    ) as writer:
+        writer.write_table(pa.table({"prompt": pa.chunked_array([pa.array(["x" * 10**6] * 100)] * 81)}))
+    for name, head in {"row.jsonl": "", "row.csv": "prompt,answer\n", "file.json": ""}.items():
+        (folder / name).write_text(head)
+        os.truncate(folder / name, 5 * 10**9)
+    (folder / "nesting.jsonl").write_text('{"prompt": ' + "[" * 10**7)
+    for name, media in {"pixels": {"image": "wide.png"}, "length": {"video": "long.mp4"}}.items():
+        (folder / f"{name}.jsonl").write_text(json.dumps({"prompt": "?", "answer": "a", **media}))
+    resource.setrlimit(resource.RLIMIT_AS, (int(memory("VmSize") + 1024) * 2**20,) * 2)
+    lines = []
+    for path in sorted(path for path in folder.iterdir() if path.suffix not in (".mp4", ".png")):
+        config, start = load_config([f"data.train_files={path}", "data.task=extractive_qa"]), time.perf_counter()
+        try:
+            MediaPlanner(config.media, 32, 2)(read_records(config, "train"))
+            outcome = "NOT REFUSED"
+        except InputError as error:
+            outcome = str(error).replace(f"{folder}/", "")
+        lines.append(f"\n  {time.perf_counter() - start:.2f} s: {outcome}")
+    return "".join(lines)
+
+
+PARTS: dict[str, tuple[Callable[[Path, str], str], list[Any]]] = {
+    "draws": (draws, [100_000, 1_000_000]),
+    "loading": (loading, [100_000, 1_000_000]),
+    "steps": (steps, [300]),
+    "limits": (limits, ["all"]),
+    "prompts": (prompts, [1600, 16000]),
+}
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        prepare_process()
+        with tempfile.TemporaryDirectory() as scratch:
+            print(f"{sys.argv[2]} {sys.argv[3]}: {PARTS[sys.argv[2]][0](Path(scratch), sys.argv[3])}", flush=True)
+    else:
+        for part in sys.argv[1:] or PARTS:
+            for size in PARTS[part][1]:
+                subprocess.run([sys.executable, __file__, "--child", part, str(size)], check=True)
