@@ -8,31 +8,16 @@ import time
 
 import pytest
 
-from orarl import evaluate, fetch, main
+from orarl import evaluate, fetch
 from orarl.cli import run_command
 from orarl.config.loading import KEYS
 from orarl.config.reference import markdown_tables
+from orarl.slurm import on_ray
 from orarl.trainer.run_folder import RunFolder
 from orarl.workers import worker
 from orarl.workers.model.policy import Policy
-from tests import tiny
+from tests import tiny, tiny_agent, tiny_vision
 from tests.conftest import ROOT, USER_CODE, assert_same_weights, series, untimed
-
-
-@pytest.fixture
-def command(monkeypatch, tmp_path, capsys):
-    """Run a command in this process; return its exit code, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, module=main):
-        monkeypatch.setattr(sys, "argv", ["orarl", *arguments])
-        try:
-            run_command(module.job, module.__doc__, train=module is main)
-        except SystemExit as stop:
-            return stop.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -74,6 +59,11 @@ def command(monkeypatch, tmp_path, capsys):
         ("model.path=nobody/nothing", "python -m orarl.fetch model.path=nobody/nothing"),
         ("reward.function=missing.py:f", "there is no file"),
         (f"reward.function={ROOT}/tests/user_rewards.py:nativ", "Did you mean native?"),
+        ("trainer.trackers=comet", "there is no tracker comet"),
+        ("sampler=mixture", "has neither a level nor tool_calls"),
+        ("sampler.fraction_at_start=0.5", "does nothing with sampler=shuffle"),
+        ("data.train_files=generated:matrices", "with one of timelines"),
+        ("workers=ray workers.sampler_ranks=1", "needs a rollout and actor.importance_cap"),
         ("--config-name missing", "Cannot find primary config"),
     ],
 )
@@ -83,6 +73,37 @@ def test_bad_input_gets_one_message_before_a_model_loads(command, base, argument
     code, _, errors = command(*base, *arguments.split())
     assert code == 2 and message in errors and errors.count("Error:") == 1 and "Traceback" not in errors
     assert "HYDRA" not in errors and not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_shows_the_plan_and_needs_no_weights(command, base, model_dir, tmp_path):
+    shutil.copytree(model_dir, tmp_path / "light", ignore=shutil.ignore_patterns("*.safetensors"))
+    settings = *base, "model.path=light", "trainer.dry_run=true", "data.max_prompt_tokens=20"
+    code, output, errors = command(*settings)
+    assert code == 0 and [path.name for path in tmp_path.iterdir()] == ["light"]
+    assert "9 of 12 kept" in errors and "3 dropped: prompt longer than data.max_prompt_tokens=20" in errors
+    row = tiny.rows()[0]
+    assert f"user {row['prompt']} <eot> assistant\n\nIts oracle:\n{row['answer']} <eot>" in output
+    assert "Plan: 3 steps of 4 prompts x 8 samples of at most 6 tokens, which is 1.33 epochs" in output
+    assert output.splitlines()[1].split() == ["prompts", "9", "7", "12", "17", "17"]
+    (tmp_path / "own.py").write_text("def score(response, answer):\n    return {answer: 1}[response]")
+    code, _, errors = command(*settings, "reward.function=own.py:score")
+    assert code == 2 and "raised KeyError" in errors
+
+
+def test_a_models_own_code_runs_only_when_asked_for(command, base, model_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(model_dir, tmp_path / "own")
+    config = json.loads((folder / "config.json").read_text()) | {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.Own"},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    code = "from transformers import LlamaConfig\nopen('ran', 'w').close()\nclass Own(LlamaConfig): model_type = 'own'"
+    (folder / "own.py").write_text(code)
+    code, _, errors = command(*base, "model.path=own", "trainer.dry_run=true")
+    assert code == 2 and "model.trust_remote_code=true" in errors and not (tmp_path / "ran").exists()
+    assert command(*base, "model.path=own", "trainer.dry_run=true", "model.trust_remote_code=true")[0] == 0
+    assert (tmp_path / "ran").exists()
 
 
 def test_a_typo_in_a_recipe_is_refused(command, tmp_path):
@@ -137,8 +158,30 @@ def test_a_job_frees_its_model(command, base):
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "examples").glob("*.yaml")))
 def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
-    assert command("--config-dir", "examples", "--config-name", recipe, *base, f"trainer.output_dir={tmp_path}")[0] == 0
+    own = []
+    if recipe == "linear_algebra":
+        own = [f"model.path={tiny_agent.save_model(tmp_path / 'tiny')}", "trainer.steps=1", "tools.max_turns=4"]
+        own += ["data.train_files=generated:linear_algebra:13", "data.val_files=generated:linear_algebra:2"]
+    elif recipe.startswith(("video", "paper")):
+        own = [f"model.path={tiny_vision.save_model(tmp_path / 'tiny', 'qwen3_5')}", "data.prompts_per_step=2"]
+        own += ["data.train_files=generated:shapes:6", "data.val_files=null", "workers=local", "rollout=transformers"]
+        own += ["trainer.steps=1", "media.max_pixels=4096"]
+    arguments = "--config-dir", "examples", "--config-name", recipe, *base, *own, f"trainer.output_dir={tmp_path}"
+    code, _, errors = command(*arguments)
+    assert code == 0, errors
     assert min(series(RunFolder(tmp_path), "actor/grad_norm")) > 0
+
+
+@pytest.mark.parametrize(("size", "lr", "prompt"), [("4b", 2e-6, 16384), ("9b", 1e-6, 24576)])
+def test_the_papers_sbatch_files_compose_its_settings(size, lr, prompt, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    words = (ROOT / "examples" / "slurm" / f"paper_{size}.sbatch").read_text().splitlines()[-1].split()[4:-1]
+    monkeypatch.setattr(sys, "argv", ["orarl", *on_ray([*words, "data.train_files=train.jsonl"])])
+    composed = []
+    run_command(composed.append, "")
+    (config,) = composed
+    assert (config.actor.lr, config.data.max_prompt_tokens, config.rollout.top_p) == (lr, prompt, 0.85)
+    assert (config.workers.name, config.rollout.name, config.maxent.active) == ("ray", "vllm", False)
 
 
 def test_the_example_reward_trains(train):

@@ -1,0 +1,91 @@
+"""The manual's commands and code, run in order on tiny models; and its links and keys."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from orarl.config.loading import KEYS
+from orarl.slurm import on_ray
+from tests import tiny, tiny_agent, tiny_vision
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """A checkout with the files that the manual speaks of."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    for folder in ("clips", "benchmarks", "Charades_v1"):
+        (tmp_path / folder).mkdir()
+    own_row, *_, video_row = blocks("json")
+    (tmp_path / "train.jsonl").write_text(own_row)
+    (tmp_path / "val.jsonl").write_text(own_row)
+    (tmp_path / "clips.jsonl").write_text(video_row)
+    (tmp_path / "quiz.csv").write_text("Frage;Antwort\nWo?;Paris\n")
+    (tmp_path / "my.py").write_text("def score(response, answer):\n    return response == answer\n")
+    pq.write_table(pa.Table.from_pylist(tiny.rows(4)), "train.parquet")
+    tiny_vision.write_clip(tmp_path / "clips" / "17.mp4", np.arange(8))
+    (manifest,) = (block for block in blocks("yaml") if "mix.yaml" in block)
+    (tmp_path / "mix.yaml").write_text(re.sub(r"\b(512|5000)\b", "1", manifest))
+    (tmp_path / "charades_sta_train.txt").write_text("A 1.0 2.5##a door opens\nB 0.0 3.0##a man sits\n")
+    for name in "AB":
+        shutil.copy("clips/17.mp4", f"Charades_v1/{name}.mp4")
+    (tmp_path / "benchmarks" / "test.jsonl").write_text(video_row)
+    return tiny_agent.save_model(tmp_path / "text"), tiny_vision.save_model(tmp_path / "vision", "smolvlm")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_every_command_and_the_serving_code(workplace, monkeypatch):
+    ran = set()
+    for line in "".join(blocks("bash")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        if words[0] in ("source", "scripts/test.sh"):  # this is running inside both
+            continue
+        if words[:2] == ["pip", "install"]:
+            assert f'"{words[2].strip(".[]")}": [' in (ROOT / "setup.py").read_text()
+            continue
+        if words[0] == "sbatch":  # tests/cluster submits these files; here their arguments are checked
+            script = next(word for word in words if word.endswith(".sbatch"))
+            assert (ROOT / script).is_file()
+            words = ["python", "-m", "orarl.main", *on_ray(words[words.index(script) + 1 :]), "data.task=extractive_qa"]
+        module, *arguments = ["orarl.main", *words[1:]] if words[0] == "scripts/quickstart.sh" else words[2:]
+        if module in ("orarl.main", "orarl.fetch"):
+            arguments += [f"model.path={workplace['video' in line]}", "trainer.steps=1", "reward.processes=0"]
+            arguments += ["rollout.max_new_tokens=4", "sampler.end=13"]
+            arguments += ["trainer.dry_run=true"] * ("workers=ray" in words)  # too many ranks for a test
+        monkeypatch.setattr(sys, "argv", [module, *arguments])
+        print(line)
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+        ran.add(module)
+    assert ran == {f"orarl.{name}" for name in ("main", "evaluate", "prepare", "report", "fetch")}
+    (serving,) = (block for block in blocks("python") if "model_inputs" in block)
+    exec(serving, names := {})
+    assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_keys_exist(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+    ours = re.sub(r"^(\|[^|]*\|).*", r"\1", text, flags=re.M) if page.name == "migrating.md" else text
+    sections = "|".join({key.partition(".")[0] for key in KEYS})
+    for key in re.findall(rf"`((?:{sections})\.[a-z_0-9]+)[`=]", ours):
+        assert any(f"{known}.".startswith(f"{key}.") for known in KEYS), key
