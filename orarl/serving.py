@@ -53,6 +53,8 @@ def model_inputs(model: str | Path, row: dict[str, Any]) -> dict[str, Any]:
             given = {"videos": [frames], "video_metadata": list(map(metadata, prompt.media)), "do_sample_frames": False}
         options = {"return_tensors": "pt", "input_data_format": "channels_last", **family.processor_options}
         inputs = dict(family.processor(text=[builder.render(record)], **given, **options))
+        if (positions := family.positions(builder.files.config, prompt)) is not None:
+            inputs["position_ids"] = positions[:, None]
     limits = {"max_new_tokens": config.max_new_tokens, "suppress_tokens": list(builder.files.banned_ids) or None}
     return inputs | limits | {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": [*builder.files.eos_ids]}
 

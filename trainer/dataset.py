@@ -1,5 +1,6 @@
 """Read, tokenise and check every row before step 1, so that no row can stop a run later."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -19,6 +20,7 @@ from orarl.data.records import make_record
 from orarl.data.sources import HUB, expand, read_rows
 from orarl.data.types import Example, Record
 from orarl.errors import InputError, brief
+from orarl.process import collector_paused
 from orarl.tasks import get_task
 from orarl.trainer.oracles import build_oracles
 from orarl.workers.rewards.functions import Answer, Failure
@@ -29,6 +31,7 @@ logger = logging.getLogger(__name__)
 CHUNK = 1024
 
 
+@collector_paused()
 def read_records(config: Config, split: str) -> list[Record]:
     """The `train` or `val` rows. With no training files, both are generated timelines."""
     paths = getattr(config.data, f"{split}_files")
@@ -90,6 +93,7 @@ class ExampleBuilder:
     def close(self) -> None:
         self.episodes.toolbox.close()
 
+    @collector_paused()
     def training(self, records: Sequence[Record]) -> TrainingSet:
         result = TrainingSet()
         for chunk in _chunks(records, "Checking rows"):
@@ -168,4 +172,5 @@ def _chunks(records: Sequence[Record], title: str) -> Iterator[Sequence[Record]]
     with tqdm(desc=title, total=len(records), unit="row", delay=2, leave=False, disable=None) as bar:
         for start in range(0, len(records), CHUNK):
             yield (chunk := records[start : start + CHUNK])
+            gc.collect(0)  # this chunk's own cycles
             bar.update(len(chunk))

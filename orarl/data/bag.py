@@ -17,13 +17,14 @@ class ShuffleBag:
 
     def expose(self, sizes: Sequence[int]) -> None:
         """Change how much of each bucket is in the pool. What enters joins the current cycle; what leaves goes now."""
-        changes = list(zip(self.buckets, self.sizes, sizes, strict=True))
-        if self.remaining or self.entered:
-            self.entered += [index for bucket, old, new in changes for index in bucket[old:new]]
+        changes, self.sizes = list(zip(self.buckets, self.sizes, sizes, strict=True)), list(sizes)
+        if not self.remaining and not self.entered:  # the next cycle starts from the whole pool
+            return
+        for bucket, old, new in changes:
+            self.entered += bucket[old:new]
         if gone := {index for bucket, old, new in changes for index in bucket[new:old]}:
             self.remaining = [index for index in self.remaining if index not in gone]
             self.entered = [index for index in self.entered if index not in gone]
-        self.sizes = list(sizes)
 
     def draw(self, count: int, step: int = 0) -> list[int]:
         if count > 0 and not any(self.sizes):

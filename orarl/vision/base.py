@@ -54,7 +54,7 @@ class Family:
         """An image or a video as vLLM's model takes it, from its features [tokens, depth * H]."""
         raise NotImplementedError
 
-    def positions(self, model: Any, prompt: Prompt) -> Tensor | None:  # [axes, P]
+    def positions(self, config: Any, prompt: Prompt) -> Tensor | None:  # [axes, P]
         """Rotary positions, if they are not just 0, 1, 2, ..."""
         return None
 

@@ -54,15 +54,24 @@ class Qwen25Family(Family):
         timing = {"second_per_grid_ts": torch.tensor(self._seconds(media))} if media.kind == "video" else {}
         return [EngineItem(media.kind, fields | timing, len(features))]
 
-    def positions(self, model: Any, prompt: Prompt) -> Tensor:
-        kind, ids = prompt.media[0].kind, torch.tensor(prompt.ids, dtype=torch.long)[None]
-        grids = torch.tensor([self._grid(media) for media in prompt.media])
-        types = (ids == getattr(self.processor, f"{kind}_token_id")).int() * (1 if kind == "image" else 2)
-        seconds = [self._seconds(media) for media in prompt.media if kind == "video"]
-        positions, _ = model.get_rope_index(
-            ids, types, second_per_grid_ts=seconds or None, **{f"{kind}_grid_thw": grids}
-        )
-        return positions[:, 0]
+    def positions(self, config: Any, prompt: Prompt) -> Tensor:
+        """The rule that vLLM has too. In Qwen2.5-VL, transformers 5.9 rounds the seconds between frames down, often to
+        0, and lets the text after a long clip overlap it."""
+        features = np.flatnonzero(prompt.ids == getattr(self.processor, f"{prompt.media[0].kind}_token_id"))
+        parts, placed, done, start = [], 0, 0, 0  # features and tokens so far, and the next position
+        for block in (block for media in prompt.media for block in self._blocks(config, media)):
+            text = int(features[placed]) - done
+            parts += [np.tile(np.arange(text) + start, (3, 1)), block + start + text]
+            placed, done, start = placed + block.shape[1], done + text + block.shape[1], parts[-1].max() + 1
+        parts.append(np.tile(np.arange(prompt.length - done) + start, (3, 1)))
+        return torch.from_numpy(np.concatenate(parts, 1))
+
+    def _blocks(self, config: Any, media: Media) -> list[np.ndarray]:
+        """Time, row and column [3, tokens] within each unbroken run of features."""
+        block = np.indices((self._steps(media), *(side // self.factor for side in media.size))).reshape(3, -1)
+        if media.kind == "video":  # in float32, as vLLM is told it
+            block[0] = block[0] * (float(np.float32(self._seconds(media))) * config.vision_config.tokens_per_second)
+        return [block]
 
 
 class Qwen3Family(Qwen25Family):
@@ -77,6 +86,9 @@ class Qwen3Family(Qwen25Family):
     def engine_items(self, media: Media, features: Tensor) -> list[EngineItem]:
         (item,) = super().engine_items(media, features)
         return [item._replace(lead=int(media.kind == "video"))]  # vLLM finds each frame by its opening bracket
+
+    def _blocks(self, config: Any, media: Media) -> list[np.ndarray]:
+        return [np.indices((1, *(side // self.factor for side in media.size))).reshape(3, -1)] * self._steps(media)
 
     def extra_inputs(self, mask: Tensor, features: Tensor) -> dict[str, Any]:
         deeper = features.unbind(1)[1:]

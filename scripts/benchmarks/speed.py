@@ -50,6 +50,8 @@ def measure(name: str, work: Work, steps: int) -> dict[str, float]:
         history = (run_trl if name.startswith("trl") else run_orarl)(name, work, rows, steps, f"{folder}/run")
     timed = history[1:] or history
     result = {key: mean(step[key] for step in timed) for key in timed[0] if key.startswith(("time/", "flops"))}
+    if work.rows is WORKS["video"].rows:  # most of its products are the vision tower's, which are not counted
+        del result["flops"]
     return result | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, "rate": product_rate()}
 
 

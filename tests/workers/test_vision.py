@@ -4,14 +4,17 @@ import json
 import shutil
 import threading
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from orarl.config.loading import load_config
+from orarl.config.schema import ModelConfig
 from orarl.data.frames import decode
 from orarl.data.model_files import ModelFiles
 from orarl.data.prompts import PromptBuilder
+from orarl.data.types import Media, Prompt
 from orarl.errors import InputError, RunError
 from orarl.serving import model_inputs
 from orarl.trainer.dataset import read_records
@@ -77,6 +80,9 @@ def test_p34_ids_log_probs_and_gradients_are_the_stock_models(base, settings, ki
             tails = {"input_ids": response, "attention_mask": response * 0 + 1, "mm_token_type_ids": response * 0}
             row = {k: torch.cat([v, tails[k][None].to(v)], 1) if k in tails else v for k, v in inputs.items()}
             stock.base_model.rope_deltas = None
+            if kind == "qwen2_5_vl" and "video_grid_thw" in row:  # its rule has lost the timing; see the next test
+                segment = worker.weights.policy._segment(group.prompt)
+                row["position_ids"] = segment.positions_to(row["input_ids"].shape[1])[:, None]
             logits = stock(**row, use_cache=False).logits[0, -len(response) - 1 : -1]
             theirs.append(worker.distribution.log_softmax(logits).gather(1, response[:, None])[:, 0])
     torch.testing.assert_close(ours, torch.cat(theirs), atol=1e-4, rtol=0)
@@ -89,6 +95,14 @@ def test_p34_ids_log_probs_and_gradients_are_the_stock_models(base, settings, ki
     torch.testing.assert_close(
         trained, {name: stock.get_parameter(name).grad for name in trained}, atol=2e-5, rtol=1e-3
     )
+
+
+def test_p34_qwen2_5_keeps_fractions_of_a_second_and_goes_on_after_the_clips_last_position(folders):
+    files = ModelFiles(str(folders["qwen2_5_vl"]), ModelConfig())
+    clip = Media("video", "", (28, 56), tuple(np.arange(8) * 0.375), 3)  # 0.75 s a pair, at 2 positions a second
+    times, rows, columns = files.family.positions(files.config, Prompt(np.array([9, *[1] * 8, 9, 9]), (clip,))).tolist()
+    assert times == [0, 1, 1, 2, 2, 4, 4, 5, 5, 6, 7]
+    assert (rows, columns) == ([0, *[1] * 8, 6, 7], [0, *[1, 2] * 4, 6, 7])
 
 
 @pytest.mark.parametrize("kind", tiny_vision.KINDS)

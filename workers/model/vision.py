@@ -68,7 +68,7 @@ class Vision:
         self.feature_ids = family.processor.tokenizer.convert_tokens_to_ids(list(family.feature_tokens))
 
     def positions(self, prompt: Prompt) -> Tensor | None:  # [axes, P]
-        return self.family.positions(self.model.base_model, prompt) if prompt.media else None
+        return self.family.positions(self.model.config, prompt) if prompt.media else None
 
     def inputs(self, ids: Tensor, prompts: Sequence[tuple[int, Prompt]]) -> dict[str, Any]:
         """`prompts` says where each prompt starts in the flattened `ids` [B, T], in order."""

@@ -63,13 +63,15 @@ class VllmEngine:
             "distributed_executor_backend": "external_launcher" if weights.sharded else "uni",
             "enable_prefix_caching": True,
         }
+        if hybrid := "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+            options["mamba_ssm_cache_dtype"] = "float32"  # as the actor keeps it
         if self.cuda:
             options |= {"enable_sleep_mode": True, "gpu_memory_utilization": config.rollout.gpu_memory_utilization}
             options["max_num_seqs"] = config.rollout.max_batch_rows
         else:
             options |= {"enforce_eager": True, "max_num_batched_tokens": max(512, max_tokens), "max_num_seqs": 32}
             options["enable_chunked_prefill"] = False  # on CPU, a seeded request crashes if its prompt is chunked
-            if "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+            if hybrid:
                 if weights.dtype != torch.bfloat16:
                     raise InputError("rollout=vllm: on CPU its linear attention needs model.dtype=bfloat16. Set that.")
                 options["enable_prefix_caching"] = False  # of a recurrent state, it needs chunked prefill
