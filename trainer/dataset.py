@@ -43,7 +43,7 @@ def read_records(config: Config, split: str) -> list[Record]:
     with tqdm(desc=f"Reading {split} rows", unit="row", delay=2, leave=False, disable=None) as bar:
         for number, source in enumerate(paths or [generated.DEFAULT]):
             for name in expand(source, key):
-                if split == "train" and name in held_out and source != name.removeprefix(HUB):
+                if split == "train" and name in held_out and name not in (source, HUB + source):
                     raise InputError(f"{key}={source} includes {name}, which is also for validation. Narrow it.")
                 root = Path(data.media_root or ("" if name.startswith(HUB) else Path(name).parent))
                 for where, row in read_rows(name, key, data, split):

@@ -124,6 +124,7 @@ def test_hugging_face_data_sets(tmp_path, monkeypatch):
         table.cast_column("image", datasets.Image()).to_parquet(folder / f"{split}.parquet")
     assert rows_of(f"hf:{folder}") == ROWS and read(f"hf:{folder}")[0].media[0].source.startswith(b"\x89PNG")
     assert rows_of(f"hf:{folder}", split="val") == rows_of(f"hf:{folder}:default:test") == ROWS[1:]
+    assert rows_of(f"hf:{folder}", f"data.val_files='hf:{folder}'") == ROWS  # one name, two splits
     datasets.load_dataset(str(folder)).save_to_disk(tmp_path / "saved")
     assert rows_of(tmp_path / "saved") == ROWS
     with pytest.raises(InputError, match="only the splits train, test"):

@@ -7,6 +7,7 @@ from PIL import Image
 from pycocotools import mask as coco
 
 from orarl.config.loading import load_config
+from orarl.data.model_files import locate
 from orarl.data.records import make_record
 from orarl.errors import InputError
 from orarl.tasks.mask_metrics import boundary_f, mask_metrics, overlap
@@ -88,3 +89,19 @@ def test_evaluation_reports_them_and_scores_an_unread_reply_zero(segmenter, rows
     assert result["j&f"] == (video["j"] + video["f"]) / 2
     with pytest.raises(InputError, match="is not a SAM2 model"):
         jobs.evaluate(load_config([*settings, f"validation.segmenter={tmp_path / 'model'}"], train=False))
+
+
+@pytest.mark.slow
+def test_the_real_sam2_finds_a_box_and_tracks_it_backwards(tmp_path):
+    truths = [box(40, 60, 140, 160, (240, 320)), box(60, 60, 160, 160, (240, 320))]
+    for number, truth in enumerate(truths):
+        Image.fromarray(np.where(truth[..., None], (200, 30, 30), 230).astype(np.uint8)).save(
+            tmp_path / f"{number}.png"
+        )
+    masks = {"rle": {str(number): rle(truth) for number, truth in enumerate(truths)}}
+    row = {"problem": "?", "task": "segmentation", "video": ["0.png", "1.png"], "segmentation_output": masks}
+    hints = Hints((187, 250, 500, 667), ((250, 350), (350, 450), (450, 600)), ((50, 50), (800, 500), (300, 900)), 1.0)
+    folder = locate("facebook/sam2.1-hiera-tiny", "validation.segmenter", tokenizer=False)
+    result = Segmenter(folder, torch.device("cpu"))(hints, make_record("", row, None, False, tmp_path))
+    print(result)
+    assert result.j > 0.9 and result.f > 0.9
