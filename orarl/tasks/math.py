@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 from functools import lru_cache
 from typing import Any
 
@@ -55,7 +56,10 @@ class Math(Task):
 
     def require(self) -> None:
         try:
-            _expression("1")
+            import math_verify  # noqa: F401
+
+            if threading.current_thread() is threading.main_thread():  # only there can its time limits work
+                _expression("1")  # the first parse is slow, and should not count against a call
         except ImportError as error:
             raise InputError('Task math needs math-verify. In the checkout, run: pip install ".[math]"') from error
         logging.getLogger("math_verify").setLevel(logging.CRITICAL)
