@@ -2,26 +2,24 @@
 
 import asyncio
 import concurrent.futures
-import multiprocessing
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from pebble import ProcessExpired, ProcessPool
+from pebble import ProcessExpired
 
 from orarl.config.schema import ToolsConfig
 from orarl.process import serve_parent
 from orarl.tools.calls import Call
 from orarl.tools.functions import Result, Tool, failure, load_tool, tools_by_name
+from orarl.workers.runner import Runner
 
 
 class Toolbox:
     def __init__(self, config: ToolsConfig) -> None:
         self.config = config
         self.late = failure(f"the tool took longer than {config.timeout_s:g} s")
-        self._processes: ProcessPool | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.runner = Runner(config, _start, config.functions)
 
     def run(self, calls: Sequence[tuple[Call | ValueError, Sequence[str]]]) -> list[Result]:
         """Each call comes with the tools that its prompt offers."""
@@ -35,13 +33,11 @@ class Toolbox:
             elif tool.is_async:
                 awaited[number] = tool, call.arguments
             elif self.config.processes and tool.reference in self.config.functions:  # a task's own tools are bounded
-                job = tool.reference, call.arguments
-                futures[number] = self._pool().schedule(_call, job, timeout=self.config.timeout_s)
+                futures[number] = self.runner.schedule(_call, tool.reference, call.arguments)
             else:
                 results[number] = tool(call.arguments)
         if awaited:
-            self._loop = self._loop or asyncio.new_event_loop()
-            results.update(zip(awaited, self._loop.run_until_complete(self._gather([*awaited.values()])), strict=True))
+            results.update(zip(awaited, self.runner.gather(self._awaited, awaited.values()), strict=True))
         for number, future in futures.items():
             try:
                 results[number] = future.result()
@@ -53,31 +49,15 @@ class Toolbox:
                 results[number] = failure(type(error).__name__)
         return [results[number] for number in range(len(calls))]
 
-    def _pool(self) -> ProcessPool:
-        if self._processes is None:
-            start = {"initializer": _start, "initargs": (os.getpid(), self.config.functions)}
-            self._processes = ProcessPool(self.config.processes, context=multiprocessing.get_context("spawn"), **start)
-        return self._processes
-
-    async def _gather(self, jobs: Sequence[tuple[Tool, dict[str, Any]]]) -> list[Result]:
-        slots = asyncio.Semaphore(self.config.concurrency)
-
-        async def one(tool: Tool, arguments: dict[str, Any]) -> Result:
-            async with slots:
-                try:
-                    return await asyncio.wait_for(tool.awaited(arguments), self.config.timeout_s)
-                except asyncio.TimeoutError:
-                    return self.late
-
-        return await asyncio.gather(*(one(*job) for job in jobs))
+    async def _awaited(self, job: tuple[Tool, dict[str, Any]]) -> Result:
+        tool, arguments = job
+        try:
+            return await asyncio.wait_for(tool.awaited(arguments), self.config.timeout_s)
+        except asyncio.TimeoutError:
+            return self.late
 
     def close(self) -> None:
-        if self._processes is not None:
-            self._processes.stop()
-            self._processes.join()
-        if self._loop is not None:
-            self._loop.close()
-        self._processes = self._loop = None
+        self.runner.close()
 
 
 def _start(parent: int, references: Sequence[str]) -> None:

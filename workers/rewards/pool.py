@@ -2,12 +2,11 @@
 
 import asyncio
 import concurrent.futures
-import multiprocessing
-import os
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 
-from pebble import ProcessExpired, ProcessPool
+from pebble import ProcessExpired
 
 from orarl.config.schema import RewardConfig
 from orarl.data.types import Record
@@ -15,6 +14,7 @@ from orarl.errors import InputError
 from orarl.tasks import get_task
 from orarl.workers.rewards import process
 from orarl.workers.rewards.functions import Answer, Components, Failure, RewardFunction
+from orarl.workers.runner import Runner
 
 Outcome = Components | Failure
 MAX_CALL = 1024  # answers per call of a batched function, and calls queued at once
@@ -29,8 +29,9 @@ class RewardPool:
             if not any(function.takes_all or name in function.names for function in self.functions):
                 raise InputError(f"reward.kwargs.{name}: no reward function takes that argument. Remove or rename it.")
         self.tasks: set[str] = set()
-        self._processes: ProcessPool | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None  # one for the run: HTTP clients bind to theirs
+        references = [function.reference for function in self.functions if not function.is_async]
+        # `check` fills in the tasks before a process starts.
+        self.runner = Runner(config, process.start, references, config.kwargs, self.tasks)
 
     def check(self, records: Sequence[Record]) -> None:
         """Fail before training if a function cannot be called on one of these rows."""
@@ -67,8 +68,7 @@ class RewardPool:
         calls = [answers] if function.batched else [[answer] for answer in answers]
         quick = function.reference == "task" and not any(get_task(a.record.task).may_hang for a in answers)
         if function.is_async:
-            self._loop = self._loop or asyncio.new_event_loop()
-            results = self._loop.run_until_complete(self._gather(function, calls))
+            results = self.runner.gather(partial(self._awaited, function), calls)
         elif quick or self.config.processes == 0:
             results = [process.guarded(function, call) for call in calls]
         else:
@@ -76,16 +76,7 @@ class RewardPool:
         return list(chain.from_iterable(results))
 
     def _in_processes(self, function: RewardFunction, calls: Sequence[Sequence[Answer]]) -> list[list[Outcome]]:
-        if self._processes is None:
-            references = [f.reference for f in self.functions if not f.is_async]
-            self._processes = ProcessPool(
-                self.config.processes,
-                initializer=process.start,
-                initargs=(os.getpid(), references, self.config.kwargs, sorted(self.tasks)),
-                context=multiprocessing.get_context("spawn"),
-            )
-        limit = self.config.timeout_s
-        futures = [self._processes.schedule(process.call, (function.reference, call), timeout=limit) for call in calls]
+        futures = [self.runner.schedule(process.call, function.reference, call) for call in calls]
         results: list[list[Outcome]] = []
         for call, future in zip(calls, futures, strict=True):
             try:
@@ -96,27 +87,16 @@ class RewardPool:
                 results.append([Failure("error", f"ended its process with exit code {error.exitcode}")] * len(call))
         return results
 
-    async def _gather(self, function: RewardFunction, calls: Sequence[Sequence[Answer]]) -> list[list[Outcome]]:
-        slots = asyncio.Semaphore(self.config.concurrency)
-
-        async def one(call: Sequence[Answer]) -> list[Outcome]:
-            async with slots:
-                try:
-                    return function.read(await asyncio.wait_for(function(call), self.config.timeout_s), len(call))
-                except asyncio.TimeoutError:
-                    return [self._timed_out()] * len(call)
-                except Exception as error:
-                    return [process.raised(error)] * len(call)
-
-        return await asyncio.gather(*map(one, calls))
+    async def _awaited(self, function: RewardFunction, call: Sequence[Answer]) -> list[Outcome]:
+        try:
+            return function.read(await asyncio.wait_for(function(call), self.config.timeout_s), len(call))
+        except asyncio.TimeoutError:
+            return [self._timed_out()] * len(call)
+        except Exception as error:
+            return [process.raised(error)] * len(call)
 
     def _timed_out(self) -> Failure:
         return Failure("timeout", f"took longer than reward.timeout_s={self.config.timeout_s:g}")
 
     def close(self) -> None:
-        if self._processes is not None:
-            self._processes.stop()
-            self._processes.join()
-        if self._loop is not None:
-            self._loop.close()
-        self._processes = self._loop = None
+        self.runner.close()

@@ -1,6 +1,6 @@
 """What runs inside a reward process. Functions run on its main thread, where alarms work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from orarl.workers.rewards.functions import Answer, Components, Failure, RewardF
 _functions: dict[str, RewardFunction] = {}
 
 
-def start(parent: int, references: Sequence[str], kwargs: Mapping[str, Any], tasks: Sequence[str]) -> None:
+def start(parent: int, references: Sequence[str], kwargs: Mapping[str, Any], tasks: Iterable[str]) -> None:
     """Imports happen here, so that they do not count against a call's time limit."""
     serve_parent(parent)
     with suppress(Exception):  # then each call fails instead, and says so
