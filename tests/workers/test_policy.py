@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from orarl.data.types import Prompt
-from orarl.workers.model import attention, head
+from orarl.workers.model import attention, head, linear
 from orarl.workers.model.head import Distribution
-from orarl.workers.model.linear import use_onednn
 from orarl.workers.model.loading import SHARED_PREFIX_MODELS, make_policy
 from orarl.workers.model.policy import Group
 from tests import tiny
@@ -32,6 +31,11 @@ SHARED["qwen3_5_text"] = {"layer_types": ["linear_attention", "full_attention", 
 SHARED["qwen3_5_text"] |= {"num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 SHARED["qwen3_5_text"] |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "initializer_range": 0.08}
 PER_ROW = {"gemma2": {}, "bloom": {}, "mamba": {}}
+
+
+@pytest.fixture(params=["blas", "onednn"])
+def library(request, monkeypatch):
+    monkeypatch.setattr(linear, "ONEDNN", request.param == "onednn" and torch.backends.mkldnn.is_available())
 
 
 def make_groups():
@@ -92,6 +96,31 @@ def test_a_kept_prefill_gives_the_same_gradients(kind, kept, checkpointing):
     assert_matches_plain_model(kind, SHARED[kind], kept=kept, checkpointing=checkpointing)
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+def test_lean_blocks_gather_gradients_over_passes_and_leave_frozen_weights(kind, checkpointing, library):
+    plain, groups = tiny.make_model(kind, **SHARED[kind], attention_bias=True).eval(), make_groups()
+    for name, parameter in plain.named_parameters():
+        parameter.requires_grad_(not name.endswith(("0.mlp.up_proj.weight", "1.input_layernorm.weight")))
+        if parameter.ndim == 1:  # they start as ones and zeros, which would hide their being left out
+            parameter.data += torch.randn_like(parameter) / 4
+    policy = make_policy(copy.deepcopy(plain), checkpointing=checkpointing)
+    for module in policy.model.model.layers:
+        module.mlp.forward = None  # the stock block would call it
+    for part in (groups[:1], groups[1:2], groups[2:]):  # a few rows, very few, and many
+        ours, (theirs, _) = policy.score(part, Distribution()).log_probs, row_by_row(plain, part)
+        torch.testing.assert_close(ours, theirs, atol=3e-5, rtol=1e-5)
+        (ours.sin().mean() + theirs.sin().mean()).backward()
+    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (policy.model, plain)]
+    torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"hidden_act": "gelu"}, {"mlp_bias": True}])
+def test_an_unusual_llama_keeps_its_own_block(settings):
+    policy = assert_matches_plain_model("llama", settings)
+    assert "forward" not in vars(policy.model.model.layers[0])
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_blocks_of_queries_chunks_of_the_head_and_the_cuda_layout(kind, fused, monkeypatch):
@@ -111,16 +140,16 @@ def test_the_padded_path_on_request():
     assert not assert_matches_plain_model("llama", {}, share_prefix=False).shares_prefix
 
 
-def test_the_prompt_is_computed_once_and_the_head_sees_responses_only():
+def test_the_prompt_is_computed_once_and_the_last_layer_and_the_head_see_little_of_it():
     policy, seen = make_policy(tiny.make_model()), []
-    for module in (policy.model.model.layers[0].mlp, policy.model.lm_head):
+    for module in (*(layer.self_attn.o_proj for layer in policy.model.model.layers), policy.model.lm_head):
         module.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].shape[-2]))
     policy.score([Group(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])], Distribution())
-    assert seen == [20 + 2 + 3, 7]
+    assert seen == [20 + 2 + 3, 1 + 2 + 3, 7]
     seen.clear()
     responses = [[*range(9), 1, 0], [*range(9), 2, 0]]
     policy.score([Group(Prompt(np.array([*range(12), end])), responses) for end in (1, 2)], Distribution())
-    assert seen == [12 + 2 * (1 + 9 + 2), 2 * (9 + 4)]
+    assert seen == [12 + 2 * (1 + 9 + 2), 1 + 2 * (1 + 9 + 2), 2 * (9 + 4)]
 
 
 def test_a_kept_prefill_is_freed_without_a_backward_pass():
@@ -131,11 +160,11 @@ def test_a_kept_prefill_is_freed_without_a_backward_pass():
 
 
 @pytest.mark.parametrize("rows", [1, 20, 200])
-def test_onednn_linear(rows):
+def test_cpu_linear(rows, library):
     torch.manual_seed(0)
     plain, x = torch.nn.Linear(24, 40), torch.randn(2, rows, 24, requires_grad=True)
     fast = copy.deepcopy(plain)
-    use_onednn(fast)
+    linear.use_cpu_linears(fast)
     results = [
         (layer(x), torch.autograd.grad(layer(x).sin().mean(), [x, *layer.parameters()])) for layer in (fast, plain)
     ]

@@ -8,6 +8,7 @@ import torch
 
 from orarl.config.schema import Config
 from orarl.data.types import Prompt
+from orarl.workers.model import decoding
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.loading import make_policy
 from orarl.workers.model.policy import Group
@@ -68,6 +69,16 @@ def test_p12_the_seed_alone_decides_a_sample():
     subject = engine(model)
     with torch.no_grad():  # as on CUDA, where the host looks only now and then
         assert ids(sample(subject._decoder(requests()), requests(), SAMPLING, subject.decode, 8)) == together
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_narrow_lanes_that_grow_often_give_the_padded_paths_samples(kind, monkeypatch):
+    monkeypatch.setattr(decoding, "LANE_ROWS", 3)
+    monkeypatch.setattr(decoding, "GROWTH", 1)
+    model = tiny.make_model(kind, **SHARED[kind])
+    ours, theirs = (engine(model, share_prefix=shared).generate(requests(), SAMPLING) for shared in (True, False))
+    assert ids(ours) == ids(theirs)
+    assert sum((c.log_probs for c in ours), []) == pytest.approx(sum((c.log_probs for c in theirs), []), abs=1e-4)
 
 
 def test_p8_samples_end_on_every_eos_a_stop_string_or_the_limit():

@@ -1,129 +1,160 @@
-"""The layout of a decode batch: one new token per row, against each prompt's keys and values held once."""
+"""The layout of a decode batch: one new token per row, against keys and values that a prompt's rows hold once.
 
+Up to `LANE_ROWS` rows of one prompt share a lane: one sequence of slots with the prompt and every token that they have
+been fed. A mask says which slots a row sees. So a layer makes one attention call, and a row that forks or ends moves
+no keys.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from orarl.workers.model.packing import KeyValues, LayerState, Recurrent, Segment
 
-GROWTH = 32  # tokens by which the rows' own cache grows
+LANE_ROWS = 8  # a row's scores cover its whole lane, so more rows would waste more than another copy of the prompt
+GROWTH = 256  # the fewest slots by which the lanes grow
+
+
+class _Plan(NamedTuple):
+    """What the layers of one pass share. Indices are into tensors that are flattened to [vectors, D]."""
+
+    slots: Tensor  # where the cache takes each new key
+    to_lanes: Tensor  # the query in each place of [lanes, kv heads, seats * heads per kv head]
+    to_rows: Tensor  # each row's heads in the output
+    mask: Tensor
 
 
 class DecodeBatch:
     """Rows that each continue an encoded prompt, or a segment that descends from one. Call `advance` before a pass."""
 
     def __init__(self, starts: Sequence[Segment], device: torch.device) -> None:
-        self.device = device
-        self.paths = {start: [*start.ancestors, start] for start in starts}
-        self.prompts = list(dict.fromkeys(path[0] for path in self.paths.values()))
-        self.shared: dict[int, list[Tensor]] = {}  # per layer: the prompts' keys and values, [G, kv heads, P, D]
-        self.own: dict[int, list[Tensor]] = {}  # per layer: the rows' keys and values, or their recurrent state
-        self.recurrent: set[int] = set()
-        earlier = {start: sum(map(len, path[1:])) for start, path in self.paths.items()}
-        self.length = self.first = max(earlier.values())  # slots in use. Earlier turns end at `first`, padded in front
-        index = {prompt: number for number, prompt in enumerate(self.prompts)}
-        self.facts = {  # its group, its prompt's length, its empty slots, and slot 0's position
-            start: (index[path[0]], len(path[0]), self.first - earlier[start], start.next_position - self.first)
-            for start, path in self.paths.items()
-        }
-        self._place(list(starts))
+        self.device, self.starts = device, list(starts)
+        self.caches: dict[int, list[Tensor]] = {}  # per layer: keys and values, [lanes, kv heads, capacity, D]
+        self.recurrent: dict[int, list[Tensor]] = {}  # per layer: the rows' state
+        paths, counts = [[*start.ancestors, start] for start in starts], Counter[Segment]()
+        numbers: dict[tuple[Segment, int], int] = {}
+        self.lanes = []  # of each row
+        for prompt, *_ in paths:
+            self.lanes.append(numbers.setdefault((prompt, counts[prompt] // LANE_ROWS), len(numbers)))
+            counts[prompt] += 1
+        self.past: list[dict[Segment, int]] = [{} for _ in numbers]  # each lane's segments, and their first slots
+        self.used = [0] * len(numbers)
+        for lane, path in zip(self.lanes, paths, strict=True):
+            for segment in (segment for segment in path if segment not in self.past[lane]):
+                self.past[lane][segment] = self.used[lane]
+                self.used[lane] += len(segment)
+        self.capacity = max(self.used) + GROWTH
+        visible = torch.zeros(len(starts), self.capacity, dtype=torch.bool)
+        for row, lane, path in zip(visible, self.lanes, paths, strict=True):
+            for segment in path:
+                row[self.past[lane][segment] :][: len(segment)] = True
+        self.visible = visible.to(device)  # [B, capacity]
+        self.positions = torch.tensor([start.next_position - 1 for start in starts], device=device)
+        self._seat()
 
-    def _place(self, starts: list[Segment]) -> None:
-        """Give each row a seat in the [G, seats] grid in which it meets its prompt."""
-        taken, table = [0] * len(self.prompts), []
-        for start in starts:
-            group = self.facts[start][0]
-            table.append((*self.facts[start], taken[group]))
-            taken[group] += 1
-        self.starts, self.seats = starts, max(taken)
-        groups, self.prompt_lengths, self.empty, self.origins, seats = torch.tensor(table).to(self.device).T  # [B]
-        self.cell = groups * self.seats + seats
-        self.fills_grid = [row[0] * self.seats + row[-1] for row in table] == list(range(len(taken) * self.seats))
+    def _seat(self) -> None:
+        """Give each row a seat in its lane, and the slot before the one that it fills next."""
+        self.sizes, seats = [0] * len(self.used), []
+        for lane in self.lanes:
+            seats.append(self.sizes[lane])
+            self.sizes[lane] += 1
+        grid = [[0] * max(self.sizes) for _ in self.sizes]  # an empty seat repeats row 0, and is not read
+        table = []
+        for row, (lane, seat) in enumerate(zip(self.lanes, seats, strict=True)):
+            grid[lane][seat] = row
+            table.append((lane, seat, self.sizes[lane], self.used[lane] - self.sizes[lane] + seat))
+        self.lane, self.seat, self.stride, self.slot = torch.tensor(table, device=self.device).T  # each [B]
+        self.grid = torch.tensor(grid, device=self.device)
 
     def keep(self, rows: list[int]) -> None:
         """Let all other rows leave the batch. A row that is named twice forks."""
         index = torch.tensor(rows, device=self.device)
-        for tensors in self.own.values():
-            tensors[:] = [tensor.index_select(0, index) for tensor in tensors]
-        self._place([self.starts[row] for row in rows])
+        self.starts, self.lanes = [self.starts[row] for row in rows], [self.lanes[row] for row in rows]
+        self.visible, self.positions = self.visible[index], self.positions[index]
+        _select(self.recurrent, index)
+        live = sorted(set(self.lanes))
+        if len(live) <= 0.75 * len(self.used):  # this copies the lanes that stay
+            _select(self.caches, torch.tensor(live, device=self.device))
+            self.past, self.used = [self.past[lane] for lane in live], [self.used[lane] for lane in live]
+            self.lanes = [live.index(lane) for lane in self.lanes]
+        self._seat()
 
     def advance(self) -> Tensor:  # [1, B]: the positions of the tokens about to be fed
-        self.length += 1
-        self._masks: dict[int | None, Tensor] = {}
-        return (self.origins + self.length - 1)[None]
+        self.used = [used + size for used, size in zip(self.used, self.sizes, strict=True)]
+        if (lacking := max(self.used) - self.capacity) > 0:
+            more = lacking + max(GROWTH, self.capacity // 4)
+            self.capacity, self.visible = self.capacity + more, F.pad(self.visible, (0, more))
+            for cache in self.caches.values():
+                cache[:] = [F.pad(tensor, (0, 0, 0, more)) for tensor in cache]
+        self.slot, self.positions = self.slot + self.stride, self.positions + 1
+        self.visible = self.visible.scatter(1, self.slot[:, None], True)
+        self._plans: dict[int | None, _Plan] = {}
+        return self.positions[None]
 
     def segment(self, row: int, ids: Sequence[int]) -> Segment:
         """The first tokens that a row was fed, which are `ids`, encoded. With recurrent layers, all that it was fed."""
+        start = self.starts[row]
         if not ids:
-            return self.starts[row]
+            return start
+        slots = self.visible[row].nonzero()[start.start + len(start) :, 0][: len(ids)]
         state: dict[int, LayerState] = {
-            layer: Recurrent(*(x[row, None].clone() for x in tensors))
-            if layer in self.recurrent
-            else KeyValues(*(x[row, None, :, self.first : self.first + len(ids)].clone() for x in tensors))
-            for layer, tensors in self.own.items()
+            layer: KeyValues(*(tensor[self.lanes[row], None].index_select(2, slots) for tensor in cache))
+            for layer, cache in self.caches.items()
         }
-        return Segment(torch.tensor(ids), self.starts[row], state=state)
+        state |= {layer: Recurrent(*(x[row, None].clone() for x in own)) for layer, own in self.recurrent.items()}
+        return Segment(torch.tensor(ids), start, state=state)
 
     def recurrent_state(self, layer: int) -> list[Tensor]:
         """The rows' state in a linear-attention layer, which replaces the items of this list."""
-        if layer not in self.own:
-            self.recurrent.add(layer)
-            self.own[layer] = [torch.cat([start.state[layer][n] for start in self.starts]) for n in (0, 1)]
-        return self.own[layer]
+        if layer not in self.recurrent:
+            self.recurrent[layer] = [torch.cat([start.state[layer][n] for start in self.starts]) for n in (0, 1)]
+        return self.recurrent[layer]
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:  # [1, heads, B, D] -> [1, B, heads, D]
-        own_keys, own_values = self._append(layer, key[0].transpose(0, 1), value[0].transpose(0, 1))
-        prompt_keys, prompt_values = self._shared(layer)
-        rows, kv_heads, width = len(self.starts), key.shape[1], prompt_keys.shape[2]
-        queries = query[0].transpose(0, 1).reshape(rows, kv_heads, -1, query.shape[-1]) * scale  # [B, kv, rep, D]
+        (_, heads, rows, size), kv_heads = query.shape, key.shape[1]
+        if layer not in self.caches:
+            self.caches[layer] = [self._filled(layer, n, key) for n in (0, 1)]
+        if window not in self._plans:
+            self._plans[window] = self._plan(heads, kv_heads, window, query)
+        plan, seen = self._plans[window], []
+        for tensor, new in zip(self.caches[layer], (key, value), strict=True):
+            tensor.view(-1, size).index_copy_(0, plan.slots, _vectors(new))
+            seen.append(tensor.narrow(2, 0, plan.mask.shape[-1]))
+        queries = _vectors(query).index_select(0, plan.to_lanes).view(len(self.used), kv_heads, -1, size)
+        output = F.scaled_dot_product_attention(queries, seen[0], seen[1], plan.mask, scale=scale)
+        return _vectors(output).index_select(0, plan.to_rows).view(1, rows, heads, size)
 
-        to_prompt = self._from_grid(self._to_grid(queries) @ prompt_keys.mT)  # [B, kv, rep, P]
-        scores = torch.cat([to_prompt, queries @ own_keys.mT], -1).float() + self._mask(width, window)
-        on_prompt, on_own = scores.softmax(-1).to(query.dtype).split([width, self.length], -1)
-        output = self._from_grid(self._to_grid(on_prompt) @ prompt_values) + on_own @ own_values
-        return output.reshape(1, rows, query.shape[1], -1)
+    def _filled(self, layer: int, which: int, like: Tensor) -> Tensor:
+        cache = like.new_zeros(len(self.past), like.shape[1], self.capacity, like.shape[3])
+        for lane, segments in zip(cache, self.past, strict=True):
+            for segment, first in segments.items():
+                lane[:, first : first + len(segment)] = segment.state[layer][which][0]
+        return cache
 
-    def _append(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:  # [B, kv heads, D]
-        if layer not in self.own:
-            self.own[layer] = [x.new_zeros(*x.shape[:2], self.first, x.shape[2]) for x in (key, value)]
-            for row, start in enumerate(self.starts):
-                for n, tensor in enumerate(self.own[layer] if start.parent is not None else ()):
-                    parts = [segment.state[layer][n][0] for segment in self.paths[start][1:]]
-                    tensor[row, :, self.facts[start][2] :] = torch.cat(parts, 1)
-        cache = self.own[layer]
-        if cache[0].shape[2] < self.length:
-            cache[:] = [F.pad(x, (0, 0, 0, max(GROWTH, self.length // 4))) for x in cache]
-        for tensor, new in zip(cache, (key, value), strict=True):
-            tensor[:, :, self.length - 1] = new
-        return [tensor[:, :, : self.length] for tensor in cache]
+    def _plan(self, heads: int, kv_heads: int, window: int | None, like: Tensor) -> _Plan:
+        head = torch.arange(heads, device=self.device).view(kv_heads, -1)
+        kv_head, repeats, seats = torch.arange(kv_heads, device=self.device), head.shape[1], max(self.sizes)
+        slots = (self.lane[:, None] * kv_heads + kv_head) * self.capacity + self.slot[:, None]
+        to_lanes = self.grid[:, None, :, None] * heads + head[:, None]
+        to_rows = (self.lane * seats + self.seat)[:, None, None] * heads + head[0] * kv_heads + kv_head[:, None]
+        visible = self.visible[:, : max(self.used)]
+        if window is not None:  # a row's slots are in the order of its tokens
+            count = visible.cumsum(1)
+            visible = visible & (count[:, -1:] - count < window)
+        mask = torch.where(visible, 0.0, -torch.inf).to(like)[self.grid.repeat_interleave(repeats, 1)]
+        return _Plan(slots.flatten(), to_lanes.flatten(), to_rows.flatten(), mask[:, None])
 
-    def _shared(self, layer: int) -> list[Tensor]:
-        if layer not in self.shared:
-            parts = ([prompt.state[layer][which][0].transpose(0, 1) for prompt in self.prompts] for which in (0, 1))
-            self.shared[layer] = [pad_sequence(part, batch_first=True).transpose(1, 2).contiguous() for part in parts]
-        return self.shared[layer]
 
-    def _mask(self, width: int, window: int | None) -> Tensor:  # [B, 1, 1, P + length]
-        if window not in self._masks:
-            lengths = self.prompt_lengths[:, None]  # [B, 1]
-            in_prompt = torch.arange(width, device=self.device).expand(len(lengths), -1)
-            own = lengths + torch.arange(self.length, device=self.device) - self.empty[:, None]
-            visible = torch.cat([in_prompt < lengths, own >= lengths], 1)
-            if window is not None:
-                visible &= own[:, -1:] - torch.cat([in_prompt, own], 1) < window
-            self._masks[window] = torch.where(visible, 0.0, -torch.inf)[:, None, None]
-        return self._masks[window]
+def _vectors(x: Tensor) -> Tensor:  # [N, heads, T, D] -> [N * T * heads, D]
+    return x.transpose(1, 2).reshape(-1, x.shape[-1])
 
-    def _to_grid(self, x: Tensor) -> Tensor:  # [B, kv, rep, n] -> [G, kv, seats * rep, n]
-        if not self.fills_grid:
-            x = x.new_zeros(len(self.prompts) * self.seats, *x.shape[1:]).index_copy_(0, self.cell, x)
-        return x.unflatten(0, (-1, self.seats)).transpose(1, 2).flatten(2, 3)
 
-    def _from_grid(self, x: Tensor) -> Tensor:
-        x = x.unflatten(2, (self.seats, -1)).transpose(1, 2).flatten(0, 1)
-        return x if self.fills_grid else x.index_select(0, self.cell)
+def _select(layers: dict[int, list[Tensor]], index: Tensor) -> None:
+    for tensors in layers.values():
+        tensors[:] = [tensor.index_select(0, index) for tensor in tensors]

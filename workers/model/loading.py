@@ -14,7 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from orarl.config.schema import ModelConfig
 from orarl.errors import InputError
 from orarl.vision import FAMILIES
-from orarl.workers.model.linear import recompute_gates, use_onednn
+from orarl.workers.model.block import use_lean_blocks
+from orarl.workers.model.linear import use_cpu_linears
 from orarl.workers.model.lora import add_adapters
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Policy, SharedPrefixPolicy
@@ -69,17 +70,16 @@ def load_model(folder: str, settings: ModelConfig, *, weights: bool = True, seed
 
 def make_policy(model: Any, *, share_prefix: bool = True, checkpointing: bool = False) -> Policy:
     model.eval()  # for good: with dropout, two passes over the same weights would disagree
-    use_onednn(model)
-    if checkpointing:  # ours, because transformers' own needs training mode
-        for layer in decoder_layers(model):
-            layer.forward = partial(_checkpointed, layer.forward)
+    use_cpu_linears(model)
     if share_prefix and not can_share_prefix(model.config):
         logger.warning("%s cannot share a prompt between rows, so each row computes its own.", model.config.model_type)
         share_prefix = False
-    if not share_prefix:
-        return PaddedPolicy(model)
-    recompute_gates(model.get_decoder())
-    return SharedPrefixPolicy(model)
+    if share_prefix:
+        use_lean_blocks(decoder_layers(model), model.config.get_text_config())
+    if checkpointing:  # ours, because transformers' own needs training mode
+        for layer in decoder_layers(model):
+            layer.forward = partial(_checkpointed, layer.forward)
+    return SharedPrefixPolicy(model) if share_prefix else PaddedPolicy(model)
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:

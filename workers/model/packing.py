@@ -122,7 +122,8 @@ class Pack:
     It reaches the layers as a forward keyword. It is a plain object because FSDP2 copies dicts and lists.
     """
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, scored: int = 0) -> None:
+        """The output is read at each segment's last token, and at every token of the last `scored` segments."""
         self.segments = segments
         self.lengths = [len(segment) for segment in segments]
         self.ids = torch.cat([segment.ids for segment in segments]).to(device)[None]  # [1, T]
@@ -132,6 +133,8 @@ class Pack:
         self.positions = joined[:, None].squeeze(0).to(device)  # [1, T], or [axes, 1, T]
         starts = zip(accumulate(self.lengths, initial=0), segments, strict=False)
         self.prompts = [(start, segment.prompt) for start, segment in starts if segment.prompt is not None]
+        ends = list(accumulate(self.lengths, initial=0))[: len(segments) - scored + 1]
+        self.read = torch.tensor([*(end - 1 for end in ends[1:]), *range(ends[-1], sum(self.lengths))])
         self.masks: dict[tuple, Tensor] = {}  # shared by the layers
 
     def share(self, layer: int, states: Sequence[LayerState]) -> dict[Segment, LayerState]:

@@ -1,6 +1,6 @@
 """The plain path: transformers' own forward on whole rows. It serves any model, and tests compare with it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -60,12 +60,11 @@ class PaddedPolicy(Policy):
 class _PlainDecoder:
     """Finished rows stay in the model's cache, whose kinds have no common way to drop one."""
 
-    can_fork = False
-
     def __init__(self, policy: PaddedPolicy, prompt: Segment, begun: Sequence[int], rows: int) -> None:
         self.policy, self.prompts = policy, [prompt] * rows
         self.ids = torch.tensor([*prompt.ids.tolist(), *begun], device=policy.device).repeat(rows, 1)
         self.live = torch.arange(rows, device=policy.device)
+        self.twins: Sequence[Hashable] = range(rows)
         self.cache: dict[str, Any] = {}
         self._run()
 

@@ -1,6 +1,6 @@
 """The shared-prefix policy: encode prompts once, then continue responses from their state."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -28,7 +28,7 @@ class Decoder(Protocol):
     """Rows that advance one token at a time."""
 
     logits: Tensor  # [B, V], for each row's next token
-    can_fork: bool  # whether `rows` may name a row twice
+    twins: Sequence[Hashable]  # equal for rows of which, at the start, one can stand for all and later fork
 
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
         """Keep only `rows`, if given, then append one token [B] to each."""
@@ -111,6 +111,7 @@ class SharedPrefixPolicy(Policy):
     def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
         fresh = self._paths([group.prompt for group in groups if group.encoded is None])
         segments, ends = _in_order(fresh), (path[-1] for path in fresh)
+        unscored = len(segments)
         rows: list[tuple[Segment, list[Segment]]] = []
         for group in groups:
             prompt = next(ends) if group.encoded is None else group.encoded
@@ -119,7 +120,7 @@ class SharedPrefixPolicy(Policy):
             segments += _in_order(paths.values())
             rows += [(prompt, paths[ids]) for ids in inputs]
 
-        offsets, hidden = self._run(segments) if segments else ({}, None)
+        offsets, hidden = self._run(segments, len(segments) - unscored) if segments else ({}, None)
         kept = [group.encoded for group in groups if group.encoded is not None]
         last = {prompt: sum(map(len, segments)) + number for number, prompt in enumerate(kept)}
         last |= {segment: offset + len(segment) - 1 for segment, offset in offsets.items()}
@@ -136,9 +137,9 @@ class SharedPrefixPolicy(Policy):
         spread = torch.tensor(order, dtype=torch.long, device=self.device)
         return Scores(*(values.index_select(0, spread) for values in scores))
 
-    def _run(self, segments: Sequence[Segment]) -> tuple[dict[Segment, int], Tensor]:
-        """Where each segment starts, and the final hidden states [T, H]."""
-        pack = Pack(segments, self.device)
+    def _run(self, segments: Sequence[Segment], scored: int = 0) -> tuple[dict[Segment, int], Tensor]:
+        """Where each segment starts, and the final hidden states [T, H], which hold only where the pack reads them."""
+        pack = Pack(segments, self.device, scored)
         hidden = self._hidden(pack.ids, pack.positions, pack)
         offsets = pack.close()
         for segment in segments:
@@ -155,12 +156,11 @@ class SharedPrefixPolicy(Policy):
 
 
 class _SharedDecoder:
-    can_fork = True
-
     def __init__(self, policy: SharedPrefixPolicy, starts: Sequence[Segment]) -> None:
         self.policy = policy
         self.head = policy.model.get_output_embeddings()
         self.batch = DecodeBatch(starts, policy.device)
+        self.twins: Sequence[Hashable] = list(zip(self.batch.lanes, starts, strict=True))
         number = {start: n for n, start in enumerate(dict.fromkeys(starts))}
         last = torch.stack([start.tensors()[0] for start in number])
         self.logits = policy(lambda: self.head(last))[[number[start] for start in starts]]

@@ -49,7 +49,7 @@ def sample(
     completions = [Completion() for _ in requests]
     generators = [np.random.default_rng(request.seed) for request in requests]
     live, unseen = list(range(len(requests))), []
-    history: list[Hashable] = [(r.uid, r.begun) for r in requests]  # equal for samples that agree so far
+    history = decoder.twins if check_every == 1 else live  # equal for samples that agree so far
     slots: list[int] | None = None  # each live sample's row of the decoder, where that is not its own place
     limits = [request.limit or sampling.max_new_tokens for request in requests]
     for count in range(1, max(limits) + 1):
@@ -72,9 +72,8 @@ def sample(
                 done.state = states[slot]
         if not going:
             break
-        shared = check_every == 1 and decoder.can_fork
         branches: dict[Hashable, tuple[int, int]] = {}  # its new row, and the sample that stands for it
-        history = [branches.setdefault((history[i], ids[i][0]) if shared else i, (len(branches), i))[0] for i in going]
+        history = [branches.setdefault((history[i], ids[i][0]), (len(branches), i))[0] for i in going]
         leaders = [leader for _, leader in branches.values()]
         parents = leaders if slots is None else [slots[leader] for leader in leaders]
         decoder.feed(tokens[leaders], None if parents == list(range(len(decoder.logits))) else parents)
