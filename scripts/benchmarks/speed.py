@@ -2,7 +2,7 @@
 
 ORARL_DATA=... .venv/bin/python scripts/benchmarks/speed.py [WORK ...] [--trainers orarl grpo sft trl:4 ...]
 
-Each trainer runs alone in a fresh process. `trl` tries TRL's settings on one prompt, and then runs the fastest;
+Each trainer runs alone in a fresh process. `trl` tries TRL's settings, and then runs the fastest;
 `trl:4`, `trl:4:vllm` or `trl:4:continuous` names them. Of several steps the first is warm-up.
 """
 
@@ -18,8 +18,6 @@ from statistics import mean
 from typing import Any
 
 from works import WORKS, Work
-
-TRL_SETTINGS = ("trl:2", "trl:4", "trl:8", "trl:4:continuous", "trl:4:vllm")
 
 
 def product_rate() -> float:
@@ -46,12 +44,10 @@ def measure(name: str, work: Work, steps: int) -> dict[str, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         rows = Path(folder, "rows.jsonl")
-        rows.write_text("".join(json.dumps(row) + "\n" for row in work.rows()[: steps * work.prompts]))
+        rows.write_text("".join(json.dumps(row) + "\n" for row in work.rows()[: max(1, steps) * work.prompts]))
         history = (run_trl if name.startswith("trl") else run_orarl)(name, work, rows, steps, f"{folder}/run")
     timed = history[1:] or history
     result = {key: mean(step[key] for step in timed) for key in timed[0] if key.startswith(("time/", "flops"))}
-    if work.rows is WORKS["video"].rows:  # most of its products are the vision tower's, which are not counted
-        del result["flops"]
     return result | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, "rate": product_rate()}
 
 
@@ -73,12 +69,18 @@ def in_a_process(name: str, work: str, steps: int, prompts: int) -> dict[str, fl
 
 
 def fastest_trl(work: str) -> str:
-    times = {}
-    for name in TRL_SETTINGS:
-        if result := in_a_process(name, work, 1, 1):
-            times[name] = result["time/step_s"]
-            print(f"{name} on one prompt: {times[name]:.1f} s", file=sys.stderr, flush=True)
-    return min(times, key=times.__getitem__)
+    """The fastest way to sample the whole batch, and the fastest micro-batch for one prompt's update."""
+
+    def seconds(name: str, stage: str, steps: int, prompts: int) -> float:
+        result = in_a_process(name, work, steps, prompts)
+        value = result[f"time/{stage}_s"] if result else float("inf")
+        print(f"{work}, {name}: {stage} for {prompts} prompts in {value:.1f} s", file=sys.stderr, flush=True)
+        return value
+
+    mode = min(
+        ("", ":vllm", ":continuous"), key=lambda mode: seconds(f"trl:2{mode}", "rollout", 0, WORKS[work].prompts)
+    )
+    return min((f"trl:{rows}{mode}" for rows in WORKS[work].micro_batches), key=lambda n: seconds(n, "update", 1, 1))
 
 
 def row(work: str, name: str, result: dict[str, float]) -> str:

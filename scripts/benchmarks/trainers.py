@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,16 @@ from works import LR, SAMPLES, Work
 Steps = list[dict[str, float]]
 
 
+class _Sampled(Exception):
+    pass
+
+
 def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps:
     """`name` is an algorithm, or `padded`: OraRL with each row computing its own prompt and media."""
     from orarl.config.loading import load_config
     from orarl.trainer.jobs import train
     from orarl.trainer.loop import Loop
-    from orarl.workers import worker
+    from orarl.workers.model import linear
     from orarl.workers.model.vision import Vision
 
     settings = {
@@ -36,22 +41,14 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
         "trainer.steps": steps,
         "trainer.output_dir": folder,
     }
-    flops, make_policy = [0.0], worker.make_policy
+    flops, product = [0.0], linear.product
 
-    def counted(model: Any, **options: Any) -> Any:
-        body = [m.weight.numel() for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear)]
-        head = model.get_output_embeddings()
-        for module, weights in ((model.get_input_embeddings(), sum(body)), (head, head.weight.numel())):
-
-            def count(_: Any, __: Any, output: torch.Tensor, weights: int = weights) -> None:
-                if torch._C._current_graph_task_id() == -1:  # not a recomputation
-                    flops[-1] += (6 if torch.is_grad_enabled() else 2) * weights * output[..., 0].numel()
-
-            module.register_forward_hook(count)
-        return make_policy(model, **options)
+    def counted(a: torch.Tensor, b: torch.Tensor, onto: torch.Tensor | None = None) -> torch.Tensor:
+        flops[-1] += 2 * a.numel() * b.shape[0]
+        return product(a, b, onto)
 
     changes: dict[tuple[Any, str], Any] = {
-        (worker, "make_policy"): counted,
+        (linear, "product"): counted,
         (Loop, "_show"): lambda *_: flops.append(0.0),
         (Loop, "_save"): lambda *_: None,  # neither trainer saves
         (Loop, "_export"): lambda *_: None,
@@ -65,7 +62,10 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
 
 
 def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps:
-    """`name` is trl:ROWS, the rows of a micro-batch, and then perhaps :vllm, :continuous or :checkpointing."""
+    """`name` is trl:ROWS, the rows of a micro-batch, and then perhaps :vllm, :continuous or :checkpointing.
+
+    With 0 `steps`, it samples for one step and stops.
+    """
     _, micro_batch, *modes = name.split(":")
     os.environ.update(
         VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind"
@@ -74,6 +74,7 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    from orarl.data.model_files import locate
     from orarl.data.types import Record
     from orarl.tasks import get_task
 
@@ -89,6 +90,8 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
 
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
         sampling.append(time.perf_counter() - marks[-1])
+        if not steps:
+            raise _Sampled
         pairs = zip(completions, answer, strict=True)
         return [task.score(c[0]["content"], Record("", "", label, task.name))["overall"] for c, label in pairs]
 
@@ -113,21 +116,33 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
         learning_rate=LR,
         lr_scheduler_type="constant",
         beta=0.0,
-        max_steps=steps,
+        max_steps=max(1, steps),
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
     )
-    if "vllm" in modes:  # TRL passes no dtype, and vLLM would take the checkpoint's bfloat16
-        from functools import partial
-
-        from trl.generation import vllm_generation
-
-        vllm_generation.LLM = partial(vllm_generation.LLM, dtype="float32", enforce_eager=True)
-        torch.compiler.set_stance("force_eager")
+    if "vllm" in modes:
+        _fit_vllm_to_the_cpu()
     data = Dataset.from_list([{"prompt": chat(r["prompt"]), "answer": r["answer"]} for r in records])
-    GRPOTrainer(work.model, reward, args=arguments, train_dataset=data, callbacks=[Clock()]).train()
+    try:
+        GRPOTrainer(locate(work.model), reward, args=arguments, train_dataset=data, callbacks=[Clock()]).train()
+    except _Sampled:
+        return [{"time/step_s": sampling[0], "time/rollout_s": sampling[0]}]
     return [
         {"time/step_s": end - start, "time/rollout_s": sampled, "time/update_s": end - start - sampled}
         for start, end, sampled in zip(marks[::2], marks[1::2], sampling, strict=True)
     ]
+
+
+def _fit_vllm_to_the_cpu() -> None:
+    """TRL would run vLLM in the checkpoint's bfloat16, and its weight sync fails on the CPU build's packed layers."""
+    from trl.generation import vllm_generation
+
+    def sync_weights(self: Any) -> None:  # a tied head would keep its old values
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(self.model.state_dict().items())})
+        self.llm.reset_prefix_cache()
+
+    options = {"dtype": "float32", "load_format": "dummy", "hf_overrides": {"tie_word_embeddings": False}}
+    vllm_generation.LLM = partial(vllm_generation.LLM, enforce_eager=True, **options)
+    vllm_generation.VLLMGeneration.sync_weights = sync_weights
+    torch.compiler.set_stance("force_eager")

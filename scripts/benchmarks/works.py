@@ -17,6 +17,7 @@ class Work(NamedTuple):
     prompts: int  # per step
     new_tokens: int
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    micro_batches: tuple[int, ...] = (2, 4, 8)  # the rows that TRL tries
 
 
 def _read(name: str) -> Rows:
@@ -57,7 +58,7 @@ def video() -> Rows:
 
 WORKS = {
     "xquad": Work(xquad, 4, 16),
-    "long_prompts": Work(long_prompts, 1, 16),
+    "long_prompts": Work(long_prompts, 1, 16, micro_batches=(1, 2)),
     "long_answers": Work(long_answers, 4, 128),
     "video": Work(video, 1, 4, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"),
 }
