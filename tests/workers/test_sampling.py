@@ -81,6 +81,19 @@ def test_narrow_lanes_that_grow_often_give_the_padded_paths_samples(kind, monkey
     assert sum((c.log_probs for c in ours), []) == pytest.approx(sum((c.log_probs for c in theirs), []), abs=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_a_decode_step_never_waits_for_the_device(kind):
+    """A meta tensor has no values, so reading one on the host raises."""
+    policy = make_policy(tiny.make_model(kind, **SHARED[kind])).to("meta", torch.bfloat16)
+    policy.device = torch.device("meta")
+    with torch.no_grad():
+        decoder = policy.decoder(policy.encode(PROMPTS) * 2)
+        for rows in (None, None, [0, 3], None):
+            tokens, _ = draw(decoder.logits, SAMPLING, [np.random.default_rng(0)] * len(decoder.logits))
+            decoder.feed(tokens[: len(tokens if rows is None else rows)], rows)
+    assert decoder.logits.is_meta and decoder.logits.shape == (2, len(tiny.VOCABULARY))
+
+
 def test_p8_samples_end_on_every_eos_a_stop_string_or_the_limit():
     sampling = Sampling(9, Distribution(), (tiny.EOS, tiny.EOT), stop=("cat",))
     done = engine(tiny.make_model(initializer_range=0.02)).generate(requests() + requests(1), sampling)

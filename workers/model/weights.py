@@ -41,6 +41,9 @@ class Weights:
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
             parameter.data = parameter.data.to(device, dtype)  # not the buffers: rotary frequencies stay float32
         policy.to(device)
+        table = policy.model.get_input_embeddings()
+        if device.type == "cpu" and table.weight is policy.model.get_output_embeddings().weight:
+            table.sparse = True  # its few rows are added to the head's dense gradient, in place of a table of zeros
 
     @property
     def trainable(self) -> dict[str, Tensor]:
