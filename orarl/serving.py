@@ -39,7 +39,6 @@ def model_inputs(model: str | Path, row: dict[str, Any]) -> dict[str, Any]:
 
     from orarl.data.frames import decode
     from orarl.data.records import make_record
-    from orarl.vision.base import metadata
 
     config, builder = _opened(str(model))
     record = make_record("The row", row, None, True, Path())
@@ -47,12 +46,8 @@ def model_inputs(model: str | Path, row: dict[str, Any]) -> dict[str, Any]:
     ids = torch.tensor(prompt.ids, dtype=torch.long)[None]
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if prompt.media:
-        family, frames = builder.files.family, list(map(decode, prompt.media))
-        given: dict[str, Any] = {"images": [[image[0] for image in frames]]}
-        if prompt.media[0].kind == "video":
-            given = {"videos": [frames], "video_metadata": list(map(metadata, prompt.media)), "do_sample_frames": False}
-        options = {"return_tensors": "pt", "input_data_format": "channels_last", **family.processor_options}
-        inputs = dict(family.processor(text=[builder.render(record)], **given, **options))
+        family = builder.files.family
+        inputs = family.process(builder.render(record), prompt.media, list(map(decode, prompt.media)))
         if (positions := family.positions(builder.files.config, prompt)) is not None:
             inputs["position_ids"] = positions[:, None]
     limits = {"max_new_tokens": config.max_new_tokens, "suppress_tokens": list(builder.files.banned_ids) or None}

@@ -55,7 +55,7 @@ class Context:
         self.draws += count
         return make_batch(
             {"policy_version": self.step - 1},
-            uid=[f"{self.step}-{draw}" for draw in draws],
+            uid=[_uid(self.step, draw) for draw in draws],
             draw=draws,
             example=examples,
             prompt=[example.prompt for example in examples],
@@ -66,7 +66,7 @@ class Context:
     def requests(self, step: int, draw: int, prompt: Prompt) -> list[Request]:
         """The samples of one group."""
         seeds = ((self.config.trainer.seed, step, draw, sample) for sample in range(self.config.rollout.n))
-        return [Request(f"{step}-{draw}", prompt, seed) for seed in seeds]
+        return [Request(_uid(step, draw), prompt, seed) for seed in seeds]
 
     def look_ahead(self) -> None:
         """Have the ranks start on the next step: decode its media, and where some ranks only sample, sample it."""
@@ -142,3 +142,7 @@ def run_stages(stages: Sequence[Stage], data: DataProto) -> tuple[DataProto, Met
             metrics |= reported
             stage.context.trace.append((stage.name, data))
     return data, metrics
+
+
+def _uid(step: int, draw: int) -> str:
+    return f"{step}-{draw}"

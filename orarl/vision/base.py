@@ -1,5 +1,6 @@
 """The interface of a model family."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,11 +37,15 @@ class Family:
 
     def pixels(self, media: Media, frames: np.ndarray) -> dict[str, Any]:
         """The model's own inputs for frames that are already chosen and scaled."""
-        given: dict[str, Any] = {"images": [frames[0]]}
-        if media.kind == "video":
-            given = {"videos": [[frames]], "video_metadata": [metadata(media)], "do_sample_frames": False}
+        return self.process(self.placeholder(media.kind), [media], [frames])
+
+    def process(self, text: str, media: Sequence[Media], frames: Sequence[np.ndarray]) -> dict[str, Any]:
+        """The processor's output for one prompt, whose media are of one kind."""
+        given: dict[str, Any] = {"images": [[image[0] for image in frames]]}
+        if media[0].kind == "video":
+            given = {"videos": [list(frames)], "video_metadata": list(map(metadata, media)), "do_sample_frames": False}
         options = {"return_tensors": "pt", "input_data_format": "channels_last", **self.processor_options}
-        return dict(self.processor(text=[self.placeholder(media.kind)], **given, **options))
+        return dict(self.processor(text=[text], **given, **options))
 
     def features(self, model: Any, pixels: dict[str, Tensor]) -> Tensor:  # [tokens, depth, H]
         """Depth 0 takes the place of the tokens' embeddings; any others go to `extra_inputs`."""
