@@ -27,7 +27,7 @@ from orarl.workers.reference import Reference
 from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
 from orarl.workers.rollout.transformers_engine import TransformersEngine
-from orarl.workers.rollout.vllm_engine import VllmEngine
+from orarl.workers.rollout.vllm_engine import VllmEngine, prepare_vllm
 from orarl.workers.segmenter import Segmenter
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ class Worker:
         self.distribution = Distribution(config.rollout.temperature, config.rollout.top_p, self.files.banned_ids)
         self.media = MediaStore(config.media.feature_cache_gb * 1e9)
         self.episodes = Episodes(config.tools, Dialogue(self.files, config.data.template_kwargs))
+        if config.rollout.name == "vllm":
+            prepare_vllm(config, self.files.config)
         self.weights = self._load(trainable=setup.train)
         self.version, self.engine_version = 0, -1  # of the actor's weights, and of those that the engine has
         self.reference: Reference | None = None

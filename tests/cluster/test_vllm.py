@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from orarl.errors import InputError
 from orarl.trainer.run_folder import RunFolder
 from tests import tiny, tiny_agent, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
@@ -153,6 +154,14 @@ def test_qwen3_5_in_bfloat16(launch, tmp_path):
     run, _ = launch(*with_media(tmp_path), model, "model.dtype=bfloat16")
     print("gaps:", series(run, "rollout/logprob_gap"))
     assert max(series(run, "rollout/logprob_gap")) < 0.015
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a limit of the CPU build")
+def test_qwen3_5_in_float32_is_refused_before_its_weights_load(train, tmp_path, monkeypatch):
+    model = f"model.path={tiny_vision.save_model(tmp_path / 'model', 'qwen3_5', wide=True)}"
+    monkeypatch.delattr("orarl.workers.worker.load_model")
+    with pytest.raises(InputError, match="needs model.dtype=bfloat16"):
+        train(*with_media(tmp_path), model)
 
 
 def test_features_reach_every_rank_of_an_engine(launch, tmp_path):

@@ -20,27 +20,37 @@ from orarl.workers.rollout.interface import Completion, Request, Sampling
 from orarl.workers.rollout.vllm_media import media_inputs
 
 
+def prepare_vllm(config: Config, model_config: Any) -> None:
+    """Set what vLLM reads on import, and refuse what it cannot run here. This comes before any model loads."""
+    cuda = torch.cuda.is_available()
+    if not cuda and _is_hybrid(model_config) and config.model.dtype != "bfloat16":
+        raise InputError("rollout=vllm: on CPU its linear attention needs model.dtype=bfloat16. Set that.")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr", "VLLM_NO_USAGE_STATS": "1"}
+    if not cuda:
+        defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    from vllm.platforms import current_platform
+
+    if not cuda and not current_platform.is_cpu():
+        raise InputError("rollout=vllm: this vLLM build needs CUDA, and there is none. Use rollout=transformers.")
+
+
+def _is_hybrid(model_config: Any) -> bool:
+    return "linear_attention" in (getattr(model_config.get_text_config(), "layer_types", None) or ())
+
+
 class VllmEngine:
+    """`prepare_vllm` must have run."""
+
     def __init__(self, weights: Weights, config: Config, folder: str, max_tokens: int) -> None:
+        from vllm import LLM
+
         self.weights, self.submitted = weights, 0
         self.features: dict[Media, Tensor] = {}
         self.cuda = weights.policy.device.type == "cuda"
         self.tensor_parallel = config.rollout.tensor_parallel
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        defaults = {
-            "VLLM_LOGGING_LEVEL": "ERROR",
-            "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-            "VLLM_NO_USAGE_STATS": "1",
-        }
-        if not self.cuda:
-            defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        for name, value in defaults.items():
-            os.environ.setdefault(name, value)
-        from vllm import LLM
-        from vllm.platforms import current_platform
-
-        if not self.cuda and not current_platform.is_cpu():
-            raise InputError("rollout=vllm: this vLLM build needs CUDA, and there is none. Use rollout=transformers.")
 
         # After a reload, a tied CPU engine keeps its old head. So the engine is untied, and gets the tensor twice.
         model = weights.policy.model
@@ -63,7 +73,7 @@ class VllmEngine:
             "distributed_executor_backend": "external_launcher" if weights.sharded else "uni",
             "enable_prefix_caching": True,
         }
-        if hybrid := "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        if hybrid := _is_hybrid(model.config):
             options["mamba_ssm_cache_dtype"] = "float32"  # as the actor keeps it
         if self.cuda:
             options |= {"enable_sleep_mode": True, "gpu_memory_utilization": config.rollout.gpu_memory_utilization}
@@ -72,8 +82,6 @@ class VllmEngine:
             options |= {"enforce_eager": True, "max_num_batched_tokens": max(512, max_tokens), "max_num_seqs": 32}
             options["enable_chunked_prefill"] = False  # on CPU, a seeded request crashes if its prompt is chunked
             if hybrid:
-                if weights.dtype != torch.bfloat16:
-                    raise InputError("rollout=vllm: on CPU its linear attention needs model.dtype=bfloat16. Set that.")
                 options["enable_prefix_caching"] = False  # of a recurrent state, it needs chunked prefill
         if weights.policy.vision is not None:  # it gets the actor's features, and so never runs a tower of its own
             options |= {"enable_mm_embeds": True, "skip_mm_profiling": True, "mm_processor_cache_gb": 0}
@@ -102,8 +110,9 @@ class VllmEngine:
             wanted = list(dict.fromkeys(media for request in requests for media in request.prompt.media))
             with torch.no_grad():
                 features = self.weights.policy(lambda: vision.features(wanted))
-            self.features = {media: tensor.cpu() for media, tensor in zip(wanted, features, strict=True)}
             self.weights.release()
+            own = {media: tensor.cpu() for media, tensor in zip(wanted, features, strict=True)}
+            self.features = {media: tensor for share in self._shares(own)[0] for media, tensor in share.items()}
         self._wake("weights")
         self._wake("kv_cache")
         with self._compiling():
@@ -135,16 +144,19 @@ class VllmEngine:
         cleanup_dist_env_and_memory()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        shares, place = self._shares(list(requests))
+        start = sum(map(len, shares[:place]))
+        return self._generate([request for share in shares for request in share], sampling)[start:][: len(requests)]
+
+    def _shares(self, own: Any) -> tuple[list[Any], int]:
+        """What each rank of this engine brings, and this rank's place among them. All must submit the same requests."""
         if self.tensor_parallel == 1:
-            return self._generate(requests, sampling)
+            return [own], 0
         from vllm.distributed.parallel_state import get_tp_group
 
-        peers = get_tp_group()  # the ranks of one engine must submit the same requests
-        shares: list[Any] = [None] * self.tensor_parallel
-        dist.all_gather_object(shares, (list(requests), self.features), group=peers.cpu_group)
-        self.features = {media: tensor for _, features in shares for media, tensor in features.items()}
-        start = sum(len(share) for share, _ in shares[: peers.rank_in_group])
-        return self._generate([request for share, _ in shares for request in share], sampling)[start:][: len(requests)]
+        peers, shares = get_tp_group(), [None] * self.tensor_parallel
+        dist.all_gather_object(shares, own, group=peers.cpu_group)
+        return shares, peers.rank_in_group
 
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         from vllm import SamplingParams
