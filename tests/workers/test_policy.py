@@ -15,6 +15,7 @@ from orarl.workers.model import attention, head, linear
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.loading import SHARED_PREFIX_MODELS, make_policy
 from orarl.workers.model.policy import Group
+from orarl.workers.model.weights import Weights
 from tests import tiny
 
 MIXED_LAYERS = ["sliding_attention", "full_attention"]
@@ -113,6 +114,16 @@ def test_lean_blocks_gather_gradients_over_passes_and_leave_frozen_weights(kind,
         (ours.sin().mean() + theirs.sin().mean()).backward()
     gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (policy.model, plain)]
     torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-4)
+
+
+def test_a_tied_embeddings_sparse_gradients_sum_to_the_dense_one(library):
+    plain, groups = tiny.make_model(tie_word_embeddings=True).eval(), make_groups()
+    policy = Weights(make_policy(copy.deepcopy(plain)), torch.device("cpu"), torch.float32).policy
+    for part in (groups[:2], groups[2:]):
+        (policy.score(part, Distribution()).log_probs.mean() + row_by_row(plain, part)[0].mean()).backward()
+    ours, theirs = (model.get_input_embeddings() for model in (policy.model, plain))
+    assert ours.sparse
+    torch.testing.assert_close(ours.weight.grad, theirs.weight.grad, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{"hidden_act": "gelu"}, {"mlp_bias": True}])

@@ -47,14 +47,17 @@ class DecodeBatch:
             for segment in (segment for segment in path if segment not in self.past[lane]):
                 self.past[lane][segment] = self.used[lane]
                 self.used[lane] += len(segment)
-        self.capacity = max(self.used) + GROWTH
-        visible = torch.zeros(len(starts), self.capacity, dtype=torch.bool)
+        visible = torch.zeros(len(starts), max(self.used) + GROWTH, dtype=torch.bool)
         for row, lane, path in zip(visible, self.lanes, paths, strict=True):
             for segment in path:
                 row[self.past[lane][segment] :][: len(segment)] = True
         self.visible = visible.to(device)  # [B, capacity]
         self.positions = torch.tensor([start.next_position - 1 for start in starts], device=device)
         self._seat()
+
+    @property
+    def capacity(self) -> int:
+        return self.visible.shape[1]
 
     def _seat(self) -> None:
         """Give each row a seat in its lane, and the slot before the one that it fills next."""
@@ -87,7 +90,7 @@ class DecodeBatch:
         self.used = [used + size for used, size in zip(self.used, self.sizes, strict=True)]
         if (lacking := max(self.used) - self.capacity) > 0:
             more = lacking + max(GROWTH, self.capacity // 4)
-            self.capacity, self.visible = self.capacity + more, F.pad(self.visible, (0, more))
+            self.visible = F.pad(self.visible, (0, more))
             for cache in self.caches.values():
                 cache[:] = [F.pad(tensor, (0, 0, 0, more)) for tensor in cache]
         self.slot, self.positions = self.slot + self.stride, self.positions + 1

@@ -131,10 +131,11 @@ class Pack:
         axes = max(map(len, positions))
         joined = torch.cat([part.expand(axes, -1) for part in positions], 1)
         self.positions = joined[:, None].squeeze(0).to(device)  # [1, T], or [axes, 1, T]
-        starts = zip(accumulate(self.lengths, initial=0), segments, strict=False)
+        self.bounds = list(accumulate(self.lengths, initial=0))  # each segment's start, and then the end
+        starts = zip(self.bounds, segments, strict=False)
         self.prompts = [(start, segment.prompt) for start, segment in starts if segment.prompt is not None]
-        ends = list(accumulate(self.lengths, initial=0))[: len(segments) - scored + 1]
-        self.read = torch.tensor([*(end - 1 for end in ends[1:]), *range(ends[-1], sum(self.lengths))])
+        ends = self.bounds[: len(segments) - scored + 1]
+        self.read = torch.tensor([*(end - 1 for end in ends[1:]), *range(ends[-1], self.bounds[-1])])
         self.masks: dict[tuple, Tensor] = {}  # shared by the layers
 
     def share(self, layer: int, states: Sequence[LayerState]) -> dict[Segment, LayerState]:
@@ -152,7 +153,7 @@ class Pack:
         A checkpointed layer holds the pack for its second run. The pack lets go of the segments that keep state, or
         graph and state would hold each other for ever.
         """
-        offsets = dict(zip(self.segments, accumulate(self.lengths, initial=0), strict=False))
+        offsets = dict(zip(self.segments, self.bounds, strict=False))
         bare: dict[Segment | None, Segment] = {}
         for segment in self.segments:
             bare[segment] = Segment(segment.ids, bare.get(segment.parent, segment.parent))
