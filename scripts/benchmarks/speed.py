@@ -19,6 +19,8 @@ from typing import Any
 
 from works import WORKS, Work
 
+PARTS = "step", "rollout", "reward", "update", "products", "attention", "optimiser"  # by stage, and then by kind
+
 
 def product_rate() -> float:
     """The best float32 FLOP/s that either library reaches on one of the model's larger layers."""
@@ -84,7 +86,7 @@ def fastest_trl(work: str) -> str:
 
 
 def row(work: str, name: str, result: dict[str, float]) -> str:
-    keys = "time/step_s", "time/rollout_s", "time/reward_s", "time/update_s", "peak"
+    keys = [*(f"time/{part}_s" for part in PARTS), "peak"]
     cells = [f"{result[key]:.1f}" if key in result else "" for key in keys]
     share = result.get("flops", 0) / result["time/step_s"] / result["rate"]
     return "| " + " | ".join([work, name, *cells, f"{share:.0%} of {result['rate'] / 1e9:.0f}" if share else ""]) + " |"
@@ -102,7 +104,8 @@ def main() -> None:
         work = WORKS[arguments.works[0]]._replace(prompts=arguments.prompts)
         print("\n" + json.dumps(measure(arguments.trainers[0], work, arguments.steps)))
         return
-    print("| Work | Trainer | s/step | Rollout | Reward | Update | Peak GiB | Share of GFLOP/s |\n" + "|---" * 8 + "|")
+    titles = ["Work", "Trainer", *(f"{part.title()}, s" for part in PARTS), "Peak GiB", "Share of GFLOP/s"]
+    print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
     for label in arguments.works:
         for name in arguments.trainers:
             name = fastest_trl(label) if name == "trl" else name

@@ -19,10 +19,11 @@ class _Sampled(Exception):
 
 def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps:
     """`name` is an algorithm, or `padded`: OraRL with each row computing its own prompt and media."""
+    from meter import Meter
+
     from orarl.config.loading import load_config
     from orarl.trainer.jobs import train
     from orarl.trainer.loop import Loop
-    from orarl.workers.model import linear
     from orarl.workers.model.vision import Vision
 
     settings = {
@@ -41,15 +42,9 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
         "trainer.steps": steps,
         "trainer.output_dir": folder,
     }
-    flops, product = [0.0], linear.product
-
-    def counted(a: torch.Tensor, b: torch.Tensor, onto: torch.Tensor | None = None) -> torch.Tensor:
-        flops[-1] += 2 * a.numel() * b.shape[0]
-        return product(a, b, onto)
-
-    changes: dict[tuple[Any, str], Any] = {
-        (linear, "product"): counted,
-        (Loop, "_show"): lambda *_: flops.append(0.0),
+    meter = Meter()
+    changes = meter.replacements() | {
+        (Loop, "_show"): lambda *_: meter.next_step(),
         (Loop, "_save"): lambda *_: None,  # neither trainer saves
         (Loop, "_export"): lambda *_: None,
     }
@@ -58,7 +53,7 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
     for (owner, attribute), value in changes.items():
         setattr(owner, attribute, value)
     history = train(load_config([f"{key}={value}" for key, value in settings.items()])).history()
-    return [step | {"flops": count} for step, count in zip(history, flops, strict=False)]
+    return [step | measured for step, measured in zip(history, meter.steps, strict=False)]
 
 
 def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps:
