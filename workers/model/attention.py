@@ -63,7 +63,9 @@ def attend_pack(
             keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (keys, values))
         past, total = run[0].start, keys.shape[2]
         unbounded = window is None or window >= total
-        if unbounded and past == 0:
+        if unbounded and past == 0 and total > QUERY_BLOCK and not fused:
+            outputs.append(_causal_by_head(queries, keys, values, scale))
+        elif unbounded and past == 0:
             outputs.append(_sdpa(queries, keys, values, scale, is_causal=True))
         elif unbounded and fused:
             outputs.append(_sdpa(queries, keys, values, scale, attn_mask=causal_lower_right(total - past, total)))
@@ -119,3 +121,11 @@ def _cut(x: Tensor, first: int, end: int) -> Tensor:
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float, **masking: Any) -> Tensor:
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped, **masking).transpose(1, 2)
+
+
+def _causal_by_head(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """The CPU kernel's backward pass uses one thread per key head, so each query head gets its own view of one."""
+    grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1))  # [kv heads, heads per kv head, T, D]
+    key, value = (x.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for x in (key, value))
+    output = F.scaled_dot_product_attention(grouped, key, value, scale=scale, is_causal=True)
+    return output.flatten(0, 1).transpose(0, 1)[None]

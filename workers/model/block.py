@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from orarl.workers.model import linear
 from orarl.workers.model.attention import attention
+from orarl.workers.model.lora import adapted_layers
 from orarl.workers.model.packing import Pack
 
 LLAMA_SHAPED = frozenset(["llama", "mistral", "qwen2", "qwen3", "qwen3_vl_text"])
@@ -18,7 +19,7 @@ LLAMA_SHAPED = frozenset(["llama", "mistral", "qwen2", "qwen3", "qwen3_vl_text"]
 def use_lean_blocks(layers: Sequence[Any], config: Any) -> None:
     if config.model_type in LLAMA_SHAPED and config.hidden_act == "silu" and not getattr(config, "mlp_bias", False):
         for layer in layers:
-            if not any(hasattr(module, "lora_A") for module in layer.modules()):
+            if not adapted_layers(layer):
                 layer.forward = partial(_forward, layer, layer is layers[-1])
 
 

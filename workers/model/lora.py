@@ -36,11 +36,15 @@ def add_adapters(model: Any, settings: ModelConfig) -> None:
     config.base_model_name_or_path = settings.path
 
 
+def adapted_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "lora_A")]
+
+
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """The base model, which is the reference policy."""
     # peft's public switch also flips requires_grad, which FSDP2 reads from its own copy of each parameter.
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_A")]
+    layers = adapted_layers(model)
     try:
         for layer in layers:
             layer._disable_adapters = True
