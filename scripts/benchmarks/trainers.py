@@ -43,7 +43,8 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
         "trainer.output_dir": folder,
     }
     meter = Meter()
-    changes = meter.replacements() | {
+    changes: dict[tuple[Any, str], Any] = {
+        **meter.replacements(),
         (Loop, "_show"): lambda *_: meter.next_step(),
         (Loop, "_save"): lambda *_: None,  # neither trainer saves
         (Loop, "_export"): lambda *_: None,
