@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from orarl.workers import ray_cluster, ray_group
-from tests import tiny_agent, tiny_vision
+from tests import tiny, tiny_agent, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
 from tests.conftest import USER_CODE, assert_same_training, series, weights
 from tests.trainer.test_methods import METHODS, REWARDS
@@ -65,6 +65,14 @@ def test_p4_bf16_ranks_train_and_export_in_bf16(train):
         series(train("model.dtype=bfloat16"), "actor/grad_norm")[0], rel=0.1
     )
     assert json.loads((run.path / "model" / "config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_long_answers_of_a_model_wide_enough_for_packed_weights(train, tmp_path):
+    wide = {"hidden_size": 512, "intermediate_size": 512, "initializer_range": 0.01, "eos_token_id": tiny.EOS}
+    folder = tiny.save_model(tmp_path / "wide", **wide)
+    run = train(f"model.path={folder}", "rollout.max_new_tokens=36", "actor.lr=1e-5", *TWO_RANKS)
+    assert min(series(run, "rollout/truncated_share")) > 0
+    assert max(series(run, "rollout/logprob_gap")) < 1e-5
 
 
 def test_p3_nan_on_one_rank_moves_no_weight(train, model_dir):

@@ -8,7 +8,7 @@ import torch
 
 from orarl.config.schema import Config
 from orarl.data.types import Prompt
-from orarl.workers.model import decoding
+from orarl.workers.model import decoding, linear
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.loading import make_policy
 from orarl.workers.model.policy import Group
@@ -79,6 +79,25 @@ def test_narrow_lanes_that_grow_often_give_the_padded_paths_samples(kind, monkey
     ours, theirs = (engine(model, share_prefix=shared).generate(requests(), SAMPLING) for shared in (True, False))
     assert ids(ours) == ids(theirs)
     assert sum((c.log_probs for c in ours), []) == pytest.approx(sum((c.log_probs for c in theirs), []), abs=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "starcoder2", "qwen3_5_text"])
+def test_packed_weights_serve_any_number_of_rows_and_end_with_their_rollout(kind, monkeypatch):
+    for name, value in {"ONEDNN": False, "PACK_AFTER": 2, "LEAST_PACKED_SIDE": 20}.items():
+        monkeypatch.setattr(linear, name, value)
+    multiply, rows = torch.ops.mkl._mkl_linear, set()
+    monkeypatch.setattr(torch.ops.mkl, "_mkl_linear", lambda x, *rest: rows.add(len(x)) or multiply(x, *rest))
+    models = [tiny.make_model(kind, **SHARED[kind]).eval() for _ in range(2)]
+    for parameter in models[1].parameters():
+        parameter.data += torch.randn_like(parameter) / 20
+    subject = engine(models[0])
+    for model in models:
+        subject.weights.policy.model.load_state_dict(model.state_dict())
+        done = subject.generate(requests(), SAMPLING)
+        expected, _ = row_by_row(model, [Group(r.prompt, [c.ids]) for r, c in zip(requests(), done, strict=True)], 0.6)
+        assert sum((c.log_probs for c in done), []) == pytest.approx(expected.tolist(), abs=1e-4)
+    assert len(rows) > 5
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])

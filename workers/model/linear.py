@@ -1,5 +1,7 @@
 """Float32 linear layers on CPU, through the faster library and with the operands in the faster order."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 FEW_ROWS = range(6, 97)  # measured: below this the libraries do not repack, and above it repacking is amortised
+PACK_AFTER = 32  # passes; packing costs about as much as it saves in 16, so short answers go without
+LEAST_PACKED_SIDE = 512  # MKL reserves 8 MB or more beside each packed weight, however small
 
 
 def _prefers_onednn() -> bool:
@@ -16,6 +20,11 @@ def _prefers_onednn() -> bool:
 
 
 ONEDNN = _prefers_onednn()
+_packed: dict[Tensor, Tensor] = {}  # by weight; empty outside `PackedWeights.one_pass`
+
+
+def can_pack() -> bool:
+    return not ONEDNN and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 def fits(x: Tensor) -> bool:
@@ -24,6 +33,8 @@ def fits(x: Tensor) -> bool:
 
 def product(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     """a @ b.T, added in place to `onto` if there is one."""
+    if onto is None and b in _packed:
+        return torch.ops.mkl._mkl_linear(a, _packed[b], b, None, a.shape[0])
     if ONEDNN:
         result = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
         return result if onto is None else onto.add_(result)
@@ -32,7 +43,7 @@ def product(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
 
 def project(x: Tensor, weight: Tensor) -> Tensor:  # [N, in], [out, in] -> [N, out], perhaps not contiguous
     # The second operand is repacked on every call, so the smaller one goes there.
-    return product(weight, x).t() if x.shape[0] in FEW_ROWS else product(x, weight)
+    return product(weight, x).t() if x.shape[0] in FEW_ROWS and weight not in _packed else product(x, weight)
 
 
 def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
@@ -70,3 +81,27 @@ def use_cpu_linears(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = CpuLinear
+
+
+class PackedWeights:
+    """Copies in MKL's own layout, for many passes between which the weights do not change.
+
+    Only trainable weights get one: it takes the room that their gradients have left.
+    """
+
+    def __init__(self, *modules: nn.Module) -> None:
+        self.modules, self.passes = modules, 0
+        self.copies: dict[Tensor, Tensor] = {}
+
+    @contextmanager
+    def one_pass(self, rows: int) -> Iterator[None]:
+        if self.passes == PACK_AFTER and can_pack():
+            for weight in (m.weight for part in self.modules for m in part.modules() if isinstance(m, CpuLinear)):
+                if fits(weight) and weight.requires_grad and min(weight.shape) >= LEAST_PACKED_SIDE:
+                    self.copies[weight] = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
+        self.passes += 1
+        _packed.update(self.copies)
+        try:
+            yield
+        finally:
+            _packed.clear()

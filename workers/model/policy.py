@@ -10,6 +10,7 @@ from orarl.data.types import Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.head import Distribution, Scores, score_tokens
+from orarl.workers.model.linear import PackedWeights
 from orarl.workers.model.packing import Pack, Segment, fuse, tree
 from orarl.workers.model.recurrent import wrap_recurrent_layers
 from orarl.workers.model.vision import Vision
@@ -160,6 +161,7 @@ class _SharedDecoder:
         self.policy = policy
         self.head = policy.model.get_output_embeddings()
         self.batch = DecodeBatch(starts, policy.device)
+        self.packed = PackedWeights(policy.model.get_decoder(), self.head)
         self.twins: Sequence[Hashable] = list(zip(self.batch.lanes, starts, strict=True))
         number = {start: n for n, start in enumerate(dict.fromkeys(starts))}
         last = torch.stack([start.tensors()[0] for start in number])
@@ -175,4 +177,5 @@ class _SharedDecoder:
 
     @torch.inference_mode()  # a decode step is thousands of small operations, and this makes each cheaper
     def _next(self, tokens: Tensor) -> Tensor:
-        return self.head(self.policy._hidden(tokens[None], self.batch.advance(), self.batch))
+        with self.packed.one_pass(len(tokens)):
+            return self.head(self.policy._hidden(tokens[None], self.batch.advance(), self.batch))
