@@ -106,11 +106,14 @@ def main() -> None:
         return
     titles = ["Work", "Trainer", *(f"{part.title()}, s" for part in PARTS), "Peak GiB", "Share of GFLOP/s"]
     print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
+    failed = False
     for label in arguments.works:
         for name in arguments.trainers:
             name = fastest_trl(label) if name == "trl" else name
             result = in_a_process(name, label, arguments.steps, arguments.prompts or WORKS[label].prompts)
             print(row(label, name, result) if result else f"| {label} | {name} | failed |", flush=True)
+            failed |= not result
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":
