@@ -29,14 +29,16 @@ def test_the_optimiser_is_torchs_adamw_with_a_clip():
     )
     plain = torch.optim.AdamW(theirs.parameters(), lr=1e-3, weight_decay=0.1)
     for scale in (10, 0.01, 1):
-        for model in (ours, theirs):
-            (model(ids, labels=ids).loss * scale).backward()
+        (theirs(ids, labels=ids).loss * scale).backward()
+        # One gradient for both: near 0, Adam would magnify the rounding in which two backward passes differ.
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            mine.grad = other.grad.clone()
         assert optimizer.step(1e-3) == pytest.approx(
             torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1).item(), rel=1e-4
         )
         plain.step()
         plain.zero_grad()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=2e-5, rtol=0)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-6, rtol=0)
 
 
 def test_sft_is_the_token_mean_cross_entropy_of_the_oracles(train, model_dir):
