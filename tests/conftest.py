@@ -99,7 +99,5 @@ def assert_same_training(first, second):
     assert series(first, "actor/loss") == pytest.approx(series(second, "actor/loss"), rel=1e-3, abs=1e-5)
     assert min(series(first, "actor/grad_norm")) > 0
     ours, theirs = weights(first), weights(second)
-    assert ours.keys() == theirs.keys()
-    gaps = torch.cat([(ours[name] - theirs[name]).abs().flatten() for name in ours])
-    # On any given CPU, a stray gradient may be so near 0 that Adam turns its rounding into a whole step.
-    assert gaps.mean() < 5e-5 and (gaps > 2e-3).sum() <= 2
+    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
+    assert torch.cat([(ours[name] - theirs[name]).abs().flatten() for name in ours]).mean() < 5e-5
