@@ -16,9 +16,10 @@ USER_CODE = ROOT / "tests" / "user_code.py"
 
 
 @pytest.fixture(autouse=True)
-def _one_thread_and_captured_logs(monkeypatch):
+def _one_thread_and_captured_logs(monkeypatch, caplog):
     torch.set_num_threads(1)  # tiny tensors gain nothing from more
     monkeypatch.setattr(logging.getLogger("orarl"), "propagate", True)
+    caplog.set_level(logging.INFO, "orarl")
 
 
 @pytest.fixture(autouse=True)

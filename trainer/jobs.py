@@ -31,6 +31,7 @@ from orarl.trainer.trackers import tracking
 from orarl.trainer.validation import Prediction, Validator, benchmark_metrics, split_by, summarise, validation_tokens
 from orarl.workers import ray_cluster
 from orarl.workers.group import LocalGroup, WorkerGroup
+from orarl.workers.model.device import check_driver
 from orarl.workers.model.loading import load_model
 from orarl.workers.rewards.pool import RewardPool
 from orarl.workers.worker import Setup
@@ -56,10 +57,22 @@ def train(config: Config) -> RunFolder:
         loop.trackers = stack.enter_context(tracking(config, run.path, state["step"] if state else 0))
 
         context.workers, *others = stack.enter_context(_workers(config, files, [*training.examples, *validation], True))
+        logger.info("Training on %s.", context.workers.broadcast("describe")[0])
         if others:
             context.overlap.samplers = others[0]
         loop.fit(Validator(config, validation, files, context.rewards, context.workers) if validation else None)
     return run
+
+
+@contextmanager
+def stepping(config: Config) -> Iterator[Step]:
+    """The step with its workers started, and no run folder. Benchmarks time this."""
+    with (
+        _checked(config) as (step, training, _),
+        _workers(config, step.context.files, training.examples, True) as groups,
+    ):
+        step.context.workers = groups[0]
+        yield step
 
 
 def dry_run(config: Config) -> str:
@@ -114,6 +127,7 @@ def evaluate(config: Config) -> dict[str, Any]:
 
 @contextmanager
 def _scoring(config: Config, records: Sequence[Record]) -> Iterator[tuple[RewardPool, ModelFiles]]:
+    check_driver()
     if config.workers.name == "ray" and config.workers.address is None:
         ray_cluster.require_token()
     if config.rollout.max_new_tokens is None:

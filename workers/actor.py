@@ -18,7 +18,7 @@ from orarl.batch import Metrics, oracle_rows, token_lists
 from orarl.config.schema import Config
 from orarl.data.types import Prompt
 from orarl.workers import microbatches
-from orarl.workers.model.head import Distribution, Scores
+from orarl.workers.model.head import Distribution, Entropy, Scores
 from orarl.workers.model.optimizer import Optimizer
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.policy import Group
@@ -27,6 +27,7 @@ from orarl.workers.model.weights import Weights
 if TYPE_CHECKING:
     from verl import DataProto
 
+IMPORTANCE_CAP = 2.0
 FILLER = Group(Prompt(np.zeros(1, dtype=np.int32)), [[0, 0]])
 
 
@@ -39,14 +40,14 @@ class Scorer:
     @torch.no_grad()
     def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:  # each [B, R], on the host
         result = Scores(*(torch.zeros(data.batch["responses"].shape) for _ in Scores._fields))
-        for rows, scores in self._passes(data, entropy):
+        for rows, scores in self._passes(data, Entropy.EXACT if entropy else Entropy.SAMPLE):
             for column, values in zip(result, scores, strict=True):
                 column[rows, : values.shape[1]] = values[: len(rows)].cpu()
         self.weights.release()
         return result
 
     def _passes(
-        self, data: DataProto, entropy: bool, encoded: Mapping[Hashable, Segment] | None = None, whole: bool = False
+        self, data: DataProto, entropy: Entropy, encoded: Mapping[Hashable, Segment] | None = None, whole: bool = False
     ) -> Iterator[tuple[list[int], Scores]]:
         """Each pass's rows and their scores [rows, longest]. A pass that only keeps ranks in step has no rows."""
         policy, encoded = self.weights.policy, encoded or {}
@@ -76,6 +77,10 @@ class Actor(Scorer):
         super().__init__(weights, config, distribution)
         self.optimizer = Optimizer(weights, config.actor)
         self.loss = build_loss(config)
+        self.importance_cap = config.actor.importance_cap
+        if self.importance_cap is None:
+            differs = config.rollout.name == "vllm" or config.workers.sampler_ranks or weights.dtype != torch.float32
+            self.importance_cap = IMPORTANCE_CAP if differs else 0.0
         self.log_vocabulary = math.log(weights.policy.vocabulary - len(distribution.banned))
 
     def update(self, data: DataProto, lr: float, prefills: Sequence[Mapping[Hashable, Segment]] = ()) -> Metrics:
@@ -87,8 +92,11 @@ class Actor(Scorer):
         """Gather the gradient. Each of `prefills` is one sampling pass that kept its graph, and serves again here."""
         leaves = {uid: segment.detached() for prefill in prefills for uid, segment in prefill.items()}
         exact = self.config.entropy.mode == "exact" or self.config.entropy.loss_coef > 0
+        entropy = Entropy.EXACT if exact else Entropy.SAMPLE
+        entropy = Entropy.TRAINED if data.meta_info.get("entropy_coef") else entropy
+        whole = self.config.algorithm.loss not in ROW_WISE_LOSSES
         sums: Counter[str] = Counter()
-        for rows, scores in self._passes(data, exact, leaves, whole=self.config.algorithm.loss not in ROW_WISE_LOSSES):
+        for rows, scores in self._passes(data, entropy, leaves, whole):
             loss, metrics = self._objective(data, rows, scores) if rows else (scores.log_probs.sum() * 0, {})
             loss.backward()
             sums.update({name: torch.as_tensor(value).detach() for name, value in metrics.items()})
@@ -117,7 +125,7 @@ class Actor(Scorer):
         if "rollout_log_probs" in columns:
             gap = columns.get("old_top_p_log_probs", scores.top_p_log_probs) - columns["rollout_log_probs"]
             metrics["rollout/logprob_gap"] = sampled_mean(gap.abs())
-            if (cap := self.config.actor.importance_cap) is not None:
+            if cap := self.importance_cap:
                 importance = gap.clamp(-20, 20).exp().clamp(max=cap).where(sampled, 1)
                 advantages = advantages * importance  # the same as weighting each token's loss
                 metrics["rollout/importance_weight"] = sampled_mean(importance)
@@ -128,7 +136,7 @@ class Actor(Scorer):
             advantages=advantages,
             response_mask=mask,
             is_oracle=is_oracle,
-            group=torch.from_numpy(np.unique(data.non_tensor_batch["uid"][rows], return_inverse=True)[1]),
+            group=torch.from_numpy(np.unique(data.non_tensor_batch["uid"][rows], return_inverse=True)[1]).to(device),
             columns=columns,
             total_tokens=meta["total_tokens"],
             total_rows=meta["total_rows"],

@@ -19,8 +19,9 @@ from orarl.tasks.segmentation import Hints
 from orarl.tools.dialogue import Dialogue
 from orarl.workers import storage
 from orarl.workers.actor import Actor, Scorer
+from orarl.workers.model.device import choose_device, compute_dtype, device_name
 from orarl.workers.model.head import Distribution, Scores
-from orarl.workers.model.loading import compute_dtype, load_model, make_policy
+from orarl.workers.model.loading import load_model, make_policy
 from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.model.weights import ShardedWeights, Weights
 from orarl.workers.reference import Reference
@@ -79,11 +80,15 @@ class Worker:
         )
         if self.files.family is not None:  # a frozen tower is the same in actor and reference, so they share features
             policy.vision = Vision(model, self.files.family, self.media, frozen=not config.model.train_vision)
-        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-        dtype = compute_dtype(config.model.dtype)
+        device, dtype = choose_device(), compute_dtype(config.model.dtype)
         if self.sharded:
             return ShardedWeights(policy, device, dtype, config.workers.cpu_offload)
         return Weights(policy, device, dtype)
+
+    def describe(self) -> str:
+        text = f"{device_name(self.weights.policy.device)}, in {str(self.weights.dtype).removeprefix('torch.')}"
+        cap = self.setup.train and "rollout" in self.config.algorithm.collect and self.actor.importance_cap
+        return f"{text}, with importance weights of up to {cap:g}" if cap else text
 
     def generate(
         self, requests: Sequence[Request], max_new_tokens: int, greedy: bool = False, for_update: bool = False

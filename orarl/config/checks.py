@@ -159,8 +159,12 @@ def _training(config: Config) -> Iterator[str]:
             yield f"trainer.trackers: there is no tracker {name}. Use tensorboard, wandb or mlflow."
         elif importlib.util.find_spec(name) is None:
             yield f'trainer.trackers: {name} is not installed. In the checkout, run: pip install ".[{name}]"'
-    if config.workers.sampler_ranks and not (actor.importance_cap and "rollout" in config.algorithm.collect):
-        yield "workers.sampler_ranks samples with older weights, which needs a rollout and actor.importance_cap=2."
+    weighted = actor.importance_cap != 0 and config.algorithm.loss not in ("listwise", "cross_entropy")
+    if config.workers.sampler_ranks and not weighted:
+        yield (
+            "workers.sampler_ranks samples with older weights, which needs importance weights. Unset "
+            "actor.importance_cap, and use a method that has advantages."
+        )
     if trainer.export not in ("last", "best") and not trainer.export.isdigit():
         yield f"trainer.export={trainer.export} is not last, best or a step number."
     if trainer.export == "best" and (not trainer.keep_best or (config.data.train_files and not config.data.val_files)):

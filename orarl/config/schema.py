@@ -12,7 +12,7 @@ class ModelConfig:
     path: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder.")
     dtype: str = option(
         "auto",
-        "Compute type; auto is bfloat16 on CUDA and float32 on CPU. Master weights are always float32.",
+        "Compute type; auto is bfloat16 on a GPU that has it, else float32. Master weights are always float32.",
         choices=("auto", "float32", "bfloat16"),
     )
     lora_rank: int = option(0, "LoRA rank; 0 trains the model's own weights.", ge=0)
@@ -248,7 +248,12 @@ class ActorConfig:
     max_grad_norm: float = option(1.0, "Gradient clip; inf is none.", gt=0, le=inf)
     mini_batches: int = option(1, "Optimiser steps per pass over a batch.", ge=1)
     passes: int = option(1, "Passes over each batch.", ge=1)
-    importance_cap: float | None = option(None, "Weight tokens by actor / sampler probability, up to this.", gt=0)
+    importance_cap: float | None = option(
+        None,
+        "Weight tokens by actor / sampler probability, up to this; 0 is off. Unset is 2 where the two can differ: "
+        "with vLLM, in bfloat16, or with workers.sampler_ranks.",
+        ge=0,
+    )
     micro_batch_tokens: int = option(2048, "Tokens per forward pass; a longer row runs alone.", ge=1, free=True)
     keep_prefill_tokens: int = option(2048, "Prompt tokens whose sampling pass the update reuses.", ge=0, free=True)
     gradient_checkpointing: bool = option(False, "Recompute each layer in the backward pass.", free=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from orarl.data import limits
 from orarl.data.types import Media
+from orarl.errors import InputError
 
 SEEK_GAP_S = 10.0  # a nearer frame is reached sooner by decoding onward
 
@@ -32,7 +33,10 @@ def _reading(source: str | bytes) -> Iterator[Any]:
 
 @contextmanager
 def _video(source: str | bytes) -> Iterator[tuple[Any, Any]]:
-    import av
+    try:
+        import av
+    except ImportError as error:
+        raise InputError('A video file needs the video extra. In the checkout: pip install ".[video]"') from error
 
     with _reading(source) as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
         if not container.streams.video:

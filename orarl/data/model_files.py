@@ -94,8 +94,6 @@ class ModelFiles:
                 raise InputError(f"model.train_vision: {settings.path} has no vision tower that we know. Unset it.")
             return None
         try:
-            import av  # noqa: F401
-
             return FAMILIES[self.config.model_type](AutoProcessor.from_pretrained(self.folder))
         except ImportError as error:
             raise InputError(

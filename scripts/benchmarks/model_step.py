@@ -19,8 +19,9 @@ from orarl.config.schema import Config
 from orarl.data.types import Media, Prompt
 from orarl.process import prepare_process, release_memory
 from orarl.vision.qwen import Qwen3Family
+from orarl.workers.model.device import choose_device, compute_dtype
 from orarl.workers.model.head import Distribution
-from orarl.workers.model.loading import compute_dtype, make_policy
+from orarl.workers.model.loading import make_policy
 from orarl.workers.model.policy import Group
 from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.model.weights import Weights
@@ -83,7 +84,7 @@ def step(shape: str, prompt: Prompt, shared: bool) -> tuple[float, float, dict[s
     """Seconds of the second rollout and update, and some gradients. The update makes its own pass over the prompt."""
     cuda, distribution = torch.cuda.is_available(), Distribution(banned=(IMAGE, VIDEO))
     policy = make_policy(make_model(shape), share_prefix=shared, checkpointing=cuda)
-    weights = Weights(policy, torch.device("cuda" if cuda else "cpu"), compute_dtype("auto"))
+    weights = Weights(policy, choose_device(), compute_dtype("auto"))
     responses = np.random.default_rng(0).integers(4, 8192, (4, 16)).tolist()
     for _ in range(2):
         for master in weights.trainable.values():

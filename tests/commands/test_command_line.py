@@ -63,7 +63,7 @@ from tests.conftest import ROOT, USER_CODE, assert_same_weights, series, untimed
         ("sampler=mixture", "has neither a level nor tool_calls"),
         ("sampler.fraction_at_start=0.5", "does nothing with sampler=shuffle"),
         ("data.train_files=generated:matrices", "with one of timelines"),
-        ("workers=ray workers.sampler_ranks=1", "needs a rollout and actor.importance_cap"),
+        ("workers=ray workers.sampler_ranks=1 actor.importance_cap=0", "needs importance weights"),
         ("--config-name missing", "Cannot find primary config"),
     ],
 )

@@ -12,7 +12,7 @@ import torch
 
 from orarl.data.types import Prompt
 from orarl.workers.model import attention, head, linear
-from orarl.workers.model.head import Distribution
+from orarl.workers.model.head import Distribution, Entropy
 from orarl.workers.model.loading import SHARED_PREFIX_MODELS, make_policy
 from orarl.workers.model.policy import Group
 from orarl.workers.model.weights import Weights
@@ -72,7 +72,7 @@ def assert_matches_plain_model(kind, settings, *, kept=(), **options):
     if kept:
         for index, segment in zip(kept, policy.encode([groups[index].prompt for index in kept]), strict=True):
             groups[index] = groups[index]._replace(encoded=segment)
-    scores = policy.score(groups, Distribution(temperature=0.7), entropy=True)
+    scores = policy.score(groups, Distribution(temperature=0.7), Entropy.TRAINED)
     log_probs, entropies = row_by_row(plain, groups, 0.7)
     torch.testing.assert_close((scores.log_probs, scores.entropy), (log_probs, entropies), atol=3e-5, rtol=1e-5)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_ELEMENTS = 2**25  # logits held at once: 128 MiB
+NUCLEUS_GUESS = 1024  # the likeliest tokens, which nearly always hold a whole nucleus
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,30 @@ class Distribution:
         outside = ordered.exp().cumsum(-1) - ordered.exp() >= self.top_p
         return log_probs.masked_fill(outside.scatter(-1, order, outside), -torch.inf)
 
+    def nucleus_mass(self, log_probs: Tensor) -> Tensor:  # [N, V] -> [N]
+        """The probability that `nucleus` keeps. Only a row with a wide nucleus is sorted whole."""
+
+        def mass(ordered: Tensor) -> Tensor:
+            return ordered.where(ordered.cumsum(-1) - ordered < self.top_p, 0).sum(-1)
+
+        masses = mass(log_probs.topk(min(NUCLEUS_GUESS, log_probs.shape[1])).values.exp())
+        if len(wide := (masses < self.top_p).nonzero()[:, 0]):
+            masses[wide] = mass(log_probs[wide].sort(descending=True).values.exp())
+        return masses
+
+
+class Entropy(Enum):
+    """Which entropy a pass reports."""
+
+    SAMPLE = auto()  # -log p of the token
+    EXACT = auto()
+    TRAINED = auto()  # exact, with a gradient
+
 
 class Scores(NamedTuple):
     log_probs: Tensor  # after temperature
     top_p_log_probs: Tensor  # renormalised over the nucleus, as the sampler has them; no gradient
-    entropy: Tensor  # exact where it was asked for, else -log p of the token
+    entropy: Tensor
 
 
 def score_tokens(
@@ -46,15 +67,19 @@ def score_tokens(
     targets: Tensor,  # [N]
     vocabulary: int,
     distribution: Distribution,
-    entropy: bool,
+    entropy: Entropy,
 ) -> Scores:  # each [N]
     def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         log_probs = distribution.log_softmax(head(hidden))
         chosen = log_probs.gather(-1, targets[:, None])[:, 0]
+        # A graph that the loss does not use would keep every chunk's logits through the whole backward pass.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and entropy is Entropy.TRAINED):
+            spread = -chosen if entropy is Entropy.SAMPLE else -(log_probs.exp() * log_probs).sum(-1)
+        # Last, because a recomputation stops after the last operation that has a gradient.
         cut = chosen.detach()
         if distribution.top_p < 1:
-            cut = cut - distribution.nucleus(log_probs.detach()).logsumexp(-1)
-        return chosen, cut, -(log_probs.exp() * log_probs).sum(-1) if entropy else -chosen.detach()
+            cut = cut - distribution.nucleus_mass(log_probs.detach()).log()
+        return chosen, cut, spread
 
     size = max(1, CHUNK_ELEMENTS // vocabulary)
     chunks = list(zip(hidden.split(size), targets.split(size), strict=True))

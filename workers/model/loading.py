@@ -37,12 +37,6 @@ def can_share_prefix(config: Any) -> bool:
     return known and not any(getattr(text, name, None) for name in unusual)
 
 
-def compute_dtype(name: str) -> torch.dtype:
-    if name == "auto":
-        return torch.bfloat16 if torch.cuda.is_available() and torch.cuda.is_bf16_supported() else torch.float32
-    return getattr(torch, name)
-
-
 def load_model(folder: str, settings: ModelConfig, *, weights: bool = True, seed: int = 0) -> Any:
     """The model in float32 on the host, or, without `weights`, only its shapes."""
     options = {"dtype": torch.float32, "trust_remote_code": settings.trust_remote_code}

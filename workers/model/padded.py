@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from orarl.data.types import Prompt
-from orarl.workers.model.head import Distribution, Scores, score_tokens
+from orarl.workers.model.head import Distribution, Entropy, Scores, score_tokens
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.policy import Decoder, Group, Policy
 
@@ -20,7 +20,7 @@ class PaddedPolicy(Policy):
         """Rows with one past. They need no padding, which not every kind of layer can skip."""
         return _PlainDecoder(self, self._segment(prompt), begun, rows)
 
-    def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
+    def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: Entropy) -> Scores:
         pairs = [(group.prompt, response) for group in groups for response in group.responses]
         prompts = [prompt for prompt, _ in pairs]
         rows = [torch.tensor([*prompt.ids.tolist(), *response[:-1]]) for prompt, response in pairs]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from orarl.data.types import Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.decoding import DecodeBatch
-from orarl.workers.model.head import Distribution, Scores, score_tokens
+from orarl.workers.model.head import Distribution, Entropy, Scores, score_tokens
 from orarl.workers.model.linear import PackedWeights
 from orarl.workers.model.packing import Pack, Segment, fuse, tree
 from orarl.workers.model.recurrent import wrap_recurrent_layers
@@ -53,7 +53,7 @@ class Policy(nn.Module):
     def forward(self, operation: Callable[[], Any]) -> Any:
         return operation()
 
-    def score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool = False) -> Scores:
+    def score(self, groups: Sequence[Group], distribution: Distribution, entropy: Entropy = Entropy.SAMPLE) -> Scores:
         """One value per response token, [N], in the order of groups, rows and tokens."""
 
         def operation() -> Scores:
@@ -66,7 +66,7 @@ class Policy(nn.Module):
         positions = self.vision.positions(prompt) if self.vision else None
         return Segment(torch.tensor(prompt.ids, dtype=torch.long), prompt=prompt, positions=positions)
 
-    def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
+    def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: Entropy) -> Scores:
         raise NotImplementedError
 
 
@@ -109,7 +109,7 @@ class SharedPrefixPolicy(Policy):
         paths = tree(rows.values(), None, max(LEAST_SHARED, max(map(len, rows.values()), default=0) // 16))
         return [paths[rows[prompt]] if prompt in rows else [self._segment(prompt)] for prompt in prompts]
 
-    def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: bool) -> Scores:
+    def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: Entropy) -> Scores:
         fresh = self._paths([group.prompt for group in groups if group.encoded is None])
         segments, ends = _in_order(fresh), (path[-1] for path in fresh)
         unscored = len(segments)

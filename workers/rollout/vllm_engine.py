@@ -41,6 +41,20 @@ def _is_hybrid(model_config: Any) -> bool:
     return "linear_attention" in (getattr(model_config.get_text_config(), "layer_types", None) or ())
 
 
+def token_budget(max_tokens: int, cuda: bool, media: bool) -> dict[str, int]:
+    """The option for the tokens of one engine step, which also bounds the features of one clip.
+
+    On CUDA vLLM's default, 8,192 or 16,384, is only ever raised: Qwen3.5's cache block alone is over 512 tokens.
+    """
+    if not cuda:
+        return {"max_num_batched_tokens": max(512, max_tokens)}
+    return {"max_num_batched_tokens": max(16384, max_tokens)} if media and max_tokens > 8192 else {}
+
+
+def _seed(numbers: Sequence[int]) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
 class VllmEngine:
     """`prepare_vllm` must have run."""
 
@@ -79,13 +93,13 @@ class VllmEngine:
             options |= {"enable_sleep_mode": True, "gpu_memory_utilization": config.rollout.gpu_memory_utilization}
             options["max_num_seqs"] = config.rollout.max_batch_rows
         else:
-            options |= {"enforce_eager": True, "max_num_batched_tokens": max(512, max_tokens), "max_num_seqs": 32}
+            options |= {"enforce_eager": True, "max_num_seqs": 32}
             options["enable_chunked_prefill"] = False  # on CPU, a seeded request crashes if its prompt is chunked
             if hybrid:
                 options["enable_prefix_caching"] = False  # of a recurrent state, it needs chunked prefill
         if weights.policy.vision is not None:  # it gets the actor's features, and so never runs a tower of its own
             options |= {"enable_mm_embeds": True, "skip_mm_profiling": True, "mm_processor_cache_gb": 0}
-            options["max_num_batched_tokens"] = max(512, max_tokens)  # which also bounds the features of one clip
+        options |= token_budget(max_tokens, self.cuda, media=weights.policy.vision is not None)
         environment = dict(os.environ)
         with self._compiling():
             self.llm = LLM(**(options | config.rollout.engine_kwargs))
@@ -93,6 +107,8 @@ class VllmEngine:
             os.environ.pop("LD_PRELOAD", None)
         if not self.cuda and self.tensor_parallel > 1:
             _unlink_shared_memory()
+        # vLLM's older runner launches a kernel per seeded request and token. There, one seed serves a whole batch.
+        self.seeds_rows = not self.cuda or self.llm.llm_engine.vllm_config.use_v2_model_runner
         self.asleep: list[str] = []
         self._sleep()
 
@@ -168,7 +184,7 @@ class VllmEngine:
                 max_tokens=request.limit or sampling.max_new_tokens,
                 temperature=0.0 if sampling.greedy else distribution.temperature,
                 top_p=distribution.top_p,
-                seed=int(np.random.SeedSequence(request.seed).generate_state(1)[0]),
+                seed=_seed(request.seed) if self.seeds_rows else None,
                 logprobs=0,
                 logit_bias=dict.fromkeys(distribution.banned, -1e9) or None,
                 stop_token_ids=list(sampling.eos_ids),
@@ -179,6 +195,8 @@ class VllmEngine:
             )
             for request in requests
         ]
+        if not self.seeds_rows:
+            torch.manual_seed(_seed([number for request in requests for number in request.seed]))
         # Straight to the engine: `LLM.generate` would run the processor, and expand the media tokens a second time.
         engine, vision, finished = self.llm.llm_engine, self.weights.policy.vision, {}
         names = [str(self.submitted + number) for number in range(len(requests))]
