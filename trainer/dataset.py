@@ -7,17 +7,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from tqdm import tqdm
 
 from orarl.config.schema import Config
-from orarl.data import generated
 from orarl.data.columns import TEACHER_KEYS
 from orarl.data.model_files import ModelFiles
 from orarl.data.prompts import PromptBuilder
-from orarl.data.records import make_record
-from orarl.data.sources import HUB, expand, read_rows
 from orarl.data.types import Example, Record
 from orarl.errors import InputError, brief
 from orarl.process import collector_paused
@@ -29,27 +25,6 @@ from orarl.workers.rollout.episodes import Episodes
 
 logger = logging.getLogger(__name__)
 CHUNK = 1024
-
-
-@collector_paused()
-def read_records(config: Config, split: str) -> list[Record]:
-    """The `train` or `val` rows. With no training files, both are generated timelines."""
-    paths = getattr(config.data, f"{split}_files")
-    if not paths and config.data.train_files:
-        return []
-    data, own_reward, records = config.data, "task" not in config.reward.function, []
-    key = f"data.{split}_files"
-    held_out = {name for source in data.val_files or () for name in expand(source, "data.val_files")}
-    with tqdm(desc=f"Reading {split} rows", unit="row", delay=2, leave=False, disable=None) as bar:
-        for number, source in enumerate(paths or [generated.DEFAULT]):
-            for name in expand(source, key):
-                if split == "train" and name in held_out and name not in (source, HUB + source):
-                    raise InputError(f"{key}={source} includes {name}, which is also for validation. Narrow it.")
-                root = Path(data.media_root or ("" if name.startswith(HUB) else Path(name).parent))
-                for where, row in read_rows(name, key, data, split):
-                    records.append(make_record(where, row, data.task, own_reward, root, number))
-                    bar.update()
-    return records
 
 
 @dataclass

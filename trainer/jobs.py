@@ -12,12 +12,13 @@ from orarl.config.checks import check_world_size
 from orarl.config.schema import Config
 from orarl.data.generated import timelines
 from orarl.data.model_files import ModelFiles, locate
+from orarl.data.reading import read_records
 from orarl.data.samplers import build_sampler, choose_pool
 from orarl.data.types import Example, Record
 from orarl.errors import InputError
 from orarl.serving import adopt_settings
 from orarl.tasks import get_task
-from orarl.trainer.dataset import ExampleBuilder, TrainingSet, read_records
+from orarl.trainer.dataset import ExampleBuilder, TrainingSet
 from orarl.trainer.draws import Draws
 from orarl.trainer.dry_run import describe
 from orarl.trainer.identity import check_unchanged, run_identity

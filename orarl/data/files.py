@@ -1,12 +1,13 @@
 """Read rows from files, with every value as it was written."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from orarl.config.schema import DataConfig
 from orarl.data import limits
+from orarl.data.parquet import parquet_rows
 from orarl.data.tables import table_rows
 from orarl.errors import InputError, brief
 
@@ -62,39 +63,11 @@ def _json(path: Path, config: DataConfig) -> Rows:
         yield f"{path} row {number}", row
 
 
-def _parquet(path: Path, config: DataConfig) -> Rows:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        with pq.ParquetFile(path) as file:
-            sizes = (file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups))
-            if max(sizes, default=0) > limits.ROW_GROUP_BYTES:
-                raise InputError(
-                    f"{path} has a row group over the limit of {limits.ROW_GROUP_BYTES:,} bytes. Split it."
-                )
-            yield from arrow_rows(path, file.iter_batches(batch_size=64))
-    except pa.ArrowException as error:
-        raise InputError(f"{path} is not a readable Parquet file: {error}") from error
-
-
-def arrow_rows(name: object, batches: Iterable[Any]) -> Rows:
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield f"{name} row {number}", _without_nulls(row)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct all keys of its column; take the filled-in ones out again."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
 READERS: dict[str, Callable[[Path, DataConfig], Rows]] = {
     ".jsonl": _jsonl,
     ".ndjson": _jsonl,
     ".json": _json,
     ".csv": table_rows,
     ".tsv": table_rows,
-    ".parquet": _parquet,
+    ".parquet": lambda path, _: parquet_rows(path),
 }

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from orarl.data import limits
+from orarl.data.pictures import is_sideways, shown
 from orarl.data.types import Media
 from orarl.errors import InputError
 
@@ -66,11 +67,8 @@ def _image(source: str | bytes) -> Iterator[Any]:
 
 def image_size(source: str | bytes) -> tuple[int, int]:
     """Height and width, upright."""
-    from PIL import ExifTags
-
     with _image(source) as image:
-        sideways = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) >= 5
-        return image.size if sideways else image.size[::-1]
+        return image.size if is_sideways(image) else image.size[::-1]
 
 
 def video_index(source: str | bytes) -> tuple[tuple[int, int], np.ndarray, float]:
@@ -107,10 +105,8 @@ def decode(media: Media) -> np.ndarray:  # [frames, height, width, 3] uint8
 
 
 def _picture(source: str | bytes) -> Any:
-    from PIL import ImageOps
-
     with _image(source) as image:
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return shown(image)
 
 
 def _frames(source: str | bytes, times: Sequence[float]) -> Iterator[Any]:

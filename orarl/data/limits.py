@@ -9,6 +9,7 @@ ROW_CHARACTERS = 64_000_000  # of a line of JSONL, or a row of a table
 TEXT_CHARACTERS = 4_000_000  # of one prompt, answer or oracle
 JSON_FILE_BYTES = 1_000_000_000  # it is read whole
 ROW_GROUP_BYTES = 8_000_000_000  # of Parquet, unpacked
+EXPANSION = 100  # times its size on disk that a whole Parquet file may unpack to, once it is past that limit
 NESTING = 100
 PIXELS = 250_000_000  # of an image, a frame or a mask
 CLIP_SECONDS = 24 * 3600
@@ -33,6 +34,20 @@ def check_nesting(where: str, row: dict[str, Any]) -> None:
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return
     raise too_deep(where)
+
+
+def check_text(where: str, name: str, value: Any) -> None:
+    """The limit holds for all the text in a value, however it is nested."""
+    if _characters(value) > TEXT_CHARACTERS:
+        raise InputError(f"{where}: its {name} is over the limit of {TEXT_CHARACTERS:,} characters. Cut it.")
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_characters, (*value, *value.values())))
+    if isinstance(value, list | tuple):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 1
 
 
 def check_pixels(width: int, height: int) -> None:

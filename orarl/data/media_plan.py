@@ -71,7 +71,7 @@ class MediaPlanner:
 
     def __init__(self, limits: MediaLimits, factor: int, temporal_patch: int) -> None:
         self.settings = limits, factor, temporal_patch
-        self.cache = cache_folder() / "media-1.sqlite"
+        self.cache = cache_folder() / "media-2.sqlite"
 
     def __call__(self, records: Sequence[Record]) -> list[tuple[Media, ...]]:
         jobs = [(record, file, self._key(file)) for record in records for file in record.media]

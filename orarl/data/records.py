@@ -10,6 +10,9 @@ from orarl.data.types import Messages, Record, message_text
 from orarl.errors import InputError, brief, suggest
 from orarl.tasks import CUSTOM, TASKS, find_task
 from orarl.tasks.masks import stored_mask
+from orarl.tasks.parsing import canonical
+
+CATEGORIES = ("temporal", "spatial", "spatial_reasoning", "object_counting", "route_planning")  # also tasks' aliases
 
 
 def first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -36,9 +39,8 @@ def make_record(
         raise _missing(where, row, "answer", ANSWER_KEYS)
     task = _task(where, row, answer, default_task, own_reward)
     record = Record(where, problem, answer, task, row, media_files(where, row, problem, media_root), file)
-    for name, text in (("prompt", record.text), ("answer", answer), ("oracle", row.get("oracle"))):
-        if isinstance(text, str) and len(text) > limits.TEXT_CHARACTERS:
-            raise InputError(f"{where}: its {name} is over the limit of {limits.TEXT_CHARACTERS:,} characters. Cut it.")
+    for name, value in (("prompt", record.text), ("answer", answer), ("oracle", row.get("oracle"))):
+        limits.check_text(where, name, value)
     return record
 
 
@@ -65,12 +67,19 @@ def _split_messages(where: str, messages: list[Any]) -> tuple[Messages, str | No
 
 
 def _task(where: str, row: dict[str, Any], answer: Any, default: str | None, own_reward: bool) -> str:
-    named = [str(row[key]) for key in TASK_KEYS if row.get(key) is not None]
-    task = next(filter(None, map(find_task, named)), default)
+    named = {key: str(row[key]) for key in TASK_KEYS if row.get(key) is not None}
+    task = next((find_task(name) for key, name in named.items() if _decides(key, name, default)), default)
     task = task or next((name for name, candidate in TASKS.items() if candidate.claims(row, answer)), None)
     if task is None and own_reward:
         return CUSTOM
     if task is None:
-        found = f"names the unknown task {named[0]!r}.{suggest(named[0], TASKS)}" if named else "names no task."
+        name = next(iter(named.values()), None)
+        found = f"names the unknown task {name!r}.{suggest(name, TASKS)}" if name else "names no task."
         raise InputError(f"{where} {found} Set data.task to one of {', '.join(TASKS)}, or set reward.function.")
     return task
+
+
+def _decides(key: str, name: str, default: str | None) -> bool:
+    """Whether a field gives its row's task. `data.task` beats what may be a benchmark's own category."""
+    loose = key == "question_type" or (key != "task" and canonical(name) in CATEGORIES)
+    return find_task(name) is not None and not (loose and default)

@@ -1,34 +1,100 @@
 """What `data.train_files` may name: a file, a glob, a folder, a Hugging Face data set, or generated rows."""
 
 import glob
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from orarl.config.schema import DataConfig
 from orarl.data import generated, limits
 from orarl.data.columns import renamed
-from orarl.data.files import READERS, Rows, arrow_rows, file_rows
+from orarl.data.files import READERS, file_rows
+from orarl.data.hub import HUB, dataset_name, dataset_rows, has_no_splits, is_saved_dataset
 from orarl.errors import InputError, brief
 
-HUB = "hf:"
+CANARY = "*.canary.jsonl"  # what orarl.prepare holds out
+UNREAD = {".xlsx", ".xls", ".ods", ".arrow", ".feather", ".pkl"}  # tables in formats that we have no reader for
+PACKED = {".gz", ".bz2", ".xz", ".zst", ".zip"}
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval|held_?out)(?![a-z])", re.I)
 
 
 def expand(source: str, key: str) -> list[str]:
-    """A glob's or a folder's files, in name order. Anything else stands for itself."""
+    """A glob's or a folder's files, in name order. Anything else stands for itself. No data file is passed over."""
     path = Path(source)
     if source.startswith((HUB, generated.PREFIX)) or path.is_file():
         return [source]
-    if _is_saved_dataset(path):
+    if is_saved_dataset(path):
         return [HUB + source]
     if not path.is_dir() and not glob.has_magic(source):
         return [source]
-    found = path.iterdir() if path.is_dir() else map(Path, glob.glob(source, recursive=True))
-    files = [file for file in found if file.suffix.lower() in READERS and file.is_file()]
-    files = [file for file in files if not file.name.startswith((".", "~$")) and not file.match("*.manifest.json")]
+    found = _visible(path.iterdir() if path.is_dir() else map(Path, glob.glob(source, recursive=True)))
+    files = {file for file in found if _is_data(file)}
+    for file in sorted(files):
+        if file.suffix.lower() not in READERS:
+            raise InputError(
+                f"{key}={source} includes {file}, which we cannot read. Save it as one of {', '.join(READERS)}, or "
+                "name only the files that you mean."
+            )
+    for file in (file for folder in found if folder.is_dir() for file in _inside(folder)):
+        if _is_data(file) and file not in files:
+            raise InputError(
+                f"{key}={source} would leave out {file}, which is in a subfolder. Name the files that you mean, as "
+                "in 'FOLDER/*.jsonl', or with subfolders 'FOLDER/**/*.jsonl'."
+            )
     if not files:
         raise InputError(f"{key}={source} holds no file that ends in {', '.join(READERS)}. Check the path.")
     return sorted(map(str, files))
+
+
+def _visible(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if not path.name.startswith((".", "~$"))]
+
+
+def _inside(folder: Path) -> Iterator[Path]:
+    for path in _visible(folder.iterdir()):
+        yield from _inside(path) if path.is_dir() and not path.is_symlink() else [path]
+
+
+def _is_data(path: Path) -> bool:
+    suffix = (Path(path.stem) if path.suffix.lower() in PACKED else path).suffix.lower()
+    return (suffix in READERS or suffix in UNREAD) and not path.match("*.manifest.json") and path.is_file()
+
+
+def training_files(source: str, validation: Iterable[str]) -> list[str]:
+    """`expand`, with nothing that is held out. A file that the user names by itself is the user's choice."""
+    key = "data.train_files"
+    names = expand(source, key)
+    held_out = [name for other in validation for name in expand(other, "data.val_files")]
+    for name in filter(has_no_splits, names):
+        if any(has_no_splits(other) and _same(dataset_name(name), dataset_name(other)) for other in held_out):
+            raise InputError(
+                f"{key} and data.val_files both name {dataset_name(name)}, which is one saved Dataset with no splits. "
+                "Split it with train_test_split, and save that."
+            )
+    if names in ([source], [HUB + source]):
+        return names
+    names = [name for name in names if not Path(name).match(CANARY)] or names
+    for name in names:
+        if any(_same(name, other) for other in held_out):
+            raise InputError(f"{key}={source} includes {name}, which is also for validation. Narrow it.")
+        words = {word.lower() for word in _HELD_OUT.findall(os.path.relpath(name, _fixed_part(source)))}
+        if words - {word.lower() for word in _HELD_OUT.findall(os.path.relpath(source, _fixed_part(source)))}:
+            raise InputError(
+                f"{key}={source} includes {name}, whose name says that it is held out. Narrow it, or to train on that "
+                "file, list it by name."
+            )
+    return names
+
+
+def _same(first: str, second: str) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
+
+
+def _fixed_part(source: str) -> Path:
+    """The folder that a glob starts in."""
+    return next(path for path in (Path(source), *Path(source).parents) if path.is_dir())
 
 
 def read_rows(name: str, key: str, config: DataConfig, split: str = "train") -> Iterator[tuple[str, dict[str, Any]]]:
@@ -36,7 +102,7 @@ def read_rows(name: str, key: str, config: DataConfig, split: str = "train") -> 
     if name.startswith(generated.PREFIX):
         yield from generated.generated_rows(name, split)
         return
-    rows = _dataset_rows(name, key, split) if name.startswith(HUB) else file_rows(Path(name), key, config)
+    rows = dataset_rows(name, key, split) if name.startswith(HUB) else file_rows(Path(name), key, config)
     unseen, row = dict(config.columns), None
     for where, row in rows:
         if not isinstance(row, dict):
@@ -49,32 +115,3 @@ def read_rows(name: str, key: str, config: DataConfig, split: str = "train") -> 
         raise InputError(f"{key}: {name} has no rows.")
     for field, column in unseen.items():
         raise InputError(f"data.columns.{field}={column}: {name} has no such column, only {brief(list(row), 200)}.")
-
-
-def _is_saved_dataset(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
-
-
-def open_dataset(source: str, key: str, split: str) -> Any:
-    """`hf:NAME`, `hf:NAME:SPLIT` or `hf:NAME:CONFIG:SPLIT`, where NAME is a hub name or a folder."""
-    import datasets
-
-    name, *rest = source.removeprefix(HUB).split(":")
-    if len(rest) > 2:
-        raise InputError(f"{key}={source}: write hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT.")
-    try:
-        saved = _is_saved_dataset(Path(name))
-        found = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, *rest[:-1])
-    except Exception as error:  # its own, Arrow's, the hub client's and the system's
-        raise InputError(f"{key}={source} cannot be loaded: {brief(str(error.__cause__ or error), 300)}") from error
-    if not isinstance(found, dict):
-        return found
-    for wanted in rest[-1:] or (["train"] if split == "train" else ["validation", "test"]):
-        if wanted in found:
-            return found[wanted]
-    raise InputError(f"{key}={source} has only the splits {', '.join(found)}. Name one, as in hf:NAME:SPLIT.")
-
-
-def _dataset_rows(source: str, key: str, split: str) -> Rows:
-    dataset = open_dataset(source, key, split)
-    return arrow_rows(f"{source} {split}", dataset.with_format("arrow").iter(64))  # media stay bytes or paths

@@ -102,8 +102,8 @@ def limits(folder: Path, _: str) -> str:
     from PIL import Image
 
     from orarl.data.media_plan import MediaPlanner
+    from orarl.data.reading import read_records
     from orarl.errors import InputError
-    from orarl.trainer.dataset import read_records
 
     sys.path.append(str(TESTS.parent))
     runpy.run_path(str(TESTS / "tiny_vision.py"))["write_clip"](folder / "long.mp4", [0, 30000, 60000, 90000])

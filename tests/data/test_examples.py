@@ -2,8 +2,9 @@ import pytest
 
 from orarl.config.loading import load_config
 from orarl.data.model_files import ModelFiles
+from orarl.data.reading import read_records
 from orarl.errors import InputError
-from orarl.trainer.dataset import ExampleBuilder, read_records
+from orarl.trainer.dataset import ExampleBuilder
 from orarl.workers.rewards.pool import RewardPool
 from tests import tiny
 from tests.conftest import ROOT

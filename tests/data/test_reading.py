@@ -7,8 +7,8 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.data.bag import ShuffleBag
 from orarl.data.generated import timelines as generator
+from orarl.data.reading import read_records
 from orarl.errors import InputError
-from orarl.trainer.dataset import read_records
 from tests.tiny import write_jsonl
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where?", "name": "é"}]

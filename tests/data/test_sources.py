@@ -13,8 +13,8 @@ from PIL import Image
 from orarl.config.loading import load_config
 from orarl.data import limits
 from orarl.data.frames import MediaError, image_size, video_index
+from orarl.data.reading import read_records
 from orarl.errors import InputError
-from orarl.trainer.dataset import read_records
 from tests import tiny_vision
 from tests.tiny import write_jsonl
 

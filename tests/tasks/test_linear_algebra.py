@@ -9,10 +9,11 @@ import sympy
 from orarl.config.loading import load_config
 from orarl.data.generated.linear_algebra import CHAINS, rows
 from orarl.data.model_files import ModelFiles
+from orarl.data.reading import read_records
 from orarl.data.types import Episode, Record, Turn
 from orarl.tasks.linear_algebra import TOOLS, LinearAlgebra
 from orarl.tools.functions import tools_by_name
-from orarl.trainer.dataset import ExampleBuilder, read_records
+from orarl.trainer.dataset import ExampleBuilder
 from orarl.workers.rewards.pool import RewardPool
 from tests import tiny_agent
 

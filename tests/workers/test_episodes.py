@@ -7,12 +7,12 @@ from orarl.config.loading import load_config
 from orarl.config.schema import ModelConfig, ToolsConfig
 from orarl.data.model_files import ModelFiles
 from orarl.data.prompts import PromptBuilder
+from orarl.data.reading import read_records
 from orarl.data.types import Prompt, Record
 from orarl.errors import InputError
 from orarl.tools.calls import Call, first_call
 from orarl.tools.dialogue import Dialogue
 from orarl.tools.functions import Tool
-from orarl.trainer.dataset import read_records
 from orarl.workers.model.policy import Group
 from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.rollout.interface import Request

@@ -14,10 +14,10 @@ from orarl.config.schema import ModelConfig
 from orarl.data.frames import decode
 from orarl.data.model_files import ModelFiles
 from orarl.data.prompts import PromptBuilder
+from orarl.data.reading import read_records
 from orarl.data.types import Media, Prompt
 from orarl.errors import InputError, RunError
 from orarl.serving import model_inputs
-from orarl.trainer.dataset import read_records
 from orarl.vision.base import metadata
 from orarl.workers.model import vision
 from orarl.workers.model.policy import Group

@@ -1,0 +1,106 @@
+"""Parquet files: their rows, and their size once unpacked, which the file itself does not state."""
+
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from orarl.data import limits
+from orarl.errors import InputError
+
+BATCH = 64
+BUFFER_BYTES = 2**20  # without a buffer, Arrow reads a whole row group at once
+
+
+def parquet_rows(path: Path, only: Collection[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """All rows, or `only` those with these numbers, counted from 1."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path, buffer_size=BUFFER_BYTES, pre_buffer=False) as file:
+            if only is None:
+                _check_size(path, file)
+            first = 1
+            for group in range(file.num_row_groups):
+                numbers = range(first, first := first + file.metadata.row_group(group).num_rows)
+                if only is None or any(number in numbers for number in only):
+                    yield from arrow_rows(path, file.iter_batches(BATCH, [group]), numbers.start, only)
+    except MemoryError:
+        raise
+    except pa.ArrowException as error:
+        raise InputError(f"{path} is not a readable Parquet file: {error}") from error
+
+
+def arrow_rows(
+    name: object, batches: Iterable[Any], first: int = 1, only: Collection[int] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """Rows that are not wanted never become Python objects."""
+    for batch in batches:
+        numbers = range(first, first := first + len(batch))
+        if only is None:
+            rows = zip(numbers, batch.to_pylist(), strict=True)
+        else:
+            wanted = [number for number in numbers if number in only]
+            rows = zip(
+                wanted, (batch.slice(number - numbers.start, 1).to_pylist()[0] for number in wanted), strict=True
+            )
+        yield from ((f"{name} row {number}", _without_nulls(row)) for number, row in rows)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct all keys of its column; take the filled-in ones out again."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _check_size(path: Path, file: Any) -> None:
+    most, total = max(limits.ROW_GROUP_BYTES, limits.EXPANSION * path.stat().st_size), 0
+    for group in range(file.num_row_groups):
+        size = 0
+        for part in _unpacked_parts(path, file, group):
+            size, total = size + part, total + part
+            if size > limits.ROW_GROUP_BYTES:
+                raise InputError(
+                    f"{path} has a row group that, unpacked, is over the limit of {limits.ROW_GROUP_BYTES:,} bytes. "
+                    "Split it."
+                )
+            if total > most:
+                raise InputError(
+                    f"{path} unpacks to more than {limits.EXPANSION} times its size, and is over the limit of "
+                    f"{limits.ROW_GROUP_BYTES:,} bytes for such a file. Remove what its rows repeat."
+                )
+
+
+def _unpacked_parts(path: Path, file: Any, group: int) -> Iterator[int]:
+    """Byte counts that sum to a row group's size. The header counts a repeated value once, so those are measured."""
+    header = file.metadata.row_group(group)
+    for column in map(header.column, range(header.num_columns)):
+        if column.physical_type == "BYTE_ARRAY" and "DELTA_BYTE_ARRAY" in column.encodings:
+            yield from (batch.nbytes for batch in file.iter_batches(BATCH, [group], [column.path_in_schema]))
+        elif column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page:
+            yield _dictionary_bytes(path, file.metadata, group, column)
+        else:
+            yield max(column.total_uncompressed_size, column.num_values)
+
+
+def _dictionary_bytes(path: Path, metadata: Any, group: int, column: Any) -> int:
+    """The size of a column of indices into a dictionary, from the indices alone."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    names, total, entries = [column.path_in_schema], 0, None
+    options = {"metadata": metadata, "read_dictionary": names, "buffer_size": BUFFER_BYTES, "pre_buffer": False}
+    with pq.ParquetFile(path, **options) as file:
+        for batch in file.iter_batches(16 * BATCH, [group], names):
+            values = batch.column(0)
+            while pa.types.is_nested(values.type):
+                values = values.field(0) if pa.types.is_struct(values.type) else values.values
+            if not pa.types.is_dictionary(values.type):
+                total += values.nbytes
+                continue
+            total += pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
+            if len(values.dictionary) > (entries := entries or len(values.dictionary)):
+                return max(total, column.total_uncompressed_size)  # the dictionary was full; the rest is written out
+    return total
