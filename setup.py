@@ -17,7 +17,7 @@ setup(
         "transformers>=5.9,<5.11",
         "verl>=0.9.1,<0.10",
         "tensordict>=0.10,<0.11",
-        "ray[default]>=2.41",
+        "ray[default]>=2.52",
         "hydra-core>=1.3,<1.4",
         "omegaconf>=2.3,<2.4",
         "numpy>=2",

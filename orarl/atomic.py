@@ -9,20 +9,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from orarl.redaction import redact
+
 PARTIAL = ".partial"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NumPy values become plain ones, and non-finite numbers null."""
-    return json.dumps(_plain(value), indent=indent, ensure_ascii=False, default=str)
+    """Strict JSON: NumPy values become plain ones, non-finite numbers null, and secrets hidden."""
+    return json.dumps(plain(value), indent=indent, ensure_ascii=False, default=lambda other: redact(str(other)))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str):
+        return redact(value)
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {redact(str(key)): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -53,6 +57,22 @@ def new_folder(path: Path) -> Iterator[Path]:
         if partial.exists():
             remove_folder(path)
             partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def new_files(path: Path) -> Iterator[Path]:
+    """A place to fill. If the block ends well, each file replaces the one of its name in `path`; others there stay."""
+    partial = path.with_name(path.name + PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        yield partial
+        if partial.exists() and not path.exists():
+            partial.rename(path)
+        for file in [file for file in partial.rglob("*") if file.is_file()]:
+            (target := path / file.relative_to(partial)).parent.mkdir(exist_ok=True)
+            shutil.move(file, target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

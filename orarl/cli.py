@@ -1,10 +1,12 @@
 """What the commands share: Hydra's command line, and errors as one message with a non-zero exit."""
 
+import argparse
 import io
 import os
 import re
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -12,13 +14,16 @@ from typing import NoReturn
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from orarl.config.loading import KEYS, explain, finalize, unknown_key
+from orarl import redaction
+from orarl.config.loading import KEYS, explain, finalize, keys_of, unknown_key
+from orarl.config.recipes import as_choices, find_recipe, store_recipe
 from orarl.config.reference import groups, help_text
 from orarl.config.schema import Config
 from orarl.errors import InputError, RunError, Stopped, printable
@@ -39,14 +44,23 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the wording is ours
     with plain_errors(), tempfile.TemporaryDirectory() as scratch:
         os.environ["ORARL_SWEEP_DIR"] = scratch
-        sys.argv[1:] = [_override(word) if re.match(r"[+~]*[\w.@/]+=", word) else word for word in sys.argv[1:]]
-        parsed = OverridesParser.create().parse_overrides([word for word in sys.argv[1:] if re.match(r"[^-].*=", word)])
+        redaction.learn_arguments(sys.argv[1:])
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
+        parser.add_argument("--config-name", "-cn")
+        flags, words = parser.parse_known_args()
+        name, given = store_recipe(find_recipe(flags.config_dir, flags.config_name))
+        words = [_override(word) if re.match(r"[+~]*[\w.@/]+=", word) else word for word in as_choices(words)]
+        parsed = OverridesParser.create().parse_overrides([word for word in words if re.match(r"[^-].*=", word)])
         swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
+        sys.argv[1:] = [*(["--config-dir", flags.config_dir] if flags.config_dir else []), *words]
 
-        @hydra.main(config_path="pkg://orarl.config", config_name="config", version_base="1.3")
+        @hydra.main(config_path="pkg://orarl.config", config_name=name, version_base="1.3")
         def one_job(composed: DictConfig) -> None:
+            sys.argv[1:] = []  # trackers record the command line, which may hold a key
             with plain_errors():  # here too, or a multirun would go on to its next job
-                job(finalize(composed, train, swept if HydraConfig.get().mode == RunMode.MULTIRUN else None))
+                multirun = HydraConfig.get().mode == RunMode.MULTIRUN
+                job(finalize(composed, given | keys_of(words), train, swept if multirun else None))
 
         one_job()
 
@@ -63,6 +77,8 @@ def _override(word: str) -> str:
         raise unknown_key(name)
     elif name == "trainer.trackers" and re.fullmatch(r"\w+", value):
         value = f"[{value}]"
+    elif name == "data.oracle_template" and not value.startswith(("'", '"', "${")) and value != "null":
+        value = QuotedString(value, Quote.single).with_quotes()  # Jinja's braces are never Hydra's
     try:
         OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException as error:
@@ -97,10 +113,11 @@ def plain_errors() -> Iterator[None]:
         _fail("interrupted.", 130)
     except (RunError, OSError) as error:
         _fail(error, 1)
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
-            raise
-        _fail(f"out of memory ({str(error).partition('. ')[0]}). {MEMORY_ADVICE}", 1)
+    except Exception as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+            _fail(f"out of memory ({str(error).partition('. ')[0]}). {MEMORY_ADVICE}", 1)
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)  # a fault in code, which may quote a key
+        sys.exit(1)
 
 
 def _fail(message: object, code: int) -> NoReturn:

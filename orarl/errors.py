@@ -1,7 +1,10 @@
 """Errors whose message is the whole story. Commands print them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from orarl.redaction import redact
 
 
 class InputError(ValueError):
@@ -13,7 +16,7 @@ class RunError(RuntimeError):
 
 
 class Stopped(Exception):
-    """A signal asked the run to stop, and it has saved. Commands exit with 128 plus the signal's number."""
+    """A signal asked the run to stop, which saves first. Commands exit with 128 plus the signal's number."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
@@ -27,11 +30,24 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def brief(value: object, limit: int = 80) -> str:
-    """`repr`, cut to fit in a message."""
-    text = repr(value)
+    """`repr`, cut to fit in a message. Secrets go first, as the start of one would no longer be known."""
+    text = redact(repr(value))
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def printable(text: str) -> str:
-    """Text for a terminal, with its control codes spelled out."""
+    """Text for a terminal, with its control codes spelled out and no secret."""
+    text = redact(text, guess=True)
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+@contextmanager
+def saving(path: object) -> Iterator[None]:
+    """A write that fails inside ends the run with one message."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot save {path}: {error}. Earlier checkpoints are intact. Free some space or lower "
+            "trainer.keep_last, then run the same command to resume."
+        ) from error

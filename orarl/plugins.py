@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from orarl import redaction
 from orarl.errors import InputError, suggest
 
 
@@ -26,7 +27,7 @@ def check_call(function: Any, settings: dict[str, Any], key: str) -> None:
     try:
         inspect.signature(function).bind(None, **settings)
     except TypeError as error:
-        raise InputError(f"{key}={settings} does not fit {function.__name__}: {error}.") from error
+        raise InputError(f"{key}={redaction.hide(settings)} does not fit {function.__name__}: {error}.") from error
 
 
 def absolute(reference: str) -> str:
@@ -37,7 +38,15 @@ def absolute(reference: str) -> str:
 
 def load(reference: str, key: str) -> Any:
     """The callable that `reference` names. `key` is the setting that it came from, for messages."""
-    source, _, name = reference.rpartition(":" if ":" in reference else ".")
+    module, (source, name) = load_module(reference, key), _split(reference)
+    found = getattr(module, name, None)
+    if not callable(found):
+        raise InputError(f"{key}={reference}: {source} has no function {name!r}.{suggest(name, vars(module))}")
+    return found
+
+
+def load_module(reference: str, key: str) -> ModuleType:
+    source = _split(reference)[0]
     if not source or reference.endswith(".py"):
         raise InputError(f"{key}={reference} names no function. Write file.py:function or package.module:function.")
     if source.endswith(".py") and not Path(source).is_file():
@@ -46,10 +55,13 @@ def load(reference: str, key: str) -> Any:
         module = _import_file(Path(source).absolute()) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
         raise InputError(f"{key}={reference}: importing {source} raised {type(error).__name__}: {error}") from error
-    found = getattr(module, name, None)
-    if not callable(found):
-        raise InputError(f"{key}={reference}: {source} has no function {name!r}.{suggest(name, vars(module))}")
-    return found
+    redaction.learn_environment(vars(module))  # it may have read a .env file, or hold a key itself
+    return module
+
+
+def _split(reference: str) -> tuple[str, str]:
+    source, _, name = reference.rpartition(":" if ":" in reference else ".")
+    return source, name
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -10,16 +10,21 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from orarl.errors import printable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Ctrl-C, a termination, SLURM's warning, and a terminal that closes. The controller saves and stops on each.
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
 
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        tqdm.write(record.getMessage(), file=sys.stderr)  # above the progress bar, not through it
+        with suppress(OSError):  # a terminal that has closed must not keep the run from saving
+            tqdm.write(printable(record.getMessage()), file=sys.stderr)  # above the progress bar, not through it
 
 
 def library_settings() -> dict[str, str]:
@@ -65,9 +70,29 @@ def serve_parent(parent: int) -> None:
             time.sleep(0.5)
         os._exit(1)
 
-    for number in (signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
+    os.setpgid(0, 0)  # a signal to the run's process group then also misses the programs that a reward or tool runs
+    outlast_stop_signals()
     threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def stop_signals_held() -> Iterator[None]:
+    """Processes that start inside are born deaf to the stop signals.
+
+    Terminals, containers and SLURM signal every process at once, and the controller needs them in order to save.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def outlast_stop_signals() -> None:
+    """For such a process that runs users' code: hear the signals and do nothing. Its children hear them as usual."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 @contextmanager

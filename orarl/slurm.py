@@ -11,9 +11,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from orarl.process import stop_signals_held
 from orarl.workers.ray_cluster import allotted_cpus, require_token, short_temp_dir
 
 NODE_FLAG = "--ray-node"
@@ -109,9 +110,15 @@ def run_node(address: str) -> None:
         _wait_for(host, int(port))
         command.append(f"--address={address}")
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # despite its name, 0 bars any node from joining
-    node = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+    with stop_signals_held():
+        node = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
     try:
         log = []
         for line in node.stdout or ():
@@ -123,8 +130,9 @@ def run_node(address: str) -> None:
         print("ready", flush=True)
         sys.stdin.read()
     finally:
-        node.terminate()
-        node.communicate()
+        with suppress(ProcessLookupError):
+            os.killpg(node.pid, signal.SIGKILL)
+        node.wait()
         shutil.rmtree(temp_dir, ignore_errors=True)
 
 

@@ -27,6 +27,12 @@ def _private_media_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("ORARL_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def _no_wait_for_a_reward_and_no_secrets_of_earlier_tests(monkeypatch):
+    monkeypatch.setattr("orarl.workers.rewards.pool.FIRST_WAIT_S", 0)
+    monkeypatch.setattr("orarl.redaction._known", set())
+
+
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
@@ -66,6 +72,12 @@ def real_data():
     if "ORARL_DATA" not in os.environ:
         pytest.skip("ORARL_DATA is not set; docs/performance.md says where the data is from")
     return Path(os.environ["ORARL_DATA"])
+
+
+def rewards(*names):
+    """The override for these functions of user_rewards.py."""
+    references = (name if name == "task" else f"{ROOT}/tests/user_rewards.py:{name}" for name in names)
+    return f"reward.function=[{','.join(references)}]"
 
 
 def series(run, key):

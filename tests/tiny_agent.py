@@ -51,6 +51,6 @@ def settings(folder, model):
     return (
         *(f"model.path={model}", f"data.train_files={path}", f"data.val_files={path}", "actor.lr=1e-4"),
         *(f"tools.functions={TOOLS}:echo", f"reward.function={TOOLS}:reward", "tools.processes=0"),
-        *("rollout.max_new_tokens=200", "tools.max_turn_tokens=12", "tools.max_turns=4", "rollout.n=4"),
+        *("rollout.max_new_tokens=200", "tools.max_turn_tokens=26", "tools.max_turns=4", "rollout.n=4"),
         "trainer.steps=2",
     )

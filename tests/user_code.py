@@ -5,7 +5,9 @@ import signal
 import time
 
 import numpy as np
+import torch
 
+from orarl.batch import with_columns
 from orarl.trainer import Stage
 
 
@@ -76,3 +78,14 @@ def raising_loss(inputs):
 
 def greedy_loss(inputs):
     return inputs.log_probs.new_empty(2**45).sum()
+
+
+class StepColumn(Stage):
+    def __call__(self, data):
+        return with_columns(data, step=torch.full([len(data)], self.context.step)), {}
+
+
+def failing_loss(inputs, while_there_is):
+    if inputs.columns["step"][0] == 3 and os.path.exists(while_there_is):
+        raise ZeroDivisionError("in step 3")
+    return inputs.token_mean(-inputs.advantages * inputs.log_probs)

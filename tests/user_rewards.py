@@ -2,7 +2,13 @@
 
 import asyncio
 import os
+import re
+import signal
+import subprocess
+import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -85,3 +91,101 @@ def spread(response, answer):
 
 def typed_list(graded: list[dict]):
     return [{"overall": x["response"] == x["ground_truth"]} for x in graded]
+
+
+def _content(completion):
+    return completion if isinstance(completion, str) else completion[0]["content"]
+
+
+def _in_answer_tags(text):
+    return text.split("<answer>")[-1].split("</answer>")[0].strip()
+
+
+def xml_correct(completions, answer, **_):
+    return [2.0 * (_in_answer_tags(_content(c)) == label) for c, label in zip(completions, answer, strict=True)]
+
+
+def xml_integer(completions, **_):
+    return [0.5 * _in_answer_tags(_content(c)).isdigit() for c in completions]
+
+
+def xml_format(completions, **_):
+    form = r"<reasoning>\n.*\n</reasoning>\n<answer>\n.*\n</answer>\n"
+    return [0.5 * bool(re.fullmatch(form, _content(c))) for c in completions]
+
+
+def xml_parts(response, answer):
+    (form,), (right,) = xml_format([response]), xml_correct([response], [answer])
+    return {"overall": form + right, "format": form}
+
+
+def xml_sum(response, answer):
+    return xml_parts(response, answer)["overall"]
+
+
+def xml_or_raise(response, answer):
+    return float(response.split("<answer>")[1].split("</answer>")[0].strip() == answer)
+
+
+def last_number(response, answer):
+    return float(re.findall(r"\d+", response)[-1:] == re.findall(r"\d+", answer)[-1:])
+
+
+def brevity(response):
+    return -0.01 * len(response)
+
+
+def repetition(response):
+    words = response.split()
+    return len(set(words)) / len(words) - 1 if words else 0.0
+
+
+def right_minus_length(response, answer):
+    return (response == answer) - 0.2 * len(response)
+
+
+def half(response):
+    return 0.5
+
+
+def needs_three_words(response, answer):
+    """Trips over a reply of any other length, as parsers do."""
+    first, second, third = response.split()
+    return 1.0 if response == answer else 0.5
+
+
+def needs_three_words_each(completions, answer, **_):
+    return list(map(needs_three_words, completions, answer))
+
+
+def only_level(completions, level, **_):
+    return [1.0 if own == 1 else None for own in level]
+
+
+def judge(response, answer, prompt):
+    """A service. Each line of the file JUDGE_FAULTS fails one call; `*TEXT` fails all whose prompt starts so."""
+    path = Path(os.environ["JUDGE_FAULTS"])
+    faults = path.read_text().splitlines() if path.exists() else []
+    if any(fault.startswith("*") and prompt.startswith(fault[1:]) for fault in faults):
+        raise KeyError("choices") if os.environ.get("JUDGE_GARBLES") else ConnectionError("the judge is down")
+    if faults and not faults[0].startswith("*"):
+        path.write_text("\n".join(faults[1:]))
+        time.sleep(60 * (faults[0] == "hang"))
+        raise ConnectionError("the judge is busy")
+    return spread(response, answer)
+
+
+def runs_a_program(response, answer):
+    """Its verdict is lost if a signal ends the program. With SIGNAL set, one call signals the run's process group."""
+    program = subprocess.Popen(["sleep", "0.5" if _signal_once() else "0"])
+    return spread(response, answer) if program.wait() == 0 else 0.0
+
+
+def _signal_once():
+    if (trigger := Path(os.environ.get("SIGNAL_TRIGGER", "/nowhere"))).exists():
+        with suppress(FileNotFoundError):
+            name = trigger.read_text()
+            trigger.unlink()
+            threading.Timer(0.2, os.killpg, [os.getpgid(os.getppid()), signal.Signals[name]]).start()
+            return True
+    return False

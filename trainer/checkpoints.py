@@ -5,17 +5,20 @@ import logging
 import re
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from orarl import atomic
-from orarl.errors import InputError, RunError
+from orarl.errors import InputError, saving
 
 logger = logging.getLogger(__name__)
-FORMAT = 1
+FORMAT = 2
 STATE, CONTROLLERS, TENSORS = "state.json", "controller_state.json", "tensors"
+# Two of the things that a state says it was trained with. Scores compare only where both are the same.
+VALIDATION, REWARD = "the validation rows or limits", "the reward's code"
 
 
 class Checkpoints:
@@ -31,19 +34,23 @@ class Checkpoints:
 
     def save(self, state: dict[str, Any], controllers: dict[str, Any], write_tensors: Callable[[Path], Any]) -> None:
         path = self.path(state["step"])
-        try:
-            if path.exists():  # the same weights; only the validation that followed them is new
+        with saving(path):
+            if path.exists():  # the same weights; only what followed the update is new
+                if not self.state(state["step"]).get("settled", True):
+                    atomic.write_text(path / CONTROLLERS, atomic.to_json(controllers, indent=1))
                 return _write_state(path, state, self.state(state["step"])["checksums"])
             with atomic.new_folder(path) as partial:
                 partial.mkdir(parents=True)
                 write_tensors(partial / TENSORS)
                 atomic.write_text(partial / CONTROLLERS, atomic.to_json(controllers, indent=1))
                 _write_state(partial, state, _checksums(partial / TENSORS))
-        except OSError as error:
-            raise RunError(
-                f"Cannot save {path}: {error}. Earlier checkpoints are intact. Free some space or lower "
-                "trainer.keep_last, then run the same command to resume."
-            ) from error
+
+    def rewrite_states(self, changes: dict[str, Any]) -> None:
+        """Bring every state up to today's format, the newest last. One that is damaged stays as it is."""
+        for step in self.steps():
+            with suppress(ValueError, KeyError, TypeError, FileNotFoundError):
+                state = self.state(step)
+                _write_state(self.path(step), state | changes, state["checksums"])
 
     def state(self, step: int) -> dict[str, Any]:
         state = json.loads((self.path(step) / STATE).read_bytes())
@@ -67,7 +74,7 @@ class Checkpoints:
 
     def newest_sound(self) -> dict[str, Any] | None:
         """The state to resume from. Damaged checkpoints after it are set aside, never deleted."""
-        for partial in self.folder.glob(f"*{atomic.PARTIAL}"):
+        for partial in self.folder.glob(f"step_*{atomic.PARTIAL}"):
             shutil.rmtree(partial)
         damaged: dict[int, str] = {}
         for step in reversed(self.steps()):
@@ -83,15 +90,22 @@ class Checkpoints:
             raise InputError(" ".join(damaged.values()) + " Restore a copy, or choose another trainer.output_dir.")
         return None
 
-    def best(self) -> tuple[int, float] | None:
-        """The step and score of the best validated checkpoint on disk; the earliest of equals."""
-        scores = {}
+    def best(self, watched: Mapping[str, str] | None = None) -> tuple[int, float] | None:
+        """The step and score of the best checkpoint that was validated as `watched` says, or as the newest was."""
+        bests = self._bests()
+        return bests.get(_yardstick(watched)) if watched else next(reversed(bests.values()), None)
+
+    def _bests(self) -> dict[tuple, tuple[int, float]]:
+        """For each reward and validation set that the run has had, in order, its best; the earliest of equals."""
+        bests: dict[tuple, tuple[int, float]] = {}
         for step in self.steps():
             try:
-                scores[step] = float(self.state(step)["metrics"]["val/score"])
+                state = self.state(step)
+                key, score = _yardstick(state.get("watched", {})), float(state["metrics"]["val/score"])
             except (OSError, ValueError, KeyError, TypeError):
                 continue  # not validated, or damaged
-        return max(scores.items(), key=lambda item: item[1], default=None)
+            bests[key] = max(bests.pop(key, (step, score)), (step, score), key=lambda pair: pair[1])
+        return bests
 
     def choose(self, which: str) -> int:
         """The step that `trainer.export` means."""
@@ -101,15 +115,25 @@ class Checkpoints:
             raise InputError(f"trainer.export={which}: there is no such sound checkpoint. The run has steps {steps}.")
         return step
 
-    def prune(self, keep_last: int, keep_best: bool) -> None:
-        best = self.best() if keep_best else None
+    def prune(self, keep_last: int, keep_best: bool, export: str) -> None:
+        """A checkpoint into which the user has put files is theirs to delete."""
+        kept = {step for step, _ in self._bests().values()} if keep_best else set()
         for step in self.steps()[:-keep_last]:
-            if best is None or step != best[0]:
+            ours = {path.name.removesuffix(atomic.PARTIAL) for path in self.path(step).iterdir()} <= {
+                STATE,
+                CONTROLLERS,
+                TENSORS,
+            }
+            if ours and step not in kept and str(step) != export.lstrip("0"):
                 atomic.remove_folder(self.path(step))
 
 
+def _yardstick(watched: Mapping[str, str]) -> tuple:
+    return watched.get(VALIDATION), watched.get(REWARD)
+
+
 def _write_state(folder: Path, state: dict[str, Any], checksums: dict[str, int]) -> None:
-    atomic.write_text(folder / STATE, atomic.to_json({"format": FORMAT, **state, "checksums": checksums}))
+    atomic.write_text(folder / STATE, atomic.to_json({**state, "format": FORMAT, "checksums": checksums}))
 
 
 def _checksums(folder: Path) -> dict[str, int]:

@@ -1,12 +1,13 @@
-"""Read, tokenise and check every row before step 1, so that no row can stop a run later."""
+"""Tokenise and check every record before step 1, so that none can stop a run later or teach the wrong thing."""
 
 import gc
 import hashlib
 import json
-import logging
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -14,138 +15,250 @@ from orarl.config.schema import Config
 from orarl.data.columns import TEACHER_KEYS
 from orarl.data.model_files import ModelFiles
 from orarl.data.prompts import PromptBuilder
-from orarl.data.types import Example, Record
-from orarl.errors import InputError, brief
+from orarl.data.types import Example, Oracle, Record, message_text
+from orarl.errors import InputError
 from orarl.process import collector_paused
 from orarl.tasks import get_task
-from orarl.trainer.oracles import build_oracles
-from orarl.workers.rewards.functions import Answer, Failure
+from orarl.trainer.oracle_checks import BARE, NO_CALLS, UNSCORED, OracleJudge
+from orarl.trainer.oracles import UNLABELLED, OracleWriter, Problem
+from orarl.trainer.reply_limits import default_limit
 from orarl.workers.rewards.pool import RewardPool
 from orarl.workers.rollout.episodes import Episodes
 
-logger = logging.getLogger(__name__)
+T = TypeVar("T")
 CHUNK = 1024
+EMPTY, UNITS = "empty prompt", "label in the wrong units"
+HINTS = {
+    BARE: "Give worked solutions. To train on the labels all the same, set data.oracle_template.",
+    NO_CALLS: "List the teacher's calls; an empty list says that none is needed.",
+}
 
 
 @dataclass
 class TrainingSet:
+    """The records that train, and by reason, in words, those that were dropped or have no oracle."""
+
     examples: list[Example] = field(default_factory=list)
-    dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # reason -> the rows, in words
+    written: list[Example] = field(default_factory=list)  # with their oracles as written, before a reward saw any
+    dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    without_oracle: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    refusals: list[str] = field(default_factory=list)  # what a new run would have been refused for
 
     def report(self) -> str:
-        total = len(self.examples) + sum(map(len, self.dropped.values()))
-        lines = [f"Training rows: {len(self.examples)} of {total} kept."]
-        for reason, rows in self.dropped.items():
+        kept, plain = len(self.examples), sum(map(len, self.without_oracle.values()))
+        lines = [f"Training rows: {kept} of {kept + sum(map(len, self.dropped.values()))} kept."]
+        lines += _listed("dropped", self.dropped)
+        if plain or any(example.oracle for example in self.examples):
+            others = " The others train as plain GRPO groups." * bool(plain)
             lines += [
-                f"  {len(rows)} dropped: {reason}",
-                *(f"    {row}" for row in rows[:3]),
-                *["    ..."] * (len(rows) > 3),
+                f"Oracles: {kept - plain} of {kept} rows have one.{others}",
+                *_listed("without", self.without_oracle),
             ]
         return "\n".join(lines)
 
-    def fingerprint(self) -> str:
-        """Changes when the prompts, the labels or their order do; not when a file moves or is saved another way."""
-        digest = hashlib.sha256()
-        for example in self.examples:
-            record, fields = example.record, example.record.fields
-            label = [
-                record.answer,
-                record.task,
-                example.oracle and example.oracle.text,
-                [m.times for m in example.prompt.media],
-            ]
-            label += [fields.get(key) for key in ("level", "problem_type", *TEACHER_KEYS)]
-            digest.update(example.prompt.ids.tobytes() + json.dumps(label, sort_keys=True, default=str).encode())
-        return digest.hexdigest()[:16]
+
+def _listed(what: str, records: dict[str, list[str]]) -> Iterator[str]:
+    for reason, rows in records.items():
+        yield f"  {len(rows)} {what}: {reason}" + (f". {HINTS[reason]}" if reason in HINTS else "")
+        yield from (f"    {row}" for row in [*rows[:3], *["..."] * (len(rows) > 3)])
+
+
+def fingerprint(examples: Iterable[Example]) -> str:
+    """Changes when the prompts, the labels or their order do; not when a file moves or is saved another way."""
+    digest = hashlib.sha256()
+    for example in examples:
+        record, times = example.record, [media.times for media in example.prompt.media]
+        label = [record.answer, record.task, example.oracle and example.oracle.written, times]
+        label += [record.fields.get(key) for key in ("level", "problem_type", *TEACHER_KEYS)]
+        digest.update(example.prompt.ids.tobytes() + json.dumps(label, sort_keys=True, default=str).encode())
+    return digest.hexdigest()[:16]
 
 
 class ExampleBuilder:
-    def __init__(self, config: Config, files: ModelFiles, rewards: RewardPool) -> None:
-        self.config, self.files, self.rewards = config, files, rewards
+    """Turns records into examples. With `lenient`, what would refuse a new run only costs the records concerned."""
+
+    def __init__(self, config: Config, files: ModelFiles, rewards: RewardPool, lenient: bool = False) -> None:
+        self.config, self.files, self.rewards, self.lenient = config, files, rewards, lenient
         self.prompts = PromptBuilder(files, config.data, config.tools.functions)
         self.episodes = Episodes(config.tools, self.prompts.dialogue)
+        self.writer = OracleWriter(self.prompts, self.episodes, config.data.oracle_template)
+        self.refusals: list[str] = []
 
     def close(self) -> None:
         self.episodes.toolbox.close()
 
     @collector_paused()
-    def training(self, records: Sequence[Record]) -> TrainingSet:
-        result = TrainingSet()
-        for chunk in _chunks(records, "Checking rows"):
-            usable = []
-            for record, prompt in zip(
-                chunk, self.prompts.build(chunk, self.config.media_limits(validation=False)), strict=True
-            ):
-                if problem := self._prompt_problem(prompt.length) or self._label_problem(record):
-                    result.dropped[problem[0]].append(f"{record.where}: {problem[1]}")
-                else:
-                    usable.append(Example(record, prompt))
-            result.examples += self._with_oracles(usable, result.dropped) if self.config.algorithm.oracle else usable
-        if not result.examples:
-            raise InputError(f"No row is left to train on. {result.report()}")
+    def training(self, records: Sequence[Record], validation: Sequence[Record] = ()) -> TrainingSet:
+        """This also fills in `rollout.max_new_tokens`, if it is unset."""
+        result, config = TrainingSet(refusals=self.refusals), self.config
+        problems = self._write(records, result)
+        if config.algorithm.oracle:
+            self._judge(result.written, problems)
+        lengths = {n: len(e.oracle.ids) for n, e in enumerate(result.written) if e.oracle and n not in problems}
+        if config.rollout.max_new_tokens is None:
+            labels = [*lengths.values(), *self.label_lengths(validation if lengths else [*records, *validation])]
+            room = self.files.context - max((example.prompt.length for example in result.written), default=0)
+            config.rollout.max_new_tokens = default_limit(config, [*records, *validation], labels, room)
+        problems |= self._out_of_reach(lengths)
+
+        for number, example in enumerate(result.written):
+            dropped = self._context_problem(example.prompt.length, config.max_new_tokens)
+            problem = dropped or problems.get(number)
+            plain = not dropped and config.samples
+            if problem:
+                listed = result.without_oracle if plain else result.dropped
+                listed[problem.reason].append(f"{example.record.where}: {problem.detail}")
+            if not problem or plain:
+                result.examples.append(replace(example, oracle=None) if problem else example)
+        self._check_enough_left(records, result)
         return result
 
-    def validation(self, records: Sequence[Record], max_new_tokens: int) -> list[Example]:
-        """Validation rows need no oracle and are never dropped, so one that cannot be used is an error."""
-        examples = []
-        for chunk in _chunks(records, "Checking validation rows"):
-            for record, prompt in zip(
-                chunk, self.prompts.build(chunk, self.config.media_limits(validation=True)), strict=True
-            ):
-                if problem := self._context_problem(prompt.length, max_new_tokens) or self._label_problem(record):
-                    raise InputError(f"{record.where}: {problem[0]}: {problem[1]}. Fix or remove this validation row.")
-                examples.append(Example(record, prompt))
+    def validation(self, records: Sequence[Record]) -> list[Example]:
+        """Validation records need no oracle and are never dropped, so one that cannot be used is an error."""
+        examples = [example for chunk in self._examples(records, validation=True) for example in chunk]
+        for example in examples:
+            self._check_form(example)
+            if problem := self._label_problem(example.record):
+                raise InputError(f"{example.record.where}: {': '.join(problem)}. Fix or remove this validation row.")
         return examples
 
-    def _prompt_problem(self, length: int) -> tuple[str, str] | None:
-        if length > (limit := self.config.data.max_prompt_tokens):
-            return f"prompt longer than data.max_prompt_tokens={limit}", f"{length} tokens"
-        return self._context_problem(length, self.config.max_new_tokens)
+    def label_lengths(self, records: Sequence[Record]) -> list[int]:
+        """The tokens of the labels that a task scores, written as replies. A worked solution is only one way there."""
+        exact = [r for r in records if "task" in self.config.reward.function and not get_task(r.task).reasons]
+        lengths = []
+        for chunk in _chunks(exact, "Measuring labels"):
+            labels = {number: text for number, record in enumerate(chunk) if (text := self.label(record))}
+            lengths += [len(ids) + 1 for ids in self.prompts.encode([*labels.values()], [chunk[n] for n in labels])]
+        return lengths
 
-    def _context_problem(self, prompt: int, response: int) -> tuple[str, str] | None:
-        if prompt + response > self.files.context:
-            reason = f"prompt and response (rollout.max_new_tokens) exceed the model's {self.files.context} positions"
-            return reason, f"{prompt} + {response} tokens"
+    def label(self, record: Record) -> str | None:
+        try:
+            return self.writer.final_turn(record)
+        except ValueError:
+            return None
+
+    def _examples(self, records: Sequence[Record], validation: bool) -> Iterator[list[Example]]:
+        for chunk in _chunks(records, "Checking validation rows" if validation else "Checking rows"):
+            yield list(map(Example, chunk, self.prompts.build(chunk, self.config.media_limits(validation))))
+
+    def _write(self, records: Sequence[Record], result: TrainingSet) -> dict[int, Problem]:
+        """Fill in `result.written`, and say which of those have no oracle."""
+        problems = {}
+        for chunk in self._examples(records, validation=False):
+            usable = []
+            for example in chunk:
+                if (
+                    problem := self._check_form(example)
+                    or self._too_long(example)
+                    or self._label_problem(example.record)
+                ):
+                    result.dropped[problem.reason].append(f"{example.record.where}: {problem.detail}")
+                else:
+                    usable.append(example)
+            oracles = self.writer(usable) if self.config.algorithm.oracle else [None] * len(usable)
+            for example, oracle in zip(usable, oracles, strict=True):
+                if isinstance(oracle, Oracle):
+                    example = replace(example, oracle=oracle)
+                    if len(oracle.ids) > (limit := self.config.data.max_oracle_tokens):
+                        oracle = Problem(
+                            f"oracle longer than data.max_oracle_tokens={limit}", f"{len(oracle.ids)} tokens"
+                        )
+                if isinstance(oracle, Problem):
+                    problems[len(result.written)] = oracle
+                result.written.append(example)
+        self._check_written(result.written, problems)
+        return problems
+
+    def _check_written(self, written: Sequence[Example], problems: dict[int, Problem]) -> None:
+        """Records may lack a label. But if most labels give no oracle, the run would be GRPO under another name."""
+        faults = {number: problem for number, problem in problems.items() if problem.reason != UNLABELLED}
+        labelled = len(written) - len(problems) + len(faults)
+        if self.writer.template and not labelled:
+            faults, labelled = problems, len(problems)
+        if 2 * len(faults) > labelled:
+            number, problem = next(iter(faults.items()))
+            self._refuse(
+                f"{len(faults)} of {labelled} labels give no oracle. {written[number].record.where}: {problem.reason}: "
+                f"{problem.detail}. Mend that, or train without oracles: algorithm=grpo."
+            )
+
+    def _judge(self, written: Sequence[Example], problems: dict[int, Problem]) -> None:
+        numbers = [number for number in range(len(written)) if number not in problems]
+        judge = OracleJudge(self.config, self.writer, self.rewards, self._refuse)
+        found = judge([written[number] for number in numbers], lambda rows: _chunks(rows, "Scoring oracles"))
+        for place, problem in found.items():
+            if self.config.samples or problem.reason != UNSCORED:  # supervised steps do not need the reward
+                problems[numbers[place]] = problem
+
+    def _out_of_reach(self, lengths: dict[int, int]) -> dict[int, Problem]:
+        limit = self.config.max_new_tokens
+        over = {number: length for number, length in lengths.items() if length > limit}
+        if 2 * len(over) > len(lengths):
+            self._refuse(
+                f"{len(over)} of {len(lengths)} labels are longer than rollout.max_new_tokens={limit}, so no reply "
+                f"could match them. The longest has {max(over.values())} tokens. Raise the limit, or unset it."
+            )
+        reason = f"oracle longer than rollout.max_new_tokens={limit}"
+        return {number: Problem(reason, f"{length} tokens") for number, length in over.items()}
+
+    def _check_form(self, example: Example) -> Problem | None:
+        """Faults that cast doubt on a whole file, as its other records were made the same way."""
+        record, problem = example.record, None
+        turns = [] if isinstance(record.problem, str) else [m for m in record.problem if m["role"] == "user"]
+        if not example.prompt.length or (turns and not record.media and not message_text(turns[-1]).strip()):
+            problem = Problem(EMPTY, "the user's message is empty. Write the question in it")
+        elif "task" in self.config.reward.function or self.config.algorithm.oracle:
+            seconds = max((media.duration for media in example.prompt.media), default=0)
+            if not self.writer.is_users_own(record) or "task" in self.config.reward.function:
+                wrong = get_task(record.task).wrong_units(record, seconds)
+                problem = Problem(UNITS, wrong) if wrong else None
+        if problem:
+            self._refuse(f"{record.where}: {problem.detail}.")
+        return problem
+
+    def _too_long(self, example: Example) -> Problem | None:
+        if example.prompt.length > (limit := self.config.data.max_prompt_tokens):
+            return Problem(f"prompt longer than data.max_prompt_tokens={limit}", f"{example.prompt.length} tokens")
         return None
 
-    def _label_problem(self, record: Record) -> tuple[str, str] | None:
+    def _context_problem(self, prompt: int, response: int) -> Problem | None:
+        if prompt + response > self.files.context:
+            reason = f"prompt and response (rollout.max_new_tokens) exceed the model's {self.files.context} positions"
+            return Problem(reason, f"{prompt} + {response} tokens")
+        return None
+
+    def _label_problem(self, record: Record) -> Problem | None:
         try:
             if "task" in self.config.reward.function:
                 get_task(record.task).truth(record)
         except ValueError as error:
-            return "unusable label", str(error)
+            return Problem("unusable label", str(error))
         return None
 
-    def _with_oracles(self, examples: list[Example], dropped: dict[str, list[str]]) -> list[Example]:
-        data, built = self.config.data, []
-        for example, oracle in zip(examples, build_oracles(examples, self.prompts, self.episodes), strict=True):
-            if isinstance(oracle, str):
-                dropped["oracle cannot be built"].append(f"{example.record.where}: {oracle}")
-                continue
-            problem = self._context_problem(example.prompt.length, len(oracle.ids))
-            if len(oracle.ids) > (limit := data.max_oracle_tokens):
-                problem = f"oracle longer than data.max_oracle_tokens={limit}", f"{len(oracle.ids)} tokens"
-            if problem:
-                dropped[problem[0]].append(f"{example.record.where}: {problem[1]}")
-            else:
-                built.append((Example(example.record, example.prompt, oracle), oracle))
+    def _check_enough_left(self, records: Sequence[Record], result: TrainingSet) -> None:
+        if not result.examples:
+            raise InputError(f"No row is left to train on. {result.report()}")
+        kept = Counter(_file(example.record) for example in result.examples)
+        for file, count in Counter(map(_file, records)).items():
+            if 2 * kept[file] < count:
+                self._refuse(
+                    f"Most rows of {file} would be dropped, {count - kept[file]} of {count}. Mend the cause below, or "
+                    f"take those rows out.\n{result.report()}"
+                )
 
-        kept = []
-        outcomes = self.rewards.score([Answer(o.text, o.ids.tolist(), e.record, o.episode) for e, o in built])
-        for (example, oracle), outcome in zip(built, outcomes, strict=True):
-            if isinstance(outcome, Failure):
-                dropped["oracle cannot be scored"].append(f"{example.record.where}: {outcome.detail}")
-            elif data.min_oracle_reward is not None and outcome["overall"] < data.min_oracle_reward:
-                detail = f"{example.record.where}: {brief(oracle.text)} scores {outcome['overall']:g}"
-                dropped[f"oracle scores below data.min_oracle_reward={data.min_oracle_reward:g}"].append(detail)
-            else:
-                kept.append(example)
-        return kept
+    def _refuse(self, message: str) -> None:
+        if not self.lenient:
+            raise InputError(message)
+        self.refusals.append(message)
 
 
-def _chunks(records: Sequence[Record], title: str) -> Iterator[Sequence[Record]]:
-    with tqdm(desc=title, total=len(records), unit="row", delay=2, leave=False, disable=None) as bar:
-        for start in range(0, len(records), CHUNK):
-            yield (chunk := records[start : start + CHUNK])
+def _file(record: Record) -> str:
+    return re.sub(r" (line|row) \d+$", "", record.where)
+
+
+def _chunks(items: Sequence[T], title: str) -> Iterator[Sequence[T]]:
+    with tqdm(desc=title, total=len(items), unit="row", delay=2, leave=False, disable=None) as bar:
+        for start in range(0, len(items), CHUNK):
+            yield (chunk := items[start : start + CHUNK])
             gc.collect(0)  # this chunk's own cycles
             bar.update(len(chunk))

@@ -8,7 +8,7 @@ import numpy as np
 
 from orarl.data.curriculum import Curriculum
 from orarl.data.types import Episode, Example, Turn
-from orarl.errors import InputError, printable
+from orarl.errors import printable
 from orarl.trainer.stage import Context
 from orarl.trainer.step import Step
 from orarl.workers.rewards.functions import Answer, Failure
@@ -17,7 +17,8 @@ PROBE = "I do not know."
 
 
 def describe(step: Step, validation: Sequence[Example]) -> str:
-    context, first = step.context, step.context.examples[0]
+    context = step.context
+    first = next((example for example in context.examples if example.oracle), context.examples[0])
     lengths = {
         "prompts": [example.prompt.length for example in context.examples],
         "oracles": [len(example.oracle.ids) for example in context.examples if example.oracle],
@@ -44,6 +45,7 @@ def _plan(step: Step, validates: bool) -> list[str]:
     lines = [
         f"Plan: {context.steps} steps of {prompts} prompts{samples * ('rollout' in config.algorithm.collect)}, "
         f"which is {context.steps * prompts / len(context.examples):.2f} epochs",
+        f"Learning rate: {config.lr:g}",
         "Tasks: " + ", ".join(f"{name} {count}" for name, count in tasks.most_common()),
         "Stages: " + ", ".join(inner.name for stage in step.stages for inner in (*getattr(stage, "inner", ()), stage)),
         f"Checkpoints: {_when(trainer.save_every)}, in {trainer.output_dir}",
@@ -61,15 +63,13 @@ def _when(every: int) -> str:
 
 
 def _probe_reward(context: Context) -> str:
-    """Oracles were scored when the rows were checked. This shows that a wrong answer can be, too."""
+    """Oracles were scored when the rows were checked. This shows what a wrong answer gets."""
     ids, examples = context.files.tokenizer.encode(PROBE, add_special_tokens=False), context.examples[:8]
     answers = [Answer(PROBE, ids, e.record, Episode((Turn(PROBE),)) if e.prompt.tools else None) for e in examples]
     scores = []
-    for example, outcome in zip(examples, context.rewards.score(answers), strict=True):
+    for example, outcome in zip(examples, context.rewards.score(answers, retry=False), strict=True):
         if isinstance(outcome, Failure):
-            raise InputError(
-                f"{example.record.where}: on the reply {PROBE!r}, {outcome.detail}. It must score any reply."
-            )
+            return f"Reward: on the reply {PROBE!r} to {example.record.where}, {outcome.detail}. That counts as wrong."
         scores.append(outcome["overall"])
     return f"Reward: the reply {PROBE!r} scores {np.mean(scores):.3f} on the first {len(scores)} rows"
 

@@ -1,35 +1,37 @@
 """Training and evaluation from a checked config: build the parts, cheapest check first, and free them afterwards."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from orarl import atomic
-from orarl.config.checks import check_world_size
+from orarl import atomic, export_settings
+from orarl.config.checks import check, check_world_size
+from orarl.config.kept import get
 from orarl.config.schema import Config
-from orarl.data.generated import timelines
 from orarl.data.model_files import ModelFiles, locate
 from orarl.data.reading import read_records
 from orarl.data.samplers import build_sampler, choose_pool
 from orarl.data.types import Example, Record
 from orarl.errors import InputError
-from orarl.serving import adopt_settings
-from orarl.tasks import get_task
+from orarl.trainer import exports
 from orarl.trainer.dataset import ExampleBuilder, TrainingSet
 from orarl.trainer.draws import Draws
 from orarl.trainer.dry_run import describe
-from orarl.trainer.identity import check_unchanged, run_identity
+from orarl.trainer.evaluation import write_evaluation
+from orarl.trainer.identity import run_identity
 from orarl.trainer.loop import Loop
 from orarl.trainer.masks import check_segmenter, with_masks
+from orarl.trainer.reply_limits import check_room, default_limit, validation_limits
+from orarl.trainer.resuming import state_to_resume
 from orarl.trainer.run_folder import RunFolder
-from orarl.trainer.schedule import planned_steps
+from orarl.trainer.schedule import default_lr, planned_steps
 from orarl.trainer.stage import Context
 from orarl.trainer.step import Step
 from orarl.trainer.trackers import tracking
-from orarl.trainer.validation import Prediction, Validator, benchmark_metrics, split_by, summarise, validation_tokens
+from orarl.trainer.validation import ValidationSet, Validator
 from orarl.workers import ray_cluster
 from orarl.workers.group import LocalGroup, WorkerGroup
 from orarl.workers.model.device import check_driver
@@ -38,106 +40,125 @@ from orarl.workers.rewards.pool import RewardPool
 from orarl.workers.worker import Setup
 
 logger = logging.getLogger(__name__)
-EVALUATION_FORMAT = 1
+CHOSEN = "actor.lr", "rollout.max_new_tokens"  # where these are unset, a run keeps what was chosen at its start
 
 
 def train(config: Config) -> RunFolder:
-    run = RunFolder(Path(str(config.trainer.output_dir)))
+    run, unset = RunFolder(Path(str(config.trainer.output_dir))), [key for key in CHOSEN if get(config, key) is None]
     with ExitStack() as stack:
         step, training, validation = stack.enter_context(_checked(config))
         context, files = step.context, step.context.files
-        identity = run_identity(config, files.folder, training.fingerprint())
+        identity = run_identity(config, files, training, validation)
         loop = Loop(step, run, identity)
         stack.enter_context(run.claimed())
-        if (state := run.checkpoints.newest_sound()) is not None:
-            check_unchanged(state["identity"], identity, run.path)
+        if (state := state_to_resume(run, context, identity, training)) is not None:
             loop.restore(state)
+        else:
+            run.write_marker({"kept": {key: [None, get(config, key)] for key in unset}})
         run.write_config(config)
-        dropped = [{"reason": reason, "row": row} for reason, rows in training.dropped.items() for row in rows]
-        atomic.write_lines(run.path / "dropped_rows.jsonl", dropped)
+        for name, listed in (("dropped_rows", training.dropped), ("rows_without_oracle", training.without_oracle)):
+            lines = ({"reason": reason, "row": row} for reason, rows in listed.items() for row in rows)
+            atomic.write_lines(run.path / f"{name}.jsonl", lines)
         loop.trackers = stack.enter_context(tracking(config, run.path, state["step"] if state else 0))
+        files.folder = exports.keep_base(run, files.folder)
+        if Path(files.folder) == run.path / "base":  # an adapter names its base by this
+            config.model.path = files.folder
 
-        context.workers, *others = stack.enter_context(_workers(config, files, [*training.examples, *validation], True))
-        logger.info("Training on %s.", context.workers.broadcast("describe")[0])
+        examples = [*training.examples, *validation.examples]
+        limits = validation_limits(config, examples, {})
+        context.workers, *others = stack.enter_context(_workers(config, files, examples, limits, train=True))
+        logger.info("Training on %s. The learning rate is %g.", context.workers.broadcast("describe")[0], config.lr)
         if others:
             context.overlap.samplers = others[0]
-        loop.fit(Validator(config, validation, files, context.rewards, context.workers) if validation else None)
+        validator = Validator(config, validation, files, context.rewards, context.workers)
+        loop.fit(validator if validation.examples else None, lambda: exports.export(run, context, limits))
     return run
 
 
 @contextmanager
 def stepping(config: Config) -> Iterator[Step]:
     """The step with its workers started, and no run folder. Benchmarks time this."""
-    with (
-        _checked(config) as (step, training, _),
-        _workers(config, step.context.files, training.examples, True) as groups,
-    ):
-        step.context.workers = groups[0]
+    with ExitStack() as stack:
+        step, training, _ = stack.enter_context(_checked(config))
+        (step.context.workers,) = stack.enter_context(_workers(config, step.context.files, training.examples, {}, True))
         yield step
 
 
 def dry_run(config: Config) -> str:
     """Every check that `train` makes before it takes its folder, and a description of what it would then do."""
     with _checked(config) as (step, _, validation):
-        return describe(step, validation)
+        return describe(step, validation.examples)
 
 
 @contextmanager
-def _checked(config: Config) -> Iterator[tuple[Step, TrainingSet, list[Example]]]:
+def _checked(config: Config) -> Iterator[tuple[Step, TrainingSet, ValidationSet]]:
+    run = RunFolder(Path(str(config.trainer.output_dir)))
+    predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
     records, val_records = choose_pool(config, read_records(config, "train")), read_records(config, "val")
-    with _scoring(config, [*records, *val_records]) as (rewards, files):
-        with closing(ExampleBuilder(config, files, rewards)) as builder:
-            training, validation = builder.training(records), builder.validation(val_records, validation_tokens(config))
+    with _scoring(config, [*records, *val_records], exports.own_base(run, config)) as (rewards, files):
+        if config.actor.lr is None:
+            shapes = load_model(files.folder, config.model, weights=False)
+            config.actor.lr = default_lr(shapes.num_parameters(), config.model.lora_rank > 0, not config.samples)
+        with closing(ExampleBuilder(config, files, rewards, lenient=predates_checks)) as builder:
+            training = builder.training(records, val_records)
+            validation = _validation(builder, val_records, {})
         logger.info(training.report())
         steps = planned_steps(config, len(training.examples))
+        if config.trainer.export.isdigit() and int(config.trainer.export) > steps:
+            raise InputError(f"trainer.export={config.trainer.export} is past the run's {steps} steps. Lower it.")
         sampler = build_sampler(config, [example.record for example in training.examples], steps)
         yield Step(Context(config, files, rewards, training.examples, Draws(sampler), steps)), training, validation
 
 
 def evaluate(config: Config) -> dict[str, Any]:
     """Write `evaluation.json` and `predictions.jsonl`, and return the first."""
-    records, folder = read_records(config, "val"), Path(str(config.trainer.output_dir))
-    if not records:
+    folder = Path(str(config.trainer.output_dir))
+    trained: dict[str, int] = {}
+    if saved := export_settings.read(Path(config.model.path)):  # so that an export scores what its validation scored
+        export_settings.adopt_prompting(config, saved)
+        export_settings.adopt_code(config, saved)
+        check(config, train=False)
+        trained = {} if config.rollout.max_new_tokens else saved["max_new_tokens_by_task"]
+    if not (records := read_records(config, "val")):
         raise InputError("data.val_files is not set. Name the file to evaluate on.")
-    adopt_settings(config)  # so that an export scores what its validation scored
     with _scoring(config, records) as (rewards, files):
-        examples = ExampleBuilder(config, files, rewards).validation(records, validation_tokens(config))
-        segmenter = check_segmenter(config, records)
+        builder = ExampleBuilder(config, files, rewards)
+        if config.rollout.max_new_tokens is None:
+            labels = builder.label_lengths(records)
+            config.rollout.max_new_tokens = default_limit(config, records, labels, files.context / 2)
+        validation, segmenter = _validation(builder, records, trained), check_segmenter(config, records)
         if config.trainer.dry_run:
             raise InputError("trainer.dry_run is for orarl.main. The rows passed their checks; unset it to evaluate.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"trainer.output_dir={folder} cannot be written: {error}. Choose another.") from error
-        with _workers(config, files, examples, train=False) as (workers,):
-            predictions, metrics = Validator(config, examples, files, rewards, workers)()
+        with _workers(config, files, validation.examples, validation.limits, train=False) as (workers,):
+            logger.info("Evaluating on %s.", workers.broadcast("describe")[0])
+            predictions, metrics = Validator(config, validation, files, rewards, workers)()
             if segmenter is not None:
                 predictions = with_masks(predictions, segmenter, workers)
+    return write_evaluation(config, validation.limits, predictions, metrics)
 
-    def table(part: Sequence[Prediction]) -> dict[str, Any]:
-        return {**summarise(part), "benchmark": benchmark_metrics(part)}
 
-    result = {"format": EVALUATION_FORMAT, "model": config.model.path, **table(predictions)}
-    result["failures"] = metrics["val/failures"]
-    for name, attribute in (("tasks", "task"), ("sources", "source")):
-        result[name] = {key: table(part) for key, part in split_by(predictions, attribute).items()}
-    atomic.write_lines(folder / "predictions.jsonl", (prediction.as_json() for prediction in predictions))
-    atomic.write_text(folder / "evaluation.json", atomic.to_json(result, indent=1))
-    return result
+def _validation(builder: ExampleBuilder, records: Sequence[Record], trained: Mapping[str, int]) -> ValidationSet:
+    examples = builder.validation(records)
+    validation = ValidationSet(examples, validation_limits(builder.config, examples, trained), builder.label)
+    check_room(examples, validation.limits, builder.files.context)
+    if examples and (answer := validation.label_answer(examples[0])):
+        builder.rewards.check_verdict(answer)
+    return validation
 
 
 @contextmanager
-def _scoring(config: Config, records: Sequence[Record]) -> Iterator[tuple[RewardPool, ModelFiles]]:
+def _scoring(
+    config: Config, records: Sequence[Record], folder: str | None = None
+) -> Iterator[tuple[RewardPool, ModelFiles]]:
+    """`folder` holds the model in place of `model.path`."""
     check_driver()
-    if config.workers.name == "ray" and config.workers.address is None:
-        ray_cluster.require_token()
-    if config.rollout.max_new_tokens is None:
-        own_data = config.data.train_files or config.data.val_files
-        by_task = max(get_task(task).max_new_tokens for task in {record.task for record in records})
-        config.rollout.max_new_tokens = by_task if own_data else timelines.MAX_NEW_TOKENS
     with closing(RewardPool(config.reward)) as rewards:
         rewards.check(records)
-        files = ModelFiles(locate(config.model.path, weights=not config.trainer.dry_run), config.model)
+        files = ModelFiles(folder or locate(config.model.path, weights=not config.trainer.dry_run), config.model)
         if config.model.freeze or config.model.lora_targets:
             load_model(files.folder, config.model, weights=False)  # a wrong module name fails on the shapes alone
         yield rewards, files
@@ -145,10 +166,10 @@ def _scoring(config: Config, records: Sequence[Record]) -> Iterator[tuple[Reward
 
 @contextmanager
 def _workers(
-    config: Config, files: ModelFiles, examples: Sequence[Example], train: bool
+    config: Config, files: ModelFiles, examples: Sequence[Example], limits: Mapping[str, int], train: bool
 ) -> Iterator[list[WorkerGroup]]:
     """The ranks that hold the actor, and then any that only sample."""
-    longest = max(example.prompt.length for example in examples) + max(config.max_new_tokens, validation_tokens(config))
+    longest = max(example.prompt.length for example in examples) + max([config.max_new_tokens, *limits.values()])
     setup = Setup(config, str(Path(files.folder).absolute()), int(min(longest + 1, files.context)), train)
     if config.workers.name == "local":
         with closing(LocalGroup(setup)) as group:

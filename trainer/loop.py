@@ -1,40 +1,53 @@
-"""The loop around the step: validate, log, save, stop when asked, and export."""
+"""The loop around the step: validate, log, and save. Whatever ends it, its last whole step is saved first."""
 
 import logging
-import shutil
-from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from orarl import atomic, serving
-from orarl.errors import InputError, Stopped
+from orarl import atomic
+from orarl.errors import InputError, saving
 from orarl.trainer import checkpoints, samples
+from orarl.trainer.identity import Identity
 from orarl.trainer.run_folder import RunFolder
 from orarl.trainer.schedule import lr_scale
 from orarl.trainer.signals import StopRequest
 from orarl.trainer.stages.reweight import MaxEnt
 from orarl.trainer.step import Step
 from orarl.trainer.trackers import Log
-from orarl.trainer.validation import Validator, validation_tokens
+from orarl.trainer.validation import Validator
 
 logger = logging.getLogger(__name__)
 
 
+class Snapshot(NamedTuple):
+    """The controller's side of a step that is not on disk yet. The tensors stay in the workers."""
+
+    metrics: dict[str, Any]  # validation adds to these later
+    states: bytes  # a copy, as the next step changes the sampler and the stages
+    changes: list[int]  # while the workers still report these, their tensors are this step's
+
+
 class Loop:
-    def __init__(self, step: Step, run: RunFolder, identity: dict[str, Any]) -> None:
+    def __init__(self, step: Step, run: RunFolder, identity: Identity) -> None:
         self.step, self.run, self.steps, self.identity = step, run, step.context.steps, identity
         self.context, self.config = step.context, step.context.config
         self.controllers = [stage for stage in step.stages if isinstance(stage, MaxEnt)]
         self.stop = StopRequest()
         self.trackers: Log = lambda metrics: None
         self.resumed: dict[str, Any] | None = None
+        self.unsaved: Snapshot | None = None
+        self.saved_at = time.monotonic()
 
     def restore(self, state: dict[str, Any]) -> None:
         """Take up the controller's side of a checkpoint. The weights follow in `fit`."""
         self.resumed = state
-        self.context.sampler.load_state_dict(state["draws"])
+        if state["draws"] is not None:
+            self.context.sampler.load_state_dict(state["draws"])
         self.context.overlap.load_state_dict(state["sampled_ahead"])
         for stage in self.step.stages:
             if stage.name in state["stages"]:
@@ -47,17 +60,38 @@ class Loop:
             path = self.run.checkpoints.path(state["step"]) / checkpoints.CONTROLLERS
             raise InputError(f"{path} is corrupt ({error}). Delete it to take tau and beta from the config.") from error
 
-    def fit(self, validate: Validator | None) -> None:
+    def fit(self, validate: Validator | None, export: Callable[[], None]) -> None:
         done = self._start(validate)
-        with self.stop.listening(), tqdm(desc="Training", total=self.steps, initial=done, disable=None) as bar:
-            if self.resumed is not None:  # its validation may be owed, and its line is written again either way
+        bar = tqdm(desc="Training", total=self.steps, initial=done, disable=None)
+        with self.stop.listening(), bar, self._saving_at_any_end():
+            if self.resumed is not None:  # its end may be owed, and its line is written again either way
+                if not self.resumed["settled"]:
+                    self.context.begin(done, lr_scale(self.config.actor, done, self.steps))
+                    self._settle(self.resumed["metrics"])
                 self._close_step(self.resumed["metrics"], validate)
             for number in range(done + 1, self.steps + 1):
-                metrics = {"step": number, **self.step(number, lr_scale(self.config.actor, number, self.steps))}
+                metrics = {"step": number, **self.step.train(number, lr_scale(self.config.actor, number, self.steps))}
+                self._remember(metrics, settled=False)
                 self._write_samples(number)
+                self._settle(metrics)
                 self._close_step(metrics, validate)
                 self._show(bar, metrics)
-            self._export()
+            export()
+
+    @contextmanager
+    def _saving_at_any_end(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:  # the second Ctrl-C
+            raise
+        except BaseException:
+            try:
+                self._save_if_whole()
+            except Exception as error:
+                logger.error("The last step could not be saved: %s", error)
+            if steps := self.run.checkpoints.steps():
+                logger.info("Step %d is saved in %s. Run the same command to go on.", steps[-1], self.run.path)
+            raise
 
     def _start(self, validate: Validator | None) -> int:
         """How many steps are done."""
@@ -69,28 +103,29 @@ class Loop:
             return done
         self.run.rewind(-1)
         if validate and self.config.validation.before_training:
-            self._log({"step": 0, **self._validate(0, validate, lambda: None)})
+            self._log({"step": 0, **self._validate(0, validate)})
         return 0
+
+    def _settle(self, metrics: dict[str, Any]) -> None:
+        metrics |= self.step.settle(metrics)
+        self._remember(metrics)
 
     def _close_step(self, metrics: dict[str, Any], validate: Validator | None) -> None:
         trainer, number = self.config.trainer, metrics["step"]
         last = number >= self.steps
-        try:
-            if validate and "val/score" not in metrics and (last or _due(number, trainer.val_every)):
-                metrics |= self._validate(number, validate, self.stop.check)
-            self._log(metrics)
-            if not last:
-                self.stop.check()
-        except Stopped:
-            self._save(metrics)
-            logger.info("Saved step %d in %s. Run the same command to go on.", number, self.run.path)
-            raise
-        except Exception:
-            if last or _due(number, trainer.save_every):  # a validation that fails must not cost the training
-                self._save(metrics)
-            raise
-        if last or _due(number, trainer.save_every) or self._is_best(metrics):
-            self._save(metrics)
+        if validate and "val/score" not in metrics and (last or _due(number, trainer.val_every)):
+            scores = self._validate(number, validate)
+            for name in [name for name in metrics if name.startswith("val/")]:  # of a try that gave no score
+                del metrics[name]
+            metrics |= scores
+            self._remember(metrics)
+        self._log(metrics)
+        overdue = 0 < 60 * trainer.save_minutes < time.monotonic() - self.saved_at
+        wanted = _due(number, trainer.save_every) or str(number) == trainer.export.lstrip("0")
+        if last or overdue or wanted or self._is_best(metrics):
+            self._save_if_whole()
+        if not last:
+            self.stop.check()
 
     def _log(self, metrics: dict[str, Any]) -> None:
         self.run.log(metrics)
@@ -99,27 +134,47 @@ class Loop:
     def _is_best(self, metrics: dict[str, Any]) -> bool:
         if not self.config.trainer.keep_best or "val/score" not in metrics:
             return False
-        best = self.run.checkpoints.best()
+        best = self.run.checkpoints.best(self.identity.watched)
         return best is None or metrics["val/score"] > best[1]
 
-    def _validate(self, number: int, validate: Validator, between_batches: Callable[[], None]) -> dict[str, float]:
-        predictions, metrics = validate(between_batches)
-        atomic.write_lines(self.run.samples("val", number), (prediction.as_json() for prediction in predictions))
-        logger.info("Step %d: val/score %.3f on %d rows.", number, metrics["val/score"], len(predictions))
+    def _validate(self, number: int, validate: Validator) -> dict[str, float]:
+        predictions, metrics = validate(self.stop.check)
+        with saving(path := self.run.samples("val", number)):
+            atomic.write_lines(path, (prediction.as_json() for prediction in predictions))
+        if "val/score" in metrics:
+            logger.info("Step %d: val/score %.3f on %d rows.", number, metrics["val/score"], len(predictions))
+        else:
+            logger.warning("Step %d has no val/score, as the reward failed on some answers.", number)
         return metrics
 
-    def _save(self, metrics: dict[str, Any]) -> None:
+    def _remember(self, metrics: dict[str, Any], settled: bool = True) -> None:
+        """`settled` says that the stages have heard of the step's update."""
         state = {
             "step": metrics["step"],
-            "metrics": metrics,
-            "identity": self.identity,
+            "settled": settled,
+            "identity": self.identity.fixed,
+            "watched": self.identity.watched,
             "draws": self.context.sampler.state_dict(),
             "sampled_ahead": self.context.overlap.state_dict(),
-            "stages": {s.name: s.state_dict() for s in self.step.stages if s not in self.controllers},
+            "stages": atomic.plain({s.name: s.state_dict() for s in self.step.stages if s not in self.controllers}),
         }
         controllers = self.controllers[0].state_dict() if self.controllers else {}
-        self.run.checkpoints.save(state, controllers, lambda folder: self.context.workers.broadcast("save", folder))
-        self.run.checkpoints.prune(self.config.trainer.keep_last, self.config.trainer.keep_best)
+        self.unsaved = Snapshot(metrics, pickle.dumps((state, controllers)), self.context.workers.broadcast("changes"))
+
+    def _save_if_whole(self) -> None:
+        if (snapshot := self.unsaved) is None:
+            return
+        workers, trainer = self.context.workers, self.config.trainer
+        if workers.broadcast("changes") != snapshot.changes:
+            logger.error(
+                "Step %d cannot be saved, as the next had already changed the weights.", snapshot.metrics["step"]
+            )
+            return
+        state, controllers = pickle.loads(snapshot.states)
+        state["metrics"] = snapshot.metrics
+        self.run.checkpoints.save(state, controllers, lambda folder: workers.broadcast("save", folder))
+        self.unsaved, self.saved_at = None, time.monotonic()
+        self.run.checkpoints.prune(trainer.keep_last, trainer.keep_best, trainer.export)
 
     def _write_samples(self, number: int) -> None:
         trainer = self.config.trainer
@@ -127,10 +182,11 @@ class Loop:
             samples.trace_groups(self.context.trace) if trainer.sidecar or _due(number, trainer.samples_every) else []
         )
         if _due(number, trainer.samples_every):
-            atomic.write_lines(self.run.samples("train", number), groups)
+            with saving(path := self.run.samples("train", number)):
+                atomic.write_lines(path, groups)
         if trainer.sidecar:
-            path = self.run.path / "rich_completions" / f"train_step_{number:06d}.json"
-            atomic.write_text(path, atomic.to_json(samples.sidecar_table(number, groups)))
+            with saving(path := self.run.path / "rich_completions" / f"train_step_{number:06d}.json"):
+                atomic.write_text(path, atomic.to_json(samples.sidecar_table(number, groups)))
 
     def _show(self, bar: tqdm, metrics: dict[str, Any]) -> None:
         name, key = ("reward", "reward/mean") if "reward/mean" in metrics else ("loss", "actor/loss")
@@ -142,27 +198,6 @@ class Loop:
             logger.info(
                 "Step %d/%d: %s %.3f, %.1f s, %s left", metrics["step"], self.steps, name, metrics[key], seconds, left
             )
-
-    def _export(self) -> None:
-        store, config = self.run.checkpoints, self.config
-        step = store.choose(config.trainer.export)
-        if step != store.steps()[-1]:
-            self.context.workers.broadcast("load", store.path(step) / checkpoints.TENSORS)
-        with (
-            atomic.new_folder(self.run.path / "model") as model,
-            atomic.new_folder(self.run.path / "adapter") as adapter,
-        ):
-            self.context.workers.broadcast("export", model, adapter)
-            settings = {
-                "format": serving.FORMAT,
-                "step": step,
-                "max_new_tokens": validation_tokens(config),
-                "chat_template_kwargs": config.data.template_kwargs,
-                "media": asdict(config.media_limits(validation=True)) if self.context.files.family else None,
-            }
-            atomic.write_text(model / serving.SETTINGS, atomic.to_json(settings, indent=1))
-            if config.data.format_prompt is not None:
-                shutil.copyfile(config.data.format_prompt, model / serving.TEMPLATE)
 
 
 def _due(step: int, every: int) -> bool:

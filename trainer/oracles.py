@@ -1,63 +1,107 @@
-"""Write each row's label as a response. With tools, the teacher's calls are replayed as a policy's would be run."""
+"""Write each record's label as a response. With tools, the teacher's calls are replayed as a policy's would be run."""
 
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import jinja2
 import numpy as np
 
-from orarl.data.prompts import PromptBuilder
-from orarl.data.types import Example, Oracle
+from orarl.data.prompts import PromptBuilder, compile_template
+from orarl.data.text import unescaped
+from orarl.data.types import Example, Oracle, Record
 from orarl.errors import InputError, brief
 from orarl.tasks import get_task
 from orarl.tools.calls import first_call, teacher_calls
 from orarl.workers.rollout.episodes import Episodes
 
 
-def build_oracles(examples: Sequence[Example], prompts: PromptBuilder, episodes: Episodes) -> list[Oracle | str]:
-    """For each example its oracle, or why it has none."""
-    results: dict[int, Oracle | str] = {}
-    texts = {}
-    for number, example in enumerate(examples):
+class Problem(NamedTuple):
+    """Why a record is dropped, or has no oracle."""
+
+    reason: str  # records are counted by it
+    detail: str
+
+
+UNLABELLED, UNWRITTEN = "no label to write an oracle from", "oracle cannot be built"
+
+
+class OracleWriter:
+    def __init__(self, prompts: PromptBuilder, episodes: Episodes, template: str | None) -> None:
+        self.prompts, self.episodes, self.files = prompts, episodes, prompts.files
         try:
-            texts[number] = _turns(example, episodes.config.max_turns)
-        except InputError:
-            raise
-        except ValueError as error:
-            results[number] = str(error)
+            self.template = None if template is None else compile_template(template, keep_trailing_newline=True)
+        except jinja2.TemplateError as error:
+            raise InputError(f"data.oracle_template={brief(template)} is not Jinja text: {error}") from error
 
-    files, scripts = prompts.files, {}
-    records = [examples[number].record for number, turns in texts.items() for _ in turns]
-    encoded = iter(prompts.encode([text for turns in texts.values() for text in turns], records))
-    for number, turns in texts.items():
-        script = [np.append(next(encoded), np.int32(files.end_of_turn)) for _ in turns]
-        if files.family and np.isin(np.concatenate(script), files.banned_ids).any():
-            results[number] = f"{brief(turns[-1])} holds one of the model's media tokens"
-        elif examples[number].prompt.tools:
-            scripts[number] = [ids.tolist() for ids in script]
+    def is_users_own(self, record: Record) -> bool:
+        """Whether the user, and not a task, chose the oracle's text."""
+        return self.template is not None or record.fields.get("oracle") is not None
+
+    def __call__(self, examples: Sequence[Example]) -> list[Oracle | Problem]:
+        results: dict[int, Oracle | Problem] = {}
+        texts = {}
+        for number, example in enumerate(examples):
+            try:
+                final = self.final_turn(example.record)
+            except ValueError as error:
+                results[number] = Problem(UNLABELLED, str(error))
+                continue
+            try:
+                texts[number] = self._turns(example, final)
+            except InputError:
+                raise
+            except ValueError as error:
+                results[number] = Problem(UNWRITTEN, str(error))
+
+        files, scripts, turn_limit = self.files, {}, self.episodes.config.max_turn_tokens or sys.maxsize
+        records = [examples[number].record for number, turns in texts.items() for _ in turns]
+        encoded = iter(self.prompts.encode([text for turns in texts.values() for text in turns], records))
+        for number, turns in texts.items():
+            script = [np.append(next(encoded), np.int32(files.end_of_turn)) for _ in turns]
+            if files.family and np.isin(np.concatenate(script), files.banned_ids).any():
+                results[number] = Problem(UNWRITTEN, f"{brief(turns[-1])} holds one of the model's media tokens")
+            elif not examples[number].prompt.tools:  # the reward is shown what the model would have written
+                results[number] = Oracle(files.decode([script[0].tolist()])[0], script[0], written=unescaped(turns[0]))
+            elif (longest := max(map(len, script))) > turn_limit:
+                results[number] = Problem(f"a turn is over tools.max_turn_tokens={turn_limit}", f"{longest} tokens")
+            else:
+                scripts[number] = [ids.tolist() for ids in script]
+
+        prompts = [examples[number].prompt for number in scripts]
+        for number, done in zip(scripts, self.episodes.replay(prompts, [*scripts.values()], sys.maxsize), strict=True):
+            assert done.episode is not None
+            ids, mask = np.array(done.ids, dtype=np.int32), np.array(done.mask, dtype=np.int8)
+            results[number] = Oracle(done.episode.turns[-1].text, ids, mask, done.episode, unescaped(texts[number][-1]))
+            if failed := [call for call in done.episode.calls if call.failed]:
+                detail = f"the teacher's call of {failed[0].tool} gave {brief(failed[0].result)}"
+                results[number] = Problem(UNWRITTEN, detail)
+        return [results[number] for number in range(len(examples))]
+
+    def final_turn(self, record: Record) -> str:
+        """Escaped for encoding. Raises `ValueError` if the record gives none."""
+        escape, final = self.files.codec.escape, record.fields.get("oracle")
+        if final is None and self.template is not None:
+            fields = {name: value for name, value in record.fields.items() if value is not None}
+            fields |= {"content": record.text} | ({} if record.answer is None else {"answer": record.answer})
+            try:
+                final = self.template.render(escape(fields))
+            except Exception as error:  # Jinja's own, and those of the operations that a template applies to a field
+                raise ValueError(f"data.oracle_template fails on it: {error}") from error
         else:
-            results[number] = Oracle(turns[-1], script[-1])
+            final = escape(get_task(record.task).oracle(record) if final is None else final)
+        if not isinstance(final, str) or not final.strip():
+            raise ValueError(f"the oracle is {brief(final)}, not text")
+        return final
 
-    played = episodes.replay([examples[number].prompt for number in scripts], list(scripts.values()), sys.maxsize)
-    for number, done in zip(scripts, played, strict=True):
-        assert done.episode is not None
-        ids, mask = np.array(done.ids, dtype=np.int32), np.array(done.mask, dtype=np.int8)
-        results[number] = Oracle(texts[number][-1], ids, mask, done.episode)
-        if failed := [call for call in done.episode.calls if call.failed]:
-            results[number] = f"the teacher's call of {failed[0].tool} gave {brief(failed[0].result)}"
-    return [results[number] for number in range(len(examples))]
-
-
-def _turns(example: Example, max_turns: int) -> list[str]:
-    record = example.record
-    final = record.fields.get("oracle")
-    final = get_task(record.task).oracle(record) if final is None else final
-    if not isinstance(final, str) or not final.strip():
-        raise ValueError(f"the oracle field is {brief(final)}, not text")
-    calls = teacher_calls(record) or []
-    if calls and not example.prompt.tools:
-        raise InputError(f"{record.where} has tool_calls, but no tools are offered. Name them in tools.functions.")
-    if len(calls) >= max_turns:
-        raise ValueError(f"its {len(calls)} calls and its answer need more than tools.max_turns={max_turns}")
-    if example.prompt.tools and first_call(final) is not None:
-        raise ValueError("its final turn holds a call; list calls under tool_calls")
-    return [f"<think>Call {call.name}.</think>{call.written()}" for call in calls] + [final]
+    def _turns(self, example: Example, final: str) -> list[str]:
+        record, max_turns = example.record, self.episodes.config.max_turns
+        calls = teacher_calls(record) or []
+        if calls and not example.prompt.tools:
+            raise InputError(f"{record.where} has tool_calls, but no tools are offered. Name them in tools.functions.")
+        if len(calls) >= max_turns:
+            raise ValueError(f"its {len(calls)} calls and its answer need more than tools.max_turns={max_turns}")
+        if example.prompt.tools and first_call(final) is not None:
+            raise ValueError("its final turn holds a call; list calls under tool_calls")
+        turns = [f"<think>Call {call.name}.</think>{call.written()}" for call in calls]
+        return [*self.files.codec.escape(turns), final]

@@ -1,7 +1,8 @@
-"""The run folder: its lock, its format, its config and its log."""
+"""The run folder: its lock, its format, its config and its logs."""
 
 import dataclasses
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -13,12 +14,18 @@ from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from orarl import atomic
+from orarl.config.kept import read_marker
 from orarl.config.schema import Config
-from orarl.errors import InputError
+from orarl.errors import InputError, saving
+from orarl.redaction import hide, variable_holding
 from orarl.trainer.checkpoints import Checkpoints
 
-FORMAT = 1
-OURS = ("config.yaml", "metrics.jsonl", "samples", "checkpoints", "model", "adapter")
+logger = logging.getLogger(__name__)
+FORMAT = 2
+OURS = (
+    *("config.yaml", "metrics.jsonl", "samples", "checkpoints", "model", "adapter", "base", "rich_completions"),
+    *("dropped_rows.jsonl", "rows_without_oracle.jsonl", "changes.jsonl", "trackers.json"),
+)
 
 
 class RunFolder:
@@ -44,7 +51,7 @@ class RunFolder:
             raise InputError(f"{key} cannot be written: {error}. Choose another folder.") from error
         with lock:
             if not marker.exists():
-                atomic.write_text(marker, atomic.to_json({"format": FORMAT}))
+                self.write_marker({})
             self.check_format()
             yield
 
@@ -57,8 +64,36 @@ class RunFolder:
         if later:
             raise InputError(f"{self.path} was made by a later orarl. Upgrade to open it.")
 
+    def marker(self) -> dict[str, Any]:
+        return {"format": FORMAT, "kept": {}} | read_marker(self.path)
+
+    def write_marker(self, content: dict[str, Any]) -> None:
+        atomic.write_text(self.path / "run.json", atomic.to_json(content | {"format": FORMAT}))
+
     def write_config(self, config: Config) -> None:
-        atomic.write_text(self.path / "config.yaml", OmegaConf.to_yaml(dataclasses.asdict(config)))
+        """As a recipe that repeats the run."""
+        settings = dataclasses.asdict(config)
+        atomic.write_text(self.path / "config.yaml", OmegaConf.to_yaml(_as_recipe(settings, hide(settings))))
+
+    def refuse_changes(self, changes: list[str]) -> None:
+        if changes:
+            raise InputError(
+                f"{self.path} holds a different run: {'; '.join(changes[:6])}. Undo that to resume it, or choose "
+                f"another trainer.output_dir. To go on from its weights, also set model.path={self.path / 'model'}."
+            )
+
+    def changes(self) -> list[dict[str, Any]]:
+        path = self.path / "changes.jsonl"
+        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+
+    def record_changes(self, step: int, changes: list[str]) -> None:
+        recorded = self.changes()
+        for change in changes:
+            logger.warning("After step %d, %s.", step, change.rstrip("."))
+            if (entry := {"step": step, "change": change}) not in recorded:
+                recorded.append(entry)
+        if changes:
+            atomic.write_lines(self.path / "changes.jsonl", recorded)
 
     def history(self) -> list[dict[str, Any]]:
         """The logged steps. A last line that a kill cut short is not one."""
@@ -75,11 +110,22 @@ class RunFolder:
         """Forget the work after `step`, which will be done again, and its own line, which its checkpoint holds."""
         atomic.write_lines(self.metrics_file, [row for row in self.history() if row["step"] < step])
         for path in (*self.path.glob("samples/*"), *self.path.glob("rich_completions/*")):
-            if (match := re.search(r"step_(\d+)\.", path.name)) and int(match[1]) > step:
+            if (match := re.fullmatch(r"(?:train|val)_step_(\d+)\.jsonl?", path.name)) and int(match[1]) > step:
                 path.unlink()
 
     def log(self, metrics: dict[str, Any]) -> None:
-        with self.metrics_file.open("a", encoding="utf-8") as file:
+        with saving(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
             file.write(atomic.to_json({"step": metrics["step"], **dict(sorted(metrics.items()))}) + "\n")
             file.flush()
             os.fsync(file.fileno())
+
+
+def _as_recipe(value: Any, hidden: Any) -> Any:
+    """`hidden`, with a secret from the environment read from there again, and other text safe from interpolation."""
+    if isinstance(value, dict):
+        return {key: _as_recipe(item, hidden[key]) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_recipe, value, hidden))
+    if hidden != value and (variable := variable_holding(value)):
+        return f"${{oc.env:{variable}}}"
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", hidden) if isinstance(hidden, str) else hidden

@@ -1,4 +1,4 @@
-"""How long a run is, and how its learning rate moves."""
+"""How long a run is, and what its learning rate is."""
 
 import math
 
@@ -24,3 +24,14 @@ def lr_scale(actor: ActorConfig, step: int, steps: int) -> float:
     progress = min(1.0, (step - 1 - actor.warmup_steps) / max(1, (actor.schedule_steps or steps) - actor.warmup_steps))
     left = 1 - progress if actor.lr_schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return actor.min_lr_ratio + (1 - actor.min_lr_ratio) * left
+
+
+def default_lr(parameters: int, lora: bool, supervised: bool) -> float:
+    """A power law through 3e-5 at 135M parameters, which we measured, and the paper's 2e-6 at 4B and 1e-6 at 9B.
+
+    Adapters and supervised steps usually take ten times the rate of RL on all weights.
+    """
+    rate = min(3e-5, max(1e-6, 3e-5 * (parameters / 135e6) ** -0.8))
+    if supervised:
+        rate = min(3e-5, 10 * rate)
+    return float(f"{10 * rate if lora else rate:.0e}")

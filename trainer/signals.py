@@ -1,15 +1,14 @@
-"""Turn Ctrl-C, a termination and SLURM's warning into a request to save and stop."""
+"""Turn a stop signal into a request to save and stop."""
 
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from orarl.errors import Stopped
-
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+from orarl.process import STOP_SIGNALS
 
 
 class StopRequest:
@@ -22,7 +21,9 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        numbers = [*STOP_SIGNALS] if threading.current_thread() is threading.main_thread() else []
+        if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+            numbers.remove(signal.SIGHUP)
         before = {number: signal.signal(number, self._hear) for number in numbers}
         try:
             yield
@@ -35,4 +36,5 @@ class StopRequest:
             raise KeyboardInterrupt
         self.number = number
         again = " Ctrl-C again stops at once, without saving." if number == signal.SIGINT else ""
-        os.write(2, f"\nFinishing this step, then saving.{again}\n".encode())
+        with suppress(OSError):
+            os.write(2, f"\nFinishing this step, then saving.{again}\n".encode())

@@ -20,6 +20,10 @@ class Step:
         self.stages = [*self.collectors, *self.learners]
 
     def __call__(self, number: int, lr_scale: float = 1.0) -> Metrics:
+        metrics = self.train(number, lr_scale)
+        return metrics | self.settle(metrics)
+
+    def train(self, number: int, lr_scale: float) -> Metrics:
         start = time.perf_counter()
         self.context.begin(number, lr_scale)
         batch, collected = self.collect()
@@ -27,14 +31,18 @@ class Step:
         with self.context.timed("look_ahead"):
             self.context.look_ahead()
         metrics = collected | self.learn(batch)
-        if metrics["actor/updates"]:
-            for stage in self.stages:
-                metrics |= stage.after_update(metrics)
         with self.context.timed("look_ahead"):
             self.context.overlap.finish()
         self.context.workers.broadcast("end_step")
         times = {f"time/{name}_s": seconds for name, seconds in self.context.seconds.items()}
         return metrics | times | {"time/step_s": time.perf_counter() - start}
+
+    def settle(self, metrics: Metrics) -> Metrics:
+        """Let the stages hear of an update. It is apart from `train`, so that a failure here costs no training."""
+        added: Metrics = {}
+        for stage in self.stages if metrics["actor/updates"] else ():
+            added |= stage.after_update(metrics | added)
+        return added
 
     def collect(self) -> tuple[DataProto, Metrics]:
         """Draw prompts, then: rollout -> oracle rows -> reward -> filter."""

@@ -17,6 +17,7 @@ from orarl.batch import Metrics
 from orarl.config.options import walk
 from orarl.config.schema import Config
 from orarl.errors import InputError
+from orarl.redaction import hide
 
 logger = logging.getLogger(__name__)
 Log = Callable[[dict[str, Any]], None]
@@ -44,7 +45,9 @@ class Wandb:
 
         self.id = run_id or uuid.uuid4().hex[:12]
         where: dict[str, Any] = {"project": config.trainer.project, "name": folder.name, "dir": str(folder)}
-        self.run = wandb.init(id=self.id, resume="allow", settings=wandb.Settings(console="off"), **where)
+        # It would also send the command line, and the changes in the user's checkout. Either may hold a key.
+        private = wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False)
+        self.run = wandb.init(id=self.id, resume="allow", settings=private, **where)
         self.run.config.update(_settings(config), allow_val_change=True)
         self.run.define_metric("*", step_metric="step")  # its own counter only grows, and a resume redoes steps
 
@@ -124,5 +127,5 @@ def tracking(config: Config, folder: Path, first_step: int) -> Iterator[Log]:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    """Not the free-form arguments, which may hold keys to services."""
-    return {key: value for key, value, _ in walk(config) if not isinstance(value, dict)}
+    """Not the free-form arguments, where keys to services are usually given."""
+    return {key: hide(value) for key, value, _ in walk(config) if not isinstance(value, dict)}

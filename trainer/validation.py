@@ -1,9 +1,12 @@
-"""Answer every validation row once, and score the answers."""
+"""Answer every validation record once, and score the answers."""
 
+import hashlib
+import logging
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -11,24 +14,43 @@ from orarl.algorithm.groups import group_rows
 from orarl.batch import Metrics
 from orarl.config.schema import Config
 from orarl.data.model_files import ModelFiles
-from orarl.data.types import Episode, Example, Record
+from orarl.data.text import unescaped
+from orarl.data.types import Episode, Example, Record, Turn
+from orarl.errors import RunError
 from orarl.tasks import get_task
 from orarl.tasks.mask_metrics import Overlap, mask_metrics
 from orarl.tasks.parsing import mean
-from orarl.trainer.stages.reward import component_means, settle_failures
+from orarl.trainer.stages.reward import component_means, failure_counts, failure_report, last_place
 from orarl.trainer.stages.rollout import reply_texts
 from orarl.workers.group import WorkerGroup
 from orarl.workers.rewards.functions import Answer, Components, Failure
-from orarl.workers.rewards.pool import RewardPool
+from orarl.workers.rewards.pool import Outcome, RewardPool
 from orarl.workers.rollout.interface import Request
+
+logger = logging.getLogger(__name__)
+MOST_SOURCES = 64
+
+
+class ValidationSet(NamedTuple):
+    examples: Sequence[Example]
+    limits: Mapping[str, int]  # a reply's tokens, by task
+    label: Callable[[Record], str | None]  # a record's label as a reply, if it can be written as one
+
+    def label_answer(self, example: Example) -> Answer | None:
+        if (label := self.label(example.record)) is None:
+            return None
+        episode = Episode((Turn(unescaped(label)),)) if example.prompt.tools else None
+        return Answer(unescaped(label), [], example.record, episode)
 
 
 @dataclass(frozen=True)
 class Prediction:
     record: Record
     response: str
-    components: Components  # of the greedy answer; one that cannot be scored counts as 0
-    sampled_right: list[bool]
+    components: Components | None  # of the greedy answer; None if the reward is to blame that there are none
+    right: bool | None  # None where the reward gives no verdict
+    sampled_right: Sequence[bool | None] = ()
+    truncated: bool = False
     episode: Episode | None = None
     overlap: Overlap | None = None  # of a segmenter's mask with the true one
 
@@ -36,65 +58,84 @@ class Prediction:
         record = self.record
         row: dict[str, Any] = {"row": record.where, "task": record.task, "source": record.source, "prompt": record.text}
         row |= {"answer": record.answer, "response": self.response, "reward": self.components}
-        row |= {"mask": self.overlap._asdict()} if self.overlap else {}
+        row |= {"truncated": self.truncated} | ({"mask": self.overlap._asdict()} if self.overlap else {})
         return row | ({"episode": asdict(self.episode)} if self.episode else {})
-
-
-def is_right(components: Components) -> bool:
-    """A verifier's verdict where the reward has one, else a full reward."""
-    return components.get("accuracy", components.get("acc", components["overall"])) >= 1 - 1e-6
-
-
-def validation_tokens(config: Config) -> int:
-    return config.validation.max_new_tokens or config.max_new_tokens
 
 
 class Validator:
     def __init__(
-        self, config: Config, examples: Sequence[Example], files: ModelFiles, rewards: RewardPool, workers: WorkerGroup
+        self, config: Config, data: ValidationSet, files: ModelFiles, rewards: RewardPool, workers: WorkerGroup
     ) -> None:
-        self.config, self.examples, self.files, self.rewards, self.workers = config, examples, files, rewards, workers
+        self.config, self.data, self.files, self.rewards, self.workers = config, data, files, rewards, workers
 
     def __call__(self, between_batches: Callable[[], None] = lambda: None) -> tuple[list[Prediction], Metrics]:
-        settings = self.config.validation
-        k, size = 0 if settings.greedy_only else settings.k, settings.batch_size * self.workers.world_size
-        greedy, sampled = [], []
-        with tqdm(desc="Validating", total=len(self.examples), unit="row", leave=False, disable=None) as bar:
-            for start in range(0, len(self.examples), size):
-                between_batches()
-                rows = range(start, min(start + size, len(self.examples)))
-                greedy += self._answer(rows, 1, greedy=True)
-                sampled += self._answer(rows, k, greedy=False) if k else []
-                bar.update(len(rows))
-
-        outcomes = self.rewards.score(greedy + sampled)
-        failures = settle_failures(greedy + sampled, outcomes, self.config.reward.on_failure, "val")
-        scores = [{"overall": 0.0} if isinstance(outcome, Failure) else outcome for outcome in outcomes]
-        right = [is_right(components) for components in scores[len(greedy) :]]
+        """The metrics have no `val/score` if any answer is left without one: a mean of the rest would mislead."""
+        k, count = 0 if self.config.validation.greedy_only else self.config.validation.k, len(self.data.examples)
+        answered = self._answer_all(k, between_batches)
+        places = [(row, 0) for row in range(count)] + [(row, 1 + n) for row in range(count) for n in range(k)]
+        answers = [answered[row][number] for row, number in places]
+        outcomes = self.rewards.score(answers)
+        scores = self._settle(answers, outcomes, [row for row, _ in places])
+        right = [None if isinstance(outcome, Failure) else self.rewards.is_right(outcome) for outcome in outcomes]
+        sampled = [right[count + row * k : count + (row + 1) * k] for row in range(count)]
         predictions = [
-            Prediction(answer.record, answer.text, scores[row], right[row * k : (row + 1) * k], answer.episode)
-            for row, answer in enumerate(greedy)
+            Prediction(a.record, a.text, scores[row], right[row], sampled[row], a.truncated, a.episode)
+            for row, a in enumerate(answers[:count])
         ]
-        metrics = component_means(outcomes[: len(greedy)], "val") | failures
+        metrics = failure_counts(outcomes, "val")
+        if None in scores:
+            return predictions, metrics
+        metrics = component_means(outcomes[:count], "val") | metrics
         metrics |= {f"val/{name}": value for name, value in summarise(predictions).items()}
-        for source, part in split_by(predictions, "source").items():
-            suffix = re.sub(r"[^A-Z0-9]+", "_", source.upper()).strip("_") or "UNKNOWN"
-            metrics |= {f"val/{name}/{suffix}": value for name, value in summarise(part).items()}
+        parts = by_source(predictions)
+        for source, suffix in metric_suffixes(parts).items():
+            metrics |= {f"val/{name}/{suffix}": value for name, value in summarise(parts[source]).items()}
         return predictions, metrics
 
-    def _answer(self, rows: range, count: int, greedy: bool) -> list[Answer]:
-        ranks = self.workers.assign([self.examples[row].prompt.length for row in rows])
+    def _settle(self, answers: Sequence[Answer], outcomes: Sequence[Outcome], rows: Sequence[int]) -> list[Any]:
+        """Each answer's components. A reply is wrong if the reward trips over it, and can score the label."""
+        if (report := failure_report(answers, outcomes)) is None:
+            return list(outcomes)
+        if self.config.reward.on_failure == "stop":
+            raise RunError(report)
+        logger.warning(report)
+        tripped = {row for row, outcome in zip(rows, outcomes, strict=True) if isinstance(outcome, Failure)}
+        labels = {row: label for row in tripped if (label := self.data.label_answer(self.data.examples[row]))}
+        controls = zip(labels, self.rewards.score(list(labels.values())), strict=True)
+        sound = {row: control for row, control in controls if not isinstance(control, Failure)}
+        wrong = {"overall": last_place([*outcomes, *sound.values()])}
+        return [
+            (wrong if outcome.parsing and row in sound else None) if isinstance(outcome, Failure) else outcome
+            for row, outcome in zip(rows, outcomes, strict=True)
+        ]
+
+    def _answer_all(self, k: int, between_batches: Callable[[], None]) -> dict[int, list[Answer]]:
+        """For each record its greedy answer, and then `k` sampled ones."""
+        examples, size = self.data.examples, self.config.validation.batch_size * self.workers.world_size
+        answers: dict[int, list[Answer]] = {}
+        with tqdm(desc="Validating", total=len(examples), unit="row", leave=False, disable=None) as bar:
+            for alike in group_rows(self.data.limits[example.record.task] for example in examples).values():
+                for rows in (alike[start : start + size] for start in range(0, len(alike), size)):
+                    between_batches()
+                    greedy, sampled = self._answer(rows, 1, greedy=True), self._answer(rows, k, False) if k else []
+                    answers |= {row: [greedy[n], *sampled[n * k : (n + 1) * k]] for n, row in enumerate(rows)}
+                    bar.update(len(rows))
+        return answers
+
+    def _answer(self, rows: Sequence[int], count: int, greedy: bool) -> list[Answer]:
+        examples = self.data.examples
+        ranks = self.workers.assign([examples[row].prompt.length for row in rows])
         # Step 0 is no training step, so these seeds are no training sample's, and every validation uses the same.
         requests = [
-            Request(row, self.examples[row].prompt, (self.config.trainer.seed, 0, row, sample))
+            Request(row, examples[row].prompt, (self.config.trainer.seed, 0, row, sample))
             for row in rows
             for sample in range(count)
         ]
         owners = [rank for rank in ranks for _ in range(count)]
-        done = self.workers.generate(requests, owners, validation_tokens(self.config), greedy=greedy)
-        records = [self.examples[row].record for row in rows for _ in range(count)]
+        done = self.workers.generate(requests, owners, self.data.limits[examples[rows[0]].record.task], greedy=greedy)
+        records = [examples[row].record for row in rows for _ in range(count)]
         replies = zip(reply_texts(done, self.files), done, records, strict=True)
-        return [Answer(text, reply.ids, record, reply.episode) for text, reply, record in replies]
+        return [Answer(text, reply.ids, record, reply.episode, reply.truncated) for text, reply, record in replies]
 
 
 def split_by(predictions: Sequence[Prediction], attribute: str) -> dict[str, list[Prediction]]:
@@ -102,16 +143,37 @@ def split_by(predictions: Sequence[Prediction], attribute: str) -> dict[str, lis
     return {str(key): [predictions[row] for row in rows] for key, rows in groups.items()}
 
 
+def by_source(predictions: Sequence[Prediction]) -> dict[str, list[Prediction]]:
+    """Of too many sources, as when each record names its URL, only the largest that have several records."""
+    parts = split_by(predictions, "source")
+    if len(parts) <= MOST_SOURCES:
+        return parts
+    largest = sorted(parts, key=lambda source: -len(parts[source]))[:MOST_SOURCES]
+    return {source: parts[source] for source in largest if len(parts[source]) > 1}
+
+
+def metric_suffixes(sources: Iterable[str]) -> dict[str, str]:
+    """Names that every tracker takes. Where several sources would share one, each also gets a hash of its own."""
+    plain = {source: re.sub(r"[\W_]+", "_", source.upper()).strip("_")[:100] or "UNKNOWN" for source in sources}
+    uses = Counter(plain.values())
+    return {
+        source: name if uses[name] == 1 else f"{name}_{hashlib.sha256(ascii(source).encode()).hexdigest()[:6]}"
+        for source, name in plain.items()
+    }
+
+
 def summarise(predictions: Sequence[Prediction]) -> Metrics:
     metrics = {
         "rows": len(predictions),
-        "score": mean(p.components["overall"] for p in predictions),
+        "score": mean(p.components["overall"] for p in predictions if p.components),
         "parsed": mean(get_task(p.record.task).parse(p.response) is not None for p in predictions),
-        "greedy_pass@1": mean(is_right(p.components) for p in predictions),
+        "truncated_share": mean(p.truncated for p in predictions),
     }
-    if k := len(predictions[0].sampled_right):
-        metrics[f"pass@{k}"] = mean(any(p.sampled_right) for p in predictions)
-        metrics[f"mean@{k}"] = mean(mean(p.sampled_right) for p in predictions)
+    if any(verdict is not None for p in predictions for verdict in (p.right, *p.sampled_right)):
+        metrics["greedy_pass@1"] = mean(bool(p.right) for p in predictions)
+        if k := len(predictions[0].sampled_right):
+            metrics[f"pass@{k}"] = mean(any(p.sampled_right) for p in predictions)
+            metrics[f"mean@{k}"] = mean(mean(map(bool, p.sampled_right)) for p in predictions)
     return metrics
 
 

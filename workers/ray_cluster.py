@@ -1,21 +1,21 @@
 """Start a private Ray or join one, and find room on it for the ranks."""
 
+import importlib
 import logging
 import os
 import secrets
 import shutil
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
 from orarl.config.schema import WorkersConfig
 from orarl.errors import InputError
-
-logger = logging.getLogger(__name__)
+from orarl.process import stop_signals_held
 
 
 class Placement(NamedTuple):
@@ -47,17 +47,27 @@ def short_temp_dir() -> str:
 
 
 def require_token() -> None:
-    """Ray's ports run code for whoever reaches them, so a Ray that we start asks for a token, if its version can.
-
-    Ray reads these settings on import, so this comes before any of the user's code, which may import verl.
-    """
+    """Ray's ports run code for whoever reaches them, so a Ray that we start asks for a token."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if "RAY_AUTH_MODE" in os.environ:
-        return
-    if "ray" not in sys.modules:
+    if "RAY_AUTH_MODE" not in os.environ:
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-    elif not sys.modules["ray"].is_initialized():
-        logger.warning("Ray was imported before it could be given a token. Set RAY_AUTH_MODE and RAY_AUTH_TOKEN.")
+    core = importlib.import_module("ray._raylet")
+
+    if not hasattr(core, "AuthenticationTokenLoader"):
+        raise InputError('This Ray has no token authentication. Run: pip install "ray[default]>=2.52"')
+    core.Config.initialize("")  # Ray reads its variables on import, which the user's code may already have caused
+    core.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _start_private(temp_dir: str) -> None:
+    """On this node's loopback address only."""
+    import ray
+
+    require_token()
+    with patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"), stop_signals_held():
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # what that variable sets on import, on any system
+        options = {"num_cpus": allotted_cpus(), "include_dashboard": False, "logging_level": logging.ERROR}
+        ray.init("local", _temp_dir=temp_dir, **options)
 
 
 @contextmanager
@@ -70,8 +80,7 @@ def connect(config: WorkersConfig) -> Iterator[Placement]:
     try:
         if connects and config.address is None:
             temp_dir = short_temp_dir()
-            cpus = allotted_cpus()
-            ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, _temp_dir=temp_dir)
+            _start_private(temp_dir)
         elif connects:
             _join(config.address or "")
         yield _place(config.world_size)

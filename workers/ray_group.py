@@ -1,6 +1,7 @@
 """`workers=ray`: the same worker on every rank of verl's `RayWorkerGroup`, each with one FSDP2 shard."""
 
 import os
+import uuid
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,7 +13,8 @@ from verl.single_controller.base import Worker as VerlWorker
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 
 from orarl.errors import InputError, RunError
-from orarl.process import library_settings, prepare_process
+from orarl.process import library_settings, outlast_stop_signals, prepare_process
+from orarl.workers.collectives import backend, join_on_loopback
 from orarl.workers.group import WorkerGroup
 from orarl.workers.ray_cluster import Placement
 from orarl.workers.worker import Setup, Worker
@@ -21,15 +23,19 @@ GRACE_S = 3.0  # after one rank fails, how long the others get to say why
 
 
 class Rank(VerlWorker):
-    def start(self, setup: Setup, threads: int) -> None:
+    def start(self, setup: Setup, threads: int, store: str | None) -> None:
+        """Ranks that share one node meet through a file named `store`, and open no port to the network."""
         prepare_process()
+        outlast_stop_signals()
         torch.set_num_threads(threads)
-        cuda = torch.cuda.is_available()
-        if cuda:
+        if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         timeout = timedelta(seconds=setup.config.workers.timeout_s)
-        if not dist.is_initialized():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timeout)
+        if store is not None and not dist.is_initialized():
+            path = os.path.join(ray._private.worker._global_node.get_session_dir_path(), store)
+            join_on_loopback(dist.FileStore(path, self.world_size), self.rank, self.world_size, timeout)
+        elif not dist.is_initialized():
+            dist.init_process_group(backend(), timeout=timeout)
         self.worker = Worker(setup, sharded=True)
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
@@ -38,7 +44,8 @@ class Rank(VerlWorker):
 
 class RayGroup(WorkerGroup):
     def __init__(self, setup: Setup, placement: Placement) -> None:
-        self.world_size = sum(placement.ranks_per_node)
+        self.world_size, self.lost = sum(placement.ranks_per_node), False
+        self.store = f"store-{uuid.uuid4().hex}" if len(placement.ranks_per_node) == 1 else None
         self.pool = RayResourcePool(placement.ranks_per_node, use_gpu=placement.gpu, max_colocate_count=1)
         self.ranks = RayWorkerGroup(
             self.pool,
@@ -53,9 +60,11 @@ class RayGroup(WorkerGroup):
             raise
 
     def start(self, setup: Setup, threads: int) -> None:
-        self._wait(self.ranks.execute_all_async("start", setup, threads))
+        self._wait(self.ranks.execute_all_async("start", setup, threads, self.store))
 
     def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        if self.lost:
+            raise RunError("a rank has died, or still waits for one that failed")
         return self._wait(self.ranks.execute_all_async("call", [method] * self.world_size, list(arguments)))
 
     def _wait(self, calls: list[Any]) -> list[Any]:
@@ -70,6 +79,7 @@ class RayGroup(WorkerGroup):
                 results[ready[0]] = ray.get(ready[0])
             except ray.exceptions.RayError as error:
                 failures[calls.index(ready[0])] = error
+        self.lost = bool(waiting)
         for rank, failure in failures.items():  # a death explains its peers' broken connections, so it goes first
             if not isinstance(failure, ray.exceptions.RayTaskError):
                 raise RunError(f"The worker of rank {rank} died. Run the same command to resume.\n{failure}")

@@ -5,29 +5,35 @@ import multiprocessing
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
+from multiprocessing import resource_tracker
 from typing import Any
 
-from pebble import ProcessPool
+import pebble
 
 from orarl.config.schema import RewardConfig, ToolsConfig
+from orarl.process import stop_signals_held
 
 
 class Runner:
     def __init__(self, config: RewardConfig | ToolsConfig, start: Callable[..., None], *start_args: Any) -> None:
         """Each process first calls `start(this process's id, *start_args)`."""
         self.config, self.start, self.start_args = config, start, start_args
-        self._processes: ProcessPool | None = None
+        self._processes: pebble.ProcessPool | None = None
         self._loop: asyncio.AbstractEventLoop | None = None  # one for the run: HTTP clients bind to theirs
 
     def schedule(self, function: Callable[..., Any], *args: Any) -> Future:
         if self._processes is None:
-            self._processes = ProcessPool(
+            pebble.CONSTS.term_timeout = 0  # our processes outlast SIGTERM, so it need not wait before it kills one
+            with stop_signals_held():
+                resource_tracker.ensure_running()  # apart, as its start lets the signals through again
+            self._processes = pebble.ProcessPool(
                 self.config.processes,
                 initializer=self.start,
                 initargs=(os.getpid(), *self.start_args),
                 context=multiprocessing.get_context("spawn"),
             )
-        return self._processes.schedule(function, args, timeout=self.config.timeout_s)
+        with stop_signals_held():
+            return self._processes.schedule(function, args, timeout=self.config.timeout_s)
 
     def gather(self, function: Callable[[Any], Awaitable[Any]], items: Iterable[Any]) -> list[Any]:
         """Await `function` on each item, `concurrency` at a time."""

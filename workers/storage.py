@@ -1,17 +1,33 @@
 """A rank's part in writing and reading checkpoints, and in exporting the model."""
 
 import copy
+import pickle
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
+from orarl.errors import InputError
 from orarl.workers.model.lora import save_adapter
 from orarl.workers.model.weights import Weights
+
+# Not BytesStorageMetadata: torch would unpickle such an entry too, and we store only tensors.
+INDEX_TYPES = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size"},
+    "pathlib": {"PosixPath"},
+}
 
 
 def save_tensors(state: dict[str, Any], folder: Path, sharded: bool) -> None:
@@ -22,7 +38,45 @@ def save_tensors(state: dict[str, Any], folder: Path, sharded: bool) -> None:
 def load_tensors(state: dict[str, Any], folder: Path, sharded: bool) -> None:
     """Fill the tensors of `state` in place, from a checkpoint of any world size."""
     with _dcp_errors():
-        dcp.load(state, checkpoint_id=folder, no_dist=not sharded)
+        dcp.load(state, storage_reader=_Reader(folder), no_dist=not sharded)
+
+
+class _Index(pickle.Unpickler):
+    """A checkpoint's index is a pickle, which can call any function that it names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in INDEX_TYPES.get(module, ()) or (
+            module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        ):
+            return super().find_class(module, name)
+        raise InputError(f"names {module}.{name}")
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        try:
+            with (folder / ".metadata").open("rb") as file:
+                self.index = _Index(file).load()
+        except InputError as error:
+            raise InputError(
+                f"The index of {folder} {error}, which no checkpoint of ours does, and which could run code. It "
+                "was not loaded."
+            ) from error
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        return self.index
+
+
+@contextmanager
+def system_errors() -> Iterator[None]:
+    """safetensors and tokenizers report a full disk in errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or not re.search(r"os error \d+|No space left", str(error)):
+            raise
+        raise OSError(str(error)) from error
 
 
 @contextmanager
@@ -39,9 +93,13 @@ def _dcp_errors() -> Iterator[None]:
 
 
 def export_model(weights: Weights, folder: Path, adapter_folder: Path) -> None:
-    """Write a plain transformers model in the compute type, and the adapter by itself if there is one."""
+    """Write a plain transformers model, and the adapter by itself if there is one.
+
+    The model is in the compute type. With an adapter it is in float32, as bfloat16 would round most of that away.
+    """
     writes, model = weights.rank == 0, weights.policy.model
-    state = {name: tensor.cpu() for name, tensor in weights.named_tensors() if writes}
+    dtype = torch.float32 if any(".lora_" in name for name in weights.masters) else weights.dtype
+    state = {name: tensor.cpu() for name, tensor in weights.named_tensors(dtype) if writes}
     adapter = {name: weights.full(name).cpu() for name in weights.masters if ".lora_" in name}
     if not writes:
         return
@@ -50,7 +108,7 @@ def export_model(weights: Weights, folder: Path, adapter_folder: Path) -> None:
     model.save_pretrained(folder, state_dict=state)
     config = copy.deepcopy(model.config)  # save_pretrained noted the masters' type
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        part.dtype = weights.dtype
+        part.dtype = dtype
     config.save_pretrained(folder)
     if adapter:
         save_adapter(model, adapter, adapter_folder)

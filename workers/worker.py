@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from orarl import redaction
 from orarl.batch import Metrics
 from orarl.config.schema import Config
 from orarl.data.model_files import ModelFiles
@@ -49,6 +50,7 @@ class Worker:
     def __init__(self, setup: Setup, sharded: bool = False) -> None:
         self.setup, self.config, self.sharded = setup, setup.config, sharded
         config = setup.config
+        redaction.learn(config.reward.kwargs)  # a tool may use the same key
         self.files = ModelFiles(setup.folder, config.model)
         self.distribution = Distribution(config.rollout.temperature, config.rollout.top_p, self.files.banned_ids)
         self.media = MediaStore(config.media.feature_cache_gb * 1e9)
@@ -58,6 +60,7 @@ class Worker:
         self.weights = self._load(trainable=setup.train)
         self.version, self.engine_version = 0, -1  # of the actor's weights, and of those that the engine has
         self.reference: Reference | None = None
+        self.follows = 0  # of the reference after the actor
         if setup.train:
             self.actor = Actor(self.weights, config, self.distribution)
             if config.needs_reference:
@@ -143,7 +146,12 @@ class Worker:
 
     def follow_actor(self, decay: float) -> float:
         assert self.reference is not None
+        self.follows += 1
         return self.reference.follow(decay)
+
+    def changes(self) -> int:
+        """Grows whenever what a checkpoint holds begins to change."""
+        return self.actor.optimizer.begun + self.follows
 
     def save(self, folder: Path) -> None:
         storage.save_tensors(self._state(), folder, self.sharded)
@@ -166,9 +174,10 @@ class Worker:
         }
 
     def export(self, folder: Path, adapter_folder: Path) -> None:
-        storage.export_model(self.weights, folder, adapter_folder)
-        if self.weights.rank == 0:
-            self.files.save(folder)
+        with storage.system_errors():
+            storage.export_model(self.weights, folder, adapter_folder)
+            if self.weights.rank == 0:
+                self.files.save(folder, self.config.data.template_kwargs)
 
     def close(self) -> None:
         self.episodes.toolbox.close()

@@ -93,4 +93,4 @@ def _amplify(centred: Tensor, gain: Tensor) -> Tensor:  # [G, n], [G, 1]
 def _gate(rewards: Tensor) -> Tensor:  # [G, n + 1] -> [G, 1]
     """The share of the oracle's reward that the policy has yet to reach."""
     oracle = rewards[:, -1:]
-    return ((oracle - rewards[:, :-1].mean(1, keepdim=True)) / (oracle + EPS)).nan_to_num(0).clamp(0, 1)
+    return ((oracle - rewards[:, :-1].mean(1, keepdim=True)) / (oracle.abs() + EPS)).nan_to_num(0).clamp(0, 1)

@@ -1,16 +1,15 @@
 """Refuse settings that contradict each other, or that would silently do nothing."""
 
 import importlib.util
-import logging
 import math
 from collections.abc import Iterator
 
 from orarl import plugins
+from orarl.config.kept import POOL_KEYS
 from orarl.config.options import check_limits, walk
 from orarl.config.schema import Config, SamplerConfig
 from orarl.errors import InputError
-
-logger = logging.getLogger(__name__)
+from orarl.redaction import HIDDEN, hide
 
 
 def check(config: Config, train: bool = True) -> None:
@@ -19,8 +18,6 @@ def check(config: Config, train: bool = True) -> None:
     if problems:
         raise InputError(problems[0])
     check_world_size(config, config.workers.world_size or (1 if config.workers.name == "local" else None), train)
-    if train and config.reference.ema and config.model.lora_rank:
-        logger.warning("reference.ema is skipped: under LoRA the reference is the policy itself, with adapters off.")
 
 
 def check_world_size(config: Config, world_size: int | None, train: bool) -> None:
@@ -56,6 +53,9 @@ def _general(config: Config) -> Iterator[str]:
         yield 'rollout=vllm needs vLLM. In the checkout, run: pip install ".[vllm]"'
     if rollout.name == "vllm" and rollout.temperature < 0.01:
         yield f"rollout.temperature={rollout.temperature} is below vLLM's least. Use 0.01 or more."
+    for key, value, _ in walk(config):
+        if isinstance(value, dict) and HIDDEN in str(value):
+            yield f"{key}={hide(value)} was saved without its secrets. Give those again, as in {key}.NAME=VALUE."
     if "" in rollout.stop:
         yield "rollout.stop holds an empty string, which would end every sample at once. Remove it."
     if not reward.function:
@@ -143,10 +143,8 @@ def _training(config: Config) -> Iterator[str]:
     if config.sampler.name != "shuffle" and (weights or config.data.group_by_task):
         yield f"sampler={config.sampler.name} decides what is drawn. Unset data.file_weights and data.group_by_task."
     if config.sampler.name == "shuffle":
-        for key, value, limits in walk(config.sampler):
-            if limits["meaning"].startswith(("Curriculum", "Unlock", "Mixture")) and value != getattr(
-                SamplerConfig, key
-            ):
+        for key, value, _ in walk(config.sampler):
+            if key not in POOL_KEYS and value != getattr(SamplerConfig, key):
                 yield f"sampler.{key}={value} does nothing with sampler=shuffle. Add sampler=mixture or sampler=unlock."
     if config.model.train_vision and config.model.lora_rank:
         yield "model.train_vision needs model.lora_rank=0: adapters go on the language model only."
@@ -165,11 +163,18 @@ def _training(config: Config) -> Iterator[str]:
             "workers.sampler_ranks samples with older weights, which needs importance weights. Unset "
             "actor.importance_cap, and use a method that has advantages."
         )
-    if trainer.export not in ("last", "best") and not trainer.export.isdigit():
+    if trainer.export not in ("last", "best") and not (trainer.export.isdecimal() and int(trainer.export)):
         yield f"trainer.export={trainer.export} is not last, best or a step number."
     if trainer.export == "best" and (not trainer.keep_best or (config.data.train_files and not config.data.val_files)):
         yield "trainer.export=best needs data.val_files and trainer.keep_best=true."
     if reference.ema and not config.needs_reference:
         yield "reference.ema is on, but nothing uses the reference. Set reference.kl_loss_coef or maxent.beta."
+    if reference.ema and config.model.lora_rank:
+        yield "reference.ema cannot work with model.lora_rank, whose reference is the base model. Unset one."
+    if config.sampler.task_ids and config.sampler.name != "shuffle":
+        yield f"sampler.task_ids and sampler={config.sampler.name} both decide what is drawn. Use one."
+    least = config.data.min_oracle_reward
+    if least not in (None, "auto") and not (isinstance(least, int | float) and math.isfinite(least)):
+        yield f"data.min_oracle_reward={least} is not a number, auto or null."
     if reference.kl_target and not reference.kl_loss_coef:
         yield "reference.kl_target adapts reference.kl_loss_coef by multiplying, so start that above 0."

@@ -1,6 +1,7 @@
 """From what Hydra composed to a checked `Config` whose paths hold from any working directory."""
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,9 +12,11 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from orarl import plugins
+from orarl import plugins, redaction
 from orarl.config.checks import check
+from orarl.config.kept import keep_settings, read_marker
 from orarl.config.options import walk
+from orarl.config.recipes import as_choices, store_recipe
 from orarl.config.schema import Config
 from orarl.errors import InputError, brief, suggest
 from orarl.tasks import TASKS, find_task
@@ -22,26 +25,44 @@ ConfigStore.instance().store("schema", Config)
 KEYS = {key: (value, limits) for key, value, limits in walk(Config())}
 
 
-def load_config(overrides: Sequence[str] = (), train: bool = True) -> Config:
+def load_config(overrides: Sequence[str] = (), train: bool = True, recipe: Path | None = None) -> Config:
     """The config that these command-line overrides give."""
+    name, given = store_recipe(recipe)
     with initialize_config_module("orarl.config", version_base="1.3"):
-        return finalize(compose("config", list(overrides)), train)
+        return finalize(compose(name, as_choices(overrides)), given | keys_of(overrides), train)
 
 
-def finalize(composed: DictConfig, train: bool = True, swept: Sequence[str] | None = None) -> Config:
-    """`swept` are the keys that a multirun varies; each of its jobs gets a folder of its own."""
+def keys_of(overrides: Sequence[str]) -> set[str]:
+    return {word.partition("=")[0].lstrip("+~") for word in overrides}
+
+
+def finalize(composed: DictConfig, given: set[str], train: bool = True, swept: Sequence[str] | None = None) -> Config:
+    """`given` are the keys that the user set, and `swept` those that a multirun varies, each job in its own folder."""
     try:  # merging again catches the keys that Hydra's + let in
-        config = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed, resolve=True)))
+        _learn_secrets(composed)
+        config = OmegaConf.to_object(OmegaConf.merge(Config, composed))
     except OmegaConfBaseException as error:
         raise explain(error) from error
     assert isinstance(config, Config)
+    config.given = frozenset(given)
     _normalise(config)
-    check(config, train)
     parent = config.trainer.output_dir
     if parent is None or swept is not None:
-        parent = str(Path(parent or "runs") / _run_name(config, train, swept or ()))
+        parent = str(_default_folder(Path(parent or "runs"), config, train, swept or ()))
     config.trainer.output_dir = _absolute(parent)
+    if train:
+        keep_settings(config)
+    check(config, train)
     return config
+
+
+def _learn_secrets(composed: DictConfig) -> None:
+    redaction.learn_environment()
+    for key, (default, _) in KEYS.items():
+        if isinstance(default, dict) and OmegaConf.is_dict(arguments := OmegaConf.select(composed, key)):
+            for variable in re.findall(r"\$\{oc\.env:(\w+)", str(OmegaConf.to_container(arguments))):
+                redaction.learn(os.environ.get(variable), "key")  # whatever it is called, that is where keys are kept
+            redaction.learn(OmegaConf.to_container(arguments, resolve=True))
 
 
 def unknown_key(key: str) -> InputError:
@@ -94,14 +115,22 @@ def _normalise(config: Config) -> None:
     algorithm.estimator, algorithm.loss = plugins.absolute(algorithm.estimator), plugins.absolute(algorithm.loss)
 
 
-def _run_name(config: Config, train: bool, swept: Sequence[str]) -> str:
+def _default_folder(parent: Path, config: Config, train: bool, swept: Sequence[str]) -> Path:
     """The same settings give the same name, so the same command resumes; other settings get another folder."""
-    named = {"data.train_files", *swept, *(f"{group}.name" for group in swept), *(() if train else ["data.val_files"])}
+    named = {"data.train_files", *swept, *(f"{group}.name" for group in swept)}
     changed = [
         (key, value)
         for key, value, limits in walk(config)
-        if value != KEYS[key][0] and (key in named or not limits["free"])
+        if value != KEYS[key][0] and (key in named or not limits["free"] or not train)
     ]
-    digest = hashlib.sha256(repr(sorted(changed)).encode()).hexdigest()[:8]
-    method = re.sub(r"\W+", "_", config.algorithm.name)
-    return f"{method}-seed{config.trainer.seed}-{digest}" if train else f"evaluation-{digest}"
+
+    def folder(settings: list[tuple[str, Any]]) -> Path:
+        digest = hashlib.sha256(repr(sorted(settings)).encode()).hexdigest()[:8]
+        method = re.sub(r"\W+", "_", config.algorithm.name)
+        return parent / (f"{method}-seed{config.trainer.seed}-{digest}" if train else f"evaluation-{digest}")
+
+    # Format 1 named a run after its secrets too, and had these two defaults.
+    earlier = folder([pair for pair in changed if pair not in (("actor.lr", 3e-5), ("data.min_oracle_reward", 1e-6))])
+    if read_marker(earlier).get("began_in_format") == 1:
+        return earlier
+    return folder([(key, redaction.hide(value)) for key, value in changed])

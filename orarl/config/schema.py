@@ -28,7 +28,7 @@ class DataConfig:
     train_files: Any = option(None, "Files, globs, folders or hf:NAME; unset is generated timelines.", free=True)
     val_files: Any = option(None, "The same; with your own training files, unset is no validation.", free=True)
     columns: dict[str, Any] = option({}, "Your column for each field, as in data.columns.prompt=Text.", free=True)
-    task: str | None = option(None, "The task of rows that name none.")
+    task: str | None = option(None, "The task of rows that name none. It beats a guess from question_type.")
     prompts_per_step: int = option(4, "Prompts drawn per step.", ge=1)
     shuffle: bool = option(True, "Draw in random order; false is file order.")
     group_by_task: bool = option(False, "Each batch holds one problem_type or task; they take turns.")
@@ -36,8 +36,11 @@ class DataConfig:
     media_root: str | None = option(None, "Where relative media paths start; unset is each file's folder.", free=True)
     encoding: str = option("utf-8-sig", "Encoding of data files; the default is UTF-8, with or without a mark.")
     max_prompt_tokens: int = option(16384, "Training rows with a longer prompt are dropped and named.", ge=1)
-    max_oracle_tokens: int = option(4096, "Training rows with a longer oracle are dropped and named.", ge=1)
-    min_oracle_reward: float | None = option(1e-6, "Rows whose oracle scores less are dropped; null keeps them.")
+    max_oracle_tokens: int = option(4096, "A longer oracle is not used.", ge=1)
+    min_oracle_reward: Any = option(
+        "auto", "An oracle that scores less is not used; auto is just above a wrong reply's score, and null keeps all."
+    )
+    oracle_template: str | None = option(None, "Jinja text over a row's fields, which writes its oracle.")
     format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")
     chat_template_kwargs: dict[str, Any] = option({}, "Passed to the chat template. Thinking is off unless set here.")
 
@@ -59,7 +62,7 @@ class MediaLimits:
 @dataclass
 class MediaConfig(MediaLimits):
     feature_cache_gb: float = option(2.0, "Host memory per rank for a frozen tower's features.", ge=0, free=True)
-    max_failures: int = option(10, "Draws that may be skipped because a file broke during the run.", ge=0, free=True)
+    max_failures: int = option(10, "Files that may break during the run; their draws are skipped.", ge=0, free=True)
 
 
 @dataclass
@@ -67,7 +70,7 @@ class RolloutConfig:
     name: str = option("transformers", "Set by rollout=.", choices=("transformers", "vllm"), free=True)
     n: int = option(8, "Samples per prompt.", ge=1)
     max_new_tokens: int | None = option(
-        None, "Token limit of a sample, tool output included; unset is the task's own.", ge=1
+        None, "Token limit of a sample, tool output included; unset is the task's own, or the longest label's.", ge=1
     )
     temperature: float = option(1.0, "Applies to sampling and to every log-prob.", gt=0)
     top_p: float = option(1.0, "Nucleus mass when sampling. The loss is never cut.", gt=0, le=1)
@@ -85,12 +88,18 @@ class RewardConfig:
     function: Any = option("task", "task, file.py:function or an import path; or a list of them, which is summed.")
     weights: list[float] = option([], "One weight per function; empty is 1 each.")
     kwargs: dict[str, Any] = option({}, "Keyword arguments for your functions.")
-    on_failure: str = option(
-        "skip",
-        "A sample that cannot be scored leaves its group (skip), scores 0 (zero) or ends the run (stop).",
-        choices=("skip", "zero", "stop"),
+    verdict: str | None = option(
+        None,
+        "The function or component that is 1 or more for a right answer; unset is the task's, or accuracy.",
         free=True,
     )
+    on_failure: str = option(
+        "last",
+        "A sample that cannot be scored ranks last, leaves its group (skip), scores 0 (zero) or ends the run (stop).",
+        choices=("last", "skip", "zero", "stop"),
+        free=True,
+    )
+    retries: int = option(2, "Further tries of a call that failed.", ge=0, le=5, free=True)
     timeout_s: float = option(30.0, "Time limit of one call, without its time in the queue.", gt=0, free=True)
     processes: int = option(2, "Processes for rewards; 0 runs them in the controller, with no limit.", ge=0, free=True)
     concurrency: int = option(32, "Calls of an async reward in flight at once.", ge=1, free=True)
@@ -238,7 +247,7 @@ class ReferenceConfig:
 
 @dataclass
 class ActorConfig:
-    lr: float = option(3e-5, "AdamW learning rate. The default suits small models; at 4B the paper has 2e-6.", ge=0)
+    lr: float | None = option(None, "AdamW learning rate; unset follows the model's size, LoRA and the method.", ge=0)
     lr_schedule: str = option("constant", "Its shape after warm-up.", choices=("constant", "linear", "cosine"))
     warmup_steps: int = option(0, "Steps of linear warm-up.", ge=0)
     min_lr_ratio: float = option(0.0, "Where a decay ends, relative to lr.", ge=0, le=1)
@@ -276,7 +285,7 @@ class SamplerConfig:
     name: str = option("shuffle", "Set by sampler=.", choices=("shuffle", "mixture", "unlock"))
     start: int = option(0, "First training row, counted from 0 over all files.")
     end: int = option(-1, "The row after the last; -1 is all.", ge=-1)
-    task_ids: list[int] = option([], "Exactly these rows, in place of that range and of any curriculum.")
+    task_ids: list[int] = option([], "Exactly these rows, in place of that range.")
     length: int | None = option(None, "Train on this many of those rows, drawn once; with repeats if need be.", ge=1)
     initial_max_tool_calls: int = option(1, "Curriculum: the level at the start.", ge=0)
     final_max_tool_calls: int | None = option(None, "Curriculum: the level at the end; unset is the highest.", ge=0)
@@ -322,6 +331,9 @@ class TrainerConfig:
     seed: int = option(42, "Seeds the draws, the samples and new weights.", ge=0)
     output_dir: str | None = option(None, "The run folder; unset names one in runs/ after the settings.", free=True)
     save_every: int = option(50, "Steps between checkpoints; 0 saves only at the end.", ge=0, free=True)
+    save_minutes: float = option(
+        30.0, "Also save after so long, which is all that a kill can cost; 0 is off.", ge=0, free=True
+    )
     val_every: int = option(0, "Steps between validations; 0 is only at the start and end.", ge=0, free=True)
     keep_last: int = option(2, "Newest checkpoints that are kept.", ge=1, free=True)
     keep_best: bool = option(True, "Also save and keep the checkpoint with the best val/score.", free=True)
@@ -350,6 +362,20 @@ class Config:
     tools: ToolsConfig = section(ToolsConfig)
     validation: ValidationConfig = section(ValidationConfig)
     trainer: TrainerConfig = section(TrainerConfig)
+
+    def __post_init__(self) -> None:
+        self.given: frozenset[str] = frozenset()  # the keys that the user set, on the command line or in a recipe
+
+    @property
+    def samples(self) -> bool:
+        """Whether the method has rows besides oracles: from the rollout, or from a user's stage in its place."""
+        return [stage for stage in self.algorithm.collect if stage != "media"][:1] != ["oracle"]
+
+    @property
+    def lr(self) -> float:
+        """Opening the model's config fills it in where it was unset."""
+        assert self.actor.lr is not None
+        return self.actor.lr
 
     @property
     def max_new_tokens(self) -> int:

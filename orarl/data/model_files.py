@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from orarl.config.schema import ModelConfig
+from orarl.data.text import TextCodec
 from orarl.errors import InputError
+from orarl.redaction import hide
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+_DEFAULTS = re.compile(r"^\{% set .*\{# orarl #\}\n", re.M)
 OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "coreml/*", "consolidated*"]
 
 
@@ -79,7 +83,8 @@ class ModelFiles:
                     "model.trust_remote_code=true."
                 ) from error
             raise InputError(f"model.path={settings.path}: cannot read its config or tokenizer: {error}") from error
-        self.family = self._family(settings)
+        self.family, self.codec = self._family(settings), TextCodec(self.tokenizer)
+        self.vocabulary: int = self.config.get_text_config().vocab_size  # the embedding's rows
         if not self.eos_ids or not self.tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"model.path={settings.path} has no tokenizer with an EOS token. Save one beside it.")
 
@@ -123,7 +128,7 @@ class ModelFiles:
     def banned_ids(self) -> tuple[int, ...]:
         """Ids that no reply may use: media placeholders, and the rows that pad the head past the vocabulary."""
         placeholders = self.tokenizer.convert_tokens_to_ids(list(self.family.feature_tokens)) if self.family else []
-        return (*placeholders, *range(len(self.tokenizer), self.config.get_text_config().vocab_size))
+        return (*placeholders, *range(len(self.tokenizer), self.vocabulary))
 
     @cached_property
     def context(self) -> float:
@@ -133,9 +138,15 @@ class ModelFiles:
     def decode(self, rows: list[list[int]]) -> list[str]:
         """Replies as text, without their EOS or other special tokens."""
         trimmed = [ids[:-1] if ids and ids[-1] in self.eos_ids else ids for ids in rows]
-        return [
-            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False) for ids in trimmed
-        ]
+        return list(map(self.codec.decode, trimmed))
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, template_kwargs: dict[str, Any]) -> None:
+        """With the chat template's arguments as its defaults, so that any server prompts the model as training did."""
         (self.family.processor if self.family else self.tokenizer).save_pretrained(folder)
+        for path in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
+            template = _DEFAULTS.sub("", path.read_text(encoding="utf-8"))  # those of an earlier run
+            used = {name: value for name, value in template_kwargs.items() if name.isidentifier() and name in template}
+            lines = [
+                f"{{% set {name} = {name} | default({hide(value)!r}) %}}{{# orarl #}}\n" for name, value in used.items()
+            ]
+            path.write_text("".join(lines) + template, encoding="utf-8")

@@ -3,23 +3,36 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
 from jinja2.sandbox import SandboxedEnvironment
 
 from orarl.config.schema import DataConfig, MediaLimits
+from orarl.data import limits
 from orarl.data.media_plan import MediaPlanner
 from orarl.data.model_files import ModelFiles
 from orarl.data.types import Media, Messages, Prompt, Record
 from orarl.errors import InputError
 from orarl.tasks import CUSTOM, TASKS, get_task
 from orarl.tools.dialogue import Dialogue
+from orarl.tools.functions import tools_by_name
 from orarl.vision import FAMILIES
+
+MARKERS = "<image>", "<video>"  # where a prompt places its media
+
+
+def compile_template(source: str, **options: Any) -> jinja2.Template:
+    return SandboxedEnvironment(undefined=jinja2.StrictUndefined, **options).from_string(source)
 
 
 class PromptBuilder:
-    def __init__(self, files: ModelFiles, config: DataConfig, tools: Sequence[str] = ()) -> None:
+    def __init__(
+        self, files: ModelFiles, config: DataConfig, tools: Sequence[str] = (), described: Sequence[Any] = ()
+    ) -> None:
+        """`tools` are references to functions. `described` are the schemas of further tools, which are not run here."""
+        self.described = described
         self.files, self.tokenizer = files, files.tokenizer
         self.template_kwargs = config.template_kwargs
         self.dialogue = Dialogue(files, self.template_kwargs)
@@ -29,19 +42,23 @@ class PromptBuilder:
         if config.format_prompt is not None:
             try:
                 source = Path(config.format_prompt).read_text(encoding="utf-8-sig")
-                self.format_prompt = SandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(source)
+                self.format_prompt = compile_template(source)
             except (OSError, UnicodeError, jinja2.TemplateError) as error:
                 raise InputError(f"data.format_prompt={config.format_prompt} is not a Jinja file: {error}") from error
 
     def messages(self, record: Record) -> Messages:
-        """Chat messages pass unchanged; text becomes one user turn, with the task's instruction."""
+        """Chat messages pass as they are; text becomes one user turn, with the task's instruction. Both are escaped."""
         if not isinstance(record.problem, str):
-            return record.problem
+            return self._escape(record.problem, record)
         if self.format_prompt is not None:
-            content = self.format_prompt.render({**record.fields, "content": record.problem})
+            content = self.format_prompt.render(self._escape({**record.fields, "content": record.problem}, record))
         else:
-            content = get_task(record.task).prompt(record)
+            content = self._escape(get_task(record.task).prompt(record), record)
+        limits.check_text(record.where, "prompt", content)
         return [{"role": "user", "content": content}]
+
+    def _escape(self, value: Any, record: Record) -> Any:
+        return self.files.codec.escape(value, MARKERS if record.media else ())
 
     def render(self, record: Record) -> str:
         """The prompt as text, with one placeholder for each image or video."""
@@ -49,7 +66,7 @@ class PromptBuilder:
             raise InputError(f"{record.where} has several messages, but the model has no chat template. Write text.")
         try:
             messages, options = self.messages(record), self.template_kwargs
-            if tools := self.tools[record.task]:
+            if tools := [*(tool.schema for tool in tools_by_name(self.tools[record.task]).values()), *self.described]:
                 self.dialogue.check()
                 messages, offered = self.dialogue.offer(messages, tools)
                 options = options | offered
@@ -63,7 +80,7 @@ class PromptBuilder:
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"{record.where}: the chat template or data.format_prompt fails on it: {error}") from error
 
-    def build(self, records: Sequence[Record], limits: MediaLimits) -> list[Prompt]:
+    def build(self, records: Sequence[Record], media_limits: MediaLimits) -> list[Prompt]:
         family, with_media = self.files.family, [record for record in records if record.media]
         if with_media and family is None:
             raise InputError(
@@ -71,7 +88,9 @@ class PromptBuilder:
                 f"Use one of type {', '.join(FAMILIES)}."
             )
         planned = (
-            MediaPlanner(limits, family.factor, family.temporal_patch)(records) if with_media else [()] * len(records)
+            MediaPlanner(media_limits, family.factor, family.temporal_patch)(records)
+            if with_media
+            else [()] * len(records)
         )
         expanded = [self._expand(record, media) for record, media in zip(records, planned, strict=True)]
         # A chat template writes its own BOS; raw text gets the tokenizer's.
@@ -91,7 +110,7 @@ class PromptBuilder:
             return text, []
         pieces = text.split(family.placeholder(media[0].kind))
         if len(pieces) != len(media) + 1 or any(token in piece for piece in pieces for token in family.feature_tokens):
-            raise InputError(f"{record.where}: its text holds the model's own media tokens. Remove them.")
+            raise InputError(f"{record.where}: data.format_prompt holds the model's own media tokens. Remove them.")
         text = pieces[0] + "".join(family.expand(item) + piece for item, piece in zip(media, pieces[1:], strict=True))
         run = re.compile(f"({'|'.join(map(re.escape, family.feature_tokens))})\\1*")
         return run.sub(r"\1", text), [len(match[0]) // len(match[1]) for match in run.finditer(text)]
@@ -102,8 +121,15 @@ class PromptBuilder:
                 text.encode()
             except UnicodeError as error:
                 raise InputError(f"{record.where} holds half of a character ({error}). Remove it.") from error
-        rows = self.tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False) if texts else {}
-        return [np.array(ids, dtype=np.int32) for ids in rows.get("input_ids", [])]
+        rows = self.files.codec.encode(texts, special)
+        for ids, record in zip(rows, records, strict=True):
+            if (highest := int(ids.max(initial=self.files.end_of_turn))) >= self.files.vocabulary:
+                raise InputError(
+                    f"{record.where} needs the token {self.tokenizer.convert_ids_to_tokens(highest)!r}, which the "
+                    f"tokenizer has and the model's embedding lacks. On the model, call "
+                    f"resize_token_embeddings({len(self.tokenizer)}), and save it."
+                )
+        return rows
 
 
 def _with_parts(messages: Messages, record: Record) -> Messages:
@@ -115,9 +141,7 @@ def _with_parts(messages: Messages, record: Record) -> Messages:
         for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
             if kind and "text" in part:  # in a row without media, markers are text
                 pieces = filter(None, re.split("(<image>|<video>)", part["text"]))
-                parts += [
-                    {"type": p[1:-1]} if p in ("<image>", "<video>") else {"type": "text", "text": p} for p in pieces
-                ]
+                parts += [{"type": p[1:-1]} if p in MARKERS else {"type": "text", "text": p} for p in pieces]
             else:
                 parts.append(part if "text" in part else {"type": part.get("type")})
         result.append({**message, "content": parts})

@@ -1,6 +1,5 @@
 """Which rows a step draws: from one bag, one task at a time, from files by weight, or by a curriculum."""
 
-import logging
 import random
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
@@ -10,8 +9,6 @@ from orarl.data.bag import ShuffleBag
 from orarl.data.curriculum import Mixture, Unlock, level_of
 from orarl.data.types import Record
 from orarl.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 
 class Sampler(Protocol):
@@ -39,17 +36,11 @@ def choose_pool(config: Config, records: Sequence[Record]) -> Sequence[Record]:
     return [pool[number] for number in sorted(generator.sample(range(len(pool)), settings.length))]
 
 
-def uses_curriculum(config: Config) -> bool:
-    return config.sampler.name != "shuffle" and not config.sampler.task_ids
-
-
 def build_sampler(config: Config, records: Sequence[Record], steps: int) -> Sampler:
     data, seed = config.data, config.trainer.seed
-    if uses_curriculum(config):
+    if config.sampler.name != "shuffle":
         kind = Mixture if config.sampler.name == "mixture" else Unlock
         return kind(list(map(level_of, records)), config.sampler, steps, seed, data.shuffle)
-    if config.sampler.name != "shuffle":
-        logger.warning("sampler.task_ids is set, so there is no curriculum.")
     if data.group_by_task:
         names = [str(record.fields.get("problem_type") or record.task) for record in records]
         return ByTask(_bags(names, seed, data.shuffle), data.prompts_per_step)

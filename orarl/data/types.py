@@ -98,10 +98,11 @@ class Episode:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Oracle:
-    text: str  # of the final turn
+    text: str  # of the final turn, decoded from its ids as a sample's is
     ids: np.ndarray  # [R], EOS included
     mask: np.ndarray | None = None  # [R], 0 on what tools and the template wrote; None is all ones
     episode: Episode | None = None
+    written: str = ""  # the final turn, before it was tokenised
 
 
 @dataclass(frozen=True, slots=True, eq=False)

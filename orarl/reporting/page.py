@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from orarl import atomic
+from orarl import atomic, redaction
 from orarl.reporting import charts
 from orarl.reporting.groups import explore
 from orarl.reporting.runs import Run, differences, families
@@ -15,6 +15,7 @@ HEADLINE = ("val/score", "reward/mean", "actor/loss", "actor/grad_norm", "actor/
 
 
 def render(runs: Sequence[Run], steps: int, groups: int) -> str:
+    redaction.learn_environment()
     by_label = families(runs)
     metrics = sorted({key for run in runs for row in run.history for key in row} - {"step"})
     sections: dict[str, list[str]] = {}

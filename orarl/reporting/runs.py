@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from orarl import redaction
 from orarl.errors import InputError
 from orarl.trainer.run_folder import RunFolder
 
@@ -38,13 +39,19 @@ def _read(path: Path, name: str) -> Run:
     folder = RunFolder(path)
     folder.check_format()
     try:
-        settings = dict(_flat(yaml.safe_load((path / "config.yaml").read_bytes())))
+        settings = dict(_flat(_without_secrets(yaml.safe_load((path / "config.yaml").read_bytes()))))
     except (OSError, yaml.YAMLError, AttributeError) as error:
         raise InputError(
             f"{path / 'config.yaml'} cannot be read: {error}. Restore it, or leave this run out."
         ) from error
     settings.pop("trainer.output_dir", None)
     return Run(name, path, settings, folder.history())
+
+
+def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run of format 1 has them in its config, and may have them in its samples."""
+    redaction.learn(settings)
+    return redaction.hide(settings)
 
 
 def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

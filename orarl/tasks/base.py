@@ -13,6 +13,7 @@ class Task:
     instruction = ""
     max_new_tokens = 256
     tools: tuple[str, ...] = ()  # functions that its rows offer, by import path. Their time must be bounded
+    reasons = False  # whether a reply works its way to the answer, so that a label is only one of many right ones
     may_hang = False  # whether scoring needs a process with a time limit
 
     def require(self) -> None:
@@ -29,6 +30,10 @@ class Task:
         """The label in the form that scoring uses. Raises `ValueError` if it is unusable."""
         return record.answer
 
+    def wrong_units(self, record: Record, seconds: float) -> str | None:
+        """Why the label looks to be in other units than the task's. `seconds` is its clip's length, or 0."""
+        return None
+
     def oracle(self, record: Record) -> str:
         """The label, written as a response. Raises `ValueError` if it is unusable."""
         if record.answer is None or record.answer == "":
@@ -42,6 +47,10 @@ class Task:
     def score(self, response: str, record: Record) -> dict[str, float]:
         """The reward under `overall`, and its components."""
         raise NotImplementedError
+
+    def score_cut_off(self, response: str, record: Record) -> dict[str, float]:
+        """Of a response that the token limit ended."""
+        return self.score(response, record)
 
     def score_episode(self, episode: Episode, record: Record) -> dict[str, float]:
         """By default the final turn is the response, and an episode that was stopped has none."""

@@ -52,7 +52,7 @@ class Math(Task):
     aliases = ("maths", "mathematics", "gsm8k")
     instruction = "Reason step by step, and put your final answer in \\boxed{}."
     max_new_tokens = 512
-    may_hang = True
+    reasons = may_hang = True
 
     def require(self) -> None:
         try:
@@ -102,3 +102,8 @@ class Math(Task):
         marked = final_answer(response)
         right = verify(_expression(self.truth(record)), parse(response) if marked is None else _expression(marked))
         return {"overall": float(right), "accuracy": float(right), "format": float(marked is not None)}
+
+    def score_cut_off(self, response: str, record: Record) -> dict[str, float]:
+        """Only an answer that was marked and finished counts. The last number of unfinished working is none."""
+        finished = response if last_block(response) or boxed_spans(response) else response.rpartition("\n")[0]
+        return self.score(finished if final_answer(finished) else "", record)

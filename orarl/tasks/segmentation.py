@@ -9,6 +9,7 @@ import numpy as np
 
 from orarl.data.types import Record
 from orarl.errors import InputError, brief
+from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.boxes import Box, box_iou
 from orarl.tasks.masks import mask_at, stored_mask
@@ -105,6 +106,13 @@ class Segmentation(Task):
         ):
             raise ValueError(f"the answer {brief(record.answer)} needs a box, 3 + 3 points and, for video, a time")
         return label
+
+    def wrong_units(self, record: Record, seconds: float) -> str | None:
+        if (label := _label(record)) is None:
+            return None
+        points = [value for point in (*label.positive_points, *label.negative_points) for value in point]
+        timing = units.of_times([] if label.time is None else [label.time], seconds)
+        return timing or units.of_coordinates(label.boxes) or units.of_coordinates(points)
 
     def oracle(self, record: Record) -> str:
         if (label := self.truth(record)) is None:

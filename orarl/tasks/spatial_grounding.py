@@ -6,6 +6,7 @@ from typing import Any
 
 from orarl.data.types import Record
 from orarl.errors import brief
+from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.boxes import Box, box_iou
 from orarl.tasks.parsing import NUMBER, envelope, lenient, mean, numbers, payload_of, shares, tagged
@@ -52,6 +53,9 @@ class SpatialGrounding(Task):
         if box is None:
             raise ValueError(f"the answer {brief(record.answer)} is not a box such as [10, 20, 300, 400]")
         return box
+
+    def wrong_units(self, record: Record, seconds: float) -> str | None:
+        return units.of_coordinates(read_box(record.answer) or ())
 
     def oracle(self, record: Record) -> str:
         return tagged([{"bbox_2d": self.truth(record)}])

@@ -5,6 +5,7 @@ from typing import Any
 
 from orarl.data.types import Record
 from orarl.errors import brief
+from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.boxes import Track, coverage, read_track, track_ious
 from orarl.tasks.parsing import lenient, mean, numbers, shares, strict_json, tagged
@@ -51,6 +52,14 @@ class SpatialTemporalGrounding(Task):
         if tube is None or not tube[1]:
             raise ValueError(f"the answer {brief(record.answer)} needs a time span and at least one box")
         return tube
+
+    def wrong_units(self, record: Record, seconds: float) -> str | None:
+        if (tube := _read(record.answer)) is None:
+            return None
+        boxes = lenient(record.answer).get("boxes")
+        return units.of_times(tube[0], seconds) or units.of_track(
+            boxes if isinstance(boxes, dict) else tube[1], seconds
+        )
 
     def oracle(self, record: Record) -> str:
         span, track = self.truth(record)

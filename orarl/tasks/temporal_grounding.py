@@ -6,6 +6,7 @@ from typing import Any
 
 from orarl.data.types import Record
 from orarl.errors import brief
+from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.parsing import NUMBER, envelope, lenient, mean, numbers, payload_of, shares, tagged, written
 
@@ -51,6 +52,9 @@ class TemporalGrounding(Task):
         if span is None:
             raise ValueError(f"the answer {brief(record.answer)} is not a span such as [12, 18.5]")
         return span
+
+    def wrong_units(self, record: Record, seconds: float) -> str | None:
+        return units.of_times(read_span(record.answer) or (), seconds)
 
     def oracle(self, record: Record) -> str:
         return tagged(" to ".join(map(written, self.truth(record))))

@@ -5,6 +5,7 @@ from typing import Any
 
 from orarl.data.types import Record
 from orarl.errors import brief
+from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.boxes import Track, coverage, read_track, track_ious
 from orarl.tasks.parsing import lenient, mean, shares, strict_json, tagged
@@ -28,6 +29,10 @@ class Tracking(Task):
         if not track:
             raise ValueError(f'the answer {brief(record.answer)} is not like {{"boxes": {{"1": [10, 20, 300, 400]}}}}')
         return track
+
+    def wrong_units(self, record: Record, seconds: float) -> str | None:
+        found = lenient(record.answer)
+        return units.of_track(found.get("boxes"), seconds) if isinstance(found, dict) else None
 
     def oracle(self, record: Record) -> str:
         return tagged({"boxes": dict(sorted(self.truth(record).items()))})

@@ -1,6 +1,7 @@
 """How tools appear in a chat: their schemas in the prompt, and the ids between one assistant turn and the next."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,13 +12,14 @@ from orarl.data.model_files import ModelFiles
 from orarl.data.types import Messages, message_text
 from orarl.errors import InputError
 from orarl.tools.calls import CLOSE, OPEN
-from orarl.tools.functions import tools_by_name
+from orarl.tools.functions import CUT
 
 FORMAT = (
     f'To use a tool, write <think>...</think>{OPEN}{{"name": ..., "arguments": {{...}}}}{CLOSE}. '
     "Make one call per turn. A turn without a call is your final reply."
 )
 REPLY, RESULT = "a-reply-goes-here", "a-result-goes-here"
+_LAST_WORD = re.compile(r"^[0-9A-Za-z.,+\ufffd-]{1,40}")  # of reversed text
 QUESTION = {"role": "user", "content": "?"}
 
 
@@ -25,9 +27,9 @@ class Dialogue:
     def __init__(self, files: ModelFiles, template_kwargs: dict[str, Any]) -> None:
         self.files, self.tokenizer, self.template_kwargs = files, files.tokenizer, template_kwargs
 
-    def offer(self, messages: Messages, references: Sequence[str]) -> tuple[Messages, dict[str, Any]]:
+    def offer(self, messages: Messages, schemas: Sequence[dict[str, Any]]) -> tuple[Messages, dict[str, Any]]:
         """The messages with our system prompt, and the template's further arguments."""
-        schemas, text = [tool.schema for tool in tools_by_name(references).values()], FORMAT
+        text = FORMAT
         options = {"tools": [{"type": "function", "function": schema} for schema in schemas]}
         if not self._takes_tools:
             lines = (json.dumps(schema, ensure_ascii=False, separators=(",", ":")) for schema in schemas)
@@ -44,11 +46,16 @@ class Dialogue:
     def observation(self, result: str, last_token: int, limit: int) -> tuple[str, list[int]]:
         """The result as the model sees it, and the ids that take a turn ending in `last_token` to the next one."""
         result = result.encode(errors="replace").decode()
-        ids = self.tokenizer.encode(result, add_special_tokens=False, split_special_tokens=True)  # it stays text
-        if len(ids) > limit:
-            ids, result = ids[:limit], self.tokenizer.decode(ids[:limit])
+        if len(ids := self._encode(result)) > limit:
+            kept = self.tokenizer.decode(ids[: max(0, limit - len(self._encode(CUT)))])
+            # Half a number or word would read as a whole one.
+            result = _LAST_WORD.sub("", kept[::-1], count=1)[::-1] + CUT
+            ids = self._encode(result)
         before, after = self._between
         return result, [*(before[1:] if before[:1] == [last_token] else before), *ids, *after]
+
+    def _encode(self, text: str) -> list[int]:
+        return self.files.codec.encode([self.files.codec.escape(text)])[0].tolist()
 
     @cached_property
     def _takes_tools(self) -> bool:

@@ -11,8 +11,10 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from orarl import plugins
 from orarl.errors import InputError
+from orarl.redaction import redact
 
 MAX_CHARACTERS = 200_000  # of an output, before it is tokenised and cut to `tools.max_output_tokens`
+CUT = " [cut]"  # ends an output that was cut
 
 
 class Result(NamedTuple):
@@ -21,7 +23,13 @@ class Result(NamedTuple):
 
 
 def failure(reason: object) -> Result:
-    return Result(f"Error: {reason}"[:MAX_CHARACTERS], failed=True)
+    return Result(_shown(redact(f"Error: {reason}", guess=True)), failed=True)
+
+
+def _shown(text: str) -> str:
+    """What the model may see: it would learn a secret, and write it into the samples."""
+    text = redact(text)
+    return text if len(text) <= MAX_CHARACTERS else text[:MAX_CHARACTERS] + CUT
 
 
 class _Untitled(GenerateJsonSchema):
@@ -77,7 +85,7 @@ def tools_by_name(references: Sequence[str]) -> dict[str, Tool]:
 def _result(value: Any) -> Result:
     value = value.tolist() if hasattr(value, "tolist") else value
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return Result(text[:MAX_CHARACTERS])
+    return Result(_shown(text))
 
 
 def _raised(error: BaseException) -> Result:

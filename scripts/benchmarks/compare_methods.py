@@ -11,13 +11,12 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from hydra import compose, initialize_config_dir
-
-from orarl.config.loading import finalize
+from orarl.config.loading import load_config
 from orarl.process import prepare_process
 from orarl.trainer.jobs import train
 from orarl.trainer.run_folder import RunFolder
 
+RECIPE = Path(__file__).resolve().parents[2] / "examples" / "xquad.yaml"
 SEEDS, STEPS = (1, 2, 3), 20
 METHODS = {  # each a list of phases, which share the steps equally
     "orarl": [["algorithm=orarl"]],
@@ -36,9 +35,7 @@ def run(phases: list[list[str]], seed: int, folder: Path) -> list[dict[str, Any]
         for number, (overrides, phase) in enumerate(zip(phases, runs, strict=True)):
             shared = [f"trainer.seed={seed + 100 * number}", f"trainer.steps={STEPS // len(phases)}"]
             shared += [f"trainer.output_dir='{phase.path}'", "validation.before_training=false"]
-            with initialize_config_dir(str(Path(__file__).resolve().parents[2] / "examples"), version_base="1.3"):
-                composed = compose("xquad", ["hydra.searchpath=[pkg://orarl.config]", *overrides, *shared, *start])
-            train(finalize(composed))
+            train(load_config([*overrides, *shared, *start], recipe=RECIPE))
             start = [f"model.path='{phase.path / 'model'}'"]
         (folder / "done").touch()
         for phase in runs:  # 2 GB a run

@@ -22,6 +22,7 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
     from meter import Meter
 
     from orarl.config.loading import load_config
+    from orarl.trainer import exports
     from orarl.trainer.jobs import train
     from orarl.trainer.loop import Loop
     from orarl.workers.model.vision import Vision
@@ -46,8 +47,8 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
     changes: dict[tuple[Any, str], Any] = {
         **meter.replacements(),
         (Loop, "_show"): lambda *_: meter.next_step(),
-        (Loop, "_save"): lambda *_: None,  # neither trainer saves
-        (Loop, "_export"): lambda *_: None,
+        (Loop, "_save_if_whole"): lambda *_: None,  # neither trainer saves
+        (exports, "export"): lambda *_: None,
     }
     if name == "padded":
         changes[Vision, "features"] = lambda self, wanted: [self._encode(media) for media in wanted]

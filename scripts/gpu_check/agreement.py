@@ -18,6 +18,7 @@ from orarl.batch import with_columns
 from orarl.config.loading import load_config
 from orarl.trainer import jobs
 from orarl.trainer.stages.update import with_totals
+from orarl.workers.collectives import join_on_loopback
 from orarl.workers.model.policy import Group
 from orarl.workers.model.weights import local
 from orarl.workers.rollout.interface import Request
@@ -55,7 +56,7 @@ def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
     for dtype, sharded in product(FLOOR, (False, True)):
         cells = [kind, dtype, "FSDP2, checkpointing" if sharded else "local, kept prefill"]
         try:
-            with one_rank(folder / f"store-{dtype}", sharded):
+            with one_rank(sharded):
                 fast = worker(dtype, f"actor.gradient_checkpointing={sharded}", sharded=sharded)
                 sampler_gap = sample(fast, data)
                 yield cells + compare(update(fast, data), padded["float32"], padded[dtype], sampler_gap, FLOOR[dtype])
@@ -64,10 +65,9 @@ def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
 
 
 @contextmanager
-def one_rank(store: Path, wanted: bool) -> Iterator[None]:
+def one_rank(wanted: bool) -> Iterator[None]:
     if wanted:
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, f"file://{store}", rank=0, world_size=1)
+        join_on_loopback(dist.HashStore(), rank=0, world_size=1)
     try:
         yield
     finally:

@@ -34,6 +34,17 @@ def test_an_error_on_one_rank_ends_the_run_with_its_cause(train):
         train(f"algorithm.loss={USER_CODE}:raising_loss", *TWO_RANKS)
 
 
+def test_a_failure_on_every_rank_saves_the_last_whole_step(train, tmp_path):
+    (flag := tmp_path / "fail").touch()
+    settings = f"algorithm.loss={USER_CODE}:failing_loss", f"+algorithm.loss_args.while_there_is={flag}", *TWO_RANKS
+    settings += (f"algorithm.stages=[advantage,maxent,'{USER_CODE}:StepColumn']",)
+    with pytest.raises(RunError, match="in step 3"):
+        train(*settings, folder="run")
+    assert RunFolder(tmp_path / "run").checkpoints.steps() == [2]
+    flag.unlink()
+    assert_same_training(train(*settings, folder="run"), train(*settings, "workers=local", "workers.world_size=1"))
+
+
 def test_p14_requests_that_cannot_be_met_fail_at_the_start(train):
     with pytest.raises(InputError, match="needs 4 CPUs, but the cluster has 2"):
         train("workers=ray", "workers.world_size=4")

@@ -57,6 +57,15 @@ def test_p31_a_two_node_job_that_is_signalled_requeues_and_finishes(base, train,
     assert_same_training(job.run, train("trainer.steps=8"))
 
 
+@pytest.mark.parametrize("script", ["one_node.sbatch", "multi_node.sbatch"])
+def test_a_job_whose_every_process_is_terminated_saves_first(base, tmp_path, script):
+    job = Job(script, tmp_path / "run", [*base, *SLOW_STEPS, "trainer.steps=40"], ORARL_HEAD_HOST="127.0.0.2")
+    job.wait(lambda: len(job.run.history()) >= 3)
+    subprocess.run(["scancel", job.id], check=True)  # as a pre-emption or the time limit does
+    job.wait_for_state("CANCELLED")
+    assert job.run.checkpoints.steps() == series(job.run, "step")[-1:], job.log.read_text()
+
+
 def test_p30_two_jobs_share_a_host_and_a_long_temp_dir(base, tmp_path):
     long = tmp_path / ("t" * 120)
     long.mkdir()

@@ -64,7 +64,15 @@ from tests.conftest import ROOT, USER_CODE, assert_same_weights, series, untimed
         ("sampler.fraction_at_start=0.5", "does nothing with sampler=shuffle"),
         ("data.train_files=generated:matrices", "with one of timelines"),
         ("workers=ray workers.sampler_ranks=1 actor.importance_cap=0", "needs importance weights"),
-        ("--config-name missing", "Cannot find primary config"),
+        ("--config-name missing", "no such .yaml or .yml file"),
+        ("model.lora_rank=2 reference.kl_loss_coef=1 reference.ema=true", "cannot work with model.lora_rank"),
+        ("sampler=unlock sampler.task_ids=[1]", "both decide what is drawn"),
+        ("algorithm=grpo algorithm.name=sft", "each choose the algorithm"),
+        ("trainer.export=4", "past the run's 3 steps"),
+        ("data.min_oracle_reward=high", "not a number, auto or null"),
+        ("data.oracle_template={{answer", "is not Jinja text"),
+        ("data.oracle_template={{answr}}", "'answr' is undefined"),
+        ("reward.verdict=corect", "reward.verdict=corect is not one of"),
     ],
 )
 def test_bad_input_gets_one_message_before_a_model_loads(command, base, arguments, message, monkeypatch, tmp_path):
@@ -86,8 +94,8 @@ def test_a_dry_run_shows_the_plan_and_needs_no_weights(command, base, model_dir,
     assert "Plan: 3 steps of 4 prompts x 8 samples of at most 6 tokens, which is 1.33 epochs" in output
     assert output.splitlines()[1].split() == ["prompts", "9", "7", "12", "17", "17"]
     (tmp_path / "own.py").write_text("def score(response, answer):\n    return {answer: 1}[response]")
-    code, _, errors = command(*settings, "reward.function=own.py:score")
-    assert code == 2 and "raised KeyError" in errors
+    code, output, _ = command(*settings, "reward.function=own.py:score")
+    assert code == 0 and "raised KeyError" in output and "Oracles: 9 of 9 rows have one." in errors
 
 
 def test_a_models_own_code_runs_only_when_asked_for(command, base, model_dir, tmp_path, monkeypatch):
@@ -162,6 +170,7 @@ def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
     if recipe == "linear_algebra":
         own = [f"model.path={tiny_agent.save_model(tmp_path / 'tiny')}", "trainer.steps=1", "tools.max_turns=4"]
         own += ["data.train_files=generated:linear_algebra:13", "data.val_files=generated:linear_algebra:2"]
+        own += ["rollout.max_new_tokens=null", "tools.max_turn_tokens=300"]  # this model's tokens are bytes
     elif recipe.startswith(("video", "paper")):
         own = [f"model.path={tiny_vision.save_model(tmp_path / 'tiny', 'qwen3_5')}", "data.prompts_per_step=2"]
         own += ["data.train_files=generated:shapes:6", "data.val_files=null", "workers=local", "rollout=transformers"]

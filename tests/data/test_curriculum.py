@@ -8,7 +8,7 @@ import pytest
 from orarl.config.schema import Config, SamplerConfig
 from orarl.data.bag import ShuffleBag
 from orarl.data.curriculum import Mixture, Unlock, apportion, level_of, mixture_shares
-from orarl.data.samplers import build_sampler, choose_pool
+from orarl.data.samplers import choose_pool
 from orarl.data.types import Record
 from orarl.errors import InputError
 from tests import tiny
@@ -118,7 +118,6 @@ def test_ranges_ids_and_fixed_lengths():
     assert pool(start=9, task_ids=[5, 2]) == [5, 2]
     assert len(set(pool(length=70))) == 70 and len(set(pool(length=9))) == 9
     assert len(pool(end=3, length=50)) == 50 and set(pool(end=3, length=50)) == {0, 1, 2}
-    assert isinstance(build_sampler(Config(sampler=SamplerConfig("unlock", task_ids=[1])), RECORDS, 3), ShuffleBag)
     for settings, message in (({"start": 70}, "leave none of 70"), ({"task_ids": [70]}, "no row 70")):
         with pytest.raises(InputError, match=message):
             pool(**settings)

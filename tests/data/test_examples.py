@@ -18,7 +18,7 @@ def build(base, tmp_path):
         config = load_config([*base, f"data.train_files={tiny.write_jsonl(tmp_path / 'rows.jsonl', rows)}", *overrides])
         builder = ExampleBuilder(config, ModelFiles(config.model.path, config.model), RewardPool(config.reward))
         records = read_records(config, "train")
-        return builder.validation(records, 6) if validation else builder.training(records)
+        return builder.validation(records) if validation else builder.training(records)
 
     return run
 
@@ -45,28 +45,35 @@ def test_templates_get_their_arguments(build, tmp_path):
         build([ROW], *overrides)
 
 
-def test_rows_that_are_too_long_or_whose_oracle_fails_are_counted_and_named(build):
+def test_rows_that_are_dropped_or_have_no_oracle_are_counted_and_named(build):
     changes = [{}, {"prompt": "say red now"}, {"answer": "red red"}, {"oracle": "blue"}, {"answer": {}}, {"oracle": 5}]
     result = build([ROW | change for change in changes], "data.max_prompt_tokens=6", "data.max_oracle_tokens=2")
-    assert len(result.examples) == 1 and "1 of 6 kept" in result.report()
-    assert {reason: rows[0].partition("rows.jsonl ")[2] for reason, rows in result.dropped.items()} == {
+    assert "4 of 6 kept" in result.report() and "Oracles: 1 of 4 rows have one" in result.report()
+    assert [bool(example.oracle) for example in result.examples] == [True, False, False, False]
+    dropped, plain = (
+        {reason: rows[0].partition("rows.jsonl ")[2] for reason, rows in listed.items()}
+        for listed in (result.dropped, result.without_oracle)
+    )
+    assert dropped == {
         "prompt longer than data.max_prompt_tokens=6": "line 2: 7 tokens",
-        "oracle longer than data.max_oracle_tokens=2": "line 3: 3 tokens",
-        "oracle scores below data.min_oracle_reward=1e-06": "line 4: 'blue' scores 0",
         "unusable label": "line 5: the answer {} is not text or a list of texts",
-        "oracle cannot be built": "line 6: the oracle field is 5, not text",
+    }
+    assert plain == {
+        "oracle longer than data.max_oracle_tokens=2": "line 3: 3 tokens",
+        "oracle scores no better than a wrong reply": "line 4: 'blue' scores 0",
+        "no label to write an oracle from": "line 6: the oracle is 5, not text",
     }
 
 
-def test_an_oracle_has_its_own_limit_and_grpo_needs_none(build):
-    assert len(build([ROW | {"answer": "red " * 30}]).examples[0].oracle.ids) == 31
+def test_rows_without_a_label_train_wherever_there_are_samples(build):
     own = f"reward.function={ROOT}/tests/user_rewards.py:constant"
-    assert build([{"prompt": "say red"}], own, "algorithm=grpo").examples[0].oracle is None
+    for method in ("grpo", "orarl"):
+        assert build([{"prompt": "say red"}], own, f"algorithm={method}").examples[0].oracle is None
     with pytest.raises(InputError, match="(?s)No row is left.*neither an answer nor an oracle"):
-        build([{"prompt": "say red"}], own)
+        build([{"prompt": "say red"}], own, "algorithm=sft")
 
 
-def test_validation_rows_are_never_dropped(build):
+def test_validation_rows_are_never_dropped(build, train, tmp_path):
     assert len(build([ROW | {"oracle": "blue"}], "data.max_prompt_tokens=1", validation=True)) == 1
     with pytest.raises(InputError, match="line 1.*1024 positions"):
-        build([ROW | {"prompt": "red " * 1020}], validation=True)
+        train(f"data.val_files={tiny.write_jsonl(tmp_path / 'long.jsonl', [ROW | {'prompt': 'red ' * 1020}])}")

@@ -61,7 +61,7 @@ def test_tools_agree_with_sympy_on_singular_and_fractional_matrices():
 def test_a_thousand_problems_agree_with_sympy_and_every_oracle_scores_one(tmp_path):
     model = tiny_agent.save_model(tmp_path)
     files = "data.train_files=generated:linear_algebra:1000", f"model.path={model}"
-    config = load_config([*files, "rollout.max_new_tokens=512", "data.min_oracle_reward=0.999999999"])
+    config = load_config([*files, "data.min_oracle_reward=0.999999999"])
     with closing(RewardPool(config.reward)) as rewards:
         builder = ExampleBuilder(config, ModelFiles(str(model), config.model), rewards)
         examples = builder.training(read_records(config, "train")).examples

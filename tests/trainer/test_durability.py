@@ -31,11 +31,11 @@ def assert_same_run(first, second):
     assert_same_weights(first, second)
 
 
-@pytest.mark.parametrize("variant", ["model.lora_rank=0", "model.lora_rank=2", "model.dtype=bfloat16"])
+@pytest.mark.parametrize("variant", [[], ["model.lora_rank=2", "reference.ema=false"], ["model.dtype=bfloat16"]])
 def test_p21_resuming_within_and_at_the_end_of_an_epoch_equals_an_unbroken_run(train, variant):
     for steps in (2, 3, 6):
-        resumed = train(*STATEFUL, variant, f"trainer.steps={steps}", folder="resumed")
-    assert_same_run(resumed, train(*STATEFUL, variant, "trainer.steps=null", "trainer.epochs=2"))
+        resumed = train(*STATEFUL, *variant, f"trainer.steps={steps}", folder="resumed")
+    assert_same_run(resumed, train(*STATEFUL, *variant, "trainer.steps=null", "trainer.epochs=2"))
     assert series(resumed, "step") == list(range(7)) and series(resumed, "counted")[-1] == 6
     assert len(set(series(resumed, "maxent/tau"))) > 3 and len(set(series(resumed, "maxent/beta"))) > 3
 
@@ -140,7 +140,7 @@ def test_p15_every_validation_row_counts_once(train, tmp_path, rows, size):
 
 def test_pass_and_mean_at_k():
     record = Record("row", "?", "a", "extractive_qa")
-    cases = [({"overall": 0.9, "accuracy": 1}, [True, False]), ({"overall": 0.9}, [False, False])]
+    cases = [({"overall": 0.9}, True, [True, False]), ({"overall": 0.9}, False, [False, False])]
     metrics = validation.summarise([validation.Prediction(record, "a", *case) for case in cases])
     assert (metrics["greedy_pass@1"], metrics["pass@2"], metrics["mean@2"]) == (0.5, 0.5, 0.25)
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from orarl.config.loading import load_config
+from orarl.errors import InputError
 from orarl.reporting.page import render
 from orarl.reporting.runs import find_runs
 from orarl.trainer import jobs
@@ -26,3 +27,48 @@ def test_a_released_run_folder_resumes_evaluates_and_reports(fixture, tmp_path, 
     assert [rows for _, rows in responses(run)] == expected["responses"]
     for key, values in expected["metrics"].items():
         assert series(run, key) == pytest.approx(values, rel=1e-3, abs=1e-6)
+
+
+FIXED = [  # the command that 5c3730e ran for 2 steps in fixed_since_1/fixed
+    *("model.path=model", "model.lora_rank=1", "model.lora_targets=[q_proj]", "model.dtype=bfloat16"),
+    *("data.train_files=rows.jsonl", "data.prompts_per_step=2", "trainer.samples_every=0", "trainer.output_dir=fixed"),
+    *("reward.function=reward.py:score", "++reward.kwargs.api_key=made-up-key-1", "reward.processes=0"),
+    *("reference.kl_loss_coef=0.1", "reference.ema=true"),
+    *("sampler=unlock", "sampler.fraction_at_start=0.5", "sampler.task_ids=[0,1,2,3,4]"),
+]
+
+
+@pytest.fixture
+def old_runs(tmp_path, monkeypatch):
+    """Runs of format 1 whose settings, prompts or oracles would be others today."""
+    monkeypatch.chdir(folder := shutil.copytree(ROOT / "tests" / "fixtures" / "fixed_since_1", tmp_path / "copy"))
+    shutil.copytree(FIXTURES[0] / "model", "model")
+    return folder
+
+
+def test_a_run_whose_rows_a_fix_changes_resumes_with_its_settings_and_says_what_changed(old_runs):
+    assert "made-up-key" not in render(find_runs([old_runs / "fixed"]), 2, 2)
+    with pytest.raises(InputError, match="different run: rollout.n was 8 and is now 4"):
+        jobs.train(load_config([*FIXED, "trainer.steps=3", "rollout.n=4"]))
+    for steps in (3, 4):
+        run = jobs.train(load_config([*FIXED, f"trainer.steps={steps}", f"++reward.kwargs.api_key=new-key-{steps}"]))
+    assert series(run, "actor/lr") == [3e-5] * 4 and not series(run, "rollout/importance_weight")
+    said = " ".join(entry["change"] for entry in run.changes())
+    assert {entry["step"] for entry in run.changes()} == {2} and "the order of draws starts anew" in said
+    assert "control token now hold it as text (1)" in said and "3 rows train without an oracle" in said
+    assert not [path for path in run.path.rglob("*") if path.is_file() and b"made-up-key" in path.read_bytes()]
+
+
+def test_a_run_that_was_grpo_under_the_name_orarl_stays_so_and_changed_rows_are_still_refused(old_runs):
+    rows, config = old_runs / "plain.jsonl", load_config(["trainer.steps=3"], recipe=old_runs / "bare.yaml")
+    rows.write_text((text := rows.read_text()).replace("say red", "say bird"))
+    with pytest.raises(InputError, match="the training rows changed"):
+        jobs.train(config)
+    rows.write_text(text)
+    run = jobs.train(config)
+    assert series(run, "actor/rows") == [16] * 3 and "algorithm.oracle=false" in run.changes()[0]["change"]
+
+
+def test_the_same_command_finds_the_folder_that_format_1_named_after_its_key(old_runs):
+    folder = shutil.copytree("bare", old_runs / "runs" / "orarl-seed42-b7d4aaf8")
+    assert load_config(["actor.lr=3e-5", "++reward.kwargs.api_key=made-up-key-1"]).trainer.output_dir == str(folder)

@@ -106,9 +106,11 @@ def test_p20_unscored_samples_are_counted_and_stay_out_of_the_baseline(train, po
     assert math.isfinite(series(run, "actor/grad_norm")[0])
 
 
-@pytest.mark.parametrize("overrides", [[f"{REWARDS}:broken"], [f"{REWARDS}:flaky", "reward.on_failure=stop"]])
+@pytest.mark.parametrize(
+    "overrides", [[f"{REWARDS}:broken", "reward.on_failure=skip"], [f"{REWARDS}:flaky", "reward.on_failure=stop"]]
+)
 def test_p20_the_run_stops_if_all_fail_or_if_told_to(train, overrides):
-    with pytest.raises(RunError, match="of 32 responses could not be scored. On .*train.jsonl line"):
+    with pytest.raises(RunError, match="of 36 responses could not be scored. On .*train.jsonl line"):
         train(*overrides, "data.val_files=null")
 
 

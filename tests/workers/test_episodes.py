@@ -78,12 +78,20 @@ def test_p38_every_failure_is_an_observation_and_play_goes_on(replay):
         call("unruly", how="exit"): "Error: the tool ended with exit code 3",
         call("wait", seconds=600): "Error: the tool took longer than 1 s",
     }
-    fine = {call("unruly", how="flood"): "x" * 60, call("wait", seconds=0) + call("echo"): '{"slept": 0.0}'}
+    fine = {call("unruly", how="flood"): "x" * 14 + " [cut]", call("wait", seconds=0) + call("echo"): '{"slept": 0.0}'}
     played = replay(*([turn, "done"] for turn in expected | fine), timeout_s=1, max_output_tokens=60, processes=1)
     for done, (turn, start) in zip(played, (expected | fine).items(), strict=True):
         (made,) = done.episode.calls
         assert made.result.startswith(start) and made.failed == (turn in expected) and len(made.result) <= 62
         assert done.episode.turns[-1].text == "done" and not done.episode.stopped
+
+
+def test_a_long_result_is_cut_between_numbers_and_says_so(agent):
+    dialogue = Dialogue(ModelFiles(str(agent), ModelConfig()), {})
+    for limit in range(8, 30):
+        result, _ = dialogue.observation("-1234.5 " * 9, tiny.EOT, limit)
+        *kept, mark = result.split()
+        assert set(kept) <= {"-1234.5"} and mark == "[cut]" and len(dialogue.tokenizer.encode(result)) <= limit
 
 
 def test_tool_output_cannot_forge_a_turn(replay):
@@ -138,9 +146,9 @@ def test_a_run_trains_on_the_models_own_tokens_only_and_equals_the_padded_one(tr
 def test_p13_the_length_limit_counts_the_schemas(train, agent, tmp_path):
     settings = *tiny_agent.settings(tmp_path, agent), "trainer.steps=1", "data.val_files=null"
     (length,) = series(train(*settings, "sampler.task_ids=[0]"), "rollout/prompt_length_mean")
-    run = train(*settings, f"data.max_prompt_tokens={length:.0f}")
+    run = train(*settings, f"data.max_prompt_tokens={length + 2:.0f}")
     dropped = [json.loads(line)["row"] for line in (run.path / "dropped_rows.jsonl").open()]
-    assert length > 300 and len(dropped) == 5 and dropped[0].endswith(f"line 2: {length + 1:.0f} tokens")
+    assert length > 300 and len(dropped) == 3 and dropped[0].endswith(f"line 4: {length + 3:.0f} tokens")
 
 
 @pytest.mark.parametrize("own", [False, True])
@@ -176,6 +184,7 @@ def test_a_schema_comes_from_types_and_docstring():
         (f"tools.functions=[{TOOLS}:echo,tests.user_tools:echo]", "share a name"),
         ("tools.functions=[]", "line 1 has tool_calls, but no tools"),
         (f"tools.functions={TOOLS}:wait", "the teacher's call of echo gave 'Unknown action echo'"),
+        ("tools.max_turn_tokens=12", "labels give no oracle.*over tools.max_turn_tokens=12"),
         ("rollout.answer_cut=true", "these rows have tools"),
     ],
 )
@@ -186,7 +195,7 @@ def test_bad_tools_are_named_before_step_one(train, agent, tmp_path, setting, me
 
 def test_the_example_tool_trains(train, agent):
     own = f"{ROOT}/examples/my_tool.py"
-    settings = f"tools.functions={own}:count_letter", f"reward.function={own}:reward", "rollout.max_new_tokens=150"
+    settings = f"tools.functions={own}:count_letter", f"reward.function={own}:reward", "rollout.max_new_tokens=190"
     files = f"model.path={agent}", f"data.train_files={ROOT}/examples/letters.jsonl", "data.val_files=null"
     run = train(*settings, *files, "trainer.steps=1")
     assert series(run, "reward/oracle_mean") == [1] and series(run, "actor/grad_norm")[0] > 0

@@ -193,10 +193,10 @@ def test_a_file_that_breaks_later_is_skipped_and_counted_up_to_the_limit(train, 
         Worker, "prefetch_media", lambda self, media: (tmp_path / "clip.mp4").write_text("x") and prefetch(self, media)
     )
     chosen = "data.val_files=null", "media.feature_cache_gb=0"
-    run = train(*settings("smolvlm"), *chosen)
+    run = train(*settings("smolvlm"), *chosen, "media.max_failures=1")  # the file counts once
     assert series(run, "media/failures") == [0, 1, 1] and series(run, "actor/rows") == [16, 12, 12]
-    with pytest.raises(RunError, match="rows.jsonl line 1: cannot read .*media.max_failures=1"):
-        train(*settings("smolvlm"), *chosen, "media.max_failures=1")
+    with pytest.raises(RunError, match="rows.jsonl line 1: cannot read .*media.max_failures=0"):
+        train(*settings("smolvlm"), *chosen, "media.max_failures=0")
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,6 @@ def test_a_file_that_breaks_later_is_skipped_and_counted_up_to_the_limit(train, 
     [
         ({"problem": "<image><image>", "image": "a.png"}, "has 1 image files, but its prompt marks"),
         ({"problem": "<video>", "image": "a.png"}, "has 1 image files, but its prompt marks"),
-        ({"problem": "<|video_pad|>", "image": "a.png"}, "the model's own media tokens"),
         ({"problem": "?", "image": "gone.png"}, "cannot read .*gone.png"),
     ],
 )

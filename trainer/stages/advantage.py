@@ -56,7 +56,9 @@ class Advantage(Stage):
         algorithm = self.config.algorithm
         if algorithm.estimator == "orarl":
             orarl = with_settings(compute_orarl_advantages, algorithm)
-            plain = partial(compute_grpo_advantages, scale_rewards=False)  # OraRL's own rule when there is no oracle
+            # A group without an oracle is GRPO's. The paper's ablation, with oracles off, only centres.
+            scaled = algorithm.scale_rewards and algorithm.oracle
+            plain = partial(compute_grpo_advantages, scale_rewards=scaled, epsilon=algorithm.epsilon)
             self.estimate: Strategy = lambda data: route(data, with_oracle(data), orarl, plain)
         else:
             if plugins.is_reference(algorithm.estimator):
@@ -70,7 +72,7 @@ class Advantage(Stage):
 
 
 class Selection(Stage):
-    """Hands selection the regular groups only. One that lost its oracle or a sample keeps all its rows."""
+    """Hands selection the regular groups only. One that lacks an oracle or a sample keeps all its rows."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from orarl.batch import Metrics, take
 from orarl.errors import RunError
-from orarl.trainer.stage import Stage
+from orarl.trainer.stage import Context, Stage
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -16,7 +16,9 @@ logger = logging.getLogger(__name__)
 
 
 class LoadMedia(Stage):
-    failures = 0
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.broken: set[str] = set()  # each file, or the record that holds its bytes
 
     def enabled(self) -> bool:
         return self.context.has_media
@@ -25,20 +27,20 @@ class LoadMedia(Stage):
         columns, kept = data.non_tensor_batch, []
         broken = self.context.workers.load_media(columns["prompt"], columns["rank"])
         for row, example in enumerate(columns["example"]):
-            if reasons := [broken[media] for media in example.prompt.media if media in broken]:
-                self.failures += 1
-                if self.failures > self.config.media.max_failures:
+            if media := next((media for media in example.prompt.media if media in broken), None):
+                self.broken.add(media.source if isinstance(media.source, str) else example.record.where)
+                if len(self.broken) > self.config.media.max_failures:
                     raise RunError(
-                        f"{example.record.where}: {reasons[0]}. That is more failures than media.max_failures="
+                        f"{example.record.where}: {broken[media]}. That is more broken files than media.max_failures="
                         f"{self.config.media.max_failures}. Restore the files or raise it, then run again to resume."
                     )
-                logger.warning("%s is skipped: %s.", example.record.where, reasons[0])
+                logger.warning("%s is skipped: %s.", example.record.where, broken[media])
             else:
                 kept.append(row)
         return take(data, kept), {"media/failures": len(data) - len(kept)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"failures": self.failures}
+        return {"broken": sorted(self.broken)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.failures = state["failures"]
+        self.broken = set(state.get("broken", ()))  # format 1 counted draws, not files

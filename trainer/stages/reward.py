@@ -16,7 +16,8 @@ from orarl.algorithm.shaping import apply_entropy_reward, apply_kl_penalty
 from orarl.batch import Metrics, join, on_last_token, oracle_rows, take, token_lists, with_columns
 from orarl.errors import RunError
 from orarl.trainer.stage import Stage, run_stages
-from orarl.workers.rewards.functions import Answer, Components, Failure
+from orarl.workers.rewards.functions import Answer, Failure
+from orarl.workers.rewards.pool import Outcome
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -24,53 +25,62 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def settle_failures(
-    answers: Sequence[Answer], outcomes: Sequence[Components | Failure], policy: str, prefix: str
-) -> Metrics:
-    """Count and report the answers that could not be scored. Stop if the policy says so, or if none could."""
+def failure_report(answers: Sequence[Answer], outcomes: Sequence[Outcome]) -> str | None:
     failed = [(a, outcome) for a, outcome in zip(answers, outcomes, strict=True) if isinstance(outcome, Failure)]
-    if failed:
-        report = f"{len(failed)} of {len(answers)} responses could not be scored. "
-        report += f"On {failed[0][0].record.where}, {failed[0][1].detail}"
-        if policy == "stop" or len(failed) == len(answers):
-            raise RunError(report)
-        logger.warning(report)
-    kinds = Counter(failure.kind for _, failure in failed)
-    return {f"{prefix}/failures": len(failed), **{f"{prefix}/failures/{kind}": n for kind, n in kinds.items()}}
+    if not failed:
+        return None
+    answer, failure = failed[0]
+    return f"{len(failed)} of {len(answers)} responses could not be scored. On {answer.record.where}, {failure.detail}"
 
 
-def component_means(outcomes: Sequence[Components | Failure], prefix: str) -> Metrics:
-    """Each component's mean, over the answers that have it."""
+def failure_counts(outcomes: Sequence[Outcome], prefix: str) -> Metrics:
+    kinds = Counter(outcome.kind for outcome in outcomes if isinstance(outcome, Failure))
+    return {f"{prefix}/failures": kinds.total(), **{f"{prefix}/failures/{kind}": n for kind, n in kinds.items()}}
+
+
+def component_means(outcomes: Sequence[Outcome], prefix: str) -> Metrics:
+    """Each component's mean, over the answers that have it. One that could not be scored counts as 0."""
     scored = [outcome for outcome in outcomes if not isinstance(outcome, Failure)]
-    names = sorted({name for outcome in scored for name in outcome} - {"overall"})
-    return {f"{prefix}/{name}": float(np.mean([s[name] for s in scored if name in s])) for name in names}
+    names, failed = sorted({name for outcome in scored for name in outcome} - {"overall"}), len(outcomes) - len(scored)
+    return {f"{prefix}/{name}": float(np.mean([s[name] for s in scored if name in s] + [0] * failed)) for name in names}
+
+
+def last_place(outcomes: Sequence[Outcome]) -> float:
+    """The score of a reply that breaks the reward: 0 if all others earned more, else a little less than any."""
+    scores = [outcome["overall"] for outcome in outcomes if not isinstance(outcome, Failure)]
+    if not scores or min(scores) > 0:
+        return 0.0
+    return min(scores) - 0.1 * (max(scores) - min(scores) or 1)
 
 
 class Reward(Stage):
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         columns, policy, on_failure = data.non_tensor_batch, ~oracle_rows(data), self.config.reward.on_failure
         records = [example.record for example in columns["example"]]
-        episodes = columns.get("episode", [None] * len(data))
-        answers = list(map(Answer, columns["response_text"], token_lists(data), records, episodes))
+        episodes, cut = columns.get("episode", [None] * len(data)), columns.get("truncated", np.zeros(len(data), bool))
+        answers = list(map(Answer, columns["response_text"], token_lists(data), records, episodes, cut.tolist()))
         outcomes = self.context.rewards.score(answers)
+        scored = np.array([not isinstance(outcome, Failure) for outcome in outcomes])
         sampled = [outcomes[row] for row in np.flatnonzero(policy)]
-        counts = settle_failures([answers[row] for row in np.flatnonzero(policy)], sampled, on_failure, "reward")
-        scores = np.array([np.nan if isinstance(o, Failure) else o["overall"] for o in outcomes])
-        scored = ~np.isnan(scores)
-        if lost := np.flatnonzero(~policy & ~scored).tolist():
-            counts["reward/oracle_failures"] = len(lost)
-            if on_failure == "stop":
-                settle_failures([answers[row] for row in lost], [outcomes[row] for row in lost], on_failure, "reward")
+        if report := failure_report(answers, outcomes):
+            nothing_left = on_failure != "last" and not scored[policy].any()
+            if on_failure == "stop" or nothing_left or self.context.rewards.is_down():
+                raise RunError(f"{report}. Mend the reward, and run the same command to go on.")
+            logger.warning(report)
 
-        keep = scored | (policy & (on_failure == "zero"))  # an oracle never gets a made-up score
+        keep = scored | (policy & (on_failure != "skip"))  # an oracle never gets a made-up score
         alive = set(columns["uid"][keep & policy])
         keep &= np.array([uid in alive for uid in columns["uid"]])
-        scores = np.nan_to_num(scores)
+        made_up = last_place(outcomes) if on_failure == "last" else 0.0
+        scores = np.array([made_up if isinstance(outcome, Failure) else outcome["overall"] for outcome in outcomes])
         rewards = on_last_token(data, torch.from_numpy(scores))
-        metrics = component_means(sampled, "reward") | counts
+        metrics = component_means([outcomes[row] for row in np.flatnonzero(keep & policy)], "reward")
+        metrics |= failure_counts(sampled, "reward")
         metrics |= {f"reward/{how}": float(getattr(np, how)(scores[keep & policy])) for how in ("mean", "std", "max")}
         if (~policy & scored).any():
             metrics["reward/oracle_mean"] = float(scores[~policy & scored].mean())
+        if lost := int((~policy & ~scored).sum()):
+            metrics["reward/oracle_failures"] = lost
         return take(with_columns(data, token_level_scores=rewards, token_level_rewards=rewards), keep), metrics
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from orarl.algorithm.advantages import Strategy
 from orarl.algorithm.controllers import MaxEntController
 from orarl.algorithm.maxent import apply_maxent_weights, compute_listwise_targets
 from orarl.algorithm.reweighting import apply_seed_weights, apply_xdr_weights
-from orarl.batch import Metrics
+from orarl.batch import Metrics, with_rows
 from orarl.tasks import get_task
 from orarl.trainer.stage import Context, Stage
+from orarl.trainer.stages.advantage import route, with_oracle
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -36,10 +39,16 @@ class MaxEnt(Stage):
         )
 
     def weigh(self, data: DataProto, **settings: Any) -> tuple[DataProto, Metrics]:
-        return apply_maxent_weights(data, **settings)
+        weigh: Strategy = partial(apply_maxent_weights, **settings)
+        algorithm = self.config.algorithm
+        if algorithm.estimator == "orarl" and algorithm.oracle:  # a group without an oracle is plain GRPO's
+            return route(
+                data, with_oracle(data), weigh, lambda rest: (with_rows(rest, maxent_factor=[1] * len(rest)), {})
+            )
+        return weigh(data)
 
     def after_update(self, metrics: Metrics) -> Metrics:
-        entropy = metrics["maxent/weight_entropy_norm"] if metrics["maxent/active_group_frac"] else None
+        entropy = metrics["maxent/weight_entropy_norm"] if metrics.get("maxent/active_group_frac") else None
         return self.controller.update(entropy, metrics.get("actor/kl"), self.context.lr_scale)
 
     def state_dict(self) -> dict[str, Any]:

@@ -114,13 +114,17 @@ class AnswerCut(Stage):
 
 
 class OracleRows(Stage):
-    """Append each group's label as one more response, after all policy rows."""
+    """Append the oracle of each group that has one as one more response, after all policy rows."""
 
     def enabled(self) -> bool:
         return self.config.algorithm.oracle
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         first_rows = [rows[0] for rows in group_rows(data.non_tensor_batch["uid"]).values()]
+        examples = data.non_tensor_batch["example"]
+        if not (first_rows := [row for row in first_rows if examples[row].oracle]):
+            return data, {"orarl/oracle_share": 0.0}
+        share = len(first_rows) / len(set(data.non_tensor_batch["uid"]))
         groups = take(data.select(non_tensor_batch_keys=GROUP_COLUMNS), first_rows)
         groups.batch = None
         oracles = [example.oracle for example in groups.non_tensor_batch["example"]]
@@ -136,7 +140,7 @@ class OracleRows(Stage):
             response_mask=[np.ones(len(o.ids)) if o.mask is None else o.mask for o in oracles],
             episode=[oracle.episode for oracle in oracles],
         )
-        return (rows if data.batch is None else join([data, rows])), {}
+        return (rows if data.batch is None else join([data, rows])), {"orarl/oracle_share": share}
 
 
 class Diversity(Stage):

@@ -75,7 +75,7 @@ class Update(Stage):
         self.skipped_in_a_row = 0
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        actor, lr = self.config.actor, self.config.actor.lr * self.context.lr_scale
+        actor, lr = self.config.actor, self.config.lr * self.context.lr_scale
         if not self.config.on_policy:
             data = self.context.with_log_probs(data)
         draws = data.non_tensor_batch["draw"]
@@ -122,7 +122,7 @@ class Update(Stage):
     def after_update(self, metrics: Metrics) -> Metrics:
         reference = self.config.reference
         since = self.context.step - reference.ema_warmup_steps
-        if not reference.ema or self.config.model.lora_rank or since < 0 or since % reference.ema_interval:
+        if not reference.ema or since < 0 or since % reference.ema_interval:
             return {}
         return {"reference/ema_matched_share": self.context.workers.broadcast("follow_actor", reference.ema_decay)[0]}
 

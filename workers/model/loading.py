@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from orarl.config.schema import ModelConfig
-from orarl.errors import InputError
+from orarl.errors import InputError, brief
 from orarl.vision import FAMILIES
 from orarl.workers.model.block import use_lean_blocks
 from orarl.workers.model.linear import use_cpu_linears
@@ -52,8 +52,11 @@ def load_model(folder: str, settings: ModelConfig, *, weights: bool = True, seed
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"model.path={settings.path} lacks the weights {missing[:3]}. Use a complete model.")
     else:
-        with torch.device("meta"):
-            model = loader.from_config(config, **options)
+        try:
+            with torch.device("meta"):
+                model = loader.from_config(config, **options)
+        except ValueError as error:
+            raise InputError(f"model.path={settings.path} cannot be loaded: {brief(str(error), 200)}") from error
     for name in family.tower if family and not settings.train_vision else ():
         model.base_model.get_submodule(name).requires_grad_(False)
     if settings.lora_rank:

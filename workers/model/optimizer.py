@@ -17,6 +17,7 @@ class Optimizer:
         self.exp_avg = {name: torch.zeros_like(p.detach()) for name, p in self.parameters.items()}
         self.exp_avg_sq = {name: torch.zeros_like(p.detach()) for name, p in self.parameters.items()}
         self.steps = torch.zeros(())
+        self.begun = 0  # steps that this process has begun to apply
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -27,6 +28,7 @@ class Optimizer:
         squares = torch.stack([torch.linalg.vector_norm(g, dim=-1).double().square().sum() for g in grads]).sum()
         norm = math.sqrt(self.weights.reduce(squares.item()))
         if math.isfinite(norm):
+            self.begun += 1
             device = grads[0].device
             adamw(
                 [local(p) for p in self.parameters.values()],

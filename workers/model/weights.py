@@ -69,10 +69,10 @@ class Weights:
     def full(self, name: str) -> Tensor:
         return self.masters[name].detach()
 
-    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The plain model's weights in the compute type, one whole tensor at a time. All ranks iterate together."""
+    def named_tensors(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The plain model's weights, a whole tensor at a time, by default in the compute type. All ranks take part."""
         for name, tensor in lora.merged(self.policy.model, self.masters, self.full):
-            yield name, tensor.to(self.dtype)
+            yield name, tensor.to(dtype or self.dtype)
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

@@ -21,16 +21,22 @@ class Answer(NamedTuple):
     ids: Sequence[int]
     record: Record
     episode: Episode | None = None  # where the prompt offers tools; `text` is then its last turn
+    truncated: bool = False  # whether the token limit ended it
 
 
 class Failure(NamedTuple):
     kind: str  # error, timeout or invalid
     detail: str
+    parsing: bool = (
+        False  # whether it is what code does on text that it did not expect, and so may be the reply's fault
+    )
 
 
-def task_reward(response: str, record: Record, episode: Episode | None) -> Components:
+def task_reward(response: str, record: Record, episode: Episode | None, truncated: bool) -> Components:
     task = get_task(record.task)
-    return task.score(response, record) if episode is None else task.score_episode(episode, record)
+    if episode is not None:
+        return task.score_episode(episode, record)
+    return task.score_cut_off(response, record) if truncated else task.score(response, record)
 
 
 class RewardFunction:
@@ -68,7 +74,7 @@ class RewardFunction:
         return self.function(*leading, **given)
 
     def _arguments(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        text, _, record, episode = answers[0]
+        text, _, record, episode, truncated = answers[0]
         if "completions" in self.names:
             offered = _trl_arguments(answers)
         elif self.batched or self.names[:1] == ["reward_input"]:
@@ -85,6 +91,7 @@ class RewardFunction:
             offered = {**record.fields, "response": text, "prompt": record.problem, "record": record}
             offered |= {"answer": record.answer, "ground_truth": record.answer}
             offered |= {"episode": episode} if episode or "episode" not in offered else {}
+            offered |= {"truncated": truncated} if "truncated" in self.names else {}
             if self.names and "response" not in self.names:  # other names: the response, then the answer
                 offered[self.names[0]] = text
             second = self.parameters[1] if len(self.parameters) > 1 else None
@@ -97,7 +104,8 @@ class RewardFunction:
         results = _plain(result) if self.batched else [result]
         if not isinstance(results, list | tuple) or len(results) != count:
             return [Failure("invalid", f"returned {brief(result)} for {count} responses")] * count
-        return [_components(item) for item in results]
+        optional = "completions" in self.names  # in TRL's convention None means "does not apply", here no components
+        return [{} if optional and item is None else _components(item) for item in results]
 
 
 def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
@@ -110,7 +118,7 @@ def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
         "prompts": [record.problem for record in records],
         "completions": [
             text if isinstance(record.problem, str) else [{"role": "assistant", "content": text}]
-            for text, _, record, _ in answers
+            for text, _, record, *_ in answers
         ],
         "completion_ids": [list(answer.ids) for answer in answers],
         **({"episodes": [answer.episode for answer in answers]} if "episodes" not in columns else {}),
@@ -132,4 +140,6 @@ def _components(result: Any) -> Components | Failure:
     items.setdefault("overall", items.get("score"))
     numbers = {str(name): float(plain) for name, value in items.items() if isinstance(plain := _plain(value), Real)}
     finite = {name: value for name, value in numbers.items() if math.isfinite(value) and abs(value) < 1e30}
-    return finite if "overall" in finite else Failure("invalid", f"returned {brief(result)}, not a finite number")
+    if "overall" not in finite:
+        return Failure("invalid", f"returned {brief(result)}, not a finite number", parsing=True)
+    return finite

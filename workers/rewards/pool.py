@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -10,7 +11,7 @@ from pebble import ProcessExpired
 
 from orarl.config.schema import RewardConfig
 from orarl.data.types import Record
-from orarl.errors import InputError
+from orarl.errors import InputError, suggest
 from orarl.tasks import get_task
 from orarl.workers.rewards import process
 from orarl.workers.rewards.functions import Answer, Components, Failure, RewardFunction
@@ -18,6 +19,7 @@ from orarl.workers.runner import Runner
 
 Outcome = Components | Failure
 MAX_CALL = 1024  # answers per call of a batched function, and calls queued at once
+FIRST_WAIT_S = 1.0  # before a failed call is tried again; each later wait is four times the last
 
 
 class RewardPool:
@@ -28,6 +30,14 @@ class RewardPool:
         for name in config.kwargs:
             if not any(function.takes_all or name in function.names for function in self.functions):
                 raise InputError(f"reward.kwargs.{name}: no reward function takes that argument. Remove or rename it.")
+        names = [function.name for function in self.functions]
+        numbered = (f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1))
+        self.prefixes = [f"{name}/" for name in numbered] if len(names) > 1 else [""]
+        # The components that hold each function's own score, where that adds to the sum.
+        self.gains = [
+            f"{prefix}overall" for prefix, weight in zip(self.prefixes, self.weights, strict=True) if weight > 0
+        ]
+        self.witnesses: dict[str, Answer] = {}  # by function, an answer that it has scored
         self.tasks: set[str] = set()
         references = [function.reference for function in self.functions if not function.is_async]
         # `check` fills in the tasks before a process starts.
@@ -42,30 +52,73 @@ class RewardPool:
             for function in self.functions:
                 function.check(record)
 
-    def score(self, answers: Sequence[Answer]) -> list[Outcome]:
+    def score(self, answers: Sequence[Answer], retry: bool = True) -> list[Outcome]:
         """For each answer the weighted sum under `overall`, with its components; or why it could not be scored."""
-        columns = [
-            list(
-                chain.from_iterable(
-                    self._run(function, answers[i : i + MAX_CALL]) for i in range(0, len(answers), MAX_CALL)
-                )
-            )
-            for function in self.functions
-        ]
+        chunks = [answers[start : start + MAX_CALL] for start in range(0, len(answers), MAX_CALL)]
+        run = self._persist if retry else self._run
+        columns = [[outcome for chunk in chunks for outcome in run(function, chunk)] for function in self.functions]
         return [self._sum(outcomes) for outcomes in zip(*columns, strict=True)]
+
+    def is_down(self) -> bool:
+        """Whether a function has scored nothing yet, or now fails on an answer that it scored before."""
+        return not all(function.reference in self.witnesses and self._works(function) for function in self.functions)
+
+    def is_right(self, components: Components) -> bool | None:
+        """The verdict on an answer. A reward alone gives none: points for format can add up to 1 as well."""
+        if (name := self.config.verdict) is not None:
+            keys = [
+                f"{name}/overall",
+                name,
+                *(["overall"] if name == self.functions[0].name and self.prefixes == [""] else []),
+            ]
+        elif "task" in self.config.function:
+            prefix = self.prefixes[self.config.function.index("task")]
+            keys = [f"{prefix}accuracy", f"{prefix}overall"]
+        else:
+            keys = [prefix + key for prefix in self.prefixes for key in ("accuracy", "acc")]
+        return next((components[key] >= 1 - 1e-6 for key in keys if key in components), None)
+
+    def check_verdict(self, answer: Answer) -> None:
+        if (name := self.config.verdict) is None or f"{name}/" in self.prefixes:
+            return
+        (outcome,) = self.score([answer])
+        if not isinstance(outcome, Failure) and self.is_right(outcome) is None:
+            known = [key.removesuffix("/overall") for key in outcome]
+            raise InputError(f"reward.verdict={name} is not one of {', '.join(known)}.{suggest(name, known)}")
 
     def _sum(self, outcomes: Sequence[Outcome]) -> Outcome:
         total: Components = {"overall": 0.0}
-        for function, weight, outcome in zip(self.functions, self.weights, outcomes, strict=True):
+        for function, prefix, weight, outcome in zip(
+            self.functions, self.prefixes, self.weights, outcomes, strict=True
+        ):
             if isinstance(outcome, Failure):
-                return Failure(outcome.kind, f"reward {function.name} {outcome.detail}")
-            prefix = f"{function.name}/" if len(self.functions) > 1 else ""
+                return outcome._replace(detail=f"reward {function.name} {outcome.detail}")
             total |= {prefix + name: value for name, value in outcome.items() if prefix or name != "overall"}
-            total["overall"] += weight * outcome["overall"]
-        return total
+            total["overall"] += weight * outcome.get("overall", 0)
+        return total if any(outcomes) else Failure("invalid", "every reward returned None", parsing=True)
 
-    def _run(self, function: RewardFunction, answers: Sequence[Answer]) -> list[Outcome]:
-        calls = [answers] if function.batched else [[answer] for answer in answers]
+    def _persist(self, function: RewardFunction, answers: Sequence[Answer]) -> list[Outcome]:
+        """Failed answers are tried again, each in a call of its own, so that one cannot fail a whole batch."""
+        outcomes = self._run(function, answers)
+        for attempt in range(max(self.config.retries, function.batched and len(answers) > 1)):
+            failed = {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Failure)}
+            if not failed:
+                break
+            if any(failure.kind == "error" and not failure.parsing for failure in failed.values()):
+                time.sleep(FIRST_WAIT_S * 4**attempt)
+            if len(failed) < len(answers) or function.reference not in self.witnesses or self._works(function):
+                for row, outcome in zip(
+                    failed, self._run(function, [answers[row] for row in failed], True), strict=True
+                ):
+                    outcomes[row] = outcome
+        return outcomes
+
+    def _works(self, function: RewardFunction) -> bool:
+        tries = (self._run(function, [self.witnesses[function.reference]]) for _ in range(1 + self.config.retries))
+        return any(not isinstance(outcome, Failure) for (outcome,) in tries)
+
+    def _run(self, function: RewardFunction, answers: Sequence[Answer], singly: bool = False) -> list[Outcome]:
+        calls = [answers] if function.batched and not singly else [[answer] for answer in answers]
         quick = function.reference == "task" and not any(get_task(a.record.task).may_hang for a in answers)
         if function.is_async:
             results = self.runner.gather(partial(self._awaited, function), calls)
@@ -73,7 +126,12 @@ class RewardPool:
             results = [process.guarded(function, call) for call in calls]
         else:
             results = self._in_processes(function, calls)
-        return list(chain.from_iterable(results))
+        outcomes = list(chain.from_iterable(results))
+        if scored := [
+            answer for answer, outcome in zip(answers, outcomes, strict=True) if not isinstance(outcome, Failure)
+        ]:
+            self.witnesses[function.reference] = scored[0]
+        return outcomes
 
     def _in_processes(self, function: RewardFunction, calls: Sequence[Sequence[Answer]]) -> list[list[Outcome]]:
         futures = [self.runner.schedule(process.call, function.reference, call) for call in calls]

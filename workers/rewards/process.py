@@ -5,15 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 from orarl.process import serve_parent
+from orarl.redaction import learn, redact
 from orarl.tasks import get_task
 from orarl.workers.rewards.functions import Answer, Components, Failure, RewardFunction
 
+PARSING_ERRORS = ValueError, LookupError, AttributeError, TypeError, ArithmeticError, SyntaxError, AssertionError
 _functions: dict[str, RewardFunction] = {}
 
 
 def start(parent: int, references: Sequence[str], kwargs: Mapping[str, Any], tasks: Iterable[str]) -> None:
     """Imports happen here, so that they do not count against a call's time limit."""
     serve_parent(parent)
+    learn(kwargs)
     with suppress(Exception):  # then each call fails instead, and says so
         for name in tasks:
             get_task(name).require()
@@ -34,4 +37,6 @@ def guarded(function: RewardFunction, answers: Sequence[Answer]) -> list[Compone
 
 
 def raised(error: BaseException) -> Failure:
-    return Failure("error", f"raised {type(error).__name__}: {error}")
+    return Failure(
+        "error", redact(f"raised {type(error).__name__}: {error}", guess=True), isinstance(error, PARSING_ERRORS)
+    )

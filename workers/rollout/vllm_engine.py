@@ -15,6 +15,7 @@ from torch import Tensor
 from orarl.config.schema import Config
 from orarl.data.types import Media
 from orarl.errors import InputError, RunError
+from orarl.workers.collectives import join_on_loopback
 from orarl.workers.model.weights import Weights
 from orarl.workers.rollout.interface import Completion, Request, Sampling
 from orarl.workers.rollout.vllm_media import media_inputs
@@ -100,6 +101,8 @@ class VllmEngine:
         if weights.policy.vision is not None:  # it gets the actor's features, and so never runs a tower of its own
             options |= {"enable_mm_embeds": True, "skip_mm_profiling": True, "mm_processor_cache_gb": 0}
         options |= token_budget(max_tokens, self.cuda, media=weights.policy.vision is not None)
+        if not dist.is_initialized():  # vLLM would make a group of one itself, with a port on every address
+            join_on_loopback(dist.HashStore(), rank=0, world_size=1)
         environment = dict(os.environ)
         with self._compiling():
             self.llm = LLM(**(options | config.rollout.engine_kwargs))

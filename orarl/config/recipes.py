@@ -1,0 +1,120 @@
+"""A recipe is a YAML file that holds only what it changes. The packaged defaults always lie under it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+
+from orarl.config.reference import groups
+from orarl.config.schema import Config
+from orarl.errors import InputError
+
+PACKAGED, STORED = "config", "orarl_recipe"
+# What `algorithm=` sets.
+METHOD_KEYS = (
+    *(f"algorithm.{key}" for key in ("oracle", "estimator", "collect", "stages", "loss", "scale_rewards")),
+    "maxent.enabled",
+)
+
+
+def method_settings(name: str) -> dict[str, Any]:
+    """The values of those keys in a built-in method."""
+    own = OmegaConf.load(Path(__file__).parent / "algorithm" / f"{name}.yaml")
+    merged = OmegaConf.merge(Config, own if "algorithm" in own else {"algorithm": own})
+    values = {key: OmegaConf.select(merged, key) for key in METHOD_KEYS}
+    return {key: list(value) if OmegaConf.is_list(value) else value for key, value in values.items()}
+
+
+def find_recipe(folder: str | None, name: str | None) -> Path | None:
+    """The file that --config-dir and --config-name mean; None for the packaged defaults."""
+    if folder is not None and not Path(folder).expanduser().is_dir():
+        raise InputError(f"--config-dir {folder}: there is no such folder. Check the path.")
+    found = _file(Path(folder or "").expanduser(), name or PACKAGED) if folder or name not in (None, PACKAGED) else None
+    if found is None and name not in (None, PACKAGED):
+        raise InputError(
+            f"--config-name {name}: there is no such .yaml or .yml file in {Path(folder or '').absolute()}."
+        )
+    return found
+
+
+def _file(folder: Path, name: str) -> Path | None:
+    paths = (folder / f"{name}{ending}" for ending in (".yaml", ".yml", ""))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def store_recipe(path: Path | None) -> tuple[str, set[str]]:
+    """The name under which Hydra finds the recipe, and the keys that it sets."""
+    if path is None:
+        return PACKAGED, set()
+    choices: dict[str, Any] = {}
+    entries: list[Any] = []
+    body = _flatten(path, choices, entries, ())
+    overrides = [{f"override {group}": choice} for group, choice in choices.items()]
+    given = set(_leaves(OmegaConf.to_container(body)))
+    body.defaults = [PACKAGED, *entries, *overrides, "_self_"]
+    ConfigStore.instance().store(STORED, body)
+    return STORED, given
+
+
+def _flatten(path: Path, choices: dict[str, Any], entries: list[Any], within: tuple[Path, ...]) -> Any:
+    """A recipe's settings on top of those that it includes. Groups go to `choices`, what else it lists to `entries`."""
+    if path in within:
+        raise InputError(f"{path} includes itself under defaults. Remove that entry.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            own = OmegaConf.load(file)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{path} cannot be read as UTF-8 text: {error}") from error
+    if not isinstance(own, DictConfig):
+        raise InputError(f"{path} is not a recipe. Write sections, as in actor: {{lr: 1e-5}}.")
+    layers, chosen = [], {}
+    for entry in OmegaConf.to_container(OmegaConf.create(own.pop("defaults", None) or [])) or ():
+        if isinstance(entry, dict) and (group := str(next(iter(entry))).removeprefix("override ")) in groups():
+            chosen[group] = next(iter(entry.values()))
+        elif entry == "_self_":
+            layers.append(own)
+        elif isinstance(entry, str) and entry != PACKAGED and "/" not in entry and (other := _file(path.parent, entry)):
+            layers.append(_flatten(other, choices, entries, (*within, path)))
+        elif entry not in (PACKAGED, "schema"):
+            entries.append(entry)
+    choices |= _take_choices(path, own, chosen)
+    return OmegaConf.merge({}, *layers, *([] if any(layer is own for layer in layers) else [own]))
+
+
+def _take_choices(path: Path, own: DictConfig, chosen: dict[str, Any]) -> dict[str, Any]:
+    """`algorithm: sft` and `algorithm: {name: sft}` both choose the method, and likewise for the other groups."""
+    for group, options in groups().items():
+        section = own.get(group)
+        if isinstance(section, str):
+            name = own.pop(group)
+        elif isinstance(section, DictConfig) and section.get("name") in options:
+            name = section.pop("name")
+            # A run's config.yaml spells its method out, which would overrule another method on the command line.
+            for key, value in method_settings(name).items() if group == "algorithm" else ():
+                if OmegaConf.select(own, key) == value:
+                    del own[key.partition(".")[0]][key.partition(".")[2]]
+        else:
+            continue
+        if chosen.setdefault(group, name) != name:
+            raise InputError(f"{path} chooses both {chosen[group]} and {name} as its {group}. Remove one.")
+    return chosen
+
+
+def _leaves(tree: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in tree.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [f"{prefix}{key}"]
+
+
+def as_choices(words: Sequence[str]) -> list[str]:
+    """Overrides in which `algorithm.name=sft` has become `algorithm=sft`. A name of the user's own stays a label."""
+    result = list(words)
+    for place, word in enumerate(words):
+        key, _, value = word.lstrip("+").partition("=")
+        group, _, rest = key.partition(".")
+        if rest == "name" and set(value.split(",")) <= set(groups().get(group, ())):
+            if other := [w for w in words if w.startswith(f"{group}=") and w != f"{group}={value}"]:
+                raise InputError(f"{word} and {other[0]} each choose the {group}. Remove one.")
+            result[place] = f"{group}={value}"
+    return result

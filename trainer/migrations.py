@@ -1,0 +1,83 @@
+"""Bring a run folder of format 1 up to date when it is resumed. `orarl.config.kept` gives it its settings."""
+
+import json
+import re
+from pathlib import Path, PurePath
+from typing import Any
+
+from orarl.config.schema import Config
+from orarl.data.columns import TASK_KEYS
+from orarl.data.sources import CANARY, expand
+from orarl.data.text import TextCodec
+from orarl.data.types import Example
+from orarl.tasks import find_task
+from orarl.trainer.dataset import EMPTY, UNITS, TrainingSet, fingerprint
+from orarl.trainer.identity import DATA, POOL, Identity, differences, fixed_settings
+from orarl.trainer.run_folder import RunFolder
+
+
+def upgrade_run(
+    run: RunFolder, state: dict[str, Any], config: Config, identity: Identity, training: TrainingSet, codec: TextCodec
+) -> dict[str, Any]:
+    """Check that the command is the run's own, rewrite its states, and record what today's checks change for it."""
+    marker = run.marker()
+    kept = {key: used for key, (_, used) in marker["kept"].items()}
+    changes = [f"it keeps {', '.join(f'{key}={json.dumps(value)}' for key, value in kept.items())}"] * bool(kept)
+    if state["format"] == 1:  # else an earlier try was killed after it had rewritten the states
+        saved = state["identity"]
+        settings = {key: json.loads(value) for key, value in saved.items() if " " not in key}
+        before = _trained_before(run, training)
+        same_rows = fingerprint(before) == saved[DATA]
+        fixes = [] if same_rows else _fixes(config, training, codec)
+        saved = saved | fixed_settings(settings | kept) | ({DATA: identity.fixed[DATA]} if same_rows or fixes else {})
+        run.refuse_changes(differences(saved, identity.fixed))
+
+        same_pool = [e.prompt for e in before] == [e.prompt for e in training.examples]
+        same_pool &= not any(reason.startswith(("files", "tasks")) for reason in fixes)
+        changes += fixes + [f"a new run would be refused: {text.splitlines()[0]}" for text in training.refusals[:3]]
+        changes += [f"{len(rows)} rows train without an oracle: {why}" for why, rows in training.without_oracle.items()]
+        if spelled := sum(bool(e.oracle and codec.pattern.search(e.oracle.written)) for e in training.examples):
+            changes.append(f"oracles that spell a control token now hold it as text ({spelled})")
+        watched = identity.watched | ({} if same_pool else {POOL: "as in format 1"})
+        run.checkpoints.rewrite_states({"identity": identity.fixed, "watched": watched, "settled": True})
+    run.record_changes(state["step"], changes)
+    run.write_marker(marker)
+    return run.checkpoints.state(state["step"])
+
+
+def _place(where: str) -> str:
+    """A record's file name and number, which stay when a project moves."""
+    found = re.match(r"(.*? (?:line|row) \d+)(?::|$)", where, re.S)
+    return PurePath(found[1]).name if found else where
+
+
+def _trained_before(run: RunFolder, training: TrainingSet) -> list[Example]:
+    """Format 1 also dropped the records whose oracle it could not use."""
+    path = run.path / "dropped_rows.jsonl"
+    listed = [json.loads(line)["row"] for line in path.read_bytes().splitlines()] if path.exists() else []
+    here = {example.record.where for example in training.written}
+    exact = {text.partition(": ")[0] for text in listed} & here
+    moved = set() if exact else set(map(_place, listed))
+    return [e for e in training.written if e.record.where not in exact and _place(e.record.where) not in moved]
+
+
+def _fixes(config: Config, training: TrainingSet, codec: TextCodec) -> list[str]:
+    """Why the same files now give other examples. With none of these reasons, it is the files that changed."""
+    files = [name for source in config.data.train_files or () for name in expand(source, "data.train_files")]
+    records = [example.record for example in training.written]
+    guesses = (next(filter(None, (find_task(str(r.fields.get(key))) for key in TASK_KEYS)), r.task) for r in records)
+    counts = {
+        "files that orarl.prepare held out are no longer trained on": sum(
+            Path(name).match(CANARY) and name not in config.data.train_files for name in files
+        ),
+        "tasks now follow data.task, not a loose column": sum(
+            g != r.task for g, r in zip(guesses, records, strict=True)
+        ),
+        "prompts that spell a control token now hold it as text": sum(
+            bool(codec.pattern.search(f"{record.text} {record.fields.get('options')}")) for record in records
+        ),
+        "files have rows in the wrong units or without a question, which are dropped": sum(
+            len(training.dropped.get(reason, ())) for reason in (EMPTY, UNITS)
+        ),
+    }
+    return [f"{reason} ({count})" for reason, count in counts.items() if count]

@@ -1,0 +1,199 @@
+"""Ask the reward which oracles would teach the right thing, by comparing them with replies that we make up."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from orarl.algorithm.groups import group_rows
+from orarl.config.schema import Config
+from orarl.data.types import Episode, Example, Turn
+from orarl.errors import InputError, brief
+from orarl.tasks import CUSTOM
+from orarl.tasks.math import Math, final_answer
+from orarl.tools.calls import teacher_calls
+from orarl.trainer.oracles import OracleWriter, Problem
+from orarl.workers.rewards.functions import Answer, Failure
+from orarl.workers.rewards.pool import Outcome, RewardPool
+
+T = TypeVar("T")
+SAMPLE = 16  # records that stand for others of their file, task and data_source
+MARGIN = 1e-6
+WORKING = "Let us work through this step by step.\nFirst we see what is given, and then we check each step.\n\n"
+RAMBLING = "and so on " * 300
+BARE = "the label is only a final answer, and the reply should reason"
+NO_CALLS = "tools are offered, and the record has no tool_calls"
+UNSCORED = "oracle cannot be scored"
+NO_BETTER = "oracle scores no better than a wrong reply"
+ADVICE = (
+    "Write oracles in the reward's format with data.oracle_template, as in '<answer>{{ answer }}</answer>', or in an "
+    "oracle field; those are taken as you wrote them. algorithm=grpo trains without oracles."
+)
+
+
+def garbled(text: str) -> str:
+    """A wrong reply of the same length and layout, so that a reward for length treats both alike."""
+    shifted = codecs.encode(text, "rot13").translate(str.maketrans("0123456789", "3456789012"))
+    return re.sub(r"[^A-Za-z0-9\s]", lambda match: "!" if match[0] == "?" else "?", shifted)
+
+
+def shows_working(text: str, task: str) -> bool:
+    if re.search(r"\w.*</think>", text.replace("<think>", ""), re.S):
+        return True
+    if task not in (CUSTOM, Math.name):  # the other tasks write nothing but the answer
+        return False
+    rest = re.sub(r"</?\w+>|\\[a-zA-Z]+", " ", text.replace(final_answer(text) or "\0", " ")).strip()
+    words = re.findall(r"[\u3040-\u9fff]|\w+", rest)  # Chinese and Japanese have no spaces
+    return len(words) >= 12 or ("=" in rest and "\n" in text.strip())
+
+
+def _spread(items: Sequence[T], count: int) -> list[T]:
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
+
+
+def _total(outcome: Outcome) -> float:
+    return -np.inf if isinstance(outcome, Failure) else outcome["overall"]
+
+
+class OracleJudge:
+    """`refuse` is told when the labels as a whole do not fit the reward."""
+
+    def __init__(
+        self, config: Config, writer: OracleWriter, rewards: RewardPool, refuse: Callable[[str], None]
+    ) -> None:
+        self.config, self.writer, self.rewards, self.refuse = config, writer, rewards, refuse
+        self.own_reward = config.reward.function != ["task"]
+        self.worthless: list[str] = []  # records whose oracle earns nothing, in words
+
+    def __call__(
+        self, examples: Sequence[Example], chunks: Callable[[list[int]], Iterable[Sequence[int]]]
+    ) -> dict[int, Problem]:
+        """The problem of each example, by position, whose oracle must not be trained on."""
+        problems: dict[int, Problem | None] = {**self._misleading(examples)} if self.config.samples else {}
+        judged = [number for number in range(len(examples)) if number not in problems]
+        for chunk in chunks(judged):
+            problems |= dict(zip(chunk, self._score([examples[number] for number in chunk]), strict=True))
+        unscored = [(n, problem) for n in judged if (problem := problems[n]) and problem.reason == UNSCORED]
+        if 2 * len(unscored) > len(judged):
+            where, detail = examples[unscored[0][0]].record.where, unscored[0][1].detail
+            raise InputError(
+                f"The reward fails on {len(unscored)} of {len(judged)} oracles. On {where}, {detail}. Mend the reward, "
+                f"or if the oracles' form is the cause: {ADVICE}"
+            )
+        if 2 * len(self.worthless) > len(judged):
+            self.refuse(f"{len(self.worthless)} of {len(judged)} oracles earn nothing. {self.worthless[0]}. {ADVICE}")
+        return {number: problem for number, problem in problems.items() if problem}
+
+    def _misleading(self, examples: Sequence[Example]) -> dict[int, Problem]:
+        """Oracles that score well, and would teach the model to skip its working or its tools."""
+        ours = [not self.writer.is_users_own(example.record) for example in examples]
+        keys = ((e.record.file, e.record.task, str(e.record.fields.get("data_source"))) for e in examples)
+        kinds = list(group_rows(keys, ours).values())
+        problems: dict[int, Problem] = {}
+        if kinds and self.own_reward:
+            sample = _spread([number for kind in kinds for number in _spread(kind, SAMPLE)], 4 * SAMPLE)
+            self._check_format([examples[number] for number in sample])
+        for kind in kinds:
+            if examples[kind[0]].prompt.tools:
+                alone = (number for number in kind if teacher_calls(examples[number].record) is None)
+                problems |= {number: Problem(NO_CALLS, brief(_text(examples[number]))) for number in alone}
+                continue
+            bare = [
+                number for number in kind if not shows_working(_text(examples[number]), examples[number].record.task)
+            ]
+            if not bare or not self._expects_working([examples[number] for number in _spread(bare, SAMPLE)]):
+                bare = [number for number in bare if "<think>" in examples[number].record.text]
+            problems |= {number: Problem(BARE, brief(_text(examples[number]))) for number in bare}
+        return problems
+
+    def _expects_working(self, sample: Sequence[Example]) -> bool:
+        """Whether the model is told to think, or the reward reads only a reply's ending."""
+        prompt = self.writer.prompts.render(sample[0].record)
+        added = re.sub(r"<think>\s*</think>", "", prompt.replace(sample[0].record.text, ""))  # empty: thinking is off
+        if self.config.data.template_kwargs["enable_thinking"] or "<think>" in added:
+            return True
+        alone, after_working = (self._margins(sample, opening) for opening in ("", WORKING))
+        return bool(np.mean((alone > MARGIN) & (after_working >= 0.99 * alone)) >= 0.5)
+
+    def _margins(self, sample: Sequence[Example], opening: str) -> np.ndarray:
+        """How much more each oracle earns than a wrong reply, when both follow `opening`."""
+        right = self._probe(sample, lambda e: opening + _text(e))
+        wrong = self._probe(sample, lambda e: opening + garbled(_text(e)))
+        wrong_totals = [0.0 if isinstance(outcome, Failure) else _total(outcome) for outcome in wrong]
+        return np.subtract(list(map(_total, right)), wrong_totals)
+
+    def _check_format(self, sample: Sequence[Example]) -> None:
+        """Refuse labels that miss a part of the reward which a reply in the right form would earn."""
+        outcomes = self.rewards.score([_answer(example) for example in sample])
+        pairs = [(e, outcome) for e, outcome in zip(sample, outcomes, strict=True) if not isinstance(outcome, Failure)]
+        if not pairs:
+            return
+        sample, scores = [example for example, _ in pairs], [outcome for _, outcome in pairs]
+        wrong = self._probe(sample, lambda e: garbled(_text(e))) + self._probe(sample[:1], lambda _: RAMBLING)
+        everything = [outcome for outcome in (*scores, *wrong) if not isinstance(outcome, Failure)]
+        # A penalty also gives an oracle 0, but it gives a rambling reply less.
+        parts = [*self.rewards.gains, *(name for name in scores[0] if "format" in name.rpartition("/")[2].lower())]
+        missed = [name for name in parts if len({o.get(name) for o in everything}) == 1 and scores[0][name] <= 0]
+        cause = f"earn nothing from {', '.join(name.removesuffix('/overall') for name in missed)}"
+        if missed in ([], ["overall"]):  # one function may hide a reward for format in its sum
+            dressed, plain = (self._probe(sample, form) for form in (_in_tags, lambda e: garbled(_in_tags(e))))
+            better = [
+                _total(d) > max(map(_total, rest)) + MARGIN for d, *rest in zip(dressed, plain, scores, strict=True)
+            ]
+            if np.mean(better) <= 0.5:
+                return
+            cause = "earn less than they would inside the tags that the prompt asks for"
+        shown = ", ".join(f"{name.removesuffix('/overall')} {value:g}" for name, value in scores[0].items())
+        self.refuse(
+            f"The labels {cause}, so as oracles they would teach the wrong form. On {sample[0].record.where}, "
+            f"{brief(_text(sample[0]))} scores: {shown}. {ADVICE}"
+        )
+
+    def _score(self, examples: Sequence[Example]) -> list[Problem | None]:
+        least, answers = self.config.data.min_oracle_reward, list(map(_answer, examples))
+        floors = [-np.inf if least is None else MARGIN if least == "auto" else least] * len(examples)
+        if least == "auto" and self.own_reward:  # a task gives a wrong reply 0
+            wrong = [_with_text(answer, garbled(answer.text)) for answer in answers]
+            floors = [_total(outcome) + MARGIN for outcome in self.rewards.score(wrong, retry=False)]
+        problems: list[Problem | None] = []
+        for answer, outcome, floor in zip(answers, self.rewards.score(answers), floors, strict=True):
+            if isinstance(outcome, Failure):
+                problems.append(Problem(UNSCORED, outcome.detail))
+            elif outcome["overall"] >= floor:
+                problems.append(None)
+            else:
+                reason = NO_BETTER if least == "auto" else f"oracle scores below data.min_oracle_reward={least:g}"
+                problems.append(Problem(reason, detail := f"{brief(answer.text)} scores {outcome['overall']:g}"))
+                self.worthless += [f"On {answer.record.where}, {detail}"] * (outcome["overall"] < MARGIN)
+        return problems
+
+    def _probe(self, sample: Sequence[Example], reply: Callable[[Example], str]) -> list[Outcome]:
+        texts = list(map(reply, sample))
+        made_up = zip(sample, texts, self.writer.files.codec.encode(texts), strict=True)
+        answers = [_with_text(_answer(example), text)._replace(ids=ids.tolist()) for example, text, ids in made_up]
+        return self.rewards.score(answers, retry=False)
+
+
+def _text(example: Example) -> str:
+    assert example.oracle is not None
+    return example.oracle.text
+
+
+def _answer(example: Example) -> Answer:
+    assert example.oracle is not None
+    return Answer(example.oracle.text, example.oracle.ids.tolist(), example.record, example.oracle.episode)
+
+
+def _with_text(answer: Answer, text: str) -> Answer:
+    episode = answer.episode and Episode((Turn(text),))  # with no calls, as a reward may look at those alone
+    return answer._replace(text=text, episode=episode)
+
+
+def _in_tags(example: Example) -> str:
+    """The oracle in the last pair of tags that the prompt shows, after some working in any others."""
+    *others, last = list(dict.fromkeys(re.findall(r"</(\w+)>", example.record.text))) or [""]
+    if not last or f"</{last}>" in _text(example):
+        return _text(example)
+    return "".join(f"<{tag}>\nLet us see.\n</{tag}>\n" for tag in others) + f"<{last}>\n{_text(example)}\n</{last}>\n"
