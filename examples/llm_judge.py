@@ -3,7 +3,7 @@
 python -m orarl.main data.train_files=train.jsonl reward.function=examples/llm_judge.py:judge \
     reward.kwargs.url=http://127.0.0.1:8000/v1 reward.kwargs.model=my-judge
 
-A server error, a timeout or a verdict that is neither YES nor NO is a failure, which `reward.on_failure` handles.
+A server error, a timeout or a verdict that is neither YES nor NO is a failure, and is tried again.
 """
 
 import json
@@ -17,7 +17,7 @@ INSTRUCTION = "You are given a JSON object. Does its response agree with its ref
 
 @cache
 def client() -> httpx.AsyncClient:
-    key = os.environ.get("JUDGE_API_KEY")  # not a setting, because settings are saved in the run folder
+    key = os.environ.get("JUDGE_API_KEY")
     return httpx.AsyncClient(headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=None)
 
 

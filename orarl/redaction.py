@@ -46,15 +46,15 @@ def learn_arguments(words: Iterable[str]) -> None:
     """From a command line that has not been parsed, since an error may quote it."""
     for word in words:
         for name, value in re.findall(r"""([\w.-]+)['"]?[=:] ?['"]?(?=([^'",{}\[\]]+))""", word):
-            learn(value, name) if "oc.env" not in f"{name}{value}" else None
+            if "oc.env" not in f"{name}{value}":
+                learn(value, name)
 
 
 def learn_environment(constants: Mapping[str, Any] | None = None) -> None:
-    """`constants` are a user's module's. A word there, such as a game's SECRET = "elephant", is no key."""
-    learn(dict(os.environ))
-    for name, value in (constants or {}).items():
+    """`constants` are a user's module's. A plain word, as in a game's SECRET = "elephant", is taken for no key."""
+    for name, value in (*os.environ.items(), *(constants or {}).items()):
         for key, item in value.items() if isinstance(value, dict) and len(value) < 100 else [(name, value)]:
-            if isinstance(item, str) and len(item) < 1000 and not item.isalpha() and not name.startswith("__"):
+            if isinstance(item, str) and len(item) < 1000 and not (item.isalpha() and len(item) < 16):
                 learn(item, str(key))
 
 

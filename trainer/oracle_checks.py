@@ -40,7 +40,7 @@ def garbled(text: str) -> str:
 
 
 def shows_working(text: str, task: str) -> bool:
-    if re.search(r"\w.*</think>", text.replace("<think>", ""), re.S):
+    if text.rpartition("</think>")[0].replace("<think>", "").strip():
         return True
     if task not in (CUSTOM, Math.name):  # the other tasks write nothing but the answer
         return False

@@ -16,7 +16,7 @@ from orarl.slurm import on_ray
 from tests import tiny, tiny_agent, tiny_vision
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
@@ -65,7 +65,8 @@ def test_every_command_and_the_serving_code(workplace, monkeypatch):
         module, *arguments = ["orarl.main", *words[1:]] if words[0] == "scripts/quickstart.sh" else words[2:]
         if module in ("orarl.main", "orarl.fetch"):
             arguments += [f"model.path={workplace['video' in line]}", "trainer.steps=1", "reward.processes=0"]
-            arguments += ["rollout.max_new_tokens=4", "sampler.end=13"]
+            arguments += ["sampler.end=13", "data.prompts_per_step=8" if "workers=ray" in words else "rollout.n=4"]
+            arguments += ["rollout.max_new_tokens=null", "tools.max_turn_tokens=null", "validation.max_new_tokens=4"]
             arguments += ["trainer.dry_run=true"] * ("workers=ray" in words)  # too many ranks for a test
         monkeypatch.setattr(sys, "argv", [module, *arguments])
         print(line)
