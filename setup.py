@@ -31,6 +31,10 @@ setup(
         "plotly>=6",
         "pydantic>=2.9",
         "tqdm>=4.66",
+        "loky>=3.5",
+        "cloudpickle>=3",
+        "diskcache>=5.6",
+        "tenacity>=9",
     ],
     extras_require={
         "vllm": ["vllm>=0.24,<0.25"],
@@ -40,6 +44,16 @@ setup(
         "wandb": ["wandb"],
         "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],
         "math": ["math-verify[antlr4_9_3]>=0.8"],
-        "test": ["pytest>=8", "pytest-timeout", "pytest-xdist", "selenium", "ruff", "mypy"],
+        "test": [
+            "pytest>=8",
+            "pytest-timeout",
+            "pytest-xdist",
+            "selenium",
+            "ruff",
+            "mypy",
+            "import-linter>=2.18",
+            "nbclient",
+            "ipykernel",
+        ],
     },
 )

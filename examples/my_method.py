@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from verl import DataProto
 
-from orarl.algorithm import LossInputs
+from orarl.algorithm import LossInputs, term
 
 
 def leave_one_out(rewards: Tensor) -> Tensor:
@@ -21,6 +21,7 @@ def drop_weak_rows(data: DataProto, threshold: float = 0.01) -> tuple[DataProto,
     return data[strong], {"my_method/rows_dropped": float((~strong).sum())}
 
 
+@term(columns=("advantages",), whole_groups=False)
 def weighted_reinforce(inputs: LossInputs, cap: float = 2.0) -> Tensor:
     """Loss: `token_mean` divides by the whole update's tokens, so ranks and micro-batches change nothing."""
     weight = torch.exp(inputs.log_probs - inputs.old_log_probs).clamp(max=cap).detach()

@@ -1,1 +1,6 @@
-"""RL post-training that learns from labels as oracle rollouts. The public surface is listed in docs/api.md."""
+"""RL post-training that writes each label as one more response in its sampled group."""
+
+from orarl.api import Run, generate, score, train
+from orarl.errors import InputError, RunError
+
+__all__ = ["InputError", "Run", "RunError", "generate", "score", "train"]

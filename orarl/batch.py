@@ -1,7 +1,7 @@
 """Every `DataProto` column, declared once, and the few operations that build batches.
 
 Shapes throughout the code: B rows, G groups, K rows per group, R response length, T packed tokens, H hidden size,
-V vocabulary. Tensors cover the response only; the rows of a group point at one shared `Prompt`.
+V vocabulary. Tensors cover the response only; each row points at its `Prompt`.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ Metrics = dict[str, float]
 
 
 class Column(NamedTuple):
+    """What a column holds, and which stage makes it."""
+
     dtype: Any  # a torch dtype: a tensor in `batch`; otherwise an array in `non_tensor_batch`
     shape: str
     producer: str
@@ -38,6 +40,7 @@ COLUMNS = {
     "truncated": Column(np.bool_, "B", "rollout, oracle", "sampling stopped at the token limit"),
     "response_text": Column(object, "B", "rollout, oracle", "the decoded response; of an episode, its last turn"),
     "episode": Column(object, "B", "rollout, oracle", "the turns, where the prompt offers tools; else None"),
+    "response_media": Column(object, "B", "a user's stage", "the media that feature tokens in a response stand for"),
     "responses": Column(torch.int64, "B R", "rollout, oracle", "token ids, padded on the right"),
     "attention_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on real tokens"),
     "response_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on the real tokens that carry loss"),
@@ -120,7 +123,7 @@ def join(parts: Sequence[DataProto]) -> DataProto:
     for name, like in {name: column for table in tables for name, column in table.items()}.items():
         shape = np.max([table[name].shape for table in tables if name in table], axis=0)
         shape[0] = sum(map(len, parts))
-        if all(table[name].shape == table["response_mask"].shape for table in tables if name in table):
+        if all(is_per_token(table[name], table["response_mask"]) for table in tables if name in table):
             shape[1] = max(table["response_mask"].shape[1] for table in tables)
         joined[name] = like.new_zeros(shape.tolist()) if isinstance(like, Tensor) else np.zeros(shape, like.dtype)
         if like.dtype == object:
@@ -131,6 +134,11 @@ def join(parts: Sequence[DataProto]) -> DataProto:
                 joined[name][(slice(start, start + len(part)), *map(slice, table[name].shape[1:]))] = table[name]
             start += len(part)
     return type(parts[0]).from_single_dict(joined, meta_info=dict(parts[0].meta_info))
+
+
+def is_per_token(column: Tensor | np.ndarray, mask: Tensor) -> bool:
+    """Whether a column has a value, or several, for each place of a response."""
+    return tuple(column.shape[:2]) == tuple(mask.shape)
 
 
 def oracle_rows(data: DataProto) -> np.ndarray:  # [B] bool

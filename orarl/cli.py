@@ -22,10 +22,10 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from orarl import redaction
-from orarl.config.loading import KEYS, explain, finalize, keys_of, unknown_key
+from orarl.config.loading import explain, finalize, is_argument, keys_of, unknown_key
 from orarl.config.recipes import as_choices, find_recipe, store_recipe
 from orarl.config.reference import groups, help_text
-from orarl.config.schema import Config
+from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError, RunError, Stopped, printable
 from orarl.process import prepare_process
 
@@ -71,7 +71,7 @@ def _override(word: str) -> str:
     name = key.lstrip("+~")
     if name in groups() and value not in groups()[name] and "," not in value and not _has_own_configs():
         raise InputError(f"{word} is not one of {', '.join(groups()[name])}.")
-    if any(name.startswith(known + ".") and isinstance(default, dict) for known, (default, _) in KEYS.items()):
+    if is_argument(name):
         key = key if key != name else f"++{name}"  # free-form arguments need no +
     elif name not in KEYS and not name.startswith("hydra") and not any(k.startswith(name + ".") for k in KEYS):
         raise unknown_key(name)

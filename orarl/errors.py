@@ -20,7 +20,7 @@ class Stopped(Exception):
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
-        self.exit_code = 128 + number
+        self.number, self.exit_code = number, 128 + number
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -3,15 +3,15 @@
 Usage: python -m orarl.evaluate model.path=RUN/model data.val_files=val.jsonl trainer.output_dir=FOLDER [key=value ...]
 """
 
+from orarl.api import score_with
 from orarl.cli import run_command
 from orarl.config.schema import Config
 
 
 def job(config: Config) -> None:
-    from orarl.trainer.jobs import evaluate
     from orarl.trainer.summary import evaluation_summary
 
-    print(evaluation_summary(evaluate(config)))
+    print(evaluation_summary(score_with(config)))
     print(f"Written to {config.trainer.output_dir}")
 
 

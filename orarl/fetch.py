@@ -8,7 +8,7 @@ import sys
 from orarl.cli import run_command
 from orarl.config.schema import Config
 from orarl.data.hub import HUB, open_dataset
-from orarl.data.model_files import locate
+from orarl.models.files import locate
 from orarl.slurm import on_ray
 
 

@@ -7,15 +7,15 @@ Usage: python -m orarl.main [key=value ...]
 With no settings it trains SmolLM2-135M-Instruct on generated timelines.
 """
 
+from orarl.api import train_with
 from orarl.cli import run_command
 from orarl.config.schema import Config
 
 
 def job(config: Config) -> None:
-    from orarl.trainer.jobs import dry_run, train  # torch takes seconds, and a wrong key should not wait for it
-    from orarl.trainer.summary import run_summary
+    from orarl.trainer.build import dry_run  # transformers takes seconds, and a wrong key should not wait for it
 
-    print(dry_run(config) if config.trainer.dry_run else run_summary(train(config)))
+    print(dry_run(config) if config.trainer.dry_run else train_with(config).summary())
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from orarl.errors import printable
 
+T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Ctrl-C, a termination, SLURM's warning, and a terminal that closes. The controller saves and stops on each.
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
@@ -105,3 +107,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def poll(look: Callable[[], T], good: Callable[[T], object], seconds: float) -> T:
+    """What `look` gives once that is good, or when the time is up."""
+    from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
+
+    retrying = Retrying(
+        retry=retry_if_result(lambda seen: not good(seen)),
+        wait=wait_fixed(0.5),
+        stop=stop_after_delay(seconds),
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )
+    return retrying(look)

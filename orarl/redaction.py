@@ -42,6 +42,15 @@ def learn(value: Any, name: str = "") -> None:
         _known.update(secret for secret in found if len(secret) >= SHORTEST and secret != HIDDEN)
 
 
+def known() -> frozenset[str]:
+    """For another process to `remember`."""
+    return frozenset(_known)
+
+
+def remember(secrets: Iterable[str]) -> None:
+    _known.update(secrets)
+
+
 def learn_arguments(words: Iterable[str]) -> None:
     """From a command line that has not been parsed, since an error may quote it."""
     for word in words:
@@ -75,7 +84,7 @@ def hide(value: Any, name: str = "") -> Any:
         return [hide(item, name) for item in value]
     if _is_secret(name, value):
         return HIDDEN
-    return redact(value, guess=True) if isinstance(value, str) else value
+    return redact(str(value), guess=True) if isinstance(value, str) else value
 
 
 def variable_holding(value: Any) -> str | None:

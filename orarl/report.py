@@ -3,9 +3,7 @@
 import argparse
 from pathlib import Path
 
-from orarl import atomic
 from orarl.cli import plain_errors
-from orarl.errors import InputError
 
 
 def main() -> None:
@@ -17,15 +15,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with plain_errors():
         output = arguments.output or (arguments.runs[0] if len(arguments.runs) == 1 else Path()) / "report.html"
-        if output.suffix.lower() not in (".html", ".htm"):
-            raise InputError(f"--output {output} would not open as a page. End it in .html.")
-        if min(arguments.steps, arguments.groups) < 0:
-            raise InputError("--steps and --groups cannot be negative.")
-        from orarl.reporting.page import render
-        from orarl.reporting.runs import find_runs
+        from orarl.reporting.page import write_report
 
-        atomic.write_text(output, render(find_runs(arguments.runs), arguments.steps, arguments.groups))
-        print(output.absolute())
+        print(write_report(arguments.runs, output, arguments.steps, arguments.groups))
 
 
 if __name__ == "__main__":

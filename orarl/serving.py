@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from orarl import export_settings
+from orarl.config import exported
 from orarl.config.schema import Config
 from orarl.errors import InputError
 
@@ -19,23 +19,23 @@ def model_inputs(model: str | Path, row: dict[str, Any]) -> dict[str, Any]:
     import torch
 
     from orarl.data.frames import decode
-    from orarl.data.records import make_record
-    from orarl.tasks import CUSTOM, get_task
+    from orarl.prompting.records import make_record
+    from orarl.tasks import CUSTOM, task_of
 
     config, builder, saved = _opened(str(model))
     record, files = make_record("The row", row, config.data.task, True, Path()), builder.files
-    (prompt,) = builder.build([record], config.media_limits(validation=True))
+    (prompt,) = builder.build([record], config.media)
     ids = torch.tensor(prompt.ids, dtype=torch.long)[None]
     inputs: dict[str, Any] = {}
     if prompt.media:
-        inputs = files.family.process(builder.render(record), prompt.media, list(map(decode, prompt.media)))
+        inputs = files.vision.process(builder.render(record), prompt.media, list(map(decode, prompt.media)))
         if "mm_token_type_ids" in inputs:
-            inputs["mm_token_type_ids"] = torch.tensor(files.family.processor.create_mm_token_type_ids(ids.tolist()))
-        if (positions := files.family.positions(files.config, prompt)) is not None:
+            inputs["mm_token_type_ids"] = torch.tensor(files.vision.processor.create_mm_token_type_ids(ids.tolist()))
+        if (positions := files.vision.positions(files.config, prompt)) is not None:
             inputs["position_ids"] = positions[:, None]
     if config.rollout.stop:
         inputs["stopping_criteria"] = _stop_at(config.rollout.stop, files.tokenizer, prompt.length)
-    untrained = saved["max_new_tokens"] if record.task == CUSTOM else get_task(record.task).max_new_tokens
+    untrained = saved["max_new_tokens"] if record.task == CUSTOM else task_of(record).max_new_tokens
     return inputs | {
         "input_ids": ids,
         "attention_mask": torch.ones_like(ids),
@@ -61,12 +61,12 @@ def _stop_at(strings: list[str], tokenizer: Any, start: int) -> Any:
 
 @cache
 def _opened(folder: str) -> tuple[Config, Any, dict[str, Any]]:
-    from orarl.data.model_files import ModelFiles
-    from orarl.data.prompts import PromptBuilder
+    from orarl.models.files import ModelFiles
+    from orarl.prompting.prompts import PromptBuilder
 
-    if not (saved := export_settings.read(Path(folder))):
-        raise InputError(f"{folder} has no {export_settings.SETTINGS}. Name the model/ folder of a run.")
-    config = Config()
-    config.model.path = folder
-    export_settings.adopt_prompting(config, saved)
+    if not (saved := exported.read(Path(folder))):
+        raise InputError(f"{folder} has no {exported.SETTINGS}. Name the model/ folder of a run.")
+    config = exported.adopted(
+        Config().with_settings({"model.path": folder}), saved, ("reward.function", "tools.functions")
+    )
     return config, PromptBuilder(ModelFiles(folder, config.model), config.data, described=saved["tools"]), saved

@@ -9,12 +9,11 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from orarl.process import stop_signals_held
+from orarl.process import poll, stop_signals_held
 from orarl.workers.ray_cluster import allotted_cpus, require_token, short_temp_dir
 
 NODE_FLAG = "--ray-node"
@@ -137,13 +136,13 @@ def run_node(address: str) -> None:
 
 
 def _wait_for(host: str, port: int) -> None:
-    deadline = time.monotonic() + START_TIMEOUT_S
-    while time.monotonic() < deadline:
-        try:
-            return socket.create_connection((host, port), timeout=5).close()
-        except OSError:
-            time.sleep(0.5)
-    sys.exit(f"Error: the Ray head at {host}:{port} did not answer within {START_TIMEOUT_S} s.")
+    def answers() -> bool:
+        with suppress(OSError), socket.create_connection((host, port), timeout=5):
+            return True
+        return False
+
+    if not poll(answers, bool, START_TIMEOUT_S):
+        sys.exit(f"Error: the Ray head at {host}:{port} did not answer within {START_TIMEOUT_S} s.")
 
 
 if __name__ == "__main__":

@@ -57,12 +57,12 @@ def base(tmp_path_factory, model_dir):
 @pytest.fixture
 def train(base, tmp_path):
     """Train in this process, and return the run folder."""
-    from orarl.trainer import jobs
+    from orarl.trainer import build
 
     names = map(str, itertools.count())
 
     def run(*overrides, folder=None):
-        return jobs.train(load_config([*base, f"trainer.output_dir={tmp_path / (folder or next(names))}", *overrides]))
+        return build.train(load_config([*base, f"trainer.output_dir={tmp_path / (folder or next(names))}", *overrides]))
 
     return run
 
@@ -78,6 +78,15 @@ def rewards(*names):
     """The override for these functions of user_rewards.py."""
     references = (name if name == "task" else f"{ROOT}/tests/user_rewards.py:{name}" for name in names)
     return f"reward.function=[{','.join(references)}]"
+
+
+def make_worker(config, max_tokens=2000):
+    """One rank, as a run with this config would have it."""
+    from orarl.trainer import build
+    from orarl.workers.worker import Worker
+
+    with build.planned(config) as plan:
+        return Worker(build.worker_setup(plan.config, plan.step.context.files, max_tokens, plan.step))
 
 
 def series(run, key):

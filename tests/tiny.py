@@ -58,6 +58,14 @@ def with_slow_decay(model):
     return model
 
 
+def make_policy(model, backend="cpu", **options):
+    from orarl.models import find_family
+    from orarl.workers.backends import BACKENDS
+    from orarl.workers.model import building
+
+    return building.make_policy(model, find_family(model.config), BACKENDS[backend](), **options)
+
+
 def save_model(folder, kind="llama", template=TEMPLATE, dtype=torch.float32, **changes):
     make_model(kind, **changes).to(dtype).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)

@@ -4,12 +4,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from orarl.tools.calls import Call
+from orarl.calls import write_call
+from orarl.types import Call
 from tests import tiny
 from tests.conftest import ROOT
 
 TOOLS = ROOT / "tests" / "user_tools.py"
-CALLS = [Call("echo", {"times": 1}).written(), Call("echo", {"times": 3}).written(), "<tool_call>{</tool_call>"]
+CALLS = [write_call(Call("echo", {"times": 1})), write_call(Call("echo", {"times": 3})), "<tool_call>{</tool_call>"]
 TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<eot>\n{% endfor %}"
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"

@@ -22,6 +22,8 @@ VALIDATION, REWARD = "the validation rows or limits", "the reward's code"
 
 
 class Checkpoints:
+    """A run's saved steps. One is either whole or absent."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -11,17 +11,19 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from orarl.config.schema import Config
+from orarl.algorithm.settings import AlgorithmConfig
 from orarl.data.columns import TEACHER_KEYS
-from orarl.data.model_files import ModelFiles
-from orarl.data.prompts import PromptBuilder
-from orarl.data.types import Example, Oracle, Record, message_text
+from orarl.data.settings import DataConfig, MediaLimits
 from orarl.errors import InputError
+from orarl.models.files import ModelFiles
 from orarl.process import collector_paused
-from orarl.tasks import get_task
+from orarl.prompting.prompts import PromptBuilder
+from orarl.tasks import task_of
+from orarl.tools.settings import ToolsConfig
 from orarl.trainer.oracle_checks import BARE, NO_CALLS, UNSCORED, OracleJudge
 from orarl.trainer.oracles import UNLABELLED, OracleWriter, Problem
 from orarl.trainer.reply_limits import default_limit
+from orarl.types import Example, Oracle, Record, message_text
 from orarl.workers.rewards.pool import RewardPool
 from orarl.workers.rollout.episodes import Episodes
 
@@ -43,6 +45,7 @@ class TrainingSet:
     dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     without_oracle: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     refusals: list[str] = field(default_factory=list)  # what a new run would have been refused for
+    max_new_tokens: int = 0
 
     def report(self) -> str:
         kept, plain = len(self.examples), sum(map(len, self.without_oracle.values()))
@@ -77,34 +80,46 @@ def fingerprint(examples: Iterable[Example]) -> str:
 class ExampleBuilder:
     """Turns records into examples. With `lenient`, what would refuse a new run only costs the records concerned."""
 
-    def __init__(self, config: Config, files: ModelFiles, rewards: RewardPool, lenient: bool = False) -> None:
-        self.config, self.files, self.rewards, self.lenient = config, files, rewards, lenient
-        self.prompts = PromptBuilder(files, config.data, config.tools.functions)
-        self.episodes = Episodes(config.tools, self.prompts.dialogue)
-        self.writer = OracleWriter(self.prompts, self.episodes, config.data.oracle_template)
+    def __init__(
+        self,
+        data: DataConfig,
+        tools: ToolsConfig,
+        method: AlgorithmConfig,
+        files: ModelFiles,
+        rewards: RewardPool,
+        lenient: bool = False,
+    ) -> None:
+        self.data, self.method, self.files, self.rewards, self.lenient = data, method, files, rewards, lenient
+        self.task_scores = "task" in rewards.config.function
+        self.prompts = PromptBuilder(files, data, tools.functions)
+        self.episodes = Episodes(tools, self.prompts.dialogue)
+        self.writer = OracleWriter(self.prompts, self.episodes, data.oracle_template)
         self.refusals: list[str] = []
 
     def close(self) -> None:
         self.episodes.toolbox.close()
 
     @collector_paused()
-    def training(self, records: Sequence[Record], validation: Sequence[Record] = ()) -> TrainingSet:
-        """This also fills in `rollout.max_new_tokens`, if it is unset."""
-        result, config = TrainingSet(refusals=self.refusals), self.config
-        problems = self._write(records, result)
-        if config.algorithm.oracle:
+    def training(
+        self, records: Sequence[Record], media: MediaLimits, limit: int | None, validation: Sequence[Record] = ()
+    ) -> TrainingSet:
+        """`limit` is a reply's tokens. If it is None, one is chosen that covers the labels, the validation's too."""
+        result = TrainingSet(refusals=self.refusals)
+        problems = self._write(records, media, result)
+        if self.method.oracle:
             self._judge(result.written, problems)
         lengths = {n: len(e.oracle.ids) for n, e in enumerate(result.written) if e.oracle and n not in problems}
-        if config.rollout.max_new_tokens is None:
+        if limit is None:
             labels = [*lengths.values(), *self.label_lengths(validation if lengths else [*records, *validation])]
             room = self.files.context - max((example.prompt.length for example in result.written), default=0)
-            config.rollout.max_new_tokens = default_limit(config, [*records, *validation], labels, room)
-        problems |= self._out_of_reach(lengths)
+            limit = default_limit(self.data, [*records, *validation], labels, room)
+        result.max_new_tokens = limit
+        problems |= self._out_of_reach(lengths, limit)
 
         for number, example in enumerate(result.written):
-            dropped = self._context_problem(example.prompt.length, config.max_new_tokens)
+            dropped = self._context_problem(example.prompt.length, limit)
             problem = dropped or problems.get(number)
-            plain = not dropped and config.samples
+            plain = not dropped and self.method.samples
             if problem:
                 listed = result.without_oracle if plain else result.dropped
                 listed[problem.reason].append(f"{example.record.where}: {problem.detail}")
@@ -113,9 +128,11 @@ class ExampleBuilder:
         self._check_enough_left(records, result)
         return result
 
-    def validation(self, records: Sequence[Record]) -> list[Example]:
+    def validation(self, records: Sequence[Record], media: MediaLimits) -> list[Example]:
         """Validation records need no oracle and are never dropped, so one that cannot be used is an error."""
-        examples = [example for chunk in self._examples(records, validation=True) for example in chunk]
+        examples = [
+            example for chunk in self._examples(records, media, "Checking validation records") for example in chunk
+        ]
         for example in examples:
             self._check_form(example)
             if problem := self._label_problem(example.record):
@@ -124,7 +141,7 @@ class ExampleBuilder:
 
     def label_lengths(self, records: Sequence[Record]) -> list[int]:
         """The tokens of the labels that a task scores, written as replies. A worked solution is only one way there."""
-        exact = [r for r in records if "task" in self.config.reward.function and not get_task(r.task).reasons]
+        exact = [r for r in records if self.task_scores and not task_of(r).reasons]
         lengths = []
         for chunk in _chunks(exact, "Measuring labels"):
             labels = {number: text for number, record in enumerate(chunk) if (text := self.label(record))}
@@ -137,14 +154,14 @@ class ExampleBuilder:
         except ValueError:
             return None
 
-    def _examples(self, records: Sequence[Record], validation: bool) -> Iterator[list[Example]]:
-        for chunk in _chunks(records, "Checking validation rows" if validation else "Checking rows"):
-            yield list(map(Example, chunk, self.prompts.build(chunk, self.config.media_limits(validation))))
+    def _examples(self, records: Sequence[Record], media: MediaLimits, title: str) -> Iterator[list[Example]]:
+        for chunk in _chunks(records, title):
+            yield list(map(Example, chunk, self.prompts.build(chunk, media)))
 
-    def _write(self, records: Sequence[Record], result: TrainingSet) -> dict[int, Problem]:
+    def _write(self, records: Sequence[Record], media: MediaLimits, result: TrainingSet) -> dict[int, Problem]:
         """Fill in `result.written`, and say which of those have no oracle."""
         problems = {}
-        for chunk in self._examples(records, validation=False):
+        for chunk in self._examples(records, media, "Checking records"):
             usable = []
             for example in chunk:
                 if (
@@ -155,11 +172,11 @@ class ExampleBuilder:
                     result.dropped[problem.reason].append(f"{example.record.where}: {problem.detail}")
                 else:
                     usable.append(example)
-            oracles = self.writer(usable) if self.config.algorithm.oracle else [None] * len(usable)
+            oracles = self.writer(usable) if self.method.oracle else [None] * len(usable)
             for example, oracle in zip(usable, oracles, strict=True):
                 if isinstance(oracle, Oracle):
                     example = replace(example, oracle=oracle)
-                    if len(oracle.ids) > (limit := self.config.data.max_oracle_tokens):
+                    if len(oracle.ids) > (limit := self.data.max_oracle_tokens):
                         oracle = Problem(
                             f"oracle longer than data.max_oracle_tokens={limit}", f"{len(oracle.ids)} tokens"
                         )
@@ -184,14 +201,13 @@ class ExampleBuilder:
 
     def _judge(self, written: Sequence[Example], problems: dict[int, Problem]) -> None:
         numbers = [number for number in range(len(written)) if number not in problems]
-        judge = OracleJudge(self.config, self.writer, self.rewards, self._refuse)
+        judge = OracleJudge(self.data, self.method.samples, self.writer, self.rewards, self._refuse)
         found = judge([written[number] for number in numbers], lambda rows: _chunks(rows, "Scoring oracles"))
         for place, problem in found.items():
-            if self.config.samples or problem.reason != UNSCORED:  # supervised steps do not need the reward
+            if self.method.samples or problem.reason != UNSCORED:  # supervised steps do not need the reward
                 problems[numbers[place]] = problem
 
-    def _out_of_reach(self, lengths: dict[int, int]) -> dict[int, Problem]:
-        limit = self.config.max_new_tokens
+    def _out_of_reach(self, lengths: dict[int, int], limit: int) -> dict[int, Problem]:
         over = {number: length for number, length in lengths.items() if length > limit}
         if 2 * len(over) > len(lengths):
             self._refuse(
@@ -207,17 +223,17 @@ class ExampleBuilder:
         turns = [] if isinstance(record.problem, str) else [m for m in record.problem if m["role"] == "user"]
         if not example.prompt.length or (turns and not record.media and not message_text(turns[-1]).strip()):
             problem = Problem(EMPTY, "the user's message is empty. Write the question in it")
-        elif "task" in self.config.reward.function or self.config.algorithm.oracle:
+        elif self.task_scores or self.method.oracle:
             seconds = max((media.duration for media in example.prompt.media), default=0)
-            if not self.writer.is_users_own(record) or "task" in self.config.reward.function:
-                wrong = get_task(record.task).wrong_units(record, seconds)
+            if not self.writer.is_users_own(record) or self.task_scores:
+                wrong = task_of(record).wrong_units(record, seconds)
                 problem = Problem(UNITS, wrong) if wrong else None
         if problem:
             self._refuse(f"{record.where}: {problem.detail}.")
         return problem
 
     def _too_long(self, example: Example) -> Problem | None:
-        if example.prompt.length > (limit := self.config.data.max_prompt_tokens):
+        if example.prompt.length > (limit := self.data.max_prompt_tokens):
             return Problem(f"prompt longer than data.max_prompt_tokens={limit}", f"{example.prompt.length} tokens")
         return None
 
@@ -229,8 +245,8 @@ class ExampleBuilder:
 
     def _label_problem(self, record: Record) -> Problem | None:
         try:
-            if "task" in self.config.reward.function:
-                get_task(record.task).truth(record)
+            if self.task_scores:
+                task_of(record).truth(record)
         except ValueError as error:
             return Problem("unusable label", str(error))
         return None

@@ -9,6 +9,8 @@ from orarl.data.samplers import Sampler
 
 
 class Draws:
+    """A sampler, of which one batch may be drawn before its step."""
+
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
         self.ahead: list[int] = []

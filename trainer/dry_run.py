@@ -7,21 +7,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from orarl.data.curriculum import Curriculum
-from orarl.data.types import Episode, Example, Turn
 from orarl.errors import printable
+from orarl.trainer.settings import TrainerConfig, ValidationConfig
 from orarl.trainer.stage import Context
 from orarl.trainer.step import Step
+from orarl.types import Episode, Example, Turn
 from orarl.workers.rewards.functions import Answer, Failure
+from orarl.workers.settings import ActorConfig
 
 PROBE = "I do not know."
 
 
-def describe(step: Step, validation: Sequence[Example]) -> str:
+def describe(
+    step: Step, validation: Sequence[Example], trainer: TrainerConfig, validating: ValidationConfig, actor: ActorConfig
+) -> str:
     context = step.context
-    first = next((example for example in context.examples if example.oracle), context.examples[0])
+    first = next((example for example in context.source.examples if example.oracle), context.source.examples[0])
     lengths = {
-        "prompts": [example.prompt.length for example in context.examples],
-        "oracles": [len(example.oracle.ids) for example in context.examples if example.oracle],
+        "prompts": [example.prompt.length for example in context.source.examples],
+        "oracles": [len(example.oracle.ids) for example in context.source.examples if example.oracle],
         "validation prompts": [example.prompt.length for example in validation],
     }
     lines = [f"{'Tokens':20}{'rows':>9}{'least':>8}{'median':>8}{'95%':>8}{'most':>8}"]
@@ -30,27 +34,34 @@ def describe(step: Step, validation: Sequence[Example]) -> str:
             lines.append(
                 f"{name:20}{len(values):9}" + "".join(f"{x:8.0f}" for x in np.percentile(values, [0, 50, 95, 100]))
             )
-    lines += ["", *_plan(step, bool(validation)), _probe_reward(context), "", f"Prompt of {first.record.where}:"]
+    lines += [
+        "",
+        *_plan(step, trainer, validating if validation else None),
+        f"Learning rate: {actor.lr:g}",
+        _probe_reward(context),
+        "",
+        f"Prompt of {first.record.where}:",
+    ]
     lines.append(_text(context, first.prompt.ids))
     if first.oracle:
         lines += ["", "Its oracle:", _text(context, first.oracle.ids)]
     return printable("\n".join([*lines, "", "Dry run: no weights were loaded, and no run folder was written."]))
 
 
-def _plan(step: Step, validates: bool) -> list[str]:
-    context, config = step.context, step.context.config
-    trainer, prompts, sampler = config.trainer, config.data.prompts_per_step, context.sampler.sampler
-    samples = f" x {config.rollout.n} samples of at most {config.max_new_tokens} tokens"
-    tasks = Counter(example.record.task for example in context.examples)
+def _plan(step: Step, trainer: TrainerConfig, validating: ValidationConfig | None) -> list[str]:
+    context, source = step.context, step.context.source
+    prompts, sampler = source.prompts_per_step, source.draws.sampler
+    stages = [inner.name for stage in step.stages for inner in (*stage.inner, stage)]
+    samples = f" x {source.samples_per_prompt} samples of at most {source.max_new_tokens} tokens"
+    tasks = Counter(example.record.task for example in context.source.examples)
     lines = [
-        f"Plan: {context.steps} steps of {prompts} prompts{samples * ('rollout' in config.algorithm.collect)}, "
-        f"which is {context.steps * prompts / len(context.examples):.2f} epochs",
-        f"Learning rate: {config.lr:g}",
+        f"Plan: {context.steps} steps of {prompts} prompts{samples * ('rollout' in stages)}, "
+        f"which is {context.steps * prompts / len(context.source.examples):.2f} epochs",
         "Tasks: " + ", ".join(f"{name} {count}" for name, count in tasks.most_common()),
-        "Stages: " + ", ".join(inner.name for stage in step.stages for inner in (*getattr(stage, "inner", ()), stage)),
+        "Stages: " + ", ".join(stages),
         f"Checkpoints: {_when(trainer.save_every)}, in {trainer.output_dir}",
-        f"Validation: {'before training, ' * config.validation.before_training}{_when(trainer.val_every)}"
-        if validates
+        f"Validation: {'before training, ' * validating.before_training}{_when(trainer.val_every)}"
+        if validating
         else "Validation: none, as data.val_files is unset",
     ]
     if isinstance(sampler, Curriculum):
@@ -64,7 +75,7 @@ def _when(every: int) -> str:
 
 def _probe_reward(context: Context) -> str:
     """Oracles were scored when the rows were checked. This shows what a wrong answer gets."""
-    ids, examples = context.files.tokenizer.encode(PROBE, add_special_tokens=False), context.examples[:8]
+    ids, examples = context.files.tokenizer.encode(PROBE, add_special_tokens=False), context.source.examples[:8]
     answers = [Answer(PROBE, ids, e.record, Episode((Turn(PROBE),)) if e.prompt.tools else None) for e in examples]
     scores = []
     for example, outcome in zip(examples, context.rewards.score(answers, retry=False), strict=True):
@@ -76,6 +87,6 @@ def _probe_reward(context: Context) -> str:
 
 def _text(context: Context, ids: np.ndarray) -> str:
     text = context.files.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    for token in context.files.family.feature_tokens if context.files.family else ():
+    for token in context.files.vision.feature_tokens if context.files.vision else ():
         text = re.sub(f"({re.escape(token)}){{2,}}", lambda run: f"{run[1]}[x{len(run[0]) // len(run[1])}]", text)
     return text

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from orarl import atomic
-from orarl.config.options import walk
-from orarl.config.schema import Config
 from orarl.errors import RunError
 from orarl.redaction import hide
 from orarl.trainer.validation import Prediction, benchmark_metrics, by_source, split_by, summarise
@@ -18,9 +16,13 @@ SECTIONS = "model", "data", "media", "rollout", "reward", "tools", "validation" 
 
 
 def write_evaluation(
-    config: Config, limits: Mapping[str, int], predictions: Sequence[Prediction], metrics: Mapping[str, float]
+    folder: Path,
+    settings: Mapping[str, Any],
+    limits: Mapping[str, int],
+    predictions: Sequence[Prediction],
+    metrics: Mapping[str, float],
 ) -> dict[str, Any]:
-    folder, rows = Path(str(config.trainer.output_dir)), [prediction.as_json() for prediction in predictions]
+    rows = [prediction.as_json() for prediction in predictions]
     if "val/score" not in metrics:
         atomic.write_lines(folder / "unscored_predictions.jsonl", rows)
         raise RunError(
@@ -31,12 +33,17 @@ def write_evaluation(
     def table(part: Sequence[Prediction]) -> dict[str, Any]:
         return {**summarise(part), "benchmark": benchmark_metrics(part)}
 
-    result = {"format": FORMAT, "model": config.model.path, **table(predictions), "failures": metrics["val/failures"]}
+    result = {
+        "format": FORMAT,
+        "model": settings["model.path"],
+        **table(predictions),
+        "failures": metrics["val/failures"],
+    }
     result["tasks"] = {task: table(part) for task, part in split_by(predictions, "task").items()}
     result["sources"] = {source: table(part) for source, part in by_source(predictions).items()}
     result["max_new_tokens_by_task"] = dict(limits)
-    result["settings"] = {key: hide(value) for key, value, _ in walk(config) if key.partition(".")[0] in SECTIONS}
-    result["settings"]["trainer.seed"] = config.trainer.seed
+    result["settings"] = {key: hide(value) for key, value in settings.items() if key.partition(".")[0] in SECTIONS}
+    result["settings"]["trainer.seed"] = settings["trainer.seed"]
     text = atomic.to_json(result, indent=1)
     _set_aside(folder, text)
     atomic.write_lines(folder / "predictions.jsonl", rows)

@@ -2,59 +2,64 @@
 
 import ast
 import hashlib
+import inspect
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
-from orarl import plugins
-from orarl.config.options import walk
-from orarl.config.schema import Config
-from orarl.data.model_files import ModelFiles
+from orarl import components
+from orarl.components import Inline
 from orarl.errors import brief
+from orarl.models.files import ModelFiles
 from orarl.redaction import hide, redact
-from orarl.trainer.checkpoints import REWARD, VALIDATION
+from orarl.trainer.checkpoints import VALIDATION
 from orarl.trainer.dataset import TrainingSet, fingerprint
 from orarl.trainer.validation import ValidationSet
 
 DATA, MODEL, MODEL_CONFIG = "the training rows", "the starting weights", "the starting model's config.json"
 POOL = "the rows that are drawn from"
-BY_CONTENT = "model.path", "data.format_prompt", "data.encoding"
 
 
 class Identity(NamedTuple):
+    """What a run is made of, as text that can be compared."""
+
     fixed: dict[str, str]  # a change makes it another run
     watched: dict[str, str]  # a run that is not finished goes on
 
 
-def run_identity(config: Config, files: ModelFiles, training: TrainingSet, validation: ValidationSet) -> Identity:
-    """Model and data count by content, and users' code by file name, so that a project can move."""
-    folder, algorithm = Path(files.folder), config.algorithm
+def run_identity(
+    settings: Mapping[str, Any],
+    code: Mapping[str, Sequence[str]],
+    files: ModelFiles,
+    training: TrainingSet,
+    validation: ValidationSet,
+) -> Identity:
+    """`settings` are those that may not change, and `code` the parts whose source is watched, by what they are.
+
+    Model and data count by content, and users' code by file name, so that a project can move.
+    """
+    folder = Path(files.folder)
     described = json.loads((folder / "config.json").read_bytes())
     described = {key: value for key, value in described.items() if key not in ("transformers_version", "_name_or_path")}
-    fixed = fixed_settings({key: value for key, value, _ in walk(config)})
+    fixed = as_text(settings)
     fixed |= {MODEL: weights_fingerprint(folder), MODEL_CONFIG: _digest(described), DATA: fingerprint(training.written)}
     drawn = {id(example.prompt) for example in training.examples}
-    watched = {
-        POOL: _digest([id(example.prompt) in drawn for example in training.written]),
-        REWARD: _code(config.reward.function),
-        "the tools' code": _code(config.tools.functions),
-        "the method's code": _code([*algorithm.collect, *algorithm.stages, algorithm.estimator, algorithm.loss]),
-    }
+    watched = {POOL: _digest([id(example.prompt) in drawn for example in training.written])}
+    watched |= {name: _code(references) for name, references in code.items()}
     if validation.examples:
         sizes = [media.size for example in validation.examples for media in example.prompt.media]
         watched[VALIDATION] = _digest([fingerprint(validation.examples), validation.limits, sizes])
     return Identity(fixed, watched)
 
 
-def fixed_settings(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Those that a resume may not change, as text without secrets."""
-    keys = (key for key, _, limits in walk(Config()) if not limits["free"] and key not in BY_CONTENT)
-    texts = {
-        key: json.dumps(hide(settings[key]), sort_keys=True, ensure_ascii=False) for key in keys if key in settings
-    }
+def as_text(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Without secrets, and without the folders of users' code."""
+    texts = {key: json.dumps(hide(value), sort_keys=True, ensure_ascii=False) for key, value in settings.items()}
     return {key: re.sub(r'"[^"]*/([^"/]*\.py:)', r'"\1', text) for key, text in texts.items()}
 
 
@@ -82,9 +87,11 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _code(references: Iterable[str]) -> str:
+def _code(references: Sequence[str]) -> str:
     """Of the files that hold these parts, and of their neighbours that they import. Comments and keys do not count."""
-    modules = (plugins.load_module(reference, "") for reference in references if plugins.is_reference(reference))
+    objects = [_behaviour(reference.part) for reference in references if isinstance(reference, Inline)]
+    named = [name for name in references if components.is_reference(name) and not isinstance(name, Inline)]
+    modules = (components.load_module(reference, "") for reference in named)
     waiting = [Path(file) for module in modules if str(file := getattr(module, "__file__", "")).endswith(".py")]
     sources: dict[Path, str] = {}
     while waiting:
@@ -92,7 +99,29 @@ def _code(references: Iterable[str]) -> str:
             tree = ast.parse(path.read_bytes())
             sources[path] = redact(ast.unparse(tree), guess=True)
             waiting += _neighbours(path, tree)
-    return _digest(sorted(sources.values()))
+    return _digest(sorted(sources.values()) + [redact(text, guess=True) for text in objects])
+
+
+def _behaviour(part: Any, depth: int = 3) -> str:
+    """What stands for the source of a lambda, a closure or a notebook's class, which have no file of their own."""
+    if isinstance(part, CodeType):
+        return str([part.co_code, part.co_names, *map(_behaviour, part.co_consts)])
+    if isinstance(part, str | int | float | None):
+        return repr(part)
+    if not depth:
+        return ""
+    if inspect.isfunction(part):
+        inside = [part.__code__, *(part.__defaults__ or ()), *components.values_used_by(part).values()]
+    elif isinstance(part, partial):
+        inside = [part.func, *part.args, *part.keywords.values()]
+    elif inspect.ismethod(part):
+        inside = [part.__func__]
+    elif callable(part):
+        members = vars(part if inspect.isclass(part) else type(part))
+        inside = [member for name, member in members.items() if name == "__call__" or not name.startswith("__")]
+    else:
+        return ""  # data, which a run may well change
+    return str([_behaviour(item, depth - 1) for item in inside])
 
 
 def _neighbours(path: Path, tree: ast.AST) -> Iterator[Path]:

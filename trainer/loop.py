@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from orarl import atomic
-from orarl.errors import InputError, saving
-from orarl.trainer import checkpoints, samples
+from orarl.errors import saving
+from orarl.trainer import checkpoints, samples, state
 from orarl.trainer.identity import Identity
 from orarl.trainer.run_folder import RunFolder
-from orarl.trainer.schedule import lr_scale
+from orarl.trainer.settings import TrainerConfig
 from orarl.trainer.signals import StopRequest
-from orarl.trainer.stages.reweight import MaxEnt
 from orarl.trainer.step import Step
 from orarl.trainer.trackers import Log
 from orarl.trainer.validation import Validator
@@ -29,48 +28,39 @@ class Snapshot(NamedTuple):
 
     metrics: dict[str, Any]  # validation adds to these later
     states: bytes  # a copy, as the next step changes the sampler and the stages
-    changes: list[int]  # while the workers still report these, their tensors are this step's
+    versions: list[int]  # while the workers still report these, their tensors are this step's
 
 
 class Loop:
-    def __init__(self, step: Step, run: RunFolder, identity: Identity) -> None:
-        self.step, self.run, self.steps, self.identity = step, run, step.context.steps, identity
-        self.context, self.config = step.context, step.context.config
-        self.controllers = [stage for stage in step.stages if isinstance(stage, MaxEnt)]
+    """Runs the steps. `schedule` gives the factor on the learning rate at a step."""
+
+    def __init__(
+        self, step: Step, run: RunFolder, identity: Identity, settings: TrainerConfig, schedule: Callable[[int], float]
+    ) -> None:
+        self.step, self.run, self.identity, self.settings, self.schedule = step, run, identity, settings, schedule
+        self.context, self.steps = step.context, step.context.steps
         self.stop = StopRequest()
         self.trackers: Log = lambda metrics: None
         self.resumed: dict[str, Any] | None = None
         self.unsaved: Snapshot | None = None
         self.saved_at = time.monotonic()
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, saved: dict[str, Any]) -> None:
         """Take up the controller's side of a checkpoint. The weights follow in `fit`."""
-        self.resumed = state
-        if state["draws"] is not None:
-            self.context.sampler.load_state_dict(state["draws"])
-        self.context.overlap.load_state_dict(state["sampled_ahead"])
-        for stage in self.step.stages:
-            if stage.name in state["stages"]:
-                stage.load_state_dict(state["stages"][stage.name])
-        try:
-            for stage in self.controllers:
-                if (saved := self.run.checkpoints.controllers(state["step"])) is not None:
-                    stage.load_state_dict(saved)
-        except (ValueError, TypeError) as error:
-            path = self.run.checkpoints.path(state["step"]) / checkpoints.CONTROLLERS
-            raise InputError(f"{path} is corrupt ({error}). Delete it to take tau and beta from the config.") from error
+        self.resumed = saved
+        state.restore(self.step, saved, self.run.checkpoints)
 
-    def fit(self, validate: Validator | None, export: Callable[[], None]) -> None:
-        done = self._start(validate)
+    def fit(self, validate: Validator | None, validate_first: bool, export: Callable[[], None]) -> None:
+        done = self._start(validate if validate_first else None)
         bar = tqdm(desc="Training", total=self.steps, initial=done, disable=None)
         with self.stop.listening(), bar, self._saving_at_any_end():
             if self.resumed is not None:  # its end may be owed, and its line is written again either way
                 if not self.resumed["settled"]:
-                    self.context.begin(done, lr_scale(self.config.actor, done, self.steps))
+                    self.context.begin(done, self.schedule(done))
                     self._settle(self.resumed["metrics"])
                 self._close_step(self.resumed["metrics"], validate)
             for number in range(done + 1, self.steps + 1):
-                metrics = {"step": number, **self.step.train(number, lr_scale(self.config.actor, number, self.steps))}
+                metrics = {"step": number, **self.step.train(number, self.schedule(number))}
                 self._remember(metrics, settled=False)
                 self._write_samples(number)
                 self._settle(metrics)
@@ -98,11 +88,11 @@ class Loop:
         if self.resumed is not None:
             done = self.resumed["step"]
             logger.info("Resuming %s after step %d of %d.", self.run.path, done, self.steps)
-            self.context.workers.broadcast("load", self.run.checkpoints.path(done) / checkpoints.TENSORS)
+            self.context.workers.broadcast("storage.load", self.run.checkpoints.path(done) / checkpoints.TENSORS)
             self.run.rewind(done)
             return done
         self.run.rewind(-1)
-        if validate and self.config.validation.before_training:
+        if validate:
             self._log({"step": 0, **self._validate(0, validate)})
         return 0
 
@@ -111,7 +101,7 @@ class Loop:
         self._remember(metrics)
 
     def _close_step(self, metrics: dict[str, Any], validate: Validator | None) -> None:
-        trainer, number = self.config.trainer, metrics["step"]
+        trainer, number = self.settings, metrics["step"]
         last = number >= self.steps
         if validate and "val/score" not in metrics and (last or _due(number, trainer.val_every)):
             scores = self._validate(number, validate)
@@ -132,7 +122,7 @@ class Loop:
         self.trackers(metrics)
 
     def _is_best(self, metrics: dict[str, Any]) -> bool:
-        if not self.config.trainer.keep_best or "val/score" not in metrics:
+        if not self.settings.keep_best or "val/score" not in metrics:
             return False
         best = self.run.checkpoints.best(self.identity.watched)
         return best is None or metrics["val/score"] > best[1]
@@ -142,42 +132,37 @@ class Loop:
         with saving(path := self.run.samples("val", number)):
             atomic.write_lines(path, (prediction.as_json() for prediction in predictions))
         if "val/score" in metrics:
-            logger.info("Step %d: val/score %.3f on %d rows.", number, metrics["val/score"], len(predictions))
+            logger.info("Step %d: val/score %.3f on %d records.", number, metrics["val/score"], len(predictions))
         else:
             logger.warning("Step %d has no val/score, as the reward failed on some answers.", number)
         return metrics
 
     def _remember(self, metrics: dict[str, Any], settled: bool = True) -> None:
         """`settled` says that the stages have heard of the step's update."""
-        state = {
-            "step": metrics["step"],
-            "settled": settled,
-            "identity": self.identity.fixed,
-            "watched": self.identity.watched,
-            "draws": self.context.sampler.state_dict(),
-            "sampled_ahead": self.context.overlap.state_dict(),
-            "stages": atomic.plain({s.name: s.state_dict() for s in self.step.stages if s not in self.controllers}),
-        }
-        controllers = self.controllers[0].state_dict() if self.controllers else {}
-        self.unsaved = Snapshot(metrics, pickle.dumps((state, controllers)), self.context.workers.broadcast("changes"))
+        parts, controllers = state.capture(self.step)
+        parts |= {"step": metrics["step"], "settled": settled}
+        parts |= {"identity": self.identity.fixed, "watched": self.identity.watched}
+        self.unsaved = Snapshot(
+            metrics, pickle.dumps((parts, controllers)), self.context.workers.broadcast("storage.version")
+        )
 
     def _save_if_whole(self) -> None:
         if (snapshot := self.unsaved) is None:
             return
-        workers, trainer = self.context.workers, self.config.trainer
-        if workers.broadcast("changes") != snapshot.changes:
+        workers, trainer = self.context.workers, self.settings
+        if workers.broadcast("storage.version") != snapshot.versions:
             logger.error(
                 "Step %d cannot be saved, as the next had already changed the weights.", snapshot.metrics["step"]
             )
             return
-        state, controllers = pickle.loads(snapshot.states)
-        state["metrics"] = snapshot.metrics
-        self.run.checkpoints.save(state, controllers, lambda folder: workers.broadcast("save", folder))
+        parts, controllers = pickle.loads(snapshot.states)
+        parts["metrics"] = snapshot.metrics
+        self.run.checkpoints.save(parts, controllers, lambda folder: workers.broadcast("storage.save", folder))
         self.unsaved, self.saved_at = None, time.monotonic()
         self.run.checkpoints.prune(trainer.keep_last, trainer.keep_best, trainer.export)
 
     def _write_samples(self, number: int) -> None:
-        trainer = self.config.trainer
+        trainer = self.settings
         groups = (
             samples.trace_groups(self.context.trace) if trainer.sidecar or _due(number, trainer.samples_every) else []
         )

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from orarl.config.schema import Config
-from orarl.data.model_files import locate
-from orarl.data.types import Record
 from orarl.errors import InputError
+from orarl.models.files import locate
 from orarl.tasks.segmentation import Segmentation
 from orarl.trainer.validation import Prediction
+from orarl.types import Record
 from orarl.workers.group import WorkerGroup
-from orarl.workers.segmenter import labelled_frames
+from orarl.workers.segmenter import labelled_frames, segment_all
 
 
-def check_segmenter(config: Config, records: Sequence[Record]) -> str | None:
+def check_segmenter(name: str | None, records: Sequence[Record]) -> str | None:
     """Its folder, if one is asked for."""
-    if (name := config.validation.segmenter) is None:
+    if name is None:
         return None
     key, rows = f"validation.segmenter={name}", [record for record in records if record.task == Segmentation.name]
     if not rows:
@@ -38,7 +37,7 @@ def with_masks(predictions: Sequence[Prediction], folder: str, workers: WorkerGr
     owned = [rows[rank :: workers.world_size] for rank in range(workers.world_size)]
     shares = [[(Segmentation().parse(predictions[r].response), predictions[r].record) for r in own] for own in owned]
     result = list(predictions)
-    for own, overlaps in zip(owned, workers.scatter("segment", shares, folder), strict=True):
+    for own, overlaps in zip(owned, workers.scatter(segment_all, shares, folder), strict=True):
         for row, overlap in zip(own, overlaps, strict=True):
             result[row] = replace(result[row], overlap=overlap)
     return result

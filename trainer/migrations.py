@@ -5,31 +5,36 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
-from orarl.config.schema import Config
 from orarl.data.columns import TASK_KEYS
 from orarl.data.sources import CANARY, expand
-from orarl.data.text import TextCodec
-from orarl.data.types import Example
+from orarl.models.text import TextCodec
 from orarl.tasks import find_task
 from orarl.trainer.dataset import EMPTY, UNITS, TrainingSet, fingerprint
-from orarl.trainer.identity import DATA, POOL, Identity, differences, fixed_settings
+from orarl.trainer.identity import DATA, POOL, Identity, as_text, differences
 from orarl.trainer.run_folder import RunFolder
+from orarl.types import Example
 
 
 def upgrade_run(
-    run: RunFolder, state: dict[str, Any], config: Config, identity: Identity, training: TrainingSet, codec: TextCodec
+    run: RunFolder,
+    state: dict[str, Any],
+    identity: Identity,
+    training: TrainingSet,
+    codec: TextCodec,
+    sources: list[str],
+    kept_pairs: dict[str, list[Any]],
 ) -> dict[str, Any]:
     """Check that the command is the run's own, rewrite its states, and record what today's checks change for it."""
-    marker = run.marker()
-    kept = {key: used for key, (_, used) in marker["kept"].items()}
+    marker = run.marker() | {"kept": kept_pairs}
+    kept = {key: used for key, (_, used) in kept_pairs.items()}
     changes = [f"it keeps {', '.join(f'{key}={json.dumps(value)}' for key, value in kept.items())}"] * bool(kept)
     if state["format"] == 1:  # else an earlier try was killed after it had rewritten the states
         saved = state["identity"]
         settings = {key: json.loads(value) for key, value in saved.items() if " " not in key}
         before = _trained_before(run, training)
         same_rows = fingerprint(before) == saved[DATA]
-        fixes = [] if same_rows else _fixes(config, training, codec)
-        saved = saved | fixed_settings(settings | kept) | ({DATA: identity.fixed[DATA]} if same_rows or fixes else {})
+        fixes = [] if same_rows else _fixes(sources, training, codec)
+        saved = saved | as_text(settings | kept) | ({DATA: identity.fixed[DATA]} if same_rows or fixes else {})
         run.refuse_changes(differences(saved, identity.fixed))
 
         same_pool = [e.prompt for e in before] == [e.prompt for e in training.examples]
@@ -61,14 +66,14 @@ def _trained_before(run: RunFolder, training: TrainingSet) -> list[Example]:
     return [e for e in training.written if e.record.where not in exact and _place(e.record.where) not in moved]
 
 
-def _fixes(config: Config, training: TrainingSet, codec: TextCodec) -> list[str]:
+def _fixes(sources: list[str], training: TrainingSet, codec: TextCodec) -> list[str]:
     """Why the same files now give other examples. With none of these reasons, it is the files that changed."""
-    files = [name for source in config.data.train_files or () for name in expand(source, "data.train_files")]
+    files = [name for source in sources for name in expand(source, "data.train_files")]
     records = [example.record for example in training.written]
     guesses = (next(filter(None, (find_task(str(r.fields.get(key))) for key in TASK_KEYS)), r.task) for r in records)
     counts = {
         "files that orarl.prepare held out are no longer trained on": sum(
-            Path(name).match(CANARY) and name not in config.data.train_files for name in files
+            Path(name).match(CANARY) and name not in sources for name in files
         ),
         "tasks now follow data.task, not a loose column": sum(
             g != r.task for g, r in zip(guesses, records, strict=True)

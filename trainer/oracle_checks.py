@@ -8,13 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from orarl.algorithm.groups import group_rows
-from orarl.config.schema import Config
-from orarl.data.types import Episode, Example, Turn
+from orarl.data.settings import DataConfig
+from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
-from orarl.tasks import CUSTOM
-from orarl.tasks.math import Math, final_answer
-from orarl.tools.calls import teacher_calls
+from orarl.tasks import TASKS
+from orarl.tasks.math import final_answer
 from orarl.trainer.oracles import OracleWriter, Problem
+from orarl.types import Episode, Example, Turn
 from orarl.workers.rewards.functions import Answer, Failure
 from orarl.workers.rewards.pool import Outcome, RewardPool
 
@@ -42,7 +42,7 @@ def garbled(text: str) -> str:
 def shows_working(text: str, task: str) -> bool:
     if text.rpartition("</think>")[0].replace("<think>", "").strip():
         return True
-    if task not in (CUSTOM, Math.name):  # the other tasks write nothing but the answer
+    if task in TASKS and not TASKS[task].reasons:  # it writes nothing but the answer
         return False
     rest = re.sub(r"</?\w+>|\\[a-zA-Z]+", " ", text.replace(final_answer(text) or "\0", " ")).strip()
     words = re.findall(r"[\u3040-\u9fff]|\w+", rest)  # Chinese and Japanese have no spaces
@@ -58,20 +58,20 @@ def _total(outcome: Outcome) -> float:
 
 
 class OracleJudge:
-    """`refuse` is told when the labels as a whole do not fit the reward."""
+    """Judges oracles for a method that `samples`, or not. `refuse` is told when the labels do not fit the reward."""
 
     def __init__(
-        self, config: Config, writer: OracleWriter, rewards: RewardPool, refuse: Callable[[str], None]
+        self, data: DataConfig, samples: bool, writer: OracleWriter, rewards: RewardPool, refuse: Callable[[str], None]
     ) -> None:
-        self.config, self.writer, self.rewards, self.refuse = config, writer, rewards, refuse
-        self.own_reward = config.reward.function != ["task"]
+        self.data, self.samples, self.writer, self.rewards, self.refuse = data, samples, writer, rewards, refuse
+        self.own_reward = rewards.config.function != ["task"]
         self.worthless: list[str] = []  # records whose oracle earns nothing, in words
 
     def __call__(
         self, examples: Sequence[Example], chunks: Callable[[list[int]], Iterable[Sequence[int]]]
     ) -> dict[int, Problem]:
         """The problem of each example, by position, whose oracle must not be trained on."""
-        problems: dict[int, Problem | None] = {**self._misleading(examples)} if self.config.samples else {}
+        problems: dict[int, Problem | None] = {**self._misleading(examples)} if self.samples else {}
         judged = [number for number in range(len(examples)) if number not in problems]
         for chunk in chunks(judged):
             problems |= dict(zip(chunk, self._score([examples[number] for number in chunk]), strict=True))
@@ -111,8 +111,10 @@ class OracleJudge:
     def _expects_working(self, sample: Sequence[Example]) -> bool:
         """Whether the model is told to think, or the reward reads only a reply's ending."""
         prompt = self.writer.prompts.render(sample[0].record)
-        added = re.sub(r"<think>\s*</think>", "", prompt.replace(sample[0].record.text, ""))  # empty: thinking is off
-        if self.config.data.template_kwargs["enable_thinking"] or "<think>" in added:
+        opening, closing = self.writer.files.family.thinking
+        empty = rf"{re.escape(opening)}\s*{re.escape(closing)}"  # what a template writes when thinking is off
+        added = re.sub(empty, "", prompt.replace(sample[0].record.text, ""))
+        if self.data.template_kwargs["enable_thinking"] or opening in added:
             return True
         alone, after_working = (self._margins(sample, opening) for opening in ("", WORKING))
         return bool(np.mean((alone > MARGIN) & (after_working >= 0.99 * alone)) >= 0.5)
@@ -152,9 +154,9 @@ class OracleJudge:
         )
 
     def _score(self, examples: Sequence[Example]) -> list[Problem | None]:
-        least, answers = self.config.data.min_oracle_reward, list(map(_answer, examples))
+        least, answers = self.data.min_oracle_reward, list(map(_answer, examples))
         floors = [-np.inf if least is None else MARGIN if least == "auto" else least] * len(examples)
-        if least == "auto" and self.own_reward:  # a task gives a wrong reply 0
+        if least == "auto" and (self.own_reward or examples[0].record.own_task):  # our tasks give a wrong reply 0
             wrong = [_with_text(answer, garbled(answer.text)) for answer in answers]
             floors = [_total(outcome) + MARGIN for outcome in self.rewards.score(wrong, retry=False)]
         problems: list[Problem | None] = []

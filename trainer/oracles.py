@@ -7,12 +7,12 @@ from typing import NamedTuple
 import jinja2
 import numpy as np
 
-from orarl.data.prompts import PromptBuilder, compile_template
-from orarl.data.text import unescaped
-from orarl.data.types import Example, Oracle, Record
+from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
-from orarl.tasks import get_task
-from orarl.tools.calls import first_call, teacher_calls
+from orarl.models.text import unescaped
+from orarl.prompting.prompts import PromptBuilder, compile_template
+from orarl.tasks import task_of
+from orarl.types import Example, Oracle, Record
 from orarl.workers.rollout.episodes import Episodes
 
 
@@ -27,6 +27,8 @@ UNLABELLED, UNWRITTEN = "no label to write an oracle from", "oracle cannot be bu
 
 
 class OracleWriter:
+    """Gives each example its oracle, from its `oracle` field, the template or its task; or says why it has none."""
+
     def __init__(self, prompts: PromptBuilder, episodes: Episodes, template: str | None) -> None:
         self.prompts, self.episodes, self.files = prompts, episodes, prompts.files
         try:
@@ -54,12 +56,12 @@ class OracleWriter:
             except ValueError as error:
                 results[number] = Problem(UNWRITTEN, str(error))
 
-        files, scripts, turn_limit = self.files, {}, self.episodes.config.max_turn_tokens or sys.maxsize
+        files, scripts, turn_limit = self.files, {}, self.episodes.settings.max_turn_tokens or sys.maxsize
         records = [examples[number].record for number, turns in texts.items() for _ in turns]
         encoded = iter(self.prompts.encode([text for turns in texts.values() for text in turns], records))
         for number, turns in texts.items():
             script = [np.append(next(encoded), np.int32(files.end_of_turn)) for _ in turns]
-            if files.family and np.isin(np.concatenate(script), files.banned_ids).any():
+            if files.vision and np.isin(np.concatenate(script), files.banned_ids).any():
                 results[number] = Problem(UNWRITTEN, f"{brief(turns[-1])} holds one of the model's media tokens")
             elif not examples[number].prompt.tools:  # the reward is shown what the model would have written
                 results[number] = Oracle(files.decode([script[0].tolist()])[0], script[0], written=unescaped(turns[0]))
@@ -89,19 +91,19 @@ class OracleWriter:
             except Exception as error:  # Jinja's own, and those of the operations that a template applies to a field
                 raise ValueError(f"data.oracle_template fails on it: {error}") from error
         else:
-            final = escape(get_task(record.task).oracle(record) if final is None else final)
+            final = escape(task_of(record).oracle(record) if final is None else final)
         if not isinstance(final, str) or not final.strip():
             raise ValueError(f"the oracle is {brief(final)}, not text")
         return final
 
     def _turns(self, example: Example, final: str) -> list[str]:
-        record, max_turns = example.record, self.episodes.config.max_turns
-        calls = teacher_calls(record) or []
+        record, max_turns = example.record, self.episodes.settings.max_turns
+        calls, family = teacher_calls(record) or [], self.files.family
         if calls and not example.prompt.tools:
             raise InputError(f"{record.where} has tool_calls, but no tools are offered. Name them in tools.functions.")
         if len(calls) >= max_turns:
             raise ValueError(f"its {len(calls)} calls and its answer need more than tools.max_turns={max_turns}")
-        if example.prompt.tools and first_call(final) is not None:
+        if example.prompt.tools and family.read_call(final) is not None:
             raise ValueError("its final turn holds a call; list calls under tool_calls")
-        turns = [f"<think>Call {call.name}.</think>{call.written()}" for call in calls]
+        turns = [f"Call {call.name}.".join(family.thinking) + family.write_call(call) for call in calls]
         return [*self.files.codec.escape(turns), final]

@@ -1,39 +1,43 @@
 """`workers.sampler_ranks`: other ranks sample the next batch during the update, with the weights from before it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
-from orarl.data.types import Episode, Turn
+from orarl.types import Episode, Turn
 from orarl.workers.group import WorkerGroup
 from orarl.workers.rollout.interface import Completion, Request
 
 
 class Overlap:
-    samplers: WorkerGroup  # set once the ranks have started
+    """The samples of the next step: under way, or ready."""
 
     def __init__(self) -> None:
-        self.ready: dict[Hashable, list[Completion]] = {}  # by uid
-        self._job: Future[dict[Hashable, list[Completion]]] | None = None
+        self.samplers: WorkerGroup | None = None  # set once such ranks have started
+        self.ready: dict[str, list[Completion]] = {}  # by uid
+        self._job: Future[dict[str, list[Completion]]] | None = None
 
-    def start(self, actors: WorkerGroup, groups: Sequence[Sequence[Request]], max_new_tokens: int) -> None:
-        weights = actors.broadcast("share_weights")[0]
+    def start(self, actors: WorkerGroup, groups: Mapping[str, Sequence[Request]], max_new_tokens: int) -> None:
+        weights = actors.broadcast("weights.share")[0]
         thread = ThreadPoolExecutor(1)
         self._job = thread.submit(self._sample, weights, groups, max_new_tokens)
         thread.shutdown(wait=False)
 
     def _sample(
-        self, weights: dict[str, Any], groups: Sequence[Sequence[Request]], max_new_tokens: int
-    ) -> dict[Hashable, list[Completion]]:
-        samplers, prompts = self.samplers, [group[0].prompt for group in groups]
-        samplers.scatter("take_weights", [weights, *[{}] * (samplers.world_size - 1)])
-        ranks = samplers.assign([prompt.length for prompt in prompts])
-        broken = samplers.load_media(prompts, ranks)  # such a group is left to its step, which counts the failure
-        sound = [(g, rank) for g, rank in zip(groups, ranks, strict=True) if not broken.keys() & set(g[0].prompt.media)]
-        requests, owners = [r for group, _ in sound for r in group], [rank for group, rank in sound for _ in group]
-        done = iter(samplers.generate(requests, owners, max_new_tokens))
-        return {group[0].uid: [next(done) for _ in group] for group, _ in sound}
+        self, weights: dict[str, Any], groups: Mapping[str, Sequence[Request]], max_new_tokens: int
+    ) -> dict[str, list[Completion]]:
+        samplers = self.samplers
+        assert samplers is not None
+        samplers.scatter("weights.receive", [weights, *[{}] * (samplers.world_size - 1)])
+        prompts = {uid: group[0].prompt for uid, group in groups.items()}
+        ranks = dict(zip(groups, samplers.assign([prompt.length for prompt in prompts.values()]), strict=True))
+        broken = samplers.load_media(list(prompts.values()), list(ranks.values()))
+        # A group with a broken file is left to its step, which counts the failure.
+        sound = [uid for uid, prompt in prompts.items() if not broken.keys() & set(prompt.media)]
+        requests = [request for uid in sound for request in groups[uid]]
+        done = iter(samplers.generate(requests, [ranks[uid] for uid in sound for _ in groups[uid]], max_new_tokens))
+        return {uid: [next(done) for _ in groups[uid]] for uid in sound}
 
     def finish(self) -> None:
         """The step waits for this, so that its checkpoint holds the samples and a resumed run trains on the same."""

@@ -2,26 +2,28 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from orarl.config.schema import Config
 from orarl.data.generated import timelines
-from orarl.data.types import Example, Record
+from orarl.data.settings import DataConfig
 from orarl.errors import InputError
-from orarl.tasks import get_task
+from orarl.tasks import task_of
+from orarl.types import Example, Record
 
 
-def default_limit(config: Config, records: Sequence[Record], labels: Iterable[int], room: float) -> int:
+def default_limit(data: DataConfig, records: Sequence[Record], labels: Iterable[int], room: float) -> int:
     """The largest of the tasks' own limits, raised to the longest label that fits the model's `room` for a reply."""
-    if not (config.data.train_files or config.data.val_files):
+    if not (data.train_files or data.val_files):
         return timelines.MAX_NEW_TOKENS
-    by_task = max(get_task(task).max_new_tokens for task in {record.task for record in records})
-    most = min(room, config.data.max_oracle_tokens)
+    by_task = max(task_of(record).max_new_tokens for record in {record.task: record for record in records}.values())
+    most = min(room, data.max_oracle_tokens)
     return max([by_task, *(length for length in labels if length <= most)])
 
 
-def validation_limits(config: Config, examples: Sequence[Example], trained: Mapping[str, int]) -> dict[str, int]:
-    """By task. `trained` holds the limits with which an exported model was validated."""
+def limits_by_task(
+    examples: Sequence[Example], asked: int | None, trained: Mapping[str, int], otherwise: int
+) -> dict[str, int]:
+    """For validation. `trained` holds the limits with which an exported model was validated."""
     tasks = sorted({example.record.task for example in examples})
-    return {task: config.validation.max_new_tokens or trained.get(task) or config.max_new_tokens for task in tasks}
+    return {task: asked or trained.get(task) or otherwise for task in tasks}
 
 
 def check_room(examples: Sequence[Example], limits: Mapping[str, int], positions: float) -> None:

@@ -1,26 +1,31 @@
 """Decide whether a command may start or go on in its run folder. Nothing is written before that is clear."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from orarl.config.kept import saved_settings
-from orarl.config.schema import Config
 from orarl.errors import InputError
+from orarl.models.text import TextCodec
 from orarl.trainer.checkpoints import VALIDATION
 from orarl.trainer.dataset import TrainingSet
-from orarl.trainer.identity import POOL, Identity, differences, fixed_settings
+from orarl.trainer.identity import POOL, Identity, as_text, differences
 from orarl.trainer.migrations import upgrade_run
 from orarl.trainer.run_folder import RunFolder
-from orarl.trainer.stage import Context
 
 
 def state_to_resume(
-    run: RunFolder, context: Context, identity: Identity, training: TrainingSet
+    run: RunFolder,
+    identity: Identity,
+    training: TrainingSet,
+    codec: TextCodec,
+    settings: Mapping[str, Any],
+    kept: dict[str, list[Any]],
+    steps: int,
 ) -> dict[str, Any] | None:
-    """The newest sound checkpoint's state, or None if the run starts at step 1."""
-    state, config, steps = run.checkpoints.newest_sound(), context.config, context.steps
-    _check_export(run, config.trainer.export, state["step"] if state else 0)
+    """The newest sound checkpoint's state, or None if the run starts at step 1. `kept` is as in `run.json`."""
+    state, files = run.checkpoints.newest_sound(), settings["data.train_files"]
+    _check_export(run, settings["trainer.export"], state["step"] if state else 0)
     if state is None:
-        _check_nothing_is_lost(run, config, identity)
+        _check_nothing_is_lost(run, identity, files, kept)
         return None
     if state["step"] > steps:
         raise InputError(
@@ -28,7 +33,7 @@ def state_to_resume(
             f"as many; trainer.export=N exports an earlier checkpoint, of steps {run.checkpoints.steps()}."
         )
     if run.marker()["format"] == 1:
-        state = upgrade_run(run, state, config, identity, training, context.files.codec)
+        state = upgrade_run(run, state, identity, training, codec, files or [], kept)
     run.refuse_changes(differences(state["identity"], identity.fixed))
 
     changes = differences(state["watched"], identity.watched)
@@ -46,7 +51,9 @@ def state_to_resume(
     return state
 
 
-def _check_nothing_is_lost(run: RunFolder, config: Config, identity: Identity) -> None:
+def _check_nothing_is_lost(
+    run: RunFolder, identity: Identity, files: list[str] | None, chosen: Mapping[str, Any]
+) -> None:
     if exports := [name for name in ("model", "adapter") if (run.path / name).exists()]:
         raise InputError(
             f"{run.path} holds a run's {exports[0]}/ but no checkpoint, so a run there would start over and replace "
@@ -54,9 +61,8 @@ def _check_nothing_is_lost(run: RunFolder, config: Config, identity: Identity) -
             f"model.path={run.path / 'model'}."
         )
     if any(row["step"] for row in run.history()) and (run.path / "config.yaml").exists():
-        saved, chosen = saved_settings(run.path), run.marker()["kept"]  # what we chose then, we may choose anew
-        before = fixed_settings({key: value for key, value in saved.items() if key not in chosen})
-        other_files = saved.get("data.train_files") != config.data.train_files
+        before = as_text(run.settings(identity.fixed.keys() - chosen.keys()))  # what we chose, we may choose anew
+        other_files = run.settings(["data.train_files"]) != {"data.train_files": files}
         run.refuse_changes(differences(before, identity.fixed) + ["data.train_files changed"] * other_files)
 
 

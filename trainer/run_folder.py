@@ -1,21 +1,21 @@
 """The run folder: its lock, its format, its config and its logs."""
 
-import dataclasses
 import json
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from orarl import atomic
-from orarl.config.kept import read_marker
-from orarl.config.schema import Config
 from orarl.errors import InputError, saving
 from orarl.redaction import hide, variable_holding
 from orarl.trainer.checkpoints import Checkpoints
@@ -29,6 +29,8 @@ OURS = (
 
 
 class RunFolder:
+    """The files of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = Checkpoints(path / "checkpoints")
@@ -65,15 +67,43 @@ class RunFolder:
             raise InputError(f"{self.path} was made by a later orarl. Upgrade to open it.")
 
     def marker(self) -> dict[str, Any]:
-        return {"format": FORMAT, "kept": {}} | read_marker(self.path)
+        """What `run.json` holds. One that is absent or damaged reads as a new run's; `claimed` reports the damage."""
+        try:
+            marker = {"kept": {}} | json.loads((self.path / "run.json").read_bytes())
+            return marker | {"began_in_format": 1} if marker["format"] == 1 else marker
+        except (OSError, ValueError, KeyError, TypeError):
+            return {"format": FORMAT, "kept": {}}
 
     def write_marker(self, content: dict[str, Any]) -> None:
         atomic.write_text(self.path / "run.json", atomic.to_json(content | {"format": FORMAT}))
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, settings: Mapping[str, Any]) -> None:
         """As a recipe that repeats the run."""
-        settings = dataclasses.asdict(config)
-        atomic.write_text(self.path / "config.yaml", OmegaConf.to_yaml(_as_recipe(settings, hide(settings))))
+        tree: dict[str, Any] = {}
+        for key, value in settings.items():
+            *sections, name = key.split(".")
+            reduce(lambda level, section: level.setdefault(section, {}), sections, tree)[name] = _as_recipe(
+                value, hide(value)
+            )
+        atomic.write_text(self.path / "config.yaml", OmegaConf.to_yaml(tree))
+
+    def settings(self, keys: Collection[str]) -> dict[str, Any]:
+        """What `config.yaml` holds of these dotted keys."""
+        path = self.path / "config.yaml"
+        try:
+            tree = yaml.safe_load(path.read_bytes()) if path.exists() else {}
+        except yaml.YAMLError as error:
+            raise InputError(f"{path} is damaged: {error}. Restore it.") from error
+        found = {}
+        for key in keys:
+            with suppress(KeyError, TypeError):
+                found[key] = reduce(getitem, key.split("."), tree)
+        return found
+
+    def write_unused(self, dropped: Mapping[str, list[str]], without_oracle: Mapping[str, list[str]]) -> None:
+        for name, listed in (("dropped_rows", dropped), ("rows_without_oracle", without_oracle)):
+            lines = ({"reason": reason, "row": record} for reason, records in listed.items() for record in records)
+            atomic.write_lines(self.path / f"{name}.jsonl", lines)
 
     def refuse_changes(self, changes: list[str]) -> None:
         if changes:

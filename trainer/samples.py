@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from orarl.algorithm.groups import row_means
-from orarl.data.types import Source
+from orarl.types import Source
 
 if TYPE_CHECKING:
     from verl import DataProto

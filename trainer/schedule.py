@@ -2,17 +2,23 @@
 
 import math
 
-from orarl.config.schema import ActorConfig, Config
 from orarl.data.generated.timelines import DEFAULT_STEPS
+from orarl.data.settings import DataConfig
+from orarl.errors import InputError
+from orarl.trainer.settings import TrainerConfig
+from orarl.workers.settings import ActorConfig
 
 
-def planned_steps(config: Config, rows: int) -> int:
-    trainer = config.trainer
+def planned_steps(trainer: TrainerConfig, data: DataConfig, records: int) -> int:
     if trainer.steps is not None:
-        return trainer.steps
-    if trainer.epochs is None and not config.data.train_files:
-        return DEFAULT_STEPS
-    return math.ceil(round((trainer.epochs or 1) * math.ceil(rows / config.data.prompts_per_step), 6))
+        steps = trainer.steps
+    elif trainer.epochs is None and not data.train_files:
+        steps = DEFAULT_STEPS
+    else:
+        steps = math.ceil(round((trainer.epochs or 1) * math.ceil(records / data.prompts_per_step), 6))
+    if trainer.export.isdigit() and int(trainer.export) > steps:
+        raise InputError(f"trainer.export={trainer.export} is past the run's {steps} steps. Lower it.")
+    return steps
 
 
 def lr_scale(actor: ActorConfig, step: int, steps: int) -> float:

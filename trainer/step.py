@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
+from orarl.algorithm.settings import AlgorithmConfig
 from orarl.batch import Metrics
 from orarl.trainer.stage import Context, run_stages
 from orarl.trainer.stages import build_stages
@@ -14,10 +15,13 @@ if TYPE_CHECKING:
 
 
 class Step:
-    def __init__(self, context: Context) -> None:
+    """Draws prompts, and hands the batch through the method's stages to the update."""
+
+    def __init__(self, context: Context, method: AlgorithmConfig) -> None:
         self.context = context
-        self.collectors, self.learners = build_stages(context)
+        self.collectors, self.learners = build_stages(context, method)
         self.stages = [*self.collectors, *self.learners]
+        self.models = {name for stage in self.stages for own in (stage, *stage.inner) for name in own.models}
 
     def __call__(self, number: int, lr_scale: float = 1.0) -> Metrics:
         metrics = self.train(number, lr_scale)
@@ -27,12 +31,12 @@ class Step:
         start = time.perf_counter()
         self.context.begin(number, lr_scale)
         batch, collected = self.collect()
-        collected |= self.context.sampler.end_step(number)
+        collected |= self.context.source.draws.end_step(number)
         with self.context.timed("look_ahead"):
-            self.context.look_ahead()
+            self.context.source.look_ahead(number, self.context.workers, last=number == self.context.steps)
         metrics = collected | self.learn(batch)
         with self.context.timed("look_ahead"):
-            self.context.overlap.finish()
+            self.context.source.overlap.finish()
         self.context.workers.broadcast("end_step")
         times = {f"time/{name}_s": seconds for name, seconds in self.context.seconds.items()}
         return metrics | times | {"time/step_s": time.perf_counter() - start}
@@ -46,8 +50,7 @@ class Step:
 
     def collect(self) -> tuple[DataProto, Metrics]:
         """Draw prompts, then: rollout -> oracle rows -> reward -> filter."""
-        prompts = self.context.draw(self.context.config.data.prompts_per_step)
-        return run_stages(self.collectors, prompts)
+        return run_stages(self.collectors, self.context.draw())
 
     def learn(self, batch: DataProto) -> Metrics:
         """Advantage -> selection -> correction -> MaxEnt -> update. With no rows left, nothing moves."""

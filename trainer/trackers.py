@@ -7,24 +7,25 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orarl import atomic
+from orarl import atomic, components
 from orarl.batch import Metrics
-from orarl.config.options import walk
-from orarl.config.schema import Config
 from orarl.errors import InputError
 from orarl.redaction import hide
+from orarl.trainer.settings import TrainerConfig
 
 logger = logging.getLogger(__name__)
 Log = Callable[[dict[str, Any]], None]
 
 
 class TensorBoard:
-    def __init__(self, config: Config, folder: Path, first_step: int, run_id: str | None) -> None:
+    def __init__(
+        self, project: str, settings: dict[str, Any], folder: Path, first_step: int, run_id: str | None
+    ) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self.id = None
@@ -40,15 +41,17 @@ class TensorBoard:
 
 
 class Wandb:
-    def __init__(self, config: Config, folder: Path, first_step: int, run_id: str | None) -> None:
+    def __init__(
+        self, project: str, settings: dict[str, Any], folder: Path, first_step: int, run_id: str | None
+    ) -> None:
         import wandb
 
         self.id = run_id or uuid.uuid4().hex[:12]
-        where: dict[str, Any] = {"project": config.trainer.project, "name": folder.name, "dir": str(folder)}
+        where: dict[str, Any] = {"project": project, "name": folder.name, "dir": str(folder)}
         # It would also send the command line, and the changes in the user's checkout. Either may hold a key.
         private = wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False)
         self.run = wandb.init(id=self.id, resume="allow", settings=private, **where)
-        self.run.config.update(_settings(config), allow_val_change=True)
+        self.run.config.update(settings, allow_val_change=True)
         self.run.define_metric("*", step_metric="step")  # its own counter only grows, and a resume redoes steps
 
     def log(self, step: int, metrics: Metrics) -> None:
@@ -59,7 +62,9 @@ class Wandb:
 
 
 class Mlflow:
-    def __init__(self, config: Config, folder: Path, first_step: int, run_id: str | None) -> None:
+    def __init__(
+        self, project: str, settings: dict[str, Any], folder: Path, first_step: int, run_id: str | None
+    ) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
         from mlflow.entities import Param
@@ -67,10 +72,10 @@ class Mlflow:
         self.client = MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder / 'mlflow.db'}")
         self.sent: dict[str, int] = {}  # each metric's last step; MLflow would keep a redone step twice
         if run_id is None:
-            found = self.client.get_experiment_by_name(config.trainer.project)
-            experiment = found.experiment_id if found else self.client.create_experiment(config.trainer.project)
+            found = self.client.get_experiment_by_name(project)
+            experiment = found.experiment_id if found else self.client.create_experiment(project)
             run_id = self.client.create_run(experiment, run_name=folder.name).info.run_id
-            self.client.log_batch(run_id, params=[Param(k, str(v)[:500]) for k, v in _settings(config).items()])
+            self.client.log_batch(run_id, params=[Param(k, str(v)[:500]) for k, v in settings.items()])
         else:
             self.client.update_run(run_id, status="RUNNING")
             for name in self.client.get_run(run_id).data.metrics:
@@ -93,10 +98,12 @@ TRACKERS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": Wandb, "mlflow"
 
 
 @contextmanager
-def tracking(config: Config, folder: Path, first_step: int) -> Iterator[Log]:
+def tracking(trainer: TrainerConfig, settings: Mapping[str, Any], folder: Path, first_step: int) -> Iterator[Log]:
     """A tracker that cannot start is an error. One that fails later is a warning: `metrics.jsonl` has every step."""
     path, failed = folder / "trackers.json", True
     trackers: dict[str, Any] = {}
+    # Not the free-form arguments, where keys to services are usually given.
+    shown = {key: hide(value) for key, value in settings.items() if not isinstance(value, dict)}
 
     def each(action: Callable[[Any], None]) -> None:
         for name, tracker in trackers.items():
@@ -110,22 +117,19 @@ def tracking(config: Config, folder: Path, first_step: int) -> Iterator[Log]:
         each(lambda tracker: tracker.log(row["step"], metrics))
 
     try:
-        for name in dict.fromkeys(config.trainer.trackers):
+        for reference in dict.fromkeys(trainer.trackers):
+            name, kind = components.short_name(reference), TRACKERS.get(reference)
+            kind = kind or components.load(reference, "trainer.trackers")
             try:
                 ids = json.loads(path.read_bytes()) if path.exists() else {}
-                trackers[name] = TRACKERS[name](config, folder, first_step, ids.get(name))
+                trackers[name] = kind(trainer.project, shown, folder, first_step, ids.get(name))
             except Exception as error:
                 raise InputError(
                     f"trainer.trackers: {name} cannot start: {error}. Check its login and address, or delete {path} "
                     "to start a new run in it."
                 ) from error
-            atomic.write_text(path, atomic.to_json(ids | {name: trackers[name].id}))
+            atomic.write_text(path, atomic.to_json(ids | {name: getattr(trackers[name], "id", None)}))
         yield log
         failed = False
     finally:
         each(lambda tracker: tracker.close(failed))
-
-
-def _settings(config: Config) -> dict[str, Any]:
-    """Not the free-form arguments, where keys to services are usually given."""
-    return {key: hide(value) for key, value, _ in walk(config) if not isinstance(value, dict)}

@@ -12,16 +12,16 @@ from tqdm import tqdm
 
 from orarl.algorithm.groups import group_rows
 from orarl.batch import Metrics
-from orarl.config.schema import Config
-from orarl.data.model_files import ModelFiles
-from orarl.data.text import unescaped
-from orarl.data.types import Episode, Example, Record, Turn
 from orarl.errors import RunError
-from orarl.tasks import get_task
+from orarl.models.files import ModelFiles
+from orarl.models.text import unescaped
+from orarl.tasks import task_of
 from orarl.tasks.mask_metrics import Overlap, mask_metrics
 from orarl.tasks.parsing import mean
+from orarl.trainer.settings import ValidationConfig
 from orarl.trainer.stages.reward import component_means, failure_counts, failure_report, last_place
 from orarl.trainer.stages.rollout import reply_texts
+from orarl.types import Episode, Example, Record, Turn
 from orarl.workers.group import WorkerGroup
 from orarl.workers.rewards.functions import Answer, Components, Failure
 from orarl.workers.rewards.pool import Outcome, RewardPool
@@ -32,6 +32,8 @@ MOST_SOURCES = 64
 
 
 class ValidationSet(NamedTuple):
+    """The examples that are answered and never trained on."""
+
     examples: Sequence[Example]
     limits: Mapping[str, int]  # a reply's tokens, by task
     label: Callable[[Record], str | None]  # a record's label as a reply, if it can be written as one
@@ -45,6 +47,8 @@ class ValidationSet(NamedTuple):
 
 @dataclass(frozen=True)
 class Prediction:
+    """A validation record's answer, and how it was scored."""
+
     record: Record
     response: str
     components: Components | None  # of the greedy answer; None if the reward is to blame that there are none
@@ -62,16 +66,51 @@ class Prediction:
         return row | ({"episode": asdict(self.episode)} if self.episode else {})
 
 
-class Validator:
+class Answerer:
+    """Has the workers answer a set of records, a batch at a time."""
+
     def __init__(
-        self, config: Config, data: ValidationSet, files: ModelFiles, rewards: RewardPool, workers: WorkerGroup
+        self, settings: ValidationConfig, seed: int, data: ValidationSet, files: ModelFiles, workers: WorkerGroup
     ) -> None:
-        self.config, self.data, self.files, self.rewards, self.workers = config, data, files, rewards, workers
+        self.settings, self.seed, self.data, self.files, self.workers = settings, seed, data, files, workers
+
+    def __call__(self, k: int, between_batches: Callable[[], None] = lambda: None) -> list[list[Answer]]:
+        """For each record its greedy answer, and then `k` sampled ones."""
+        examples, size = self.data.examples, self.settings.batch_size * self.workers.world_size
+        answers: dict[int, list[Answer]] = {}
+        with tqdm(desc="Validating", total=len(examples), unit="row", leave=False, disable=None) as bar:
+            for alike in group_rows(self.data.limits[example.record.task] for example in examples).values():
+                for rows in (alike[start : start + size] for start in range(0, len(alike), size)):
+                    between_batches()
+                    greedy, sampled = self._answer(rows, 1, greedy=True), self._answer(rows, k, False) if k else []
+                    answers |= {row: [greedy[n], *sampled[n * k : (n + 1) * k]] for n, row in enumerate(rows)}
+                    bar.update(len(rows))
+        return [answers[row] for row in range(len(examples))]
+
+    def _answer(self, rows: Sequence[int], count: int, greedy: bool) -> list[Answer]:
+        examples = self.data.examples
+        ranks = self.workers.assign([examples[row].prompt.length for row in rows])
+        # Step 0 is no training step, so these seeds are no training sample's, and every validation uses the same.
+        requests = [
+            Request(examples[row].prompt, (self.seed, 0, row, sample)) for row in rows for sample in range(count)
+        ]
+        owners = [rank for rank in ranks for _ in range(count)]
+        done = self.workers.generate(requests, owners, self.data.limits[examples[rows[0]].record.task], greedy=greedy)
+        records = [examples[row].record for row in rows for _ in range(count)]
+        replies = zip(reply_texts(done, self.files), done, records, strict=True)
+        return [Answer(text, reply.ids, record, reply.episode, reply.truncated) for text, reply, record in replies]
+
+
+class Validator:
+    """Scores those answers."""
+
+    def __init__(self, answerer: Answerer, rewards: RewardPool) -> None:
+        self.answerer, self.rewards, self.settings, self.data = answerer, rewards, answerer.settings, answerer.data
 
     def __call__(self, between_batches: Callable[[], None] = lambda: None) -> tuple[list[Prediction], Metrics]:
         """The metrics have no `val/score` if any answer is left without one: a mean of the rest would mislead."""
-        k, count = 0 if self.config.validation.greedy_only else self.config.validation.k, len(self.data.examples)
-        answered = self._answer_all(k, between_batches)
+        k, count = 0 if self.settings.greedy_only else self.settings.k, len(self.data.examples)
+        answered = self.answerer(k, between_batches)
         places = [(row, 0) for row in range(count)] + [(row, 1 + n) for row in range(count) for n in range(k)]
         answers = [answered[row][number] for row, number in places]
         outcomes = self.rewards.score(answers)
@@ -96,7 +135,7 @@ class Validator:
         """Each answer's components. A reply is wrong if the reward trips over it, and can score the label."""
         if (report := failure_report(answers, outcomes)) is None:
             return list(outcomes)
-        if self.config.reward.on_failure == "stop":
+        if self.rewards.config.on_failure == "stop":
             raise RunError(report)
         logger.warning(report)
         tripped = {row for row, outcome in zip(rows, outcomes, strict=True) if isinstance(outcome, Failure)}
@@ -108,34 +147,6 @@ class Validator:
             (wrong if outcome.parsing and row in sound else None) if isinstance(outcome, Failure) else outcome
             for row, outcome in zip(rows, outcomes, strict=True)
         ]
-
-    def _answer_all(self, k: int, between_batches: Callable[[], None]) -> dict[int, list[Answer]]:
-        """For each record its greedy answer, and then `k` sampled ones."""
-        examples, size = self.data.examples, self.config.validation.batch_size * self.workers.world_size
-        answers: dict[int, list[Answer]] = {}
-        with tqdm(desc="Validating", total=len(examples), unit="row", leave=False, disable=None) as bar:
-            for alike in group_rows(self.data.limits[example.record.task] for example in examples).values():
-                for rows in (alike[start : start + size] for start in range(0, len(alike), size)):
-                    between_batches()
-                    greedy, sampled = self._answer(rows, 1, greedy=True), self._answer(rows, k, False) if k else []
-                    answers |= {row: [greedy[n], *sampled[n * k : (n + 1) * k]] for n, row in enumerate(rows)}
-                    bar.update(len(rows))
-        return answers
-
-    def _answer(self, rows: Sequence[int], count: int, greedy: bool) -> list[Answer]:
-        examples = self.data.examples
-        ranks = self.workers.assign([examples[row].prompt.length for row in rows])
-        # Step 0 is no training step, so these seeds are no training sample's, and every validation uses the same.
-        requests = [
-            Request(row, examples[row].prompt, (self.config.trainer.seed, 0, row, sample))
-            for row in rows
-            for sample in range(count)
-        ]
-        owners = [rank for rank in ranks for _ in range(count)]
-        done = self.workers.generate(requests, owners, self.data.limits[examples[rows[0]].record.task], greedy=greedy)
-        records = [examples[row].record for row in rows for _ in range(count)]
-        replies = zip(reply_texts(done, self.files), done, records, strict=True)
-        return [Answer(text, reply.ids, record, reply.episode, reply.truncated) for text, reply, record in replies]
 
 
 def split_by(predictions: Sequence[Prediction], attribute: str) -> dict[str, list[Prediction]]:
@@ -166,7 +177,7 @@ def summarise(predictions: Sequence[Prediction]) -> Metrics:
     metrics = {
         "rows": len(predictions),
         "score": mean(p.components["overall"] for p in predictions if p.components),
-        "parsed": mean(get_task(p.record.task).parse(p.response) is not None for p in predictions),
+        "parsed": mean(task_of(p.record).parse(p.response) is not None for p in predictions),
         "truncated_share": mean(p.truncated for p in predictions),
     }
     if any(verdict is not None for p in predictions for verdict in (p.right, *p.sampled_right)):
@@ -183,6 +194,6 @@ def benchmark_metrics(predictions: Sequence[Prediction]) -> Metrics:
     try:
         responses, records = [p.response for p in predictions], [p.record for p in predictions]
         masks = mask_metrics([p.overlap for p in predictions if p.overlap])
-        return get_task(tasks.pop()).benchmark(responses, records) | masks if len(tasks) == 1 else {}
+        return task_of(records[0]).benchmark(responses, records) | masks if len(tasks) == 1 else {}
     except ValueError:  # only where the user's own reward reads the labels; the task's labels are checked at the start
         return {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from orarl.batch import Metrics, take
-from orarl.data.types import Media, Prompt
 from orarl.process import release_memory
+from orarl.types import Media, Prompt
 from orarl.workers.model.head import Scores
 from orarl.workers.rollout.interface import Completion, Request
 from orarl.workers.worker import Setup, Worker
@@ -23,16 +23,18 @@ if TYPE_CHECKING:
 
 
 class WorkerGroup:
+    """The ranks, as the controller sees them. A method is named as `Worker.call` takes it."""
+
     world_size: int
 
-    def scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:
-        """Call `Worker.method(share, *args)` on every rank, each with its own share."""
+    def scatter(self, method: str | Callable[..., Any], shares: Sequence[Any], *args: Any) -> list[Any]:
+        """Call `method(share, *args)` on every rank, each with its own share."""
         return self._call(method, [(share, *args) for share in shares])
 
-    def broadcast(self, method: str, *args: Any) -> list[Any]:
+    def broadcast(self, method: str | Callable[..., Any], *args: Any) -> list[Any]:
         return self._call(method, [args] * self.world_size)
 
-    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def _call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -57,30 +59,30 @@ class WorkerGroup:
     ) -> list[Completion]:
         owned = self._rows(ranks)
         shares = [[requests[row] for row in rows] for rows in owned]
-        results = self.scatter("generate", shares, max_new_tokens, greedy, for_update)
+        results = self.scatter("replier.generate", shares, max_new_tokens, greedy, for_update)
         completions = [completion for result in results for completion in result]
         return [completions[index] for index in np.concatenate(owned).argsort()]
 
     def load_media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> dict[Media, str]:
         """Why some media could not be decoded."""
-        results = self.scatter("load_media", self._media(prompts, ranks))
+        results = self.scatter("media.load", self._media(prompts, ranks))
         return {media: why for failures in results for media, why in failures.items()}
 
     def prefetch_media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> None:
-        self.scatter("prefetch_media", self._media(prompts, ranks))
+        self.scatter("media.prefetch", self._media(prompts, ranks))
 
     def _media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> list[list[Media]]:
         return [[media for row in rows for media in prompts[row].media] for rows in self._rows(ranks)]
 
     def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:
-        results = self.scatter("log_probs", self._shares(data), entropy)
+        results = self.scatter("actor.log_probs", self._shares(data), entropy)
         return Scores(*(self._in_row_order(data, parts) for parts in zip(*results, strict=True)))
 
-    def ref_log_probs(self, data: DataProto) -> Tensor:
-        return self._in_row_order(data, self.scatter("ref_log_probs", self._shares(data)))
+    def frozen_log_probs(self, name: str, data: DataProto) -> Tensor:
+        return self._in_row_order(data, self.scatter(f"{name}.log_probs", self._shares(data)))
 
     def update(self, data: DataProto, lr: float) -> Metrics:
-        results = self.scatter("update", self._shares(data), lr)
+        results = self.scatter("actor.update", self._shares(data), lr)
         sums: Counter[str] = Counter()
         for result in results:
             sums.update(result)
@@ -90,7 +92,7 @@ class WorkerGroup:
         return [np.flatnonzero(np.asarray(ranks) == rank) for rank in range(self.world_size)]
 
     def _shares(self, data: DataProto) -> list[DataProto]:
-        light = data.select(non_tensor_batch_keys=("uid", "prompt", "is_oracle_row"))
+        light = data.select(non_tensor_batch_keys=("uid", "prompt", "is_oracle_row", "response_media"))
         return [take(light, rows) for rows in self._rows(data.non_tensor_batch["rank"])]
 
     def _in_row_order(self, data: DataProto, parts: Sequence[Tensor]) -> Tensor:
@@ -105,10 +107,10 @@ class LocalGroup(WorkerGroup):
     def __init__(self, setup: Setup) -> None:
         self.worker = Worker(setup)
 
-    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return [getattr(self.worker, method)(*arguments[0])]
+    def _call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return [self.worker.call(method, *arguments[0])]
 
     def close(self) -> None:
-        self.worker.close()
+        self.worker.replier.close()
         del self.worker
         release_memory()

@@ -7,15 +7,14 @@ import secrets
 import shutil
 import socket
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
 
-from orarl.config.schema import WorkersConfig
 from orarl.errors import InputError
-from orarl.process import stop_signals_held
+from orarl.process import poll, stop_signals_held
+from orarl.workers.settings import WorkersConfig
 
 
 class Placement(NamedTuple):
@@ -108,14 +107,15 @@ def _place(world_size: int | None) -> Placement:
 
     gpu = ray.cluster_resources().get("GPU", 0) > 0
     unit, total = ("GPU", "GPUs") if gpu else ("CPU", "CPUs")
-    for patience in (*[0.5] * 10, 0):  # the last job's actors may still be giving their share back
+
+    def look() -> tuple[list[dict[str, float]], list[int], int]:
         nodes = [n for n in ray._private.state.available_resources_per_node().values() if n.get(unit, 0) >= 1]
         nodes.sort(key=lambda node: -node[unit])
         room = [int(min(node[unit], node.get("CPU", 0))) for node in nodes]
-        wanted = world_size or max(1, int(ray.cluster_resources()["GPU"]) if gpu else len(nodes))
-        if wanted <= sum(room) or wanted > ray.cluster_resources().get(unit, 0):
-            break
-        time.sleep(patience)
+        return nodes, room, world_size or max(1, int(ray.cluster_resources()["GPU"]) if gpu else len(nodes))
+
+    # The last job's actors may still be giving their share back.
+    nodes, room, wanted = poll(look, lambda seen: not sum(seen[1]) < seen[2] <= ray.cluster_resources().get(unit, 0), 5)
     if wanted > sum(room):
         raise InputError(
             f"workers.world_size={wanted} needs {wanted} {total}{' with a CPU each' * gpu}, but the cluster has "

@@ -23,6 +23,8 @@ GRACE_S = 3.0  # after one rank fails, how long the others get to say why
 
 
 class Rank(VerlWorker):
+    """The Ray actor that holds one `Worker`."""
+
     def start(self, setup: Setup, threads: int, store: str | None) -> None:
         """Ranks that share one node meet through a file named `store`, and open no port to the network."""
         prepare_process()
@@ -30,7 +32,7 @@ class Rank(VerlWorker):
         torch.set_num_threads(threads)
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        timeout = timedelta(seconds=setup.config.workers.timeout_s)
+        timeout = timedelta(seconds=setup.workers.timeout_s)
         if store is not None and not dist.is_initialized():
             path = os.path.join(ray._private.worker._global_node.get_session_dir_path(), store)
             join_on_loopback(dist.FileStore(path, self.world_size), self.rank, self.world_size, timeout)
@@ -38,11 +40,13 @@ class Rank(VerlWorker):
             dist.init_process_group(backend(), timeout=timeout)
         self.worker = Worker(setup, sharded=True)
 
-    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        return getattr(self.worker, method)(*arguments)
+    def call(self, method: Any, arguments: tuple[Any, ...]) -> Any:
+        return self.worker.call(method, *arguments)
 
 
 class RayGroup(WorkerGroup):
+    """One worker per GPU, each in a Ray actor."""
+
     def __init__(self, setup: Setup, placement: Placement) -> None:
         self.world_size, self.lost = sum(placement.ranks_per_node), False
         self.store = f"store-{uuid.uuid4().hex}" if len(placement.ranks_per_node) == 1 else None
@@ -62,7 +66,7 @@ class RayGroup(WorkerGroup):
     def start(self, setup: Setup, threads: int) -> None:
         self._wait(self.ranks.execute_all_async("start", setup, threads, self.store))
 
-    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def _call(self, method: Any, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         if self.lost:
             raise RunError("a rank has died, or still waits for one that failed")
         return self._wait(self.ranks.execute_all_async("call", [method] * self.world_size, list(arguments)))

@@ -1,59 +1,63 @@
-"""Where users' rewards and tools run: processes with a time limit, and one event loop. Both start when first used."""
+"""Where users' rewards and tools run: processes with a time limit, and an event loop. Both start when first used."""
 
 import asyncio
-import multiprocessing
 import os
-from collections.abc import Awaitable, Callable, Iterable
+import threading
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from multiprocessing import resource_tracker
 from typing import Any
 
 import pebble
 
-from orarl.config.schema import RewardConfig, ToolsConfig
 from orarl.process import stop_signals_held
 
 
 class Runner:
-    def __init__(self, config: RewardConfig | ToolsConfig, start: Callable[..., None], *start_args: Any) -> None:
-        """Each process first calls `start(this process's id, *start_args)`."""
-        self.config, self.start, self.start_args = config, start, start_args
-        self._processes: pebble.ProcessPool | None = None
+    """Each process first calls `start(this process's id, *start_args)`."""
+
+    def __init__(
+        self, processes: int, concurrency: int, timeout_s: float, start: Callable[..., None], *start_args: Any
+    ):
+        self.processes, self.concurrency, self.timeout_s = processes, concurrency, timeout_s
+        self.start, self.start_args = start, start_args
+        self._pool: pebble.ProcessPool | None = None
         self._loop: asyncio.AbstractEventLoop | None = None  # one for the run: HTTP clients bind to theirs
 
-    def schedule(self, function: Callable[..., Any], *args: Any) -> Future:
-        if self._processes is None:
+    def in_a_process(self, function: Callable[..., Any], *args: Any) -> Future:
+        if self._pool is None:
+            from loky.backend import get_context  # its processes do not run the user's script again
+            from loky.backend import resource_tracker as loky_tracker
+
             pebble.CONSTS.term_timeout = 0  # our processes outlast SIGTERM, so it need not wait before it kills one
-            with stop_signals_held():
-                resource_tracker.ensure_running()  # apart, as its start lets the signals through again
-            self._processes = pebble.ProcessPool(
-                self.config.processes,
-                initializer=self.start,
-                initargs=(os.getpid(), *self.start_args),
-                context=multiprocessing.get_context("spawn"),
-            )
+            for tracker in (resource_tracker, loky_tracker):
+                with stop_signals_held():  # apart, as a tracker's start lets the signals through again
+                    tracker.ensure_running()
+            arguments = os.getpid(), *self.start_args
+            self._pool = pebble.ProcessPool(self.processes, 0, self.start, arguments, get_context("loky"))
         with stop_signals_held():
-            return self._processes.schedule(function, args, timeout=self.config.timeout_s)
+            return self._pool.schedule(function, args, timeout=self.timeout_s)
 
-    def gather(self, function: Callable[[Any], Awaitable[Any]], items: Iterable[Any]) -> list[Any]:
-        """Await `function` on each item, `concurrency` at a time."""
+    def in_the_loop(self, function: Callable[..., Awaitable[Any]], *args: Any) -> Future:
+        """Await `function(*args)`, `concurrency` at a time. The loop has its own thread: the caller's may run one."""
+        if self._loop is None:
+            self._loop, self._slots = asyncio.new_event_loop(), asyncio.Semaphore(self.concurrency)
+            self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+            self._thread.start()
 
-        async def everything() -> list[Any]:
-            slots = asyncio.Semaphore(self.config.concurrency)
+        async def in_turn() -> Any:
+            async with self._slots:
+                return await function(*args)
 
-            async def one(item: Any) -> Any:
-                async with slots:
-                    return await function(item)
-
-            return await asyncio.gather(*map(one, items))
-
-        self._loop = self._loop or asyncio.new_event_loop()
-        return self._loop.run_until_complete(everything())
+        return asyncio.run_coroutine_threadsafe(in_turn(), self._loop)
 
     def close(self) -> None:
-        if self._processes is not None:
-            self._processes.stop()
-            self._processes.join()
+        if self._pool is not None:
+            self._pool.stop()
+            self._pool.join()
         if self._loop is not None:
-            self._loop.close()
-        self._processes = self._loop = None
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join(self.timeout_s)
+            if not self._thread.is_alive():
+                self._loop.close()
+        self._pool = self._loop = None

@@ -1,16 +1,17 @@
 """Turn a reply's box and points into masks with SAM2, and compare them with the row's own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from orarl.data.frames import MediaError, decode
-from orarl.data.types import Media, Record
 from orarl.errors import RunError
 from orarl.tasks.mask_metrics import Overlap, overlap
 from orarl.tasks.masks import decode_mask, mask_at, mask_track, nearest
 from orarl.tasks.segmentation import Hints, kind_of
+from orarl.types import Media, Record
 
 
 def labelled_frames(record: Record) -> tuple[Media, list[np.ndarray]]:
@@ -31,7 +32,15 @@ def labelled_frames(record: Record) -> tuple[Media, list[np.ndarray]]:
     return Media(kind_of(record), source, (masks[0].shape[0], masks[0].shape[1]), times), masks
 
 
+def segment_all(worker: Any, jobs: Sequence[tuple[Hints | None, Record]], folder: str) -> list[Overlap]:
+    """What a rank does with its share of the replies."""
+    segmenter = Segmenter(folder, worker.device)
+    return [segmenter(hints, record) for hints, record in jobs]
+
+
 class Segmenter:
+    """SAM2, prompted with a reply's box and points."""
+
     def __init__(self, folder: str, device: torch.device) -> None:
         from transformers import Sam2VideoModel, Sam2VideoProcessor
 

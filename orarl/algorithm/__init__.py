@@ -2,13 +2,14 @@
 
 from orarl.algorithm.advantages import compute_grpo_advantages, compute_opmd_advantages
 from orarl.algorithm.correction import correct_orarl_advantages
-from orarl.algorithm.losses import LossInputs
 from orarl.algorithm.maxent import apply_maxent_weights
+from orarl.algorithm.objective import LossInputs, term
 from orarl.algorithm.oracle_advantages import compute_orarl_advantages
 from orarl.algorithm.selection import select_orarl_rollouts
 
 __all__ = [
     "LossInputs",
+    "term",
     "apply_maxent_weights",
     "compute_grpo_advantages",
     "compute_opmd_advantages",

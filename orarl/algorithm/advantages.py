@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orarl import plugins
+from orarl import components
 from orarl.algorithm.groups import Tally, blocks, centered, groups_by, is_flat, require_finite, row_rewards, spread, std
 from orarl.batch import Metrics, take, with_columns
 from orarl.errors import InputError, suggest
@@ -95,7 +94,6 @@ def filter_by_reward_variance(
 STRATEGIES: dict[str, Strategy] = {
     "grpo": compute_grpo_advantages,
     "opmd": compute_opmd_advantages,
-    "reward_variance": filter_by_reward_variance,
 }
 
 
@@ -103,12 +101,12 @@ def get_strategy(name: str) -> Strategy:
     """A registered strategy, or one made from a user's per-group rule `f(rewards [K], **arguments) -> [K]`."""
     if name in STRATEGIES:
         return STRATEGIES[name]
-    if not plugins.is_reference(name):
+    if not components.is_reference(name):
         raise InputError(
             f"algorithm.estimator={name} is unknown. Use orarl, grpo, opmd or file.py:function."
             + suggest(name, STRATEGIES)
         )
-    function = plugins.load(name, "algorithm.estimator")
+    function = components.load(name, "algorithm.estimator")
 
     def strategy(data: DataProto, *, group_by: str = "task", **arguments: Any) -> tuple[DataProto, Metrics]:
         def rule(rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -121,10 +119,3 @@ def get_strategy(name: str) -> Strategy:
         return estimate(data, rule, group_by)
 
     return strategy
-
-
-def default_arguments(name: str) -> dict[str, Any]:
-    """The settings that a strategy takes, with their defaults."""
-    function = plugins.load(name, "algorithm.estimator") if plugins.is_reference(name) else get_strategy(name)
-    parameters = inspect.signature(function).parameters.values()
-    return {p.name: p.default for p in parameters if p.default is not p.empty}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from orarl.algorithm.settings import MaxEntConfig
 from orarl.batch import Metrics
-from orarl.config.schema import MaxEntConfig
 
 
 def adapt_to_kl(coefficient: float, kl: float | None, target: float, horizon: float, step_size: float) -> float:

@@ -1,46 +1,22 @@
 """Losses. Each returns its micro-batch's share of the whole update, so the split changes nothing."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from orarl import plugins
+from orarl import components
 from orarl.algorithm.groups import group_rows
-from orarl.config.schema import Config
+from orarl.algorithm.objective import LossInputs, Term, term
+from orarl.algorithm.settings import AlgorithmConfig
 from orarl.errors import InputError, suggest
-
-
-@dataclass(frozen=True, kw_only=True)
-class LossInputs:
-    """One micro-batch of whole groups. The totals count the whole update, over all micro-batches and ranks."""
-
-    log_probs: Tensor  # [B, R], with gradient
-    old_log_probs: Tensor  # [B, R]
-    advantages: Tensor  # [B, R]
-    response_mask: Tensor  # [B, R] bool
-    is_oracle: Tensor  # [B] bool
-    group: Tensor  # [B], equal for the rows of one group
-    columns: Mapping[str, Tensor]  # every tensor column of the batch
-    total_tokens: int
-    total_rows: int
-    total_groups: int
-
-    def token_mean(self, values: Tensor) -> Tensor:  # [B, R] -> []
-        """This micro-batch's share of the mean of `values` over all loss tokens of the update."""
-        return values.where(self.response_mask, 0).sum() / max(1, self.total_tokens)
-
 
 # A loss may also return metrics; like the loss itself, they are summed over micro-batches and ranks.
 LossOutputs = tuple[Tensor, dict[str, Tensor]]
-Loss = Callable[[LossInputs], Tensor | LossOutputs]
 
 
+@term(columns=("advantages",), whole_groups=False, skips_zero_advantage=True)
 def ppo_loss(
     inputs: LossInputs, *, clip_low: float = 0.2, clip_high: float = 0.2, dual_clip: float = 3.0
 ) -> LossOutputs:
@@ -54,16 +30,19 @@ def ppo_loss(
     return inputs.token_mean(losses), {name: inputs.token_mean(value) for name, value in metrics.items()}
 
 
+@term(columns=("advantages",), whole_groups=False, skips_zero_advantage=True, aggregation="rows")
 def dr_grpo_loss(inputs: LossInputs, *, max_new_tokens: int, **clipping: float) -> LossOutputs:
     """The PPO loss with a divisor that lengths do not change: rows times the token limit."""
     loss, metrics = ppo_loss(inputs, **clipping)
     return loss * inputs.total_tokens / (inputs.total_rows * max_new_tokens), metrics
 
 
+@term(whole_groups=False, importance_weighted=False)
 def cross_entropy_loss(inputs: LossInputs) -> LossOutputs:
     return inputs.token_mean(-inputs.log_probs), {}
 
 
+@term(columns=("maxent_weight",), aggregation="groups", importance_weighted=False)
 def listwise_loss(
     inputs: LossInputs,
     *,
@@ -94,6 +73,17 @@ def token_kl(log_probs: Tensor, ref_log_probs: Tensor) -> Tensor:
     return x.expm1() - x
 
 
+@term(columns=("ref_log_probs",), whole_groups=False, importance_weighted=False)
+def kl_loss(inputs: LossInputs) -> Tensor:
+    """Its coefficient may move from step to step, so it comes with the batch."""
+    return inputs.meta["kl_coef"] * inputs.token_mean(token_kl(inputs.log_probs, inputs.columns["ref_log_probs"]))
+
+
+@term(columns=("entropy",), whole_groups=False, importance_weighted=False)
+def entropy_bonus(inputs: LossInputs, *, vocabulary: int) -> Tensor:
+    return -inputs.meta["entropy_coef"] * inputs.token_mean(inputs.columns["entropy"]) / math.log(vocabulary)
+
+
 def gated_entropy_coef(
     alpha: float, kl: float, *, target: float = 0.04, gain: float = 1.0, trust: bool = False
 ) -> float:
@@ -104,32 +94,35 @@ def gated_entropy_coef(
     return 0.0 if trust else alpha * max(0.5, 1 / (1 + gain * (x - 1)))
 
 
-def build_loss(config: Config) -> Loss:
-    """The loss that `algorithm.loss` names, with its settings bound."""
-    algorithm = config.algorithm
-    if plugins.is_reference(algorithm.loss):
-        function = plugins.load(algorithm.loss, "algorithm.loss")
-        plugins.check_call(function, algorithm.loss_args, "algorithm.loss_args")
-        return partial(function, **algorithm.loss_args)
-    clip: dict[str, Any] = {"clip_low": algorithm.clip_low, "clip_high": algorithm.clip_high}
-    losses: dict[str, Loss] = {
-        "ppo": partial(ppo_loss, dual_clip=algorithm.dual_clip, **clip),
-        "dr_grpo": partial(dr_grpo_loss, max_new_tokens=config.max_new_tokens, dual_clip=algorithm.dual_clip, **clip),
-        "cross_entropy": cross_entropy_loss,
-        "listwise": partial(
+def built_in(function: Any, **arguments: Any) -> Term:
+    return Term(f"{__name__}:{function.__name__}", "algorithm.loss", arguments)
+
+
+def chosen_terms(settings: AlgorithmConfig, max_new_tokens: int) -> list[Term]:
+    """The loss that `algorithm.loss` names, and then the terms of `algorithm.terms`."""
+    clip = {"clip_low": settings.clip_low, "clip_high": settings.clip_high}
+    losses = {
+        "ppo": built_in(ppo_loss, dual_clip=settings.dual_clip, **clip),
+        "dr_grpo": built_in(dr_grpo_loss, max_new_tokens=max_new_tokens, dual_clip=settings.dual_clip, **clip),
+        "cross_entropy": built_in(cross_entropy_loss),
+        "listwise": built_in(
             listwise_loss,
-            length_normalize_policy=algorithm.length_normalize_policy,
-            clip_coef=algorithm.listwise_clip_coef if algorithm.listwise_clip else 0.0,
-            clip_baseline=algorithm.listwise_clip_baseline,
+            length_normalize_policy=settings.length_normalize_policy,
+            clip_coef=settings.listwise_clip_coef if settings.listwise_clip else 0.0,
+            clip_baseline=settings.listwise_clip_baseline,
             **clip,
         ),
     }
-    if algorithm.loss not in losses:
+    if settings.loss not in losses and not components.is_reference(settings.loss):
         raise InputError(
-            f"algorithm.loss={algorithm.loss} is unknown. Use {', '.join(losses)} or file.py:function."
-            + suggest(algorithm.loss, losses)
+            f"algorithm.loss={settings.loss} is unknown. Use {', '.join(losses)} or file.py:function."
+            + suggest(settings.loss, losses)
         )
-    return losses[algorithm.loss]
-
-
-ROW_WISE_LOSSES = ("ppo", "dr_grpo", "cross_entropy")  # these alone let a group that is over budget be split
+    loss = losses.get(settings.loss) or Term(settings.loss, "algorithm.loss", settings.loss_args)
+    components.check_call(loss.function, dict(loss.arguments), "algorithm.loss_args")
+    terms = [loss]
+    for reference in settings.terms:
+        name = components.short_name(reference)
+        terms.append(Term(reference, "algorithm.terms", settings.term_args.get(name, {})))
+        components.check_call(terms[-1].function, dict(terms[-1].arguments), f"algorithm.term_args.{name}")
+    return terms

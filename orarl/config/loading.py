@@ -1,9 +1,9 @@
-"""From what Hydra composed to a checked `Config` whose paths hold from any working directory."""
+"""From overrides, a recipe or a Python call's settings to a checked `Config` whose paths hold from any directory."""
 
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,25 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from orarl import plugins, redaction
+from orarl import components, redaction
+from orarl.components import Inline
 from orarl.config.checks import check
-from orarl.config.kept import keep_settings, read_marker
-from orarl.config.options import walk
-from orarl.config.recipes import as_choices, store_recipe
-from orarl.config.schema import Config
+from orarl.config.kept import with_kept_settings
+from orarl.config.recipes import SCHEMA, as_choices, group_settings, store_recipe
+from orarl.config.reference import groups
+from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError, brief, suggest
+from orarl.options import walk
 from orarl.tasks import TASKS, find_task
+from orarl.trainer.run_folder import RunFolder
 
-ConfigStore.instance().store("schema", Config)
-KEYS = {key: (value, limits) for key, value, limits in walk(Config())}
+ConfigStore.instance().store("schema", SCHEMA)
+# The keys that name parts, as a list of them or as one.
+PART_LISTS = (
+    *("reward.function", "tools.functions", "trainer.trackers"),
+    *("algorithm.collect", "algorithm.stages", "algorithm.terms"),
+)
+PARTS = "algorithm.estimator", "algorithm.loss", "data.task", "model.family"
 
 
 def load_config(overrides: Sequence[str] = (), train: bool = True, recipe: Path | None = None) -> Config:
@@ -32,26 +40,70 @@ def load_config(overrides: Sequence[str] = (), train: bool = True, recipe: Path 
         return finalize(compose(name, as_choices(overrides)), given | keys_of(overrides), train)
 
 
+def config_from(settings: Mapping[str, Any], train: bool = True) -> Config:
+    """The config that these values give, by dotted key. Where a key names a part, it may hold the part itself."""
+    values, choices = dict(settings), {group: KEYS[f"{group}.name"][0] for group in groups()}
+    for group, options in groups().items():
+        if group in values or values.get(f"{group}.name") in options:
+            choices[group] = values.pop(group if group in values else f"{group}.name")
+        if choices[group] not in options:
+            raise InputError(f"{group}={choices[group]} is not one of {', '.join(options)}.")
+    composed: Any = OmegaConf.merge(SCHEMA, *(group_settings(*choice) for choice in choices.items()))
+    objects = {}
+    for key, value in values.items():
+        if key not in KEYS and not is_argument(key):
+            raise unknown_key(key)
+        if key in (*PART_LISTS, *PARTS, "data.train_files", "data.val_files"):
+            several = isinstance(value, list | tuple) and key not in PARTS
+            objects[key] = [_named(key, item) for item in value] if several else _named(key, value)
+            continue
+        try:
+            OmegaConf.update(composed, key, os.fspath(value) if isinstance(value, os.PathLike) else value)
+        except OmegaConfBaseException as error:
+            raise explain(error) from error
+    return finalize(composed, set(settings), train, objects=objects)
+
+
+def _named(key: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not (value is None or isinstance(value, str) or callable(value)):
+        raise InputError(f"{key}={brief(value)} is neither a name nor a function or class. Give one of those.")
+    return Inline(value) if callable(value) else value
+
+
+def is_argument(key: str) -> bool:
+    """Whether a key lies within one of free-form arguments, such as `reward.kwargs`."""
+    return any(key.startswith(known + ".") and isinstance(default, dict) for known, (default, _) in KEYS.items())
+
+
 def keys_of(overrides: Sequence[str]) -> set[str]:
     return {word.partition("=")[0].lstrip("+~") for word in overrides}
 
 
-def finalize(composed: DictConfig, given: set[str], train: bool = True, swept: Sequence[str] | None = None) -> Config:
-    """`given` are the keys that the user set, and `swept` those that a multirun varies, each job in its own folder."""
+def finalize(
+    composed: DictConfig,
+    given: set[str],
+    train: bool = True,
+    swept: Sequence[str] | None = None,
+    objects: Mapping[str, Any] | None = None,
+) -> Config:
+    """`given` are the keys that the user set, and `swept` those that a multirun varies, each job in its own folder.
+
+    `objects` are further values, which OmegaConf could not hold.
+    """
     try:  # merging again catches the keys that Hydra's + let in
         _learn_secrets(composed)
-        config = OmegaConf.to_object(OmegaConf.merge(Config, composed))
+        typed = OmegaConf.to_object(OmegaConf.merge(SCHEMA, composed))
     except OmegaConfBaseException as error:
         raise explain(error) from error
-    assert isinstance(config, Config)
-    config.given = frozenset(given)
-    _normalise(config)
-    parent = config.trainer.output_dir
-    if parent is None or swept is not None:
-        parent = str(_default_folder(Path(parent or "runs"), config, train, swept or ()))
-    config.trainer.output_dir = _absolute(parent)
-    if train:
-        keep_settings(config)
+    settings = {key: value for key, value, _ in walk(typed)} | dict(objects or {})
+    config = Config(given=frozenset(given)).with_settings(_normalised(settings))
+    folder = config.trainer.output_dir
+    if folder is None or swept is not None:
+        folder = str(_default_folder(Path(folder or "runs"), config, train, swept or ()))
+    config = config.with_settings({"trainer.output_dir": _absolute(folder)})
+    config = with_kept_settings(config) if train else config
     check(config, train)
     return config
 
@@ -83,7 +135,7 @@ def _absolute(path: str) -> str:
 
 
 def _source(name: str) -> str:
-    return name if name.startswith(("generated:", "hf:")) else _absolute(name)
+    return name if name.startswith(("generated:", "hf:", components.INLINE)) else _absolute(name)
 
 
 def _as_list(value: Any, key: str) -> list[str]:
@@ -93,26 +145,26 @@ def _as_list(value: Any, key: str) -> list[str]:
     return values
 
 
-def _normalise(config: Config) -> None:
-    data, algorithm = config.data, config.algorithm
-    if data.train_files == []:
+def _normalised(settings: dict[str, Any]) -> dict[str, Any]:
+    """With lists where one name may stand for a list, absolute paths, and a task under its own name."""
+    result = dict(settings)
+    if settings["data.train_files"] == []:
         raise InputError("data.train_files=[] names no file. Name one, or use null for the generated timelines.")
-    data.train_files = [_source(path) for path in _as_list(data.train_files, "data.train_files")] or None
-    data.val_files = [_source(path) for path in _as_list(data.val_files, "data.val_files")] or None
-    data.format_prompt = data.format_prompt and _absolute(data.format_prompt)
-    data.media_root = data.media_root and _absolute(data.media_root)
-    if data.task is not None:
-        if find_task(data.task) is None:
-            raise InputError(f"data.task={data.task} is not one of {', '.join(TASKS)}.{suggest(data.task, TASKS)}")
-        data.task = find_task(data.task)
-    if Path(config.model.path).expanduser().is_dir():
-        config.model.path = _absolute(config.model.path)
-    config.reward.function = [plugins.absolute(name) for name in _as_list(config.reward.function, "reward.function")]
-    config.tools.functions = [plugins.absolute(name) for name in _as_list(config.tools.functions, "tools.functions")]
-    algorithm.collect, algorithm.stages = (
-        list(map(plugins.absolute, s)) for s in (algorithm.collect, algorithm.stages)
-    )
-    algorithm.estimator, algorithm.loss = plugins.absolute(algorithm.estimator), plugins.absolute(algorithm.loss)
+    for key in ("data.train_files", "data.val_files"):
+        result[key] = [_source(path) for path in _as_list(settings[key], key)] or None
+    for key in ("data.format_prompt", "data.media_root"):
+        result[key] = settings[key] and _absolute(settings[key])
+    for key in PART_LISTS:
+        result[key] = [components.absolute(name) for name in _as_list(settings[key], key)]
+    for key in PARTS:
+        result[key] = settings[key] and components.absolute(settings[key])
+    if Path(settings["model.path"]).expanduser().is_dir():
+        result["model.path"] = _absolute(settings["model.path"])
+    if (task := settings["data.task"]) is not None and not components.is_reference(task):
+        result["data.task"] = find_task(task)
+        if result["data.task"] is None:
+            raise InputError(f"data.task={task} is not one of {', '.join(TASKS)}.{suggest(task, TASKS)}")
+    return result
 
 
 def _default_folder(parent: Path, config: Config, train: bool, swept: Sequence[str]) -> Path:
@@ -131,6 +183,6 @@ def _default_folder(parent: Path, config: Config, train: bool, swept: Sequence[s
 
     # Format 1 named a run after its secrets too, and had these two defaults.
     earlier = folder([pair for pair in changed if pair not in (("actor.lr", 3e-5), ("data.min_oracle_reward", 1e-6))])
-    if read_marker(earlier).get("began_in_format") == 1:
+    if RunFolder(earlier).marker().get("began_in_format") == 1:
         return earlier
     return folder([(key, redaction.hide(value)) for key, value in changed])

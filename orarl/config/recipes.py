@@ -10,7 +10,9 @@ from omegaconf import DictConfig, OmegaConf
 from orarl.config.reference import groups
 from orarl.config.schema import Config
 from orarl.errors import InputError
+from orarl.options import editable
 
+SCHEMA = editable(Config)
 PACKAGED, STORED = "config", "orarl_recipe"
 # What `algorithm=` sets.
 METHOD_KEYS = (
@@ -19,10 +21,15 @@ METHOD_KEYS = (
 )
 
 
+def group_settings(group: str, name: str) -> Any:
+    """What a choice such as `algorithm=grpo` sets."""
+    own = OmegaConf.load(Path(__file__).parent / group / f"{name}.yaml")
+    return own if group in own else {group: own}
+
+
 def method_settings(name: str) -> dict[str, Any]:
-    """The values of those keys in a built-in method."""
-    own = OmegaConf.load(Path(__file__).parent / "algorithm" / f"{name}.yaml")
-    merged = OmegaConf.merge(Config, own if "algorithm" in own else {"algorithm": own})
+    """The values of `METHOD_KEYS` in a built-in method."""
+    merged = OmegaConf.merge(SCHEMA, group_settings("algorithm", name))
     values = {key: OmegaConf.select(merged, key) for key in METHOD_KEYS}
     return {key: list(value) if OmegaConf.is_list(value) else value for key, value in values.items()}
 

@@ -6,8 +6,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from orarl.config.options import walk
 from orarl.config.schema import Config
+from orarl.options import walk
 
 
 def groups() -> dict[str, list[str]]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from orarl.config.schema import SamplerConfig
 from orarl.data.bag import ShuffleBag
-from orarl.data.types import Record
+from orarl.data.settings import SamplerConfig
+from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
-from orarl.tools.calls import teacher_calls
+from orarl.types import Record
 
 
 def level_of(record: Record) -> int:

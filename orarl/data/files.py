@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from orarl.config.schema import DataConfig
 from orarl.data import limits
 from orarl.data.parquet import parquet_rows
+from orarl.data.settings import DataConfig
 from orarl.data.tables import table_rows
 from orarl.errors import InputError, brief
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from orarl.data import limits
 from orarl.data.pictures import is_sideways, shown
-from orarl.data.types import Media
 from orarl.errors import InputError
+from orarl.types import Media
 
 SEEK_GAP_S = 10.0  # a nearer frame is reached sooner by decoding onward
 

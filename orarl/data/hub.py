@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from orarl.data.parquet import BATCH, arrow_rows
-from orarl.data.types import Record
 from orarl.errors import InputError, brief
+from orarl.types import Record
 
 HUB = "hf:"
 

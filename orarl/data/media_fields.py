@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from orarl.data.types import MediaFile, Messages
 from orarl.errors import InputError, brief
+from orarl.types import MediaFile, Messages
 
 KEYS = {"image": ("images", "image", "image_path"), "video": ("videos", "video", "video_path")}
 SOURCE_KEYS = ("bytes", "path", "video", "image", "video_path", "image_path", "file_name")

@@ -1,21 +1,21 @@
 """Decide, from headers alone, which frames of a file the model sees and at what size."""
 
-import json
 import logging
 import math
 import os
 import sqlite3
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from orarl.config.schema import MediaLimits
 from orarl.data.frames import MediaError, image_size, video_index
-from orarl.data.types import Media, MediaFile, Record
+from orarl.data.settings import MediaLimits
 from orarl.errors import InputError
+from orarl.types import Media, MediaFile, Record
 
 logger = logging.getLogger(__name__)
 
@@ -71,29 +71,22 @@ class MediaPlanner:
 
     def __init__(self, limits: MediaLimits, factor: int, temporal_patch: int) -> None:
         self.settings = limits, factor, temporal_patch
-        self.cache = cache_folder() / "media-2.sqlite"
 
     def __call__(self, records: Sequence[Record]) -> list[tuple[Media, ...]]:
-        jobs = [(record, file, self._key(file)) for record in records for file in record.media]
-        known = self._exchange([key for _, _, key in jobs if key], {})
-        missing: dict[str | int, tuple[Record, MediaFile]] = {}
-        for record, file, key in jobs:
-            if key not in known:
-                missing.setdefault(key or id(file), (record, file))  # a file that several rows name is read once
-        with ThreadPoolExecutor() as threads:
-            made = dict(zip(missing, threads.map(lambda job: self._plan(*job), missing.values()), strict=True))
-        new = {key: json.dumps([m.size, m.times, m.duration]) for key, m in made.items() if isinstance(key, str)}
-        self._exchange([], new)
-
-        def media(file: MediaFile) -> Media:
-            key = next(keys)
-            if key not in known:
-                return made[key or id(file)]
-            size, times, duration = json.loads(known[key])
-            return Media(file.kind, file.source, tuple(size), tuple(times), duration)
-
-        keys = (key for _, _, key in jobs)
-        return [tuple(media(file) for file in record.media) for record in records]
+        keys = {id(file): self._key(file) or id(file) for record in records for file in record.media}
+        # A file that several records name is read once.
+        jobs = {keys[id(file)]: (record, file) for record in reversed(records) for file in record.media}
+        with _plans_on_disk(any(isinstance(key, str) for key in jobs)) as known, ThreadPoolExecutor() as threads:
+            saved = {key: plan for key in jobs if isinstance(key, str) and (plan := known.get(key))}
+            missing = [key for key in reversed(jobs) if key not in saved]
+            plans = dict(zip(missing, threads.map(lambda key: self._plan(*jobs[key]), missing), strict=True))
+            for key, media in plans.items():
+                if isinstance(key, str):
+                    known[key] = [media.size, media.times, media.duration]
+        for key, (size, times, duration) in saved.items():
+            file = jobs[key][1]
+            plans[key] = Media(file.kind, file.source, tuple(size), tuple(times), duration)
+        return [tuple(plans[keys[id(file)]] for file in record.media) for record in records]
 
     def _plan(self, record: Record, file: MediaFile) -> Media:
         try:
@@ -108,17 +101,13 @@ class MediaPlanner:
         status = os.stat(file.source)
         return repr((file, status.st_size, status.st_mtime_ns, self.settings))
 
-    def _exchange(self, wanted: Sequence[str], new: dict[str, str]) -> dict[str, str]:
-        if not wanted and not new:
-            return {}
+
+def _plans_on_disk(needed: bool) -> AbstractContextManager[Any]:
+    if needed:
+        import diskcache
+
         try:
-            self.cache.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self.cache, timeout=60)) as database, database:
-                database.execute("CREATE TABLE IF NOT EXISTS plans (key TEXT PRIMARY KEY, plan TEXT)")
-                database.executemany("INSERT OR REPLACE INTO plans VALUES (?, ?)", new.items())
-                return dict(
-                    row for key in wanted for row in database.execute("SELECT * FROM plans WHERE key = ?", [key])
-                )
+            return diskcache.Cache(cache_folder() / "media-2", disk=diskcache.JSONDisk)
         except (OSError, sqlite3.Error) as error:
-            logger.warning("Cannot use %s (%s), so media headers are read again.", self.cache, error)
-            return {}
+            logger.warning("Cannot use %s (%s), so media headers are read again.", cache_folder(), error)
+    return nullcontext({})

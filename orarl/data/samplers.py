@@ -4,14 +4,16 @@ import random
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
-from orarl.config.schema import Config
 from orarl.data.bag import ShuffleBag
 from orarl.data.curriculum import Mixture, Unlock, level_of
-from orarl.data.types import Record
+from orarl.data.settings import DataConfig, SamplerConfig
 from orarl.errors import InputError
+from orarl.types import Record
 
 
 class Sampler(Protocol):
+    """Picks the records of a step, by their numbers."""
+
     def draw(self, count: int, step: int) -> list[int]:
         """`step` counts from 0."""
 
@@ -19,9 +21,9 @@ class Sampler(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def choose_pool(config: Config, records: Sequence[Record]) -> Sequence[Record]:
+def choose_pool(settings: SamplerConfig, records: Sequence[Record], seed: int) -> Sequence[Record]:
     """The rows to train on. Numbers count the rows as they were read, before any is dropped."""
-    settings, total = config.sampler, len(records)
+    total = len(records)
     if outside := [number for number in settings.task_ids if not 0 <= number < total]:
         raise InputError(f"sampler.task_ids: there is no row {outside[0]}. Use 0 to {total - 1}.")
     pool = [records[number] for number in settings.task_ids]
@@ -30,17 +32,18 @@ def choose_pool(config: Config, records: Sequence[Record]) -> Sequence[Record]:
         raise InputError(f"sampler.start={settings.start} and sampler.end={settings.end} leave none of {total} rows.")
     if settings.length is None:
         return pool
-    generator = random.Random(config.trainer.seed)
+    generator = random.Random(seed)
     if settings.length > len(pool):
         return generator.choices(pool, k=settings.length)
     return [pool[number] for number in sorted(generator.sample(range(len(pool)), settings.length))]
 
 
-def build_sampler(config: Config, records: Sequence[Record], steps: int) -> Sampler:
-    data, seed = config.data, config.trainer.seed
-    if config.sampler.name != "shuffle":
-        kind = Mixture if config.sampler.name == "mixture" else Unlock
-        return kind(list(map(level_of, records)), config.sampler, steps, seed, data.shuffle)
+def build_sampler(
+    settings: SamplerConfig, data: DataConfig, records: Sequence[Record], steps: int, seed: int
+) -> Sampler:
+    if settings.name != "shuffle":
+        kind = Mixture if settings.name == "mixture" else Unlock
+        return kind(list(map(level_of, records)), settings, steps, seed, data.shuffle)
     if data.group_by_task:
         names = [str(record.fields.get("problem_type") or record.task) for record in records]
         return ByTask(_bags(names, seed, data.shuffle), data.prompts_per_step)

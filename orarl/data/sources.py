@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from orarl.config.schema import DataConfig
+from orarl.components import INLINE, Inline
 from orarl.data import generated, limits
 from orarl.data.columns import renamed
 from orarl.data.files import READERS, file_rows
 from orarl.data.hub import HUB, dataset_name, dataset_rows, has_no_splits, is_saved_dataset
+from orarl.data.memory import memory_rows
+from orarl.data.settings import DataConfig
 from orarl.errors import InputError, brief
 
 CANARY = "*.canary.jsonl"  # what orarl.prepare holds out
@@ -23,7 +25,7 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval|held_?out
 def expand(source: str, key: str) -> list[str]:
     """A glob's or a folder's files, in name order. Anything else stands for itself. No data file is passed over."""
     path = Path(source)
-    if source.startswith((HUB, generated.PREFIX)) or path.is_file():
+    if source.startswith((HUB, generated.PREFIX, INLINE)) or path.is_file():
         return [source]
     if is_saved_dataset(path):
         return [HUB + source]
@@ -102,7 +104,12 @@ def read_rows(name: str, key: str, config: DataConfig, split: str = "train") -> 
     if name.startswith(generated.PREFIX):
         yield from generated.generated_rows(name, split)
         return
-    rows = dataset_rows(name, key, split) if name.startswith(HUB) else file_rows(Path(name), key, config)
+    if isinstance(name, Inline):
+        rows = memory_rows(name, key)
+    elif name.startswith(INLINE):
+        raise InputError(f"{key}={name} were records in a Python call. Pass them again, or name a file.")
+    else:
+        rows = dataset_rows(name, key, split) if name.startswith(HUB) else file_rows(Path(name), key, config)
     unseen, row = dict(config.columns), None
     for where, row in rows:
         if not isinstance(row, dict):

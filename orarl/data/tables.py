@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from orarl.config.schema import DataConfig
 from orarl.data import limits
 from orarl.data.columns import KNOWN, PROBLEM_KEYS, STRUCTURED, folded, spelled
+from orarl.data.settings import DataConfig
 from orarl.errors import InputError, brief
 
 HEADER_LINES = 30  # in which the header must stand

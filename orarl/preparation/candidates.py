@@ -10,11 +10,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from orarl.data.media_fields import KEYS, media_files
-from orarl.data.records import PROBLEM_KEYS, first, make_record
-from orarl.data.types import MediaFile, Record, message_text
 from orarl.errors import InputError
 from orarl.preparation.manifest import Source
+from orarl.prompting.records import PROBLEM_KEYS, first, make_record
 from orarl.tasks import TASKS, find_task, get_task
+from orarl.types import MediaFile, Record, message_text
 
 
 @dataclass(frozen=True)

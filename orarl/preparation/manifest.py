@@ -7,8 +7,8 @@ from pathlib import Path
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from orarl.config.options import check_limits, option
 from orarl.errors import InputError
+from orarl.options import check_limits, option
 
 
 @dataclass

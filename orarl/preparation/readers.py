@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from orarl import plugins
-from orarl.config.schema import DataConfig
+from orarl import components
+from orarl.data.settings import DataConfig
 from orarl.data.sources import read_rows
 from orarl.errors import InputError, brief
 
@@ -71,13 +71,13 @@ def read(reader: str, path: Path, folder: Path) -> Rows:
     """A user's reader, `f(path) -> rows`, is named relative to `folder`."""
     if not path.is_file():
         raise InputError(f"There is no file {path}. Paths start at the manifest's folder.")
-    if reader not in READERS and not plugins.is_reference(reader):
+    if reader not in READERS and not components.is_reference(reader):
         raise InputError(f"reader={reader} is not one of {', '.join(READERS)}, or file.py:function.")
     try:
         if reader in READERS:
             yield from READERS[reader](path)
         else:
-            function = plugins.load(str(folder / reader) if ".py:" in reader else reader, "reader")
+            function = components.load(str(folder / reader) if ".py:" in reader else reader, "reader")
             yield from ((f"{path} row {number}", dict(row)) for number, row in enumerate(function(path), 1))
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error

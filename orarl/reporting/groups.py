@@ -14,11 +14,11 @@ from orarl.data.columns import renamed
 from orarl.data.frames import MediaError, decode
 from orarl.data.hub import HUB, dataset_rows
 from orarl.data.parquet import parquet_rows
-from orarl.data.records import make_record
-from orarl.data.types import Media, Record, Source
 from orarl.errors import InputError
+from orarl.prompting.records import make_record
 from orarl.reporting.runs import Run
 from orarl.tasks import TASKS
+from orarl.types import Media, Record, Source
 
 FRAMES, SIDE, MAX_TEXT = 6, 192, 6000
 

@@ -2,16 +2,27 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
 from orarl import atomic, redaction
+from orarl.errors import InputError
 from orarl.reporting import charts
 from orarl.reporting.groups import explore
-from orarl.reporting.runs import Run, differences, families
+from orarl.reporting.runs import Run, differences, families, find_runs
 
 HEADLINE = ("val/score", "reward/mean", "actor/loss", "actor/grad_norm", "actor/entropy", "rollout/length_mean")
+
+
+def write_report(folders: Sequence[Path], output: Path, steps: int, groups: int) -> Path:
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--output {output} would not open as a page. End it in .html.")
+    if min(steps, groups) < 0:
+        raise InputError("--steps and --groups cannot be negative.")
+    atomic.write_text(output, render(find_runs(folders), steps, groups))
+    return output.absolute()
 
 
 def render(runs: Sequence[Run], steps: int, groups: int) -> str:

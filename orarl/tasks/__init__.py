@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from orarl import components
 from orarl.tasks.base import Task
 from orarl.tasks.extractive_qa import ExtractiveQA
 from orarl.tasks.linear_algebra import LinearAlgebra
@@ -14,8 +15,10 @@ from orarl.tasks.spatial_temporal_grounding import SpatialTemporalGrounding
 from orarl.tasks.temporal_grounding import TemporalGrounding
 from orarl.tasks.tracking import Tracking
 from orarl.tasks.video_qa import VideoQA
+from orarl.types import Record
 
-CUSTOM = Task.name  # rows that only the user's own reward function understands
+__all__ = ["Task"]
+CUSTOM = Task.name  # records that only the user's own reward function understands
 TASKS: dict[str, Task] = {
     task.name: task
     for task in (
@@ -41,5 +44,20 @@ def find_task(name: str) -> str | None:
     return SpatialIntelligence.name if key.startswith("object_rel_direction") else _NAMES.get(key)
 
 
+def task_of(record: Record) -> Task:
+    return get_task(record.own_task or record.task)
+
+
 def get_task(name: str) -> Task:
+    """By its name, or by the reference of one of the user's."""
+    if components.is_reference(name):
+        return own_task(name)
     return Task() if name == CUSTOM else TASKS[name]
+
+
+@lru_cache(maxsize=64)
+def own_task(reference: str) -> Task:
+    task = components.load_subclass(reference, "data.task", Task)()
+    if type(task).name in (*TASKS, CUSTOM):  # it took the name over from the class that it extends
+        task.name = canonical(components.short_name(reference))
+    return task

@@ -4,10 +4,12 @@ import json
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from orarl.data.types import Episode, Record
+from orarl.types import Episode, Record
 
 
 class Task:
+    """A kind of question: its instruction, how its label is read and written as a reply, and how a reply is scored."""
+
     name = "custom"
     aliases: tuple[str, ...] = ()
     instruction = ""

@@ -5,10 +5,10 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
-from orarl.data.types import Record
 from orarl.errors import brief
 from orarl.tasks.base import Task
 from orarl.tasks.parsing import mean
+from orarl.types import Record
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 

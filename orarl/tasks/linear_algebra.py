@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from orarl.data.types import Episode, Record, Turn
+from orarl.data.teacher import teacher_calls
 from orarl.errors import brief
 from orarl.tasks.base import Task
 from orarl.tasks.parsing import last_block, mean, number
-from orarl.tools.calls import teacher_calls
+from orarl.types import Episode, Record, Turn
 
 TOOLS = ("matrix_transpose", "matrix_cofactor", "determinant", "matrix_trace", "frobenius_norm", "matrix_rank")
 Value = float | tuple[tuple[float, ...], ...]
@@ -41,7 +41,7 @@ class LinearAlgebra(Task):
     aliases = ("linalg",)
     instruction = "End with <think>...</think><answer>...</answer>."
     max_new_tokens = 512
-    tools = tuple(f"orarl.tools.matrices:{name}" for name in TOOLS)
+    tools = tuple(f"orarl.data.generated.matrices:{name}" for name in TOOLS)
 
     def truth(self, record: Record) -> Value:
         if (value := read_value(record.answer)) is None:

@@ -6,10 +6,10 @@ import threading
 from functools import lru_cache
 from typing import Any
 
-from orarl.data.types import Record
 from orarl.errors import InputError, brief
 from orarl.tasks.base import Task
 from orarl.tasks.parsing import last_block
+from orarl.types import Record
 
 _FINAL_LINE = re.compile(r"(?:####|^(?:A|Answer|Final answer):)[ \t]*(\S.*)$", re.I | re.M)
 # How a prompt asks for the final answer, and how the oracle then writes it.

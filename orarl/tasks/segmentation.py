@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orarl.data.types import Record
 from orarl.errors import InputError, brief
 from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.boxes import Box, box_iou
 from orarl.tasks.masks import mask_at, stored_mask
 from orarl.tasks.parsing import canonical, lenient, mean, number, numbers, payload_of, strict_json, tagged
+from orarl.types import Record
 
 Points = tuple[tuple[float, ...], ...]
 PARTS = ("box_iou", "time_sim", "pos_sim", "neg_sim")

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from orarl.data.types import Record
 from orarl.errors import brief
 from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.boxes import Box, box_iou
 from orarl.tasks.parsing import NUMBER, envelope, lenient, mean, numbers, payload_of, shares, tagged
+from orarl.types import Record
 
 _CORNER = rf"\(\s?({NUMBER})\s?,\s?({NUMBER})\s?\)"
 

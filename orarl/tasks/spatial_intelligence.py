@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from orarl.data.types import Record
 from orarl.errors import brief
 from orarl.tasks.base import Task
 from orarl.tasks.parsing import NUMBER, canonical, envelope, mean, payload_of, tagged, written
 from orarl.tasks.video_qa import LETTER_INSTRUCTION, letters_in, means_by, strict_letter, with_options
+from orarl.types import Record
 
 NUMERIC = {
     "object_counting": "",

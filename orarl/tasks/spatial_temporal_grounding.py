@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from orarl.data.types import Record
 from orarl.errors import brief
 from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.boxes import Track, coverage, read_track, track_ious
 from orarl.tasks.parsing import lenient, mean, numbers, shares, strict_json, tagged
 from orarl.tasks.temporal_grounding import Span, read_span, span_iou
+from orarl.types import Record
 
 Tube = tuple[Span, Track]
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from orarl.data.types import Record
 from orarl.errors import brief
 from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.parsing import NUMBER, envelope, lenient, mean, numbers, payload_of, shares, tagged, written
+from orarl.types import Record
 
 Span = tuple[float, float]
 _STRICT = re.compile(rf"({NUMBER})\s*(?:to|and)\s*({NUMBER})", re.I)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from orarl.data.types import Record
 from orarl.errors import brief
 from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.boxes import Track, coverage, read_track, track_ious
 from orarl.tasks.parsing import lenient, mean, shares, strict_json, tagged
+from orarl.types import Record
 
 
 def _track(payload: Any, strict: bool = False) -> Track:

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from orarl.data.types import Record
 from orarl.errors import brief
 from orarl.tasks.base import Task
 from orarl.tasks.parsing import envelope, mean, payload_of, tagged
+from orarl.types import Record
 
 LETTER_INSTRUCTION = "Give the letter of your choice, as in <answer>B</answer>."
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema
 
-from orarl import plugins
+from orarl import components
+from orarl.calls import CUT
 from orarl.errors import InputError
 from orarl.redaction import redact
 
 MAX_CHARACTERS = 200_000  # of an output, before it is tokenised and cut to `tools.max_output_tokens`
-CUT = " [cut]"  # ends an output that was cut
 
 
 class Result(NamedTuple):
@@ -38,9 +38,11 @@ class _Untitled(GenerateJsonSchema):
 
 
 class Tool:
+    """One of the user's functions, with the schema that the model is shown."""
+
     def __init__(self, reference: str) -> None:
-        self.reference, self.name = reference, plugins.short_name(reference)
-        function = plugins.load(reference, "tools.functions")
+        self.reference, self.name = reference, components.short_name(reference)
+        function = components.load(reference, "tools.functions")
         key = f"tools.functions={reference}"
         if not inspect.isfunction(function) or not function.__doc__:
             raise InputError(f"{key} must be a function with a docstring, which tells the model what it does.")
@@ -80,6 +82,10 @@ def tools_by_name(references: Sequence[str]) -> dict[str, Tool]:
         if tools.setdefault(tool.name, tool) is not tool:
             raise InputError(f"tools.functions: {tools[tool.name].reference} and {tool.reference} share a name.")
     return tools
+
+
+def schemas_of(references: Sequence[str]) -> list[dict[str, Any]]:
+    return [tool.schema for tool in tools_by_name(tuple(references)).values()]
 
 
 def _result(value: Any) -> Result:

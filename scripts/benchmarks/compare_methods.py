@@ -13,7 +13,7 @@ from typing import Any
 
 from orarl.config.loading import load_config
 from orarl.process import prepare_process
-from orarl.trainer.jobs import train
+from orarl.trainer.build import train
 from orarl.trainer.run_folder import RunFolder
 
 RECIPE = Path(__file__).resolve().parents[2] / "examples" / "xquad.yaml"

@@ -17,7 +17,7 @@ from typing import Any
 from orarl import atomic
 from orarl.config.loading import load_config
 from orarl.process import prepare_process
-from orarl.trainer.jobs import train
+from orarl.trainer.build import train
 from orarl.trainer.run_folder import RunFolder
 
 STEPS = 20

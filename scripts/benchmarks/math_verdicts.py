@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from orarl.data.types import Record
 from orarl.tasks import get_task
+from orarl.types import Record
 
 
 def disagreements(path: Path) -> tuple[int, list[str]]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from orarl.workers.model import linear
-from orarl.workers.model.optimizer import Optimizer
+from orarl.workers.backends.cpu import linear
+from orarl.workers.weights.optimizer import Optimizer
 
 
 class Meter:

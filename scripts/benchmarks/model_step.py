@@ -15,18 +15,21 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from orarl.config.schema import Config
-from orarl.data.types import Media, Prompt
+from orarl.models import find_family
+from orarl.models.qwen_vl import Qwen3Format
 from orarl.process import prepare_process, release_memory
-from orarl.vision.qwen import Qwen3Family
-from orarl.workers.model.device import choose_device, compute_dtype
+from orarl.types import Media, Prompt
+from orarl.workers.backends import choose_backend
+from orarl.workers.backends.device import choose_device, compute_dtype
+from orarl.workers.model.building import make_policy
 from orarl.workers.model.head import Distribution
-from orarl.workers.model.loading import make_policy
-from orarl.workers.model.policy import Group
+from orarl.workers.model.policy import Replies
 from orarl.workers.model.vision import MediaStore, Vision
-from orarl.workers.model.weights import Weights
-from orarl.workers.rollout.interface import Request, Sampling
+from orarl.workers.prefills import PrefillCache
+from orarl.workers.rollout.interface import EngineSetup, Request, Sampling
+from orarl.workers.rollout.settings import RolloutConfig
 from orarl.workers.rollout.transformers_engine import TransformersEngine
+from orarl.workers.weights.local import Weights
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
 KEYS += " linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim vocab_size"
@@ -38,14 +41,20 @@ IMAGE, VIDEO, START, END = range(4)
 SIZE = 256, 480  # 120 tokens for a pair of frames
 
 
-class RandomFrames(Qwen3Family):
+class RandomFrames(Qwen3Format):
     """The family with no processor and no clip."""
 
     patch, temporal_patch, factor = 16, 2, 32
 
     def __init__(self) -> None:
         tokenizer = SimpleNamespace(convert_tokens_to_ids=lambda _: [IMAGE, VIDEO])
-        self.processor, self.feature_tokens = SimpleNamespace(tokenizer=tokenizer, video_token_id=VIDEO), ()
+        self.processor, self.feature_tokens = (
+            SimpleNamespace(tokenizer=tokenizer, image_token_id=IMAGE, video_token_id=VIDEO),
+            (),
+        )
+
+    def feature_count(self, media: Media) -> int:
+        return 120 * len(media.times) // 2
 
     def pixels(self, media: Media, frames: np.ndarray) -> dict[str, Any]:
         grid = torch.tensor([self._grid(media)])
@@ -83,8 +92,13 @@ def now() -> float:
 def step(shape: str, prompt: Prompt, shared: bool) -> tuple[float, float, dict[str, torch.Tensor]]:
     """Seconds of the second rollout and update, and some gradients. The update makes its own pass over the prompt."""
     cuda, distribution = torch.cuda.is_available(), Distribution(banned=(IMAGE, VIDEO))
-    policy = make_policy(make_model(shape), share_prefix=shared, checkpointing=cuda)
+    model, backend = make_model(shape), choose_backend("auto", choose_device())
+    policy = make_policy(model, find_family(model.config), backend, share_prefix=shared, checkpointing=cuda)
     weights = Weights(policy, choose_device(), compute_dtype("auto"))
+    files: Any = SimpleNamespace(tokenizer=SimpleNamespace(decode=str))
+    engine = TransformersEngine(
+        EngineSetup(weights, PrefillCache(weights, 0), files, RolloutConfig(), 2048, 0, 0, False)
+    )
     responses = np.random.default_rng(0).integers(4, 8192, (4, 16)).tolist()
     for _ in range(2):
         for master in weights.trainable.values():
@@ -92,10 +106,13 @@ def step(shape: str, prompt: Prompt, shared: bool) -> tuple[float, float, dict[s
         policy.vision = Vision(policy.model, RandomFrames(), MediaStore(0), frozen=True)
         policy.vision.store.frames[prompt.media[0]] = np.empty(0)
         start = now()
-        requests = [Request(0, prompt, (sample,)) for sample in range(8)]
-        TransformersEngine(weights, Config(), str).generate(requests, Sampling(16, distribution, ()))
+        with engine.awake(Sampling(16, distribution, ())):
+            for sample in range(8):
+                engine.submit(sample, Request(prompt, (sample,)))
+            while engine.collect(expecting=False) is not None:
+                pass
         sampled = now()
-        policy.score([Group(prompt, responses)], distribution).log_probs.mean().backward()
+        policy.score([Replies(prompt, responses)], distribution).log_probs.mean().backward()
         updated = now()
     grads = {name: p.grad.cpu() for name, p in weights.trainable.items() if ".layers.0." in name and p.grad is not None}
     return sampled - start, updated - sampled, grads

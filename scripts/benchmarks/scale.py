@@ -30,8 +30,8 @@ def memory(field: str) -> float:
 
 
 def draws(folder: Path, rows: str) -> str:
-    from orarl.config.schema import SamplerConfig
     from orarl.data.curriculum import Mixture, Unlock
+    from orarl.data.settings import SamplerConfig
     from orarl.trainer.draws import Draws
 
     levels, results = random.Random(0).choices([1, 2, 3], k=int(rows)), []
@@ -48,7 +48,7 @@ def draws(folder: Path, rows: str) -> str:
 
 def loading(folder: Path, rows: str) -> str:
     """A dry run on GSM8K's questions, numbered so that no two are equal, with SmolLM2's tokenizer."""
-    from orarl.trainer.jobs import dry_run
+    from orarl.trainer.build import dry_run
 
     source = Path(os.environ["ORARL_DATA"], "gsm8k", "train.jsonl").read_bytes().splitlines()
     pairs = [(row["question"], row["answer"].rpartition(" ")[2]) for row in map(json.loads, source)]
@@ -64,7 +64,7 @@ def loading(folder: Path, rows: str) -> str:
 
 
 def steps(folder: Path, count: str) -> str:
-    from orarl.trainer.jobs import train
+    from orarl.trainer.build import train
     from orarl.trainer.loop import Loop
 
     tiny, readings = runpy.run_path(str(TESTS / "tiny.py")), []
@@ -82,7 +82,7 @@ def steps(folder: Path, count: str) -> str:
 
 def prompts(folder: Path, length: str) -> str:
     """Sampling and an update on one prompt, as the memory over that of a short one."""
-    from orarl.trainer.jobs import train
+    from orarl.trainer.build import train
 
     tiny, peaks = runpy.run_path(str(TESTS / "tiny.py")), []
     shape = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 512, "max_position_embeddings": 20000}
@@ -102,8 +102,8 @@ def limits(folder: Path, _: str) -> str:
     from PIL import Image
 
     from orarl.data.media_plan import MediaPlanner
-    from orarl.data.reading import read_records
     from orarl.errors import InputError
+    from orarl.trainer.build import records_of
 
     sys.path.append(str(TESTS.parent))
     runpy.run_path(str(TESTS / "tiny_vision.py"))["write_clip"](folder / "long.mp4", [0, 30000, 60000, 90000])
@@ -124,7 +124,7 @@ def limits(folder: Path, _: str) -> str:
     for path in sorted(path for path in folder.iterdir() if path.suffix not in (".mp4", ".png")):
         config, start = load_config([f"data.train_files={path}", "data.task=extractive_qa"]), time.perf_counter()
         try:
-            MediaPlanner(config.media, 32, 2)(read_records(config, "train"))
+            MediaPlanner(config.media, 32, 2)(records_of(config, "train"))
             outcome = "NOT REFUSED"
         except InputError as error:
             outcome = str(error).replace(f"{folder}/", "")

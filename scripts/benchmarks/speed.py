@@ -3,11 +3,13 @@
 ORARL_DATA=... .venv/bin/python scripts/benchmarks/speed.py [WORK ...] [--trainers orarl grpo sft trl:4 ...]
 
 Each trainer runs alone in a fresh process. `trl` tries TRL's settings, and then runs the fastest;
-`trl:4`, `trl:4:vllm` or `trl:4:continuous` names them. Of several steps the first is warm-up.
+`trl:4`, `trl:4:vllm` or `trl:4:continuous` names them. `orarl@COMMIT` is ours as of that commit, run by
+its own copy of this script. Of several steps the first is warm-up.
 """
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -19,6 +21,7 @@ from typing import Any
 
 from works import WORKS, Work
 
+ROOT = Path(__file__).resolve().parents[2]
 PARTS = "step", "rollout", "reward", "update", "products", "attention", "optimiser"  # by stage, and then by kind
 
 
@@ -54,16 +57,15 @@ def measure(name: str, work: Work, steps: int) -> dict[str, float]:
 
 
 def in_a_process(name: str, work: str, steps: int, prompts: int) -> dict[str, float] | None:
-    command = [
-        sys.executable,
-        __file__,
-        work,
-        "--child",
-        f"--trainers={name}",
-        f"--steps={steps}",
-        f"--prompts={prompts}",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
+    trainer, _, commit = name.partition("@")
+    options = [work, "--child", f"--trainers={trainer}", f"--steps={steps}", f"--prompts={prompts}"]
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder) if commit else ROOT
+        if commit:
+            archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+            subprocess.run(["tar", "-x", "-C", root], input=archive, check=True)
+        command = [sys.executable, str(root / Path(__file__).resolve().relative_to(ROOT)), *options]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(root)})
     if done.returncode:
         print(f"{name} failed with code {done.returncode}: {done.stderr[-600:]}", file=sys.stderr, flush=True)
         return None

@@ -23,7 +23,7 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
 
     from orarl.config.loading import load_config
     from orarl.trainer import exports
-    from orarl.trainer.jobs import train
+    from orarl.trainer.build import train
     from orarl.trainer.loop import Loop
     from orarl.workers.model.vision import Vision
 
@@ -71,9 +71,9 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from orarl.data.model_files import locate
-    from orarl.data.types import Record
+    from orarl.models.files import locate
     from orarl.tasks import get_task
+    from orarl.types import Record
 
     records = [json.loads(line) for line in rows.read_bytes().splitlines()]
     task, marks, sampling = get_task(records[0]["task"]), [], []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import random_models
 import torch
@@ -16,13 +16,13 @@ from verl import DataProto
 
 from orarl.batch import with_columns
 from orarl.config.loading import load_config
-from orarl.trainer import jobs
+from orarl.trainer import build
 from orarl.trainer.stages.update import with_totals
 from orarl.workers.collectives import join_on_loopback
-from orarl.workers.model.policy import Group
-from orarl.workers.model.weights import local
+from orarl.workers.model.policy import Replies
 from orarl.workers.rollout.interface import Request
-from orarl.workers.worker import Setup, Worker
+from orarl.workers.weights.local import local
+from orarl.workers.worker import Worker
 
 MODELS = "qwen3", "gemma3_text", "qwen3_vl", "qwen3_5"
 COLUMNS = "Model", "Type", "Weights", "Log-probs", "Sampler's log-probs", "Worst gradient", "Its tensor", "Result"
@@ -44,14 +44,17 @@ def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
     common += [f"rollout.max_new_tokens={NEW_TOKENS}", "rollout.temperature=0.7", "actor.importance_cap=0"]
 
     def worker(dtype: str, *settings: str, sharded: bool = False) -> Worker:
-        return Worker(Setup(load_config([*common, f"model.dtype={dtype}", *settings]), str(model), 1024), sharded)
+        with build.planned(load_config([*common, f"model.dtype={dtype}", *settings])) as plan:
+            return Worker(build.worker_setup(plan.config, plan.step.context.files, 1024, plan.step), sharded)
 
-    with jobs.stepping(load_config([*common, "model.dtype=float32", "actor.share_prefix=false"])) as step:
+    with build.stepping(load_config([*common, "model.dtype=float32", "actor.share_prefix=false"])) as step:
         step.context.begin(1, 1.0)
         data, _ = step.collect()
     signs = torch.linspace(-1, 2, len(data))[:, None]
     data = with_totals(with_columns(data, advantages=signs * data.batch["response_mask"]))
-    padded = {dtype: update(worker(dtype, "actor.share_prefix=false"), data) for dtype in FLOOR}
+    padded = {
+        dtype: update(worker(dtype, "actor.share_prefix=false", "model.backend=reference"), data) for dtype in FLOOR
+    }
 
     for dtype, sharded in product(FLOOR, (False, True)):
         cells = [kind, dtype, "FSDP2, checkpointing" if sharded else "local, kept prefill"]
@@ -77,10 +80,9 @@ def one_rank(wanted: bool) -> Iterator[None]:
 
 def sample(worker: Worker, data: DataProto) -> float:
     """The largest gap between the log-probs of new samples and the actor's own of them. The prefill is kept."""
-    columns = data.non_tensor_batch
-    requests = [Request(uid, columns["prompt"][row], (row,)) for row, uid in enumerate(columns["uid"])]
-    done = worker.generate(requests, NEW_TOKENS, for_update=True)
-    groups = [Group(request.prompt, [reply.ids]) for request, reply in zip(requests, done, strict=True)]
+    requests = [Request(prompt, (row,)) for row, prompt in enumerate(data.non_tensor_batch["prompt"])]
+    done = worker.replier.generate(requests, NEW_TOKENS, for_update=True)
+    groups = [Replies(request.prompt, [reply.ids]) for request, reply in zip(requests, done, strict=True)]
     with torch.no_grad():
         again = worker.weights.policy.score(groups, worker.distribution).log_probs.cpu()
     worker.weights.release()
@@ -88,9 +90,8 @@ def sample(worker: Worker, data: DataProto) -> float:
 
 
 def update(worker: Worker, data: DataProto) -> Outcome:
-    log_probs = worker.log_probs(data, entropy=False).log_probs
-    engine: Any = worker.engine
-    worker.actor.backward(data, engine.prefills)
+    log_probs = worker.actor.log_probs(data).log_probs
+    worker.actor.backward(data)
     trained = worker.weights.trainable.items()
     return Outcome(log_probs, {name: local(p.grad).cpu() for name, p in trained if p.grad is not None})
 

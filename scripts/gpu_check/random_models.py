@@ -10,7 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from orarl import atomic
-from orarl.workers.model.device import choose_device
+from orarl.workers.backends.device import choose_device
 
 SPECIAL = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>", "</s>", "<unk>"]
 TEXT_TEMPLATE = "{% for m in messages %}{{ m.content }} </s> {% endfor %}w1"

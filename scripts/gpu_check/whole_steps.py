@@ -12,9 +12,9 @@ import torch
 
 from orarl.config.loading import load_config
 from orarl.process import release_memory
-from orarl.trainer import jobs
+from orarl.trainer import build
 from orarl.workers.group import LocalGroup
-from orarl.workers.model.loading import decoder_layers
+from orarl.workers.model.building import decoder_layers
 
 MODELS = "qwen3", "qwen3_vl", "qwen3_5"
 COLUMNS = "Model", "Work", "s/step", "Rollout", "Update", "Tokens/s", "MFU", "Of TFLOP/s", "Peak GiB", "Result"
@@ -32,7 +32,7 @@ def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
     records = random_models.write_records(folder, STEPS * prompts, words, frames * video, size)
     settings = [*random_models.settings(model, records), f"data.prompts_per_step={prompts}"]
     settings += [f"rollout.max_new_tokens={new_tokens}", "actor.micro_batch_tokens=4096", "actor.keep_prefill_tokens=0"]
-    with jobs.stepping(load_config([*settings, f"trainer.steps={STEPS}"])) as step:
+    with build.stepping(load_config([*settings, f"trainer.steps={STEPS}"])) as step:
         timed = [step(number) for number in range(1, STEPS + 1)][1:]
         assert isinstance(step.context.workers, LocalGroup)
         weights = step.context.workers.worker.weights

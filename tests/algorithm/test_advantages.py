@@ -6,7 +6,7 @@ import torch
 from verl.trainer.ppo import core_algos
 
 from orarl.algorithm import compute_grpo_advantages, compute_opmd_advantages
-from orarl.algorithm.advantages import STRATEGIES, default_arguments, filter_by_reward_variance, get_strategy
+from orarl.algorithm.advantages import STRATEGIES, filter_by_reward_variance, get_strategy
 from tests.conftest import ROOT
 from tests.tiny import advantages, reward_batch
 
@@ -39,7 +39,7 @@ def test_worked_examples(name, settings, rewards, expected, metric, value):
 
 
 @pytest.mark.parametrize("name", ["grpo", "opmd", LEAVE_ONE_OUT])
-def test_p2_flat_groups_get_exactly_zero_and_others_stay_of_order_one(name):
+def test_flat_groups_get_exactly_zero_and_others_stay_of_order_one(name):
     assert not any(advantages(get_strategy(name)(reward_batch([0.2] * 8, [0.7], [1, 1 + 5e-7], [1e6, 1e6 + 0.5]))[0]))
     assert 0.1 < max(map(abs, advantages(get_strategy(name)(reward_batch([0.35] * 7 + [0]))[0]))) < 3
 
@@ -72,9 +72,6 @@ def test_grouping_by_run_and_step():
 
 
 def test_the_registry():
-    assert default_arguments("opmd") == {"baseline": "mean", "tau": 1.0, "group_by": "task"}
-    assert default_arguments("grpo")["epsilon"] == 1e-6
-    assert default_arguments("reward_variance")["variance_threshold"] == 0
     with pytest.raises(ValueError, match="Did you mean grpo"):
         get_strategy("gpro")
     for strategy in STRATEGIES.values():

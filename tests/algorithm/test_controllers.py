@@ -3,7 +3,7 @@ import math
 import pytest
 
 from orarl.algorithm.controllers import MaxEntController, adapt_to_kl
-from orarl.config.schema import MaxEntConfig, MetaConfig
+from orarl.algorithm.settings import MaxEntConfig, MetaConfig
 
 
 def controller(**settings):

@@ -41,7 +41,7 @@ def test_ppo_agrees_with_verl_in_value_and_gradient(high):
     assert metrics["actor/clip_fraction"].item() == pytest.approx(their_metrics["actor/pg_clipfrac"])
 
 
-def test_p3_a_huge_log_ratio_has_a_finite_gradient():
+def test_a_huge_log_ratio_has_a_finite_gradient():
     new = tensor([[200.0, -200, 200, -200]], requires_grad=True)
     loss, _ = ppo_loss(inputs(new, torch.zeros(1, 4), tensor([[1.0, 1, -1, -1]])))
     (loss + token_kl(new, torch.zeros(1, 4)).sum()).backward()

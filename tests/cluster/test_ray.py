@@ -20,8 +20,8 @@ from tests.trainer.test_methods import METHODS
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
 
 
-def test_p22_p27_checkpoints_move_between_world_sizes_and_an_untied_head_stays(train, tmp_path):
-    path = tiny.write_jsonl(tmp_path / "one.jsonl", tiny.rows(1))  # P15: one rank has nothing to validate
+def test_checkpoints_move_between_world_sizes_and_an_untied_head_stays(train, tmp_path):
+    path = tiny.write_jsonl(tmp_path / "one.jsonl", tiny.rows(1))  # one rank has nothing to validate
     settings = f"model.path={tiny.save_model(tmp_path / 'untied')}", f"data.val_files={path}", *METHODS["every term"]
     for steps, workers in enumerate([TWO_RANKS, (), TWO_RANKS, ("workers=ray", "workers.world_size=1")], 1):
         moved = train(*settings, *workers, f"trainer.steps={steps}", folder="moved")
@@ -45,7 +45,7 @@ def test_a_failure_on_every_rank_saves_the_last_whole_step(train, tmp_path):
     assert_same_training(train(*settings, folder="run"), train(*settings, "workers=local", "workers.world_size=1"))
 
 
-def test_p14_requests_that_cannot_be_met_fail_at_the_start(train):
+def test_requests_that_cannot_be_met_fail_at_the_start(train):
     with pytest.raises(InputError, match="needs 4 CPUs, but the cluster has 2"):
         train("workers=ray", "workers.world_size=4")
     with pytest.raises(InputError, match="Use 2 or 4"):
@@ -72,7 +72,7 @@ def test_sampler_ranks_are_exactly_one_step_behind_and_a_resume_is_the_unbroken_
     assert untimed(train(*overlapped, folder="resumed")) == untimed(run)
 
 
-def test_p29_memory_and_the_object_store_stay_level_over_100_image_steps(train, tmp_path, monkeypatch):
+def test_memory_and_the_object_store_stay_level_over_100_image_steps(train, tmp_path, monkeypatch):
     pixels = np.random.default_rng(0).integers(0, 255, (200, 200, 3), dtype=np.uint8)
     rows = []
     for number in range(200):  # no image comes twice, and each travels as bytes that are large enough for the store

@@ -45,7 +45,7 @@ class Job:
         self.wait(lambda: self.state()["JobState"] == name)
 
 
-def test_p31_a_two_node_job_that_is_signalled_requeues_and_finishes(base, train, tmp_path):
+def test_a_two_node_job_that_is_signalled_requeues_and_finishes(base, train, tmp_path):
     job = Job("multi_node.sbatch", tmp_path / "run", [*base, *SLOW_STEPS], ORARL_HEAD_HOST="127.0.0.2")
     job.wait(lambda: len(job.run.history()) >= 3)
     subprocess.run(["scancel", "--batch", "--signal=USR1", job.id], check=True)
@@ -66,7 +66,7 @@ def test_a_job_whose_every_process_is_terminated_saves_first(base, tmp_path, scr
     assert job.run.checkpoints.steps() == series(job.run, "step")[-1:], job.log.read_text()
 
 
-def test_p30_two_jobs_share_a_host_and_a_long_temp_dir(base, tmp_path):
+def test_two_jobs_share_a_host_and_a_long_temp_dir(base, tmp_path):
     long = tmp_path / ("t" * 120)
     long.mkdir()
     settings = [*base, *SLOW_STEPS, "trainer.steps=20"]

@@ -13,7 +13,7 @@ from tests.conftest import USER_CODE, assert_same_training, series, weights
 from tests.trainer.test_methods import METHODS, REWARDS
 
 pytestmark = pytest.mark.slow
-# Each method also carries a setting that ranks could get wrong. With a small budget, ranks need unequal passes (P28).
+# Each method also carries a setting that ranks could get wrong. With a small budget, ranks need unequal passes.
 EXTRAS = {
     "orarl": ["actor.micro_batch_tokens=30", "validation.batch_size=2", "validation.greedy_only=false"],
     "grpo": ["actor.gradient_checkpointing=true", f"{REWARDS}:flaky", "data.val_files=null"],
@@ -53,12 +53,12 @@ def test_every_method_has_the_same_gradient_on_two_ranks(train, method):
     assert_same_training(sharded, single)
     for key in ("val/score", "val/rows", "val/mean@8"):
         assert series(sharded, key) == pytest.approx(series(single, key))
-    assert "lm_head.weight" not in weights(sharded)  # P27: the tie has survived
+    assert "lm_head.weight" not in weights(sharded)  # the tie has survived
     norms = zip(series(sharded, "actor/grad_norm"), series(single, "actor/grad_norm"), strict=True)
     print(f"{method}: gradient norms differ by at most {max(abs(a / b - 1) for a, b in norms):.1e}")
 
 
-def test_p4_bf16_ranks_train_and_export_in_bf16(train):
+def test_bf16_ranks_train_and_export_in_bf16(train):
     run = train("model.dtype=bfloat16", *TWO_RANKS)
     assert max(series(run, "rollout/logprob_gap")) < 0.03
     assert series(run, "actor/grad_norm")[0] == pytest.approx(
@@ -75,7 +75,7 @@ def test_long_answers_of_a_model_wide_enough_for_packed_weights(train, tmp_path)
     assert max(series(run, "rollout/logprob_gap")) < 1e-5
 
 
-def test_p3_nan_on_one_rank_moves_no_weight(train, model_dir):
+def test_nan_on_one_rank_moves_no_weight(train, model_dir):
     run = train(f"algorithm.loss={USER_CODE}:nan_loss", *TWO_RANKS)
     assert series(run, "actor/skipped_updates") == [1] * 3
     torch.testing.assert_close(weights(run), load_file(model_dir / "model.safetensors"), atol=0, rtol=0)
@@ -86,7 +86,7 @@ def test_p3_nan_on_one_rank_moves_no_weight(train, model_dir):
     [("smolvlm", "model.lora_rank=2"), ("qwen2_5_vl", "model.lora_rank=0")]
     + [(kind, "model.train_vision=true") for kind in ("qwen3_vl", "qwen3_5")],
 )
-def test_p32_ranks_may_call_the_vision_tower_unequally(train, tmp_path, kind, setting):
+def test_ranks_may_call_the_vision_tower_unequally(train, tmp_path, kind, setting):
     rows, model = tiny_vision.write_rows(tmp_path), tiny_vision.save_model(tmp_path / "model", kind)
     settings = f"model.path={model}", f"data.train_files={rows}", f"data.val_files={rows}", f"{REWARDS}:spread", setting
     settings += (

@@ -24,7 +24,7 @@ SHAPE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.06}  # vLLM'
 
 @pytest.fixture
 def settings(tmp_path):
-    """A model that is hard on a sampler (P6, P7, P11), with prompts that fill blocks of the prefix cache (P25)."""
+    """A model that is hard on a sampler, with prompts that fill blocks of the prefix cache."""
 
     def make(tied):
         folder = tiny.save_model(
@@ -63,7 +63,7 @@ def test_a_tied_head_and_its_export(launch, settings, tmp_path):
     )
 
 
-def test_p26_lora_is_applied_once_also_after_a_resume_on_other_workers(launch, settings):
+def test_lora_is_applied_once_also_after_a_resume_on_other_workers(launch, settings):
     lora = *settings(tied=True), "model.lora_rank=4", "actor.lr=1e-2"
     launch(*lora, "trainer.steps=2")
     run, errors = launch(*lora, *TWO_RANKS, "trainer.steps=4")
@@ -83,7 +83,7 @@ def test_an_untied_head_under_tensor_parallelism_with_stop_strings(launch, setti
     assert any(text.endswith("cat") for text in sampled) and not any("cat " in text for text in sampled)
 
 
-def test_p12_p21_a_multirun_repeats_a_seed_and_frees_its_engine(launch, settings, tmp_path):
+def test_a_multirun_repeats_a_seed_and_frees_its_engine(launch, settings, tmp_path):
     launch(*settings(tied=False), "trainer.keep_last=1,2", "-m")
     first, second = map(RunFolder, (tmp_path / "run").iterdir())
     assert_in_step(second)
@@ -94,20 +94,21 @@ def in_a_process(script, *arguments):
     return subprocess.run([sys.executable, "-c", script, *arguments], stderr=subprocess.PIPE, text=True)
 
 
-def test_p25_a_sync_that_leaves_a_weight_out_is_an_error(base, settings):
+def test_a_sync_that_leaves_a_weight_out_is_an_error(base, settings):
     script = """
 import sys
 from orarl.config.loading import load_config
-from orarl.workers.worker import Setup, Worker
-config = load_config(sys.argv[1:])
-worker = Worker(Setup(config, config.model.path, 64))
-worker.engine.load_weights(pair for pair in worker.weights.named_tensors() if pair[0] != "model.norm.weight")
+from tests.conftest import make_worker
+worker = make_worker(load_config(sys.argv[1:]), 400)
+tensors = worker.weights.named_tensors
+worker.weights.named_tensors = lambda: (pair for pair in tensors() if pair[0] != "model.norm.weight")
+worker.replier.generate([], 1)
 """
     errors = in_a_process(script, *base, *settings(tied=True)).stderr
     assert "vLLM did not take all of the actor's weights" in errors and "model.norm.weight" in errors
 
 
-def test_p24_vllm_loads_the_merged_export(train, settings, tmp_path):
+def test_vllm_loads_the_merged_export(train, settings, tmp_path):
     run = train(*settings(tied=True)[1:], "model.lora_rank=4", "actor.lr=1e-2")
     script = """
 import json, os, sys
@@ -139,7 +140,7 @@ def with_media(folder):
     )
 
 
-def test_p33_p34_p35_video_image_and_text_rows_have_the_actors_log_probs(launch, tmp_path):
+def test_video_image_and_text_rows_have_the_actors_log_probs(launch, tmp_path):
     kinds = "smolvlm", "qwen2_5_vl", "qwen3_vl"
     models = ",".join(str(tiny_vision.save_model(tmp_path / kind, kind, wide=True)) for kind in kinds)
     launch(*with_media(tmp_path), f"model.path={models}", "model.train_vision=true", "actor.lr=1e-3", "-m")

@@ -10,8 +10,8 @@ import pytest
 
 from orarl import evaluate, fetch
 from orarl.cli import run_command
-from orarl.config.loading import KEYS
 from orarl.config.reference import markdown_tables
+from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
 from orarl.trainer.run_folder import RunFolder
 from orarl.workers import worker
@@ -76,7 +76,7 @@ from tests.conftest import ROOT, USER_CODE, assert_same_weights, series, untimed
     ],
 )
 def test_bad_input_gets_one_message_before_a_model_loads(command, base, arguments, message, monkeypatch, tmp_path):
-    monkeypatch.setattr(worker, "load_model", None)
+    monkeypatch.setattr(worker, "load_weights", None)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     code, _, errors = command(*base, *arguments.split())
     assert code == 2 and message in errors and errors.count("Error:") == 1 and "Traceback" not in errors
@@ -131,7 +131,7 @@ def test_help_and_the_docs_list_every_key(command):
     assert markdown_tables() in (ROOT / "docs" / "config.md").read_text(), "run scripts/update_docs.py"
 
 
-def test_p17_odd_and_relative_paths_work_and_the_same_command_resumes(command, base, tmp_path):
+def test_odd_and_relative_paths_work_and_the_same_command_resumes(command, base, tmp_path):
     tiny.write_jsonl(tmp_path / "é,x.jsonl", tiny.rows())
     tiny.write_jsonl(tmp_path / "données (1).jsonl", tiny.rows(2))
     (tmp_path / "trainer.py").write_text("def length(response):\n    return len(response) + 1\n")
@@ -197,7 +197,7 @@ def test_the_example_reward_trains(train):
     assert 0 < series(train(f"reward.function={ROOT}/examples/my_reward.py:similarity"), "reward/mean")[0] < 1
 
 
-def test_p23_a_kill_during_a_save_resumes_from_the_last_whole_checkpoint(base, train, tmp_path):
+def test_a_kill_during_a_save_resumes_from_the_last_whole_checkpoint(base, train, tmp_path):
     settings = ["trainer.steps=30", "trainer.save_every=1", "trainer.keep_last=1", "data.val_files=null"]
     run = RunFolder(tmp_path / "run")
     process = subprocess.Popen([sys.executable, "-m", "orarl.main", *base, *settings, f"trainer.output_dir={run.path}"],

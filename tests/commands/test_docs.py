@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orarl.config.loading import KEYS
+from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
 from tests import tiny, tiny_agent, tiny_vision
 from tests.conftest import ROOT

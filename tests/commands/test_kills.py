@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from orarl.config.loading import load_config
-from orarl.trainer import jobs
+from orarl.trainer import build
 from orarl.trainer.run_folder import RunFolder
 from tests.conftest import ROOT, assert_same_weights, responses, untimed
 
@@ -39,7 +39,7 @@ def kill_again_and_again(arguments):
         written = changed(config)
         if (child := os.fork()) == 0:
             try:
-                jobs.train(load_config(arguments))
+                build.train(load_config(arguments))
             finally:
                 os._exit(0)
         while changed(config) == written:

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from orarl.prepare import main
-from orarl.tasks import get_task
+from orarl.tasks import task_of
 from tests.data.test_reading import read
 from tests.tiny import write_jsonl
 
@@ -53,7 +53,7 @@ def test_published_layouts_become_rows_that_train(prepare, tmp_path, reader, nam
     prepare([{"input": name, "reader": reader, "quota": 1, "media_root": "videos"}])
     (record,) = read(tmp_path / "out" / "train.jsonl")
     assert (record.problem, record.source) == ("When does this happen: a person sits?", "s0")
-    assert get_task(record.task).truth(record) == (0, 6.9)
+    assert task_of(record).truth(record) == (0, 6.9)
     assert record.media[0].source == str(tmp_path / "out" / ".." / "videos" / "v1.mp4")
 
 

@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from orarl.config.schema import Config, SamplerConfig
 from orarl.data.bag import ShuffleBag
 from orarl.data.curriculum import Mixture, Unlock, apportion, level_of, mixture_shares
 from orarl.data.samplers import choose_pool
-from orarl.data.types import Record
+from orarl.data.settings import SamplerConfig
 from orarl.errors import InputError
+from orarl.types import Record
 from tests import tiny
 from tests.conftest import responses, series, untimed
 
@@ -112,7 +112,7 @@ def test_a_restored_curriculum_draws_the_same_and_keeps_its_first_length(kind):
 
 def test_ranges_ids_and_fixed_lengths():
     def pool(**settings):
-        return [int(record.where) for record in choose_pool(Config(sampler=SamplerConfig(**settings)), RECORDS)]
+        return [int(record.where) for record in choose_pool(SamplerConfig(**settings), RECORDS, 42)]
 
     assert pool(start=-4, end=3) == [0, 1, 2] and pool(start=68, end=999) == pool(start=68) == [68, 69]
     assert pool(start=9, task_ids=[5, 2]) == [5, 2]

@@ -1,10 +1,9 @@
 import pytest
 
 from orarl.config.loading import load_config
-from orarl.data.model_files import ModelFiles
-from orarl.data.reading import read_records
 from orarl.errors import InputError
-from orarl.trainer.dataset import ExampleBuilder
+from orarl.models.files import ModelFiles
+from orarl.trainer.build import example_builder, records_of
 from orarl.workers.rewards.pool import RewardPool
 from tests import tiny
 from tests.conftest import ROOT
@@ -16,9 +15,9 @@ ROW = {"prompt": "say red", "answer": "red", "task": "extractive_qa"}
 def build(base, tmp_path):
     def run(rows, *overrides, validation=False):
         config = load_config([*base, f"data.train_files={tiny.write_jsonl(tmp_path / 'rows.jsonl', rows)}", *overrides])
-        builder = ExampleBuilder(config, ModelFiles(config.model.path, config.model), RewardPool(config.reward))
-        records = read_records(config, "train")
-        return builder.validation(records) if validation else builder.training(records)
+        builder = example_builder(config, ModelFiles(config.model.path, config.model), RewardPool(config.reward))
+        records = records_of(config, "train")
+        return builder.validation(records, config.media) if validation else builder.training(records, config.media, 6)
 
     return run
 
@@ -27,7 +26,7 @@ def words(ids):
     return " ".join(tiny.VOCABULARY[token] for token in ids)
 
 
-def test_p10_one_bos_and_an_oracle_that_ends_as_the_template_does(build, tmp_path):
+def test_one_bos_and_an_oracle_that_ends_as_the_template_does(build, tmp_path):
     chat = ROW | {"prompt": [{"role": "user", "content": "say red"}], "oracle": "the red"}
     first, second = build([ROW, chat]).examples
     assert words(first.prompt.ids) == words(second.prompt.ids) == "<s> user say red <eot> assistant"

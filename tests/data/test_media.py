@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orarl.config.schema import MediaLimits
 from orarl.data import media_plan
 from orarl.data.frames import decode
 from orarl.data.media_fields import media_files
 from orarl.data.media_plan import MediaPlanner, choose_frames, fit, plan
-from orarl.data.types import MediaFile, Record
+from orarl.data.settings import MediaLimits
 from orarl.errors import InputError
+from orarl.types import MediaFile, Record
 from tests.tiny_vision import write_clip
 
 REAL = Path("/usr/share/doc/opencv-doc")  # Debian's opencv-doc
@@ -41,7 +41,7 @@ def test_the_budgets():
     ]
 
 
-def test_p35_four_frames_span_a_ten_second_clip(tmp_path):
+def test_four_frames_span_a_ten_second_clip(tmp_path):
     path = write_clip(tmp_path / "clip.mp4", np.arange(300) / 30)
     for source in (path, path.read_bytes()):
         media = planned(source, max_frames=4)
@@ -51,7 +51,7 @@ def test_p35_four_frames_span_a_ten_second_clip(tmp_path):
         assert numbers(decode(media)) == [number % 64 for number in (0, 100, 199, 299)]
 
 
-def test_p36_uneven_gaps_and_a_rotation_tag(tmp_path):
+def test_uneven_gaps_and_a_rotation_tag(tmp_path):
     times = [*np.arange(40) / 40, 14, 20, 31, 45]  # far enough apart to seek
     media = planned(write_clip(tmp_path / "clip.mp4", times, rotation=90), max_frames=4)
     frames = decode(media)

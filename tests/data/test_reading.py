@@ -7,18 +7,18 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.data.bag import ShuffleBag
 from orarl.data.generated import timelines as generator
-from orarl.data.reading import read_records
 from orarl.errors import InputError
+from orarl.trainer.build import records_of
 from tests.tiny import write_jsonl
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where?", "name": "é"}]
 
 
 def read(path, *overrides):
-    return read_records(load_config([f"data.train_files='{path}'", *overrides]), "train")
+    return records_of(load_config([f"data.train_files='{path}'", *overrides]), "train")
 
 
-def test_p16_values_stay_as_written(tmp_path):
+def test_values_stay_as_written(tmp_path):
     rows = [
         {"problem": "a", "answer": 7},
         {"problem": "b", "answer": "1/2"},
@@ -29,7 +29,7 @@ def test_p16_values_stay_as_written(tmp_path):
     assert [record.answer for record in records] == [7, "1/2", 0]
 
 
-def test_p16_every_format_gives_the_same_records(tmp_path):
+def test_every_format_gives_the_same_records(tmp_path):
     rows = [{"prompt": CHAT, "answer": "é", "task": "extractive_qa"}, {"prompt": CHAT[:1] + CHAT, "answer": "007"}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     (tmp_path / "list.json").write_text(json.dumps(rows, indent=2))

@@ -13,16 +13,16 @@ from PIL import Image, ImageCms
 from orarl.config.loading import load_config
 from orarl.data import limits, parquet
 from orarl.data.frames import decode, image_size
-from orarl.data.reading import read_records
-from orarl.data.types import Media
 from orarl.errors import InputError
+from orarl.trainer.build import records_of
+from orarl.types import Media
 from tests.tiny import write_jsonl
 
 ROW = {"prompt": "?", "answer": "A"}
 
 
 def read(train, *overrides, split="train"):
-    return read_records(load_config([f"data.train_files='{train}'", "data.task=video_qa", *overrides]), split)
+    return records_of(load_config([f"data.train_files='{train}'", "data.task=video_qa", *overrides]), split)
 
 
 def test_the_task_setting_beats_a_loose_column_and_not_a_clear_one(tmp_path):

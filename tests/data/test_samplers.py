@@ -3,17 +3,17 @@ from collections import Counter
 
 import pytest
 
-from orarl.config.schema import Config, DataConfig
 from orarl.data.samplers import build_sampler
-from orarl.data.types import Record
+from orarl.data.settings import DataConfig, SamplerConfig
 from orarl.errors import InputError
+from orarl.types import Record
 
 RECORDS = [Record("", "", "", task, file=int(task == "a")) for task in "b" * 7 + "a" * 3]
 
 
 def sampler(**settings):
     return build_sampler(
-        Config(data=DataConfig(**{"train_files": ["x", "y"], "prompts_per_step": 2} | settings)), RECORDS, 1
+        SamplerConfig(), DataConfig(**{"train_files": ["x", "y"], "prompts_per_step": 2} | settings), RECORDS, 1, 42
     )
 
 

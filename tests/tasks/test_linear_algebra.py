@@ -1,6 +1,5 @@
 import json
 import random
-from contextlib import closing
 from itertools import islice
 
 import pytest
@@ -8,13 +7,10 @@ import sympy
 
 from orarl.config.loading import load_config
 from orarl.data.generated.linear_algebra import CHAINS, rows
-from orarl.data.model_files import ModelFiles
-from orarl.data.reading import read_records
-from orarl.data.types import Episode, Record, Turn
 from orarl.tasks.linear_algebra import TOOLS, LinearAlgebra
 from orarl.tools.functions import tools_by_name
-from orarl.trainer.dataset import ExampleBuilder
-from orarl.workers.rewards.pool import RewardPool
+from orarl.trainer import build
+from orarl.types import Episode, Record, Turn
 from tests import tiny_agent
 
 SYMPY = dict(
@@ -62,9 +58,8 @@ def test_a_thousand_problems_agree_with_sympy_and_every_oracle_scores_one(tmp_pa
     model = tiny_agent.save_model(tmp_path)
     files = "data.train_files=generated:linear_algebra:1000", f"model.path={model}"
     config = load_config([*files, "data.min_oracle_reward=0.999999999"])
-    with closing(RewardPool(config.reward)) as rewards:
-        builder = ExampleBuilder(config, ModelFiles(str(model), config.model), rewards)
-        examples = builder.training(read_records(config, "train")).examples
+    with build.planned(config) as plan:
+        examples = plan.training.examples
     assert len(examples) == 1000
     for example in examples:
         row, calls = example.record.fields, example.oracle.episode.calls

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orarl.data.types import Record
 from orarl.tasks import TASKS, get_task
+from orarl.types import Record
 from tests.conftest import ROOT
 from tests.data.test_reading import read
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco
 
-from orarl.data.types import Record
 from orarl.tasks import find_task, get_task
 from orarl.tasks.masks import mask_at
+from orarl.types import Record
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 BOX, THIRD = [0, 0, 100, 100], [50, 0, 150, 100]

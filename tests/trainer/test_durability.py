@@ -8,10 +8,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.config.loading import load_config
-from orarl.data.types import Record
 from orarl.errors import InputError, RunError, Stopped
-from orarl.trainer import jobs, validation
-from orarl.workers import storage
+from orarl.trainer import build, validation
+from orarl.types import Record
+from orarl.workers.weights import storage
 from tests import tiny
 from tests.conftest import USER_CODE, assert_same_weights, responses, series, untimed
 from tests.trainer.test_methods import METHODS
@@ -32,7 +32,7 @@ def assert_same_run(first, second):
 
 
 @pytest.mark.parametrize("variant", [[], ["model.lora_rank=2", "reference.ema=false"], ["model.dtype=bfloat16"]])
-def test_p21_resuming_within_and_at_the_end_of_an_epoch_equals_an_unbroken_run(train, variant):
+def test_resuming_within_and_at_the_end_of_an_epoch_equals_an_unbroken_run(train, variant):
     for steps in (2, 3, 6):
         resumed = train(*STATEFUL, *variant, f"trainer.steps={steps}", folder="resumed")
     assert_same_run(resumed, train(*STATEFUL, *variant, "trainer.steps=null", "trainer.epochs=2"))
@@ -126,7 +126,7 @@ def test_the_last_and_the_best_are_kept_and_any_can_be_exported(train):
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 4), (7, 4)])
-def test_p15_every_validation_row_counts_once(train, tmp_path, rows, size):
+def test_every_validation_row_counts_once(train, tmp_path, rows, size):
     records = [row | {"source": "my set-2" if n else "!"} for n, row in enumerate(tiny.rows(rows))]
     path = tiny.write_jsonl(tmp_path / "val.jsonl", records)
     run = train(
@@ -147,7 +147,7 @@ def test_pass_and_mean_at_k():
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize("rank", [0, 2])
-def test_p24_the_export_answers_in_plain_transformers_as_validation_did(train, base, tmp_path, kind, rank):
+def test_the_export_answers_in_plain_transformers_as_validation_did(train, base, tmp_path, kind, rank):
     folder = tiny.save_model(tmp_path / "start", kind)
     run = train(f"model.path={folder}", f"model.lora_rank={rank}", "trainer.steps=6")
     models = [AutoModelForCausalLM.from_pretrained(run.path / "model")]
@@ -162,6 +162,6 @@ def test_p24_the_export_answers_in_plain_transformers_as_validation_did(train, b
         assert tokenizer.decode(reply, skip_special_tokens=True) == line["response"]
 
     overrides = [f"model.path={run.path / 'model'}", "rollout.max_new_tokens=null", f"trainer.output_dir={tmp_path}"]
-    jobs.evaluate(load_config([*base, *overrides], train=False))
+    build.evaluate(load_config([*base, *overrides], train=False))
     result = json.loads((tmp_path / "evaluation.json").read_text())
     assert (result["rows"], result["score"]) == (7, series(run, "val/score")[-1])

@@ -14,12 +14,12 @@ from orarl import atomic
 from orarl.config.loading import load_config
 from orarl.errors import RunError
 from orarl.process import STOP_SIGNALS
-from orarl.trainer import jobs, loop
+from orarl.trainer import build, loop
 from orarl.trainer.run_folder import RunFolder
 from orarl.trainer.stages import CLOSING, STAGES
 from orarl.trainer.validation import Validator
-from orarl.workers import storage
 from orarl.workers.actor import Actor
+from orarl.workers.weights import storage
 from tests.conftest import USER_CODE, assert_same_weights, rewards, series, untimed
 from tests.trainer.test_methods import METHODS
 
@@ -34,7 +34,7 @@ IN_USE = [name for name in STAGES | CLOSING if name not in ("media", "listwise",
 
 @pytest.fixture(scope="module")
 def unbroken(base, tmp_path_factory):
-    return jobs.train(load_config([*base, *EVERYTHING, f"trainer.output_dir={tmp_path_factory.mktemp('unbroken')}"]))
+    return build.train(load_config([*base, *EVERYTHING, f"trainer.output_dir={tmp_path_factory.mktemp('unbroken')}"]))
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_in_a_stage_that_hears_of_the_update(fail, name):
 
 @pytest.mark.parametrize("error", [MemoryError, SystemExit])
 def test_in_the_backward_pass(fail, error):
-    fail(Actor, "_objective", lambda actor, *_: actor.optimizer.begun == 2, saved=2, error=error)
+    fail(Actor, "_loss", lambda actor, *_: actor.weights.version == 2, saved=2, error=error)
 
 
 def test_between_two_updates_of_one_step_the_half_done_weights_are_not_saved(fail):

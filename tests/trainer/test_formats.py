@@ -9,7 +9,7 @@ from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.reporting.page import render
 from orarl.reporting.runs import find_runs
-from orarl.trainer import jobs
+from orarl.trainer import build
 from tests.conftest import ROOT, responses, series
 
 FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("format_*"))
@@ -21,9 +21,9 @@ def test_a_released_run_folder_resumes_evaluates_and_reports(fixture, tmp_path, 
     monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "copy"))
     expected = json.loads((fixture / "expected.json").read_text())
     evaluation = ["model.path=run/model", "data.val_files=rows.jsonl", "trainer.output_dir=evaluation"]
-    assert jobs.evaluate(load_config(evaluation, train=False))["score"] == pytest.approx(expected["val/score"])
+    assert build.evaluate(load_config(evaluation, train=False))["score"] == pytest.approx(expected["val/score"])
     assert "val/score" in render(find_runs([tmp_path / "copy" / "run"]), 2, 2)
-    run = jobs.train(load_config([*expected["settings"], "trainer.steps=4"]))
+    run = build.train(load_config([*expected["settings"], "trainer.steps=4"]))
     assert [rows for _, rows in responses(run)] == expected["responses"]
     for key, values in expected["metrics"].items():
         assert series(run, key) == pytest.approx(values, rel=1e-3, abs=1e-6)
@@ -49,9 +49,9 @@ def old_runs(tmp_path, monkeypatch):
 def test_a_run_whose_rows_a_fix_changes_resumes_with_its_settings_and_says_what_changed(old_runs):
     assert "made-up-key" not in render(find_runs([old_runs / "fixed"]), 2, 2)
     with pytest.raises(InputError, match="different run: rollout.n was 8 and is now 4"):
-        jobs.train(load_config([*FIXED, "trainer.steps=3", "rollout.n=4"]))
+        build.train(load_config([*FIXED, "trainer.steps=3", "rollout.n=4"]))
     for steps in (3, 4):
-        run = jobs.train(load_config([*FIXED, f"trainer.steps={steps}", f"++reward.kwargs.api_key=new-key-{steps}"]))
+        run = build.train(load_config([*FIXED, f"trainer.steps={steps}", f"++reward.kwargs.api_key=new-key-{steps}"]))
     assert series(run, "actor/lr") == [3e-5] * 4 and not series(run, "rollout/importance_weight")
     said = " ".join(entry["change"] for entry in run.changes())
     assert {entry["step"] for entry in run.changes()} == {2} and "the order of draws starts anew" in said
@@ -63,9 +63,9 @@ def test_a_run_that_was_grpo_under_the_name_orarl_stays_so_and_changed_rows_are_
     rows, config = old_runs / "plain.jsonl", load_config(["trainer.steps=3"], recipe=old_runs / "bare.yaml")
     rows.write_text((text := rows.read_text()).replace("say red", "say bird"))
     with pytest.raises(InputError, match="the training rows changed"):
-        jobs.train(config)
+        build.train(config)
     rows.write_text(text)
-    run = jobs.train(config)
+    run = build.train(config)
     assert series(run, "actor/rows") == [16] * 3 and "algorithm.oracle=false" in run.changes()[0]["change"]
 
 

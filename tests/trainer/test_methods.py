@@ -30,7 +30,7 @@ METHODS = {name: [f"algorithm={name}"] for name in ("orarl", "grpo", "dr_grpo", 
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_p1_the_fast_path_in_any_split_equals_the_padded_path(train, method):
+def test_the_fast_path_in_any_split_equals_the_padded_path(train, method):
     padded = train(*METHODS[method], "actor.share_prefix=false", "actor.micro_batch_tokens=100000")
     assert_same_training(train(*METHODS[method]), padded)
     split = "actor.micro_batch_tokens=1", "actor.keep_prefill_tokens=25", "actor.gradient_checkpointing=true"
@@ -94,7 +94,7 @@ def test_a_row_drawn_twice_makes_two_groups(train):
 
 
 @pytest.mark.parametrize("policy", ["skip", "zero"])
-def test_p20_unscored_samples_are_counted_and_stay_out_of_the_baseline(train, policy):
+def test_unscored_samples_are_counted_and_stay_out_of_the_baseline(train, policy):
     run = train(f"{REWARDS}:flaky", f"reward.on_failure={policy}", "trainer.steps=1", "data.val_files=null")
     rows = [row for group in groups(run) for row in group["rows"] if not row["oracle"]]
     failed = [row for row in rows if row["response"].partition(" ")[0] in ("red", "green", "blue")]
@@ -109,7 +109,7 @@ def test_p20_unscored_samples_are_counted_and_stay_out_of_the_baseline(train, po
 @pytest.mark.parametrize(
     "overrides", [[f"{REWARDS}:broken", "reward.on_failure=skip"], [f"{REWARDS}:flaky", "reward.on_failure=stop"]]
 )
-def test_p20_the_run_stops_if_all_fail_or_if_told_to(train, overrides):
+def test_the_run_stops_if_all_fail_or_if_told_to(train, overrides):
     with pytest.raises(RunError, match="of 36 responses could not be scored. On .*train.jsonl line"):
         train(*overrides, "data.val_files=null")
 

@@ -7,16 +7,14 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from orarl.config.schema import ActorConfig
-from orarl.data.model_files import ModelFiles
 from orarl.errors import RunError
+from orarl.models.files import ModelFiles
 from orarl.trainer.schedule import lr_scale
 from orarl.trainer.stages.update import Update
 from orarl.workers.actor import Actor
-from orarl.workers.model.loading import make_policy
-from orarl.workers.model.optimizer import Optimizer
-from orarl.workers.model.weights import Weights
-from orarl.workers.reference import blend
+from orarl.workers.settings import ActorConfig
+from orarl.workers.weights.local import Weights
+from orarl.workers.weights.optimizer import Optimizer
 from tests import tiny
 from tests.conftest import USER_CODE, assert_same_training, groups, responses, series, weights
 
@@ -24,7 +22,7 @@ from tests.conftest import USER_CODE, assert_same_training, groups, responses, s
 def test_the_optimiser_is_torchs_adamw_with_a_clip():
     ours, theirs, ids = tiny.make_model(), tiny.make_model(), torch.arange(20)[None]
     optimizer = Optimizer(
-        Weights(make_policy(ours, share_prefix=False), torch.device("cpu"), torch.float32),
+        Weights(tiny.make_policy(ours, share_prefix=False), torch.device("cpu"), torch.float32),
         ActorConfig(weight_decay=0.1),
     )
     plain = torch.optim.AdamW(theirs.parameters(), lr=1e-3, weight_decay=0.1)
@@ -50,7 +48,7 @@ def test_sft_is_the_token_mean_cross_entropy_of_the_oracles(train, model_dir):
     assert series(run, "actor/loss") == pytest.approx([sum(losses) / 4], rel=1e-5)
 
 
-def test_p3_a_non_finite_gradient_moves_nothing_and_ends_the_run_if_it_lasts(train, model_dir):
+def test_a_non_finite_gradient_moves_nothing_and_ends_the_run_if_it_lasts(train, model_dir):
     run = train(f"algorithm.loss={USER_CODE}:nan_loss")
     assert series(run, "actor/skipped_updates") == [1] * 3 and series(run, "actor/grad_norm") == [None] * 3
     torch.testing.assert_close(weights(run), load_file(model_dir / "model.safetensors"), atol=0, rtol=0)
@@ -58,7 +56,7 @@ def test_p3_a_non_finite_gradient_moves_nothing_and_ends_the_run_if_it_lasts(tra
         train(f"algorithm.loss={USER_CODE}:nan_loss", "actor.max_skipped_updates=2")
 
 
-def test_p4_small_updates_to_a_bf16_model_are_not_rounded_away(train, tmp_path):
+def test_small_updates_to_a_bf16_model_are_not_rounded_away(train, tmp_path):
     folder, name = tiny.save_model(tmp_path / "bf16", dtype=torch.bfloat16), "model.layers.0.mlp.up_proj.weight"
     start, moved = load_file(folder / "model.safetensors")[name].float(), {}
     for dtype in ("float32", "bfloat16"):
@@ -85,7 +83,7 @@ def test_bf16_trains_on_the_fast_path(train):
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-def test_p5_dropout_is_off_in_every_pass(train, tmp_path, rank):
+def test_dropout_is_off_in_every_pass(train, tmp_path, rank):
     folder = tiny.save_model(tmp_path / "gpt2", "gpt2", attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5)
     run = train(
         *(f"model.path={folder}", f"model.lora_rank={rank}", "actor.gradient_checkpointing=true"),
@@ -96,7 +94,7 @@ def test_p5_dropout_is_off_in_every_pass(train, tmp_path, rank):
     assert series(run, "actor/ratio") == pytest.approx([1] * 3, abs=1e-5)
 
 
-def test_p7_the_models_own_sampling_defaults_do_not_apply(train, tmp_path):
+def test_the_models_own_sampling_defaults_do_not_apply(train, tmp_path):
     folder = tiny.save_model(tmp_path / "opinionated")
     defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 2.0, "eos_token_id": [1, 2]}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
@@ -106,7 +104,7 @@ def test_p7_the_models_own_sampling_defaults_do_not_apply(train, tmp_path):
     assert json.loads((run.path / "model" / "generation_config.json").read_text())["top_k"] == 1
 
 
-def test_p9_masked_truncated_samples_leave_sum_and_divisor(train):
+def test_masked_truncated_samples_leave_sum_and_divisor(train):
     masked = "algorithm=grpo", "rollout.mask_truncated=true", "trainer.steps=1"
     run = train(*masked)
     (step,) = run.history()[1:]
@@ -117,7 +115,7 @@ def test_p9_masked_truncated_samples_leave_sum_and_divisor(train):
     assert (step["rollout/truncated_share"], step["actor/loss"], step["actor/updates"]) == (1, 0, 0)
 
 
-def test_p11_padded_vocabulary_is_never_sampled(train, tmp_path):
+def test_padded_vocabulary_is_never_sampled(train, tmp_path):
     folder = tiny.save_model(tmp_path / "wide", vocab_size=len(tiny.VOCABULARY) + 64)
     run = train(f"model.path={folder}", "rollout.temperature=2", "entropy.loss_coef=0.1")
     assert series(run, "actor/entropy_coef") == [0.1] * 3  # 0 for a batch with any such id
@@ -154,9 +152,6 @@ def test_the_moving_reference(train):
     run = train("reference.kl_loss_coef=0.1", *follow, "trainer.steps=5")
     assert [kl < 1e-9 for kl in series(run, "actor/kl")] == [True, False, True, False, True]
     assert series(run, "reference/ema_matched_share") == [1, 1]
-    average = {"module.model.a": torch.zeros(2), "b": torch.zeros(2), "c": torch.zeros(2)}
-    assert blend(average, {"base_model.model.model.a": torch.ones(2), "b": torch.ones(3)}, 0.995) == 1 / 3
-    assert average["module.model.a"].tolist() == pytest.approx([0.005] * 2)
 
 
 def test_the_answer_cut_ends_a_sample_at_its_first_box(train, monkeypatch):

@@ -8,10 +8,10 @@ from transformers import AutoTokenizer
 
 from orarl.algorithm import compute_orarl_advantages
 from orarl.config.loading import load_config
-from orarl.data.model_files import ModelFiles
-from orarl.data.text import TextCodec
 from orarl.errors import InputError
-from orarl.trainer import jobs
+from orarl.models.files import ModelFiles
+from orarl.models.text import TextCodec
+from orarl.trainer import build
 from orarl.trainer.oracle_checks import BARE, NO_BETTER, NO_CALLS
 from orarl.trainer.schedule import default_lr
 from tests import tiny, tiny_agent, tiny_vision
@@ -35,9 +35,9 @@ def check(bytes_model, tmp_path):
 
     def run(rows, *overrides):
         own = [f"model.path={bytes_model}", f"data.train_files={tiny.write_jsonl(tmp_path / 'rows.jsonl', rows)}"]
-        run.config = load_config([*own, "reward.processes=0", *overrides])
-        with jobs._checked(run.config) as (_, training, _):
-            return training
+        with build.planned(load_config([*own, "reward.processes=0", *overrides])) as plan:
+            run.config = plan.config
+            return plan.training
 
     return run
 

@@ -8,11 +8,11 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.config.loading import load_config
-from orarl.data.types import Record
 from orarl.errors import InputError, RunError
 from orarl.serving import model_inputs
-from orarl.trainer import jobs
+from orarl.trainer import build
 from orarl.trainer.summary import evaluation_summary, run_summary
+from orarl.types import Record
 from orarl.workers.rewards.functions import task_reward
 from tests import tiny, tiny_agent
 from tests.conftest import assert_same_weights, groups, rewards, series
@@ -30,7 +30,7 @@ def evaluate(tmp_path):
     def run(model, rows, *overrides):
         path = rows if not isinstance(rows, list) else tiny.write_jsonl(tmp_path / "eval.jsonl", rows)
         own = [f"model.path={model}", f"data.val_files={path}", f"trainer.output_dir={tmp_path / 'eval'}"]
-        return jobs.evaluate(load_config([*own, "reward.processes=0", *overrides], train=False))
+        return build.evaluate(load_config([*own, "reward.processes=0", *overrides], train=False))
 
     return run
 

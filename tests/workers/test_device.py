@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from orarl.errors import InputError
-from orarl.workers.model import device
+from orarl.workers.backends import device
 from orarl.workers.rollout.vllm_engine import token_budget
 
 

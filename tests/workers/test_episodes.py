@@ -3,22 +3,22 @@ import json
 
 import pytest
 
+from orarl.calls import first_call, write_call
 from orarl.config.loading import load_config
-from orarl.config.schema import ModelConfig, ToolsConfig
-from orarl.data.model_files import ModelFiles
-from orarl.data.prompts import PromptBuilder
-from orarl.data.reading import read_records
-from orarl.data.types import Prompt, Record
 from orarl.errors import InputError
-from orarl.tools.calls import Call, first_call
-from orarl.tools.dialogue import Dialogue
+from orarl.models.dialogue import Dialogue
+from orarl.models.files import ModelFiles
+from orarl.models.settings import ModelConfig
+from orarl.prompting.prompts import PromptBuilder
 from orarl.tools.functions import Tool
-from orarl.workers.model.policy import Group
+from orarl.tools.settings import ToolsConfig
+from orarl.trainer.build import records_of
+from orarl.types import Call, Prompt, Record
+from orarl.workers.model.policy import Replies
 from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.rollout.interface import Request
-from orarl.workers.worker import Setup, Worker
 from tests import tiny, tiny_agent
-from tests.conftest import ROOT, assert_same_training, groups, series
+from tests.conftest import ROOT, assert_same_training, groups, make_worker, series
 from tests.tiny_agent import TOOLS
 from tests.workers.test_policy import SHARED, row_by_row
 
@@ -48,10 +48,10 @@ def replay(agent):
 
 
 def call(name, **arguments):
-    return Call(name, arguments).written()
+    return write_call(Call(name, arguments))
 
 
-def test_p37_sampled_ids_stay_the_template_separates_turns_and_tool_text_is_masked(replay):
+def test_sampled_ids_stay_the_template_separates_turns_and_tool_text_is_masked(replay):
     tokenizer = replay.tokenizer
     split = tokenizer.convert_tokens_to_ids(["h", "o", tiny_agent.CALLS[1]])
     assert tokenizer.encode(tokenizer.decode(split)) != split
@@ -64,7 +64,7 @@ def test_p37_sampled_ids_stay_the_template_separates_turns_and_tool_text_is_mask
     assert opening + tokenizer.decode(done.ids) + "\n" == tokenizer.apply_chat_template(chat, tokenize=False)
 
 
-def test_p38_every_failure_is_an_observation_and_play_goes_on(replay):
+def test_every_failure_is_an_observation_and_play_goes_on(replay):
     expected = {
         "<tool_call>{oops}</tool_call>": "Error: the call is not valid JSON",
         "<tool_call>__import__('os').getpid()</tool_call>": "Error: the call is not valid JSON",
@@ -113,22 +113,22 @@ def test_limits_force_a_stop_on_a_token_of_the_models_own(replay, limits, calls)
 def test_episodes_have_the_plain_models_log_probs_and_no_token_is_computed_twice(base, tmp_path, kind):
     model = tiny_agent.save_model(tmp_path / "model", kind.replace("padded", "llama"), **SHARED.get(kind, {}))
     config = load_config([*base, *tiny_agent.settings(tmp_path, model), f"actor.share_prefix={kind != 'padded'}"])
-    worker, fed = Worker(Setup(config, str(model), 2000)), []
-    records = read_records(config, "train")[:2]
+    worker, fed = make_worker(config), []
+    records = records_of(config, "train")[:2]
     prompts = PromptBuilder(worker.files, config.data, config.tools.functions).build(records, config.media)
     worker.weights.policy.model.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: fed.append(ids[0].numel())
     )
-    requests = [Request(n, prompt, (n, k)) for n, prompt in enumerate(prompts) for k in range(5)]
-    done = worker.generate(requests, 200)
+    requests = [Request(prompt, (n, k)) for n, prompt in enumerate(prompts) for k in range(5)]
+    done = worker.replier.generate(requests, 200)
     assert {1, 3} <= {len(c.episode.turns) for c in done}
     assert kind == "padded" or sum(fed) <= sum(p.length for p in prompts) + sum(len(c.ids) - 1 for c in done)
     plain = type(worker.weights.policy.model).from_pretrained(model)
-    expected, _ = row_by_row(plain, [Group(r.prompt, [c.ids]) for r, c in zip(requests, done, strict=True)])
+    expected, _ = row_by_row(plain, [Replies(r.prompt, [c.ids]) for r, c in zip(requests, done, strict=True)])
     mask = [own for c in done for own in c.mask]
     ours = itertools.compress((value for c in done for value in c.log_probs), mask)
     assert list(ours) == pytest.approx(list(itertools.compress(expected.tolist(), mask)), abs=1e-4)
-    assert worker.generate(requests[7:8], 200)[0].ids == done[7].ids
+    assert worker.replier.generate(requests[7:8], 200)[0].ids == done[7].ids
 
 
 def test_a_run_trains_on_the_models_own_tokens_only_and_equals_the_padded_one(train, agent, tmp_path):
@@ -143,7 +143,7 @@ def test_a_run_trains_on_the_models_own_tokens_only_and_equals_the_padded_one(tr
     assert series(train(*settings, *first_row), "actor/tokens") == [4 * own]
 
 
-def test_p13_the_length_limit_counts_the_schemas(train, agent, tmp_path):
+def test_the_length_limit_counts_the_schemas(train, agent, tmp_path):
     settings = *tiny_agent.settings(tmp_path, agent), "trainer.steps=1", "data.val_files=null"
     (length,) = series(train(*settings, "sampler.task_ids=[0]"), "rollout/prompt_length_mean")
     run = train(*settings, f"data.max_prompt_tokens={length + 2:.0f}")

@@ -10,16 +10,17 @@ import numpy as np
 import pytest
 import torch
 
-from orarl.data.types import Prompt
-from orarl.workers.model import attention, head, linear
+from orarl.models import FAMILIES
+from orarl.types import Prompt
+from orarl.workers.backends.cpu import linear
+from orarl.workers.model import attention, head
 from orarl.workers.model.head import Distribution, Entropy
-from orarl.workers.model.loading import SHARED_PREFIX_MODELS, make_policy
-from orarl.workers.model.policy import Group
-from orarl.workers.model.weights import Weights
+from orarl.workers.model.policy import Replies
+from orarl.workers.weights.local import Weights
 from tests import tiny
 
 MIXED_LAYERS = ["sliding_attention", "full_attention"]
-SHARED = {kind: {} for kind in sorted(SHARED_PREFIX_MODELS)} | {
+SHARED = {kind: {} for kind in sorted(FAMILIES) if not FAMILIES[kind].vision} | {
     "mistral": {"sliding_window": 5},
     "gemma3_text": {"sliding_window": 7, "layer_types": MIXED_LAYERS},
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
@@ -44,12 +45,12 @@ def make_groups():
     groups = []
     for prompt, lengths in [(23, (6, 1, 11, 2)), (1, (3,)), (9, (1, 1)), (14, (4, 4))]:
         responses = [generator.integers(0, 21, length).tolist() for length in lengths]
-        groups.append(Group(Prompt(generator.integers(0, 21, prompt)), [*responses, responses[0]]))
+        groups.append(Replies(Prompt(generator.integers(0, 21, prompt)), [*responses, responses[0]]))
     # Prompts that open alike or are equal, and responses that part after a while, once and then again.
     opening, stem = generator.integers(0, 21, 70).tolist(), generator.integers(0, 21, 20).tolist()
     responses = [stem[:9] + [3, 4, 5], stem, stem[:18] + [0, 1, 2, 3], stem[:10], [7, *stem]]
     for tail in ([1, 2, 3], [4] * 9, [4] * 9, []):
-        groups.append(Group(Prompt(np.array(opening + tail)), responses[len(tail) % 2 :]))
+        groups.append(Replies(Prompt(np.array(opening + tail)), responses[len(tail) % 2 :]))
     return groups
 
 
@@ -68,7 +69,7 @@ def row_by_row(model, groups, temperature=1.0):
 
 def assert_matches_plain_model(kind, settings, *, kept=(), **options):
     plain, groups = tiny.make_model(kind, **settings).eval(), make_groups()
-    policy = make_policy(copy.deepcopy(plain), **options)
+    policy = tiny.make_policy(copy.deepcopy(plain), **options)
     if kept:
         for index, segment in zip(kept, policy.encode([groups[index].prompt for index in kept]), strict=True):
             groups[index] = groups[index]._replace(encoded=segment)
@@ -105,7 +106,7 @@ def test_lean_blocks_gather_gradients_over_passes_and_leave_frozen_weights(kind,
         parameter.requires_grad_(not name.endswith(("0.mlp.up_proj.weight", "1.input_layernorm.weight")))
         if parameter.ndim == 1:  # they start as ones and zeros, which would hide their being left out
             parameter.data += torch.randn_like(parameter) / 4
-    policy = make_policy(copy.deepcopy(plain), checkpointing=checkpointing)
+    policy = tiny.make_policy(copy.deepcopy(plain), checkpointing=checkpointing)
     for module in policy.model.model.layers:
         module.mlp.forward = None  # the stock block would call it
     for part in (groups[:1], groups[1:2], groups[2:]):  # a few rows, very few, and many
@@ -118,7 +119,7 @@ def test_lean_blocks_gather_gradients_over_passes_and_leave_frozen_weights(kind,
 
 def test_a_tied_embeddings_sparse_gradients_sum_to_the_dense_one(library):
     plain, groups = tiny.make_model(tie_word_embeddings=True).eval(), make_groups()
-    policy = Weights(make_policy(copy.deepcopy(plain)), torch.device("cpu"), torch.float32).policy
+    policy = Weights(tiny.make_policy(copy.deepcopy(plain)), torch.device("cpu"), torch.float32).policy
     for part in (groups[:2], groups[2:]):
         (policy.score(part, Distribution()).log_probs.mean() + row_by_row(plain, part)[0].mean()).backward()
     ours, theirs = (model.get_input_embeddings() for model in (policy.model, plain))
@@ -132,13 +133,26 @@ def test_an_unusual_llama_keeps_its_own_block(settings):
     assert "forward" not in vars(policy.model.model.layers[0])
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("backend", ["reference", "cpu", "cuda"])
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
-def test_blocks_of_queries_chunks_of_the_head_and_the_cuda_layout(kind, fused, monkeypatch):
+def test_blocks_of_queries_chunks_of_the_head_and_every_backends_attention(kind, backend, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_BLOCK", 4)
-    monkeypatch.setattr(attention, "has_fused_kernels", lambda query: fused)
+    monkeypatch.setattr("orarl.workers.backends.cpu.LONG", 4)
     monkeypatch.setattr(head, "CHUNK_ELEMENTS", 100)
-    assert_matches_plain_model(kind, SHARED[kind])
+    assert_matches_plain_model(kind, SHARED[kind], backend=backend)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_the_reference_backend_is_plain_autograd(kind):
+    plain, work = tiny.make_model(kind, **SHARED[kind], tie_word_embeddings=True).eval(), make_groups()
+    policy = Weights(tiny.make_policy(copy.deepcopy(plain), "reference"), torch.device("cpu"), torch.float32).policy
+    parameters = list(policy.model.parameters())
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    ours = torch.autograd.grad(policy.score(work, Distribution()).log_probs.mean(), parameters)
+    theirs = torch.autograd.grad(row_by_row(plain, work)[0].mean(), list(plain.parameters()))
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+    assert all((parameter.grad == 1).all() for parameter in parameters)
 
 
 @pytest.mark.parametrize("kind", PER_ROW)
@@ -152,19 +166,19 @@ def test_the_padded_path_on_request():
 
 
 def test_the_prompt_is_computed_once_and_the_last_layer_and_the_head_see_little_of_it():
-    policy, seen = make_policy(tiny.make_model()), []
+    policy, seen = tiny.make_policy(tiny.make_model()), []
     for module in (*(layer.self_attn.o_proj for layer in policy.model.model.layers), policy.model.lm_head):
         module.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].shape[-2]))
-    policy.score([Group(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])], Distribution())
+    policy.score([Replies(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])], Distribution())
     assert seen == [20 + 2 + 3, 1 + 2 + 3, 7]
     seen.clear()
     responses = [[*range(9), 1, 0], [*range(9), 2, 0]]
-    policy.score([Group(Prompt(np.array([*range(12), end])), responses) for end in (1, 2)], Distribution())
+    policy.score([Replies(Prompt(np.array([*range(12), end])), responses) for end in (1, 2)], Distribution())
     assert seen == [12 + 2 * (1 + 9 + 2), 1 + 2 * (1 + 9 + 2), 2 * (9 + 4)]
 
 
 def test_a_kept_prefill_is_freed_without_a_backward_pass():
-    policy = make_policy(tiny.make_model(), checkpointing=True)
+    policy = tiny.make_policy(tiny.make_model(), checkpointing=True)
     state = weakref.ref(policy.encode([Prompt(np.arange(12)), Prompt(np.arange(20))])[0].state[1][0])
     gc.collect()
     assert state() is None

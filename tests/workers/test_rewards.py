@@ -6,11 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from orarl.config.schema import RewardConfig
-from orarl.data.types import Record
 from orarl.errors import InputError
+from orarl.types import Record
 from orarl.workers.rewards.functions import Answer, Failure
 from orarl.workers.rewards.pool import RewardPool
+from orarl.workers.rewards.settings import RewardConfig
 from tests.conftest import ROOT
 
 FIELDS = {"level": 3, "data_source": "quiz", "extra_info": {"index": 7}}
@@ -62,21 +62,21 @@ def test_arguments_that_cannot_be_filled_or_used_fail_early():
         score(["native"], [], kwargs={"bonsu": 1})
 
 
-def test_p20_failures_are_named_and_numpy_extras_are_plain():
+def test_failures_are_named_and_numpy_extras_are_plain():
     outcomes = score(["unruly"], ["raise", "none", "nan", "text", "fine", "dict"])
     assert kinds(outcomes) == ["error", "invalid", "invalid", "invalid", 1, 0.5]
     assert outcomes[0].detail == "reward unruly raised KeyError: 'oops'"
     assert set(json.loads(json.dumps(outcomes[-1]))) == {"overall", "pid"}
 
 
-def test_p18_a_stuck_or_dying_grader_is_replaced_and_queue_time_does_not_count():
+def test_a_stuck_or_dying_grader_is_replaced_and_queue_time_does_not_count():
     outcomes = score(["unruly"], ["loop", "exit", *["slow"] * 7, "dict"], processes=1, timeout_s=2)
     assert kinds(outcomes) == ["timeout", "error", *[1] * 7, 0.5]
     assert not psutil.pid_exists(int(outcomes[-1]["pid"]))
     assert not [child for child in psutil.Process().children() if "spawn_main" in " ".join(child.cmdline())]
 
 
-def test_p19_maths_is_graded_when_the_caller_is_not_the_main_thread():
+def test_maths_is_graded_when_the_caller_is_not_the_main_thread():
     record, results = Record("row", "Half?", "0.5", "math"), []
     thread = threading.Thread(
         target=lambda: results.extend(score(["task"], [r"\boxed{1/2}", "3"], record, processes=1))

@@ -1,21 +1,23 @@
 import copy
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from orarl.config.schema import Config
-from orarl.data.types import Prompt
-from orarl.workers.model import decoding, linear
+from orarl.types import Prompt
+from orarl.workers.backends.cpu import linear
+from orarl.workers.model import decoding
 from orarl.workers.model.head import Distribution
-from orarl.workers.model.loading import make_policy
-from orarl.workers.model.policy import Group
-from orarl.workers.model.weights import Weights
-from orarl.workers.rollout.interface import Request, Sampling
+from orarl.workers.model.policy import Replies
+from orarl.workers.prefills import PrefillCache
+from orarl.workers.rollout.interface import EngineSetup, Request, Sampling
 from orarl.workers.rollout.sampling import draw, sample
+from orarl.workers.rollout.settings import RolloutConfig
 from orarl.workers.rollout.transformers_engine import TransformersEngine
+from orarl.workers.weights.local import Weights
 from tests import tiny
 from tests.workers.test_policy import PER_ROW, SHARED, row_by_row
 
@@ -24,12 +26,31 @@ PROMPTS = [Prompt(np.random.default_rng(length).integers(3, 21, length)) for len
 
 
 def requests(seed=0):
-    return [Request(uid, prompt, (seed, uid, n)) for uid, prompt in enumerate(PROMPTS) for n in range(8 - uid)]
+    return [Request(prompt, (seed, uid, n)) for uid, prompt in enumerate(PROMPTS) for n in range(8 - uid)]
 
 
-def engine(model, config=None, **options):
-    weights = Weights(make_policy(copy.deepcopy(model), **options), torch.device("cpu"), torch.float32)
-    return TransformersEngine(weights, config or Config(), tiny.make_tokenizer().decode)
+class engine(TransformersEngine):
+    """On a copy of `model`, with a call that waits for all its replies."""
+
+    def __init__(self, model, settings=None, pass_tokens=2048, **options):
+        weights = Weights(tiny.make_policy(copy.deepcopy(model), **options), torch.device("cpu"), torch.float32)
+        files, prefills = SimpleNamespace(tokenizer=tiny.make_tokenizer()), PrefillCache(weights, 0)
+        super().__init__(
+            EngineSetup(weights, prefills, files, settings or RolloutConfig(), pass_tokens, 1024, 0, False)
+        )
+
+    def stream(self, requests, sampling):
+        with self.awake(sampling):
+            for ticket, request in enumerate(requests):
+                self.submit(ticket, request)
+            yield from iter(lambda: self.collect(expecting=False), None)
+
+    def generate(self, requests, sampling):
+        return in_order(self.stream(requests, sampling))
+
+
+def in_order(stream):
+    return [completion for _, completion in sorted((pair for ended in stream for pair in ended), key=lambda p: p[0])]
 
 
 def ids(completions):
@@ -37,10 +58,10 @@ def ids(completions):
 
 
 @pytest.mark.parametrize("kind", SHARED | PER_ROW)
-def test_p6_log_probs_are_the_plain_models_at_the_same_temperature(kind):
+def test_log_probs_are_the_plain_models_at_the_same_temperature(kind):
     model = tiny.make_model(kind, **(SHARED | PER_ROW)[kind]).eval()
     done = engine(model).generate(requests(), SAMPLING)
-    expected, _ = row_by_row(model, [Group(r.prompt, [c.ids]) for r, c in zip(requests(), done, strict=True)], 0.6)
+    expected, _ = row_by_row(model, [Replies(r.prompt, [c.ids]) for r, c in zip(requests(), done, strict=True)], 0.6)
     assert [value for completion in done for value in completion.log_probs] == pytest.approx(
         expected.tolist(), abs=1e-4
     )
@@ -49,26 +70,34 @@ def test_p6_log_probs_are_the_plain_models_at_the_same_temperature(kind):
 def test_greedy_is_what_transformers_generates():
     model = tiny.make_model().eval()
     done = engine(model).generate(
-        [Request(n, prompt, ()) for n, prompt in enumerate(PROMPTS)], replace(SAMPLING, greedy=True)
+        [Request(prompt, ()) for n, prompt in enumerate(PROMPTS)], replace(SAMPLING, greedy=True)
     )
     for prompt, completion in zip(PROMPTS, done, strict=True):
         expected = model.generate(torch.tensor(prompt.ids)[None], do_sample=False, max_new_tokens=40)
         assert completion.ids == expected[0, len(prompt.ids) :].tolist()
 
 
-def test_p12_the_seed_alone_decides_a_sample():
-    model, small = tiny.make_model(), Config()
-    small.rollout.max_batch_rows, small.actor.micro_batch_tokens = 1, 1
+def test_the_seed_alone_decides_a_sample():
+    model = tiny.make_model()
     together = ids(engine(model).generate(requests(), SAMPLING))
     assert len(set(map(tuple, together))) > 15
     assert ids(engine(model).generate(requests()[::-1], SAMPLING)) == together[::-1]
     assert ids(engine(model).generate(requests()[9:10], SAMPLING)) == together[9:10]
-    assert ids(engine(model, small).generate(requests(), SAMPLING)) == together
+    assert ids(engine(model, RolloutConfig(max_batch_rows=1), pass_tokens=1).generate(requests(), SAMPLING)) == together
     assert ids(engine(model, share_prefix=False).generate(requests(), SAMPLING)) == together
     assert ids(engine(model).generate(requests(seed=1), SAMPLING)) != together
     subject = engine(model)
     with torch.no_grad():  # as on CUDA, where the host looks only now and then
-        assert ids(sample(subject._decoder(requests()), requests(), SAMPLING, subject.decode, 8)) == together
+        assert ids(in_order(sample(subject._decoder(requests()), requests(), SAMPLING, str, 8))) == together
+
+
+def test_replies_are_collected_as_they_end():
+    lengths = [
+        {len(done.ids) for _, done in ended}
+        for ended in engine(tiny.make_model()).stream(requests(), SAMPLING)
+        if ended
+    ]
+    assert len(lengths) > 3 and [length for (length,) in lengths] == sorted(length for (length,) in lengths)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
@@ -95,7 +124,9 @@ def test_packed_weights_serve_any_number_of_rows_and_end_with_their_rollout(kind
     for model in models:
         subject.weights.policy.model.load_state_dict(model.state_dict())
         done = subject.generate(requests(), SAMPLING)
-        expected, _ = row_by_row(model, [Group(r.prompt, [c.ids]) for r, c in zip(requests(), done, strict=True)], 0.6)
+        expected, _ = row_by_row(
+            model, [Replies(r.prompt, [c.ids]) for r, c in zip(requests(), done, strict=True)], 0.6
+        )
         assert sum((c.log_probs for c in done), []) == pytest.approx(expected.tolist(), abs=1e-4)
     assert len(rows) > 5
 
@@ -103,7 +134,7 @@ def test_packed_weights_serve_any_number_of_rows_and_end_with_their_rollout(kind
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_a_decode_step_never_waits_for_the_device(kind):
     """A meta tensor has no values, so reading one on the host raises."""
-    policy = make_policy(tiny.make_model(kind, **SHARED[kind])).to("meta", torch.bfloat16)
+    policy = tiny.make_policy(tiny.make_model(kind, **SHARED[kind])).to("meta", torch.bfloat16)
     policy.device = torch.device("meta")
     with torch.no_grad():
         decoder = policy.decoder(policy.encode(PROMPTS) * 2)
@@ -113,7 +144,7 @@ def test_a_decode_step_never_waits_for_the_device(kind):
     assert decoder.logits.is_meta and decoder.logits.shape == (2, len(tiny.VOCABULARY))
 
 
-def test_p8_samples_end_on_every_eos_a_stop_string_or_the_limit():
+def test_samples_end_on_every_eos_a_stop_string_or_the_limit():
     sampling = Sampling(9, Distribution(), (tiny.EOS, tiny.EOT), stop=("cat",))
     done = engine(tiny.make_model(initializer_range=0.02)).generate(requests() + requests(1), sampling)
     endings = {tiny.EOS, tiny.EOT, tiny.VOCABULARY.index("cat")}

@@ -10,21 +10,22 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from orarl.config.loading import load_config
-from orarl.config.schema import ModelConfig
 from orarl.data.frames import decode
-from orarl.data.model_files import ModelFiles
-from orarl.data.prompts import PromptBuilder
-from orarl.data.reading import read_records
-from orarl.data.types import Media, Prompt
 from orarl.errors import InputError, RunError
+from orarl.models.files import ModelFiles
+from orarl.models.settings import ModelConfig
+from orarl.models.vision import metadata
+from orarl.prompting.prompts import PromptBuilder
 from orarl.serving import model_inputs
-from orarl.vision.base import metadata
+from orarl.trainer.build import records_of
+from orarl.types import Media, Prompt
+from orarl.workers.actor import Actor
 from orarl.workers.model import vision
-from orarl.workers.model.policy import Group
+from orarl.workers.model.policy import Replies
+from orarl.workers.model.vision import MediaStore
 from orarl.workers.rollout.interface import Request
-from orarl.workers.worker import Setup, Worker
 from tests import tiny, tiny_vision
-from tests.conftest import ROOT, assert_same_training, assert_same_weights, responses, series, weights
+from tests.conftest import ROOT, assert_same_training, assert_same_weights, make_worker, responses, series, weights
 
 
 @pytest.fixture(scope="module")
@@ -53,23 +54,23 @@ def stock_inputs(files, text, media):
     if media and media[0].kind == "video":
         given = {"videos": [[decode(item) for item in media]], "video_metadata": list(map(metadata, media))}
         given["do_sample_frames"] = False
-    options = files.family.processor_options if media else {}
-    return files.family.processor(text=[text], return_tensors="pt", **given, **options)
+    options = files.vision.processor_options if media else {}
+    return files.vision.processor(text=[text], return_tensors="pt", **given, **options)
 
 
 @pytest.mark.parametrize("train_vision", [False, True])
 @pytest.mark.parametrize("kind", tiny_vision.KINDS)
-def test_p34_ids_log_probs_and_gradients_are_the_stock_models(base, settings, kind, train_vision):
+def test_ids_log_probs_and_gradients_are_the_stock_models(base, settings, kind, train_vision):
     config = load_config(
         [*base, *settings(kind), f"model.train_vision={train_vision}", "actor.gradient_checkpointing=true"]
     )
-    files, records = ModelFiles(config.model.path, config.model), read_records(config, "train")
+    files, records = ModelFiles(config.model.path, config.model), records_of(config, "train")
     builder = PromptBuilder(files, config.data)
-    prompts = builder.build(records, config.media_limits(validation=False))
-    worker = Worker(Setup(config, files.folder, 1000))
+    prompts = builder.build(records, config.media)
+    worker = make_worker(config)
     assert worker.weights.policy.shares_prefix
-    done = worker.generate([Request(n, prompt, (n, k)) for n, prompt in enumerate(prompts) for k in range(2)], 5)
-    groups = [Group(prompt, [c.ids for c in done[2 * n : 2 * n + 2]]) for n, prompt in enumerate(prompts)]
+    done = worker.replier.generate([Request(prompt, (n, k)) for n, prompt in enumerate(prompts) for k in range(2)], 5)
+    groups = [Replies(prompt, [c.ids for c in done[2 * n : 2 * n + 2]]) for n, prompt in enumerate(prompts)]
     ours = worker.weights.policy.score(groups, worker.distribution).log_probs
 
     stock, theirs = AutoModelForImageTextToText.from_pretrained(files.folder), []
@@ -97,10 +98,10 @@ def test_p34_ids_log_probs_and_gradients_are_the_stock_models(base, settings, ki
     )
 
 
-def test_p34_qwen2_5_keeps_fractions_of_a_second_and_goes_on_after_the_clips_last_position(folders):
+def test_qwen2_5_keeps_fractions_of_a_second_and_goes_on_after_the_clips_last_position(folders):
     files = ModelFiles(str(folders["qwen2_5_vl"]), ModelConfig())
     clip = Media("video", "", (28, 56), tuple(np.arange(8) * 0.375), 3)  # 0.75 s a pair, at 2 positions a second
-    times, rows, columns = files.family.positions(files.config, Prompt(np.array([9, *[1] * 8, 9, 9]), (clip,))).tolist()
+    times, rows, columns = files.vision.positions(files.config, Prompt(np.array([9, *[1] * 8, 9, 9]), (clip,))).tolist()
     assert times == [0, 1, 1, 2, 2, 4, 4, 5, 5, 6, 7]
     assert (rows, columns) == ([0, *[1] * 8, 6, 7], [0, *[1, 2] * 4, 6, 7])
 
@@ -122,7 +123,7 @@ def test_whole_runs_agree_with_the_padded_path_and_export_their_processor(train,
 
 
 @pytest.mark.parametrize(("budget", "times"), [(1, 1), (0, 3)])
-def test_p29_media_is_encoded_once_per_draw_and_kept_within_budget(train, settings, monkeypatch, budget, times):
+def test_media_is_encoded_once_per_draw_and_kept_within_budget(train, settings, monkeypatch, budget, times):
     calls, stores, encode = [], set(), vision.Vision._encode
     monkeypatch.setattr(vision, "decode", lambda media: calls.append("decode") or decode(media))
     monkeypatch.setattr(
@@ -137,9 +138,13 @@ def test_p29_media_is_encoded_once_per_draw_and_kept_within_budget(train, settin
 
 def test_the_next_steps_media_is_decoded_during_the_update_and_a_resume_draws_the_same(train, settings, monkeypatch):
     chosen = *settings("smolvlm"), "data.val_files=null", "media.feature_cache_gb=0", "data.prompts_per_step=3"
-    waiting, update, threads = [], Worker.update, set()
+    waiting, update, threads = [], Actor.update, set()
     monkeypatch.setattr(vision, "decode", lambda media: threads.add(threading.current_thread()) or decode(media))
-    monkeypatch.setattr(Worker, "update", lambda self, *a: waiting.append(len(self.media.ahead)) or update(self, *a))
+    monkeypatch.setattr(
+        Actor,
+        "update",
+        lambda self, *a: waiting.append(len(self.weights.policy.vision.store.ahead)) or update(self, *a),
+    )
     run = train(*chosen, "trainer.save_every=1", "trainer.keep_last=3", folder="run")
     assert min(waiting[:2]) > 0 and waiting[2] == 0 and threading.main_thread() not in threads
     for step in (2, 3):
@@ -167,17 +172,17 @@ def test_serving_repeats_the_validation_answers(train, settings, kind, tmp_path,
         assert processor.tokenizer.decode(reply, skip_special_tokens=True) == prediction["response"]
 
 
-def test_p33_placeholders_are_never_sampled(base, settings):
+def test_placeholders_are_never_sampled(base, settings):
     config = load_config([*base, *settings("qwen3_vl")])
-    worker = Worker(Setup(config, config.model.path, 1000))
+    worker = make_worker(config)
     worker.weights.policy.model.lm_head.register_forward_hook(
         lambda _, __, out: out + 50 * (torch.arange(out.shape[-1]) < 2)
     )
-    prompts = PromptBuilder(worker.files, config.data).build(read_records(config, "train"), config.media_limits(False))
-    assert min(token for c in worker.generate([Request(0, prompts[0], (0,))], 8) for token in c.ids) >= 2
+    prompts = PromptBuilder(worker.files, config.data).build(records_of(config, "train"), config.media)
+    assert min(token for c in worker.replier.generate([Request(prompts[0], (0,))], 8) for token in c.ids) >= 2
 
 
-def test_p13_the_length_limit_counts_media_tokens(train, settings, tmp_path):
+def test_the_length_limit_counts_media_tokens(train, settings, tmp_path):
     chosen = *settings("qwen2_5_vl"), "trainer.steps=1", "data.val_files=null"
     path = tiny.write_jsonl(tmp_path / "one.jsonl", [{"problem": "?", "answer": "a", "image": "a.png"}])
     rows = f"data.train_files={path}"
@@ -188,9 +193,9 @@ def test_p13_the_length_limit_counts_media_tokens(train, settings, tmp_path):
 
 
 def test_a_file_that_breaks_later_is_skipped_and_counted_up_to_the_limit(train, settings, tmp_path, monkeypatch):
-    prefetch = Worker.prefetch_media
+    prefetch = MediaStore.prefetch
     monkeypatch.setattr(
-        Worker, "prefetch_media", lambda self, media: (tmp_path / "clip.mp4").write_text("x") and prefetch(self, media)
+        MediaStore, "prefetch", lambda self, media: (tmp_path / "clip.mp4").write_text("x") and prefetch(self, media)
     )
     chosen = "data.val_files=null", "media.feature_cache_gb=0"
     run = train(*settings("smolvlm"), *chosen, "media.max_failures=1")  # the file counts once

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from orarl import plugins
+from orarl import components
+from orarl.algorithm.settings import AlgorithmConfig
 from orarl.batch import Metrics
 from orarl.errors import InputError, suggest
 from orarl.trainer.stage import Context, Stage
@@ -56,27 +57,28 @@ class FunctionStage(Stage):
         return result
 
 
-def build_stages(context: Context) -> tuple[list[Stage], list[Stage]]:
+def build_stages(context: Context, algorithm: AlgorithmConfig) -> tuple[list[Stage], list[Stage]]:
     """The stages of `collect`, and those of `learn`."""
-    algorithm = context.config.algorithm
     collectors: list[Stage] = []
-    for stage in _build(context, algorithm.collect, "algorithm.collect", STAGES):
+    for stage in _build(context, algorithm.stage_args, algorithm.collect, "algorithm.collect", STAGES):
         if isinstance(stage, reward.Refill):  # it runs the stages before it, as often as it takes
             stage.inner, collectors = collectors, []
         collectors.append(stage)
-    learners = _build(context, algorithm.stages, "algorithm.stages", STAGES)
-    return collectors, learners + _build(context, list(CLOSING), "", CLOSING)
+    learners = _build(context, algorithm.stage_args, algorithm.stages, "algorithm.stages", STAGES)
+    return collectors, learners + _build(context, algorithm.stage_args, list(CLOSING), "", CLOSING)
 
 
-def _build(context: Context, names: list[str], key: str, known: dict[str, type[Stage]]) -> list[Stage]:
+def _build(
+    context: Context, arguments: dict[str, Any], names: list[str], key: str, known: dict[str, type[Stage]]
+) -> list[Stage]:
     stages = []
     for name in names:
         if name in known:
             stage = known[name](context)
-        elif plugins.is_reference(name):
-            found, name = plugins.load(name, key), plugins.short_name(name)
-            settings = context.config.algorithm.stage_args.get(name, {})
-            plugins.check_call(found, settings, f"algorithm.stage_args.{name}")
+        elif components.is_reference(name):
+            found, name = components.load(name, key), components.short_name(name)
+            settings = arguments.get(name, {})
+            components.check_call(found, settings, f"algorithm.stage_args.{name}")
             bound = partial(found, **settings)
             stage = bound(context) if inspect.isclass(found) else FunctionStage(context, bound)
         else:

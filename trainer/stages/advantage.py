@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from orarl import plugins
+from orarl import components
 from orarl.algorithm import compute_grpo_advantages, compute_orarl_advantages, correct_orarl_advantages
 from orarl.algorithm.advantages import Strategy, get_strategy
 from orarl.algorithm.groups import group_rows
@@ -51,6 +51,8 @@ def route(
 
 
 class Advantage(Stage):
+    """Turns rewards into advantages, with the estimator that the method names."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         algorithm = self.config.algorithm
@@ -61,9 +63,9 @@ class Advantage(Stage):
             plain = partial(compute_grpo_advantages, scale_rewards=scaled, epsilon=algorithm.epsilon)
             self.estimate: Strategy = lambda data: route(data, with_oracle(data), orarl, plain)
         else:
-            if plugins.is_reference(algorithm.estimator):
-                rule = plugins.load(algorithm.estimator, "algorithm.estimator")
-                plugins.check_call(rule, algorithm.estimator_args, "algorithm.estimator_args")
+            if components.is_reference(algorithm.estimator):
+                rule = components.load(algorithm.estimator, "algorithm.estimator")
+                components.check_call(rule, algorithm.estimator_args, "algorithm.estimator_args")
             strategy = with_settings(get_strategy(algorithm.estimator), algorithm)
             self.estimate = partial(strategy, **algorithm.estimator_args)
 
@@ -117,6 +119,8 @@ class Selection(Stage):
 
 
 class Correction(Stage):
+    """Centres and rescales the advantages of the rows that selection kept."""
+
     def enabled(self) -> bool:
         return self.config.algorithm.correction and self.config.algorithm.oracle
 

@@ -16,12 +16,14 @@ logger = logging.getLogger(__name__)
 
 
 class LoadMedia(Stage):
+    """Leaves out a group whose media cannot be decoded any more."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.broken: set[str] = set()  # each file, or the record that holds its bytes
 
     def enabled(self) -> bool:
-        return self.context.has_media
+        return self.context.source.has_media
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         columns, kept = data.non_tensor_batch, []

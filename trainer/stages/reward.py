@@ -15,7 +15,7 @@ from orarl.algorithm.groups import group_rows
 from orarl.algorithm.shaping import apply_entropy_reward, apply_kl_penalty
 from orarl.batch import Metrics, join, on_last_token, oracle_rows, take, token_lists, with_columns
 from orarl.errors import RunError
-from orarl.trainer.stage import Stage, run_stages
+from orarl.trainer.stage import REFERENCE, Context, Stage, run_stages
 from orarl.workers.rewards.functions import Answer, Failure
 from orarl.workers.rewards.pool import Outcome
 
@@ -54,6 +54,8 @@ def last_place(outcomes: Sequence[Outcome]) -> float:
 
 
 class Reward(Stage):
+    """Scores every row, and deals with those that could not be scored."""
+
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         columns, policy, on_failure = data.non_tensor_batch, ~oracle_rows(data), self.config.reward.on_failure
         records = [example.record for example in columns["example"]]
@@ -85,6 +87,8 @@ class Reward(Stage):
 
 
 class VarianceFilter(Stage):
+    """Drops the groups whose rewards hardly differ, as they teach nothing."""
+
     def enabled(self) -> bool:
         return self.config.algorithm.variance_filter or self.config.algorithm.dynamic_sampling
 
@@ -101,8 +105,6 @@ class VarianceFilter(Stage):
 class Refill(Stage):
     """Dynamic sampling: run the stages before this one on new prompts, until as many groups are left as were asked."""
 
-    inner: Sequence[Stage] = ()
-
     def enabled(self) -> bool:
         return self.config.algorithm.dynamic_sampling
 
@@ -111,7 +113,7 @@ class Refill(Stage):
         parts, missing = [], wanted
         rounds: list[Metrics] = []
         while missing and len(rounds) <= algorithm.max_refills:
-            part, reported = run_stages(self.inner, self.context.draw(wanted) if rounds else data)
+            part, reported = run_stages(self.inner, self.context.draw() if rounds else data)
             groups = list(group_rows(part.non_tensor_batch["uid"]).values())[:missing]
             parts.append(take(part, sorted(row for rows in groups for row in rows)))
             rounds.append(reported)
@@ -146,6 +148,10 @@ class Refill(Stage):
 
 class RewardShaping(Stage):
     """The entropy bonus and the KL penalty, where they are part of the reward."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.models = [REFERENCE] if self.config.reference.kl_reward_coef else []
 
     def enabled(self) -> bool:
         return bool(self.config.entropy.reward_coef or self.config.reference.kl_reward_coef)

@@ -10,8 +10,8 @@ from orarl.algorithm.controllers import MaxEntController
 from orarl.algorithm.maxent import apply_maxent_weights, compute_listwise_targets
 from orarl.algorithm.reweighting import apply_seed_weights, apply_xdr_weights
 from orarl.batch import Metrics, with_rows
-from orarl.tasks import get_task
-from orarl.trainer.stage import Context, Stage
+from orarl.tasks import task_of
+from orarl.trainer.stage import REFERENCE, Context, Stage
 from orarl.trainer.stages.advantage import route, with_oracle
 
 if TYPE_CHECKING:
@@ -19,9 +19,14 @@ if TYPE_CHECKING:
 
 
 class MaxEnt(Stage):
+    """Moves a group's advantage toward its better rows, with a tau and a beta that controllers may steer."""
+
+    is_controller = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.controller = MaxEntController(self.config.maxent)
+        self.models = [REFERENCE] if self.config.maxent.needs_reference else []
 
     def enabled(self) -> bool:
         return self.config.maxent.active
@@ -59,18 +64,26 @@ class MaxEnt(Stage):
 
 
 class Listwise(MaxEnt):
+    """The same weights, as the target of the listwise loss."""
+
     def weigh(self, data: DataProto, **settings: Any) -> tuple[DataProto, Metrics]:
         skip = self.config.algorithm.skip_zero_variance_groups
         return compute_listwise_targets(data, skip_zero_variance_groups=skip, **settings)
 
 
 class Xdr(Stage):
+    """Weights rows by a softmax of their advantages."""
+
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        return apply_xdr_weights(data, max_new_tokens=self.config.max_new_tokens, tau=self.config.algorithm.xdr_tau)
+        return apply_xdr_weights(
+            data, max_new_tokens=self.config.rollout.token_limit, tau=self.config.algorithm.xdr_tau
+        )
 
 
 class Seed(Stage):
+    """Shrinks the advantages of a group whose answers disagree."""
+
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         rows = zip(data.non_tensor_batch["example"], data.non_tensor_batch["response_text"], strict=True)
-        answers = [get_task(example.record.task).parse(text) for example, text in rows]
+        answers = [task_of(example.record).parse(text) for example, text in rows]
         return apply_seed_weights(data, answers=answers, alpha=self.config.algorithm.seed_alpha)

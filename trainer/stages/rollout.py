@@ -13,12 +13,12 @@ import torch
 from orarl.algorithm.diversity import diversity_metrics
 from orarl.algorithm.groups import group_rows
 from orarl.batch import Metrics, join, oracle_rows, take, token_lists, with_columns, with_meta, with_rows
-from orarl.data.model_files import ModelFiles
-from orarl.data.types import Episode
 from orarl.errors import InputError
+from orarl.models.files import ModelFiles
 from orarl.tasks.math import boxed_spans
 from orarl.tasks.parsing import mean
 from orarl.trainer.stage import Stage
+from orarl.types import Episode
 from orarl.workers.rollout.interface import Completion
 
 if TYPE_CHECKING:
@@ -28,18 +28,19 @@ GROUP_COLUMNS = ("uid", "draw", "example", "prompt", "ground_truth", "rank")
 
 
 class Rollout(Stage):
+    """Turns each drawn prompt into `rollout.n` sampled rows."""
+
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         context, settings = self.context, self.config.rollout
-        columns, ahead = data.non_tensor_batch, context.overlap.ready
+        columns, ahead = data.non_tensor_batch, context.source.overlap.ready
         groups = [
-            context.requests(context.step, int(d), p) for d, p in zip(columns["draw"], columns["prompt"], strict=True)
+            context.source.requests(context.step, int(d), p)
+            for d, p in zip(columns["draw"], columns["prompt"], strict=True)
         ]
         stale = np.array([uid in ahead for uid in columns["uid"]])
         requests = [request for group, early in zip(groups, stale, strict=True) if not early for request in group]
         ranks = np.repeat(columns["rank"][~stale], settings.n).tolist()
-        fresh = iter(
-            context.workers.generate(requests, ranks, self.config.max_new_tokens, for_update=True) if ranks else ()
-        )
+        fresh = iter(context.workers.generate(requests, ranks, settings.token_limit, for_update=True) if ranks else ())
         done = [c for uid in columns["uid"] for c in ahead.get(uid) or islice(fresh, settings.n)]
         samples = list(range(settings.n)) * len(data)
         data = with_meta(
@@ -86,7 +87,7 @@ class AnswerCut(Stage):
     """End each sample with the token that closes its first boxed answer."""
 
     def enabled(self) -> bool:
-        if self.config.rollout.answer_cut and any(example.prompt.tools for example in self.context.examples):
+        if self.config.rollout.answer_cut and any(example.prompt.tools for example in self.context.source.examples):
             raise InputError("rollout.answer_cut would cut episodes short, and these rows have tools. Unset it.")
         return self.config.rollout.answer_cut
 
@@ -144,6 +145,8 @@ class OracleRows(Stage):
 
 
 class Diversity(Stage):
+    """Measures how much a group's samples differ."""
+
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         tokens, groups = token_lists(data), group_rows(data.non_tensor_batch["uid"], ~oracle_rows(data))
         for row, episode in enumerate(data.non_tensor_batch.get("episode", ())):

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from orarl import components
 from orarl.algorithm.controllers import adapt_to_kl
-from orarl.algorithm.losses import build_loss, gated_entropy_coef, token_kl
+from orarl.algorithm.losses import gated_entropy_coef, token_kl
 from orarl.batch import Metrics, oracle_rows, take, with_meta
-from orarl.errors import RunError
-from orarl.trainer.stage import Context, Stage
+from orarl.errors import InputError, RunError
+from orarl.trainer.stage import REFERENCE, Context, Stage
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -22,6 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 class KlLoss(Stage):
+    """Sets the KL term's coefficient, and steers it toward a target."""
+
+    models = (REFERENCE,)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.coef = self.config.reference.kl_loss_coef
@@ -47,6 +52,10 @@ class KlLoss(Stage):
 class EntropyBonus(Stage):
     """Sets the bonus's coefficient for the whole batch, so that micro-batches and ranks agree on it."""
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.models = [REFERENCE] if self.config.entropy.kl_gate else []
+
     def enabled(self) -> bool:
         return self.config.entropy.loss_coef > 0
 
@@ -69,15 +78,28 @@ class EntropyBonus(Stage):
 
 
 class Update(Stage):
+    """Gives the objective the columns that it needs, and takes the step's optimiser steps."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        build_loss(self.config)  # a wrong name fails here, not in a worker
-        self.skipped_in_a_row = 0
+        self.objective, self.skipped_in_a_row = context.objective, 0
+        self.models = [REFERENCE] if "ref_log_probs" in self.objective.columns else []
+        stages = [*self.config.algorithm.collect, *self.config.algorithm.stages]
+        supplied = {"reward", "advantage"} <= set(stages) or any(map(components.is_reference, stages))
+        if "advantages" in self.objective.columns and not supplied:
+            raise InputError(
+                f"algorithm.loss={self.config.algorithm.loss} needs the stages reward and advantage. Add them."
+            )
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        actor, lr = self.config.actor, self.config.lr * self.context.lr_scale
-        if not self.config.on_policy:
+        actor = self.config.actor
+        lr = (actor.lr or 0) * self.context.lr_scale
+        if not actor.on_policy:
             data = self.context.with_log_probs(data)
+        if self.models:
+            data = self.context.with_reference(data)
+        if missing := self.objective.columns - {"entropy", *data.batch.keys()}:
+            raise InputError(f"The objective needs the column {missing.pop()!r}, which no stage made. Add that stage.")
         draws = data.non_tensor_batch["draw"]
         parts = [take(data, np.isin(draws, part)) for part in np.array_split(np.unique(draws), actor.mini_batches)]
         parts = [self._useful(with_totals(part)) for part in parts if part.batch["response_mask"].any()]
@@ -96,16 +118,18 @@ class Update(Stage):
         }
 
     def _useful(self, data: DataProto) -> DataProto:
-        """Leave out the rows whose advantage is 0, where they have no other say in the loss."""
-        loss, meta = self.config.algorithm.loss, data.meta_info
-        if loss not in ("ppo", "dr_grpo") or meta.get("kl_coef") or meta.get("entropy_coef"):
+        """Leave out the rows whose advantage is 0, where they have no other say in the objective."""
+        if not self.objective.skips_zero_advantage or "advantages" not in data.batch:
             return data
         useful = (data.batch["advantages"] * data.batch["response_mask"] != 0).any(1)
         sampled = _policy_tokens(data).any(1)
         if not (useful & sampled).any():  # one stays, to measure the sampler's gap
             useful[sampled.int().argmax()] = True
-        fewer, divisor = with_totals(take(data, useful.numpy())), "total_tokens" if loss == "ppo" else "total_rows"
-        return with_meta(fewer, loss_scale=fewer.meta_info[divisor] / meta[divisor])
+        fewer = with_totals(take(data, useful.numpy()))
+        totals = {unit: f"total_{unit}" for unit in ("tokens", "rows", "groups")}
+        return with_meta(
+            fewer, computed_share={unit: fewer.meta_info[t] / data.meta_info[t] for unit, t in totals.items()}
+        )
 
     def _update(self, data: DataProto, lr: float) -> Metrics:
         metrics = self.context.workers.update(data, lr)
@@ -124,7 +148,8 @@ class Update(Stage):
         since = self.context.step - reference.ema_warmup_steps
         if not reference.ema or since < 0 or since % reference.ema_interval:
             return {}
-        return {"reference/ema_matched_share": self.context.workers.broadcast("follow_actor", reference.ema_decay)[0]}
+        shares = self.context.workers.broadcast(f"{REFERENCE}.follow", reference.ema_decay)
+        return {"reference/ema_matched_share": shares[0]}
 
 
 def with_totals(data: DataProto) -> DataProto:

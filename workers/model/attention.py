@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 from orarl.workers.model.packing import KeyValues, Pack, Segment
@@ -44,38 +43,27 @@ def attention(
 AttentionInterface.register(IMPLEMENTATION, attention)
 
 
-def has_fused_kernels(query: Tensor) -> bool:
-    """Whether SDPA can do causal attention over a prefix without being given a mask."""
-    return query.is_cuda
-
-
 def attend_pack(
     pack: Pack, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
 ) -> Tensor:
     states = pack.share(layer, list(map(KeyValues, key.split(pack.lengths, 2), value.split(pack.lengths, 2))))
-    fused = has_fused_kernels(query)
-    runs = list(_runs(pack.segments, 0 if fused else QUERY_BLOCK))
+    runs = list(_runs(pack.segments, QUERY_BLOCK if pack.backend.bundles_responses else 0))
     outputs = []
     for run, queries in zip(runs, query.split([sum(map(len, run)) for run in runs], 2), strict=True):
         seen = [states[segment] for segment in (*run[0].ancestors, *run)]
         keys, values = (torch.cat(parts, 2) if len(parts) > 1 else parts[0] for parts in zip(*seen, strict=True))
-        if fused:  # of CUDA's fused kernels only flash takes grouped heads
-            keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (keys, values))
         past, total = run[0].start, keys.shape[2]
-        unbounded = window is None or window >= total
-        if unbounded and past == 0 and total > QUERY_BLOCK and not fused:
-            outputs.append(_causal_by_head(queries, keys, values, scale))
-        elif unbounded and past == 0:
-            outputs.append(_sdpa(queries, keys, values, scale, is_causal=True))
-        elif unbounded and fused:
-            outputs.append(_sdpa(queries, keys, values, scale, attn_mask=causal_lower_right(total - past, total)))
-        else:
-            for index, block in enumerate(queries.split(QUERY_BLOCK, 2)):
-                begin = past + index * QUERY_BLOCK
-                first, end = max(0, begin + 1 - (window or total)), begin + block.shape[2]
-                shape = tuple((len(s), run.index(s.parent) if s.parent in run else -1) for s in run)
-                mask = _mask(pack, begin - first, shape if len(run) > 1 else ((block.shape[2], -1),), window, query)
-                outputs.append(_sdpa(block, _cut(keys, first, end), _cut(values, first, end), scale, attn_mask=mask))
+        plain = len(run) == 1 and (window is None or window >= total)
+        if plain and (output := pack.backend.attend_causally(queries, keys, values, scale)) is not None:
+            outputs.append(output)
+            continue
+        shape = tuple((len(s), run.index(s.parent) if s.parent in run else -1) for s in run)
+        for index, block in enumerate(queries.split(QUERY_BLOCK, 2)):
+            begin = past + index * QUERY_BLOCK
+            first, end = max(0, begin + 1 - (window or total)), begin + block.shape[2]
+            mask = _mask(pack, begin - first, shape if len(run) > 1 else ((block.shape[2], -1),), window, query)
+            visible = _cut(keys, first, end), _cut(values, first, end)
+            outputs.append(pack.backend.attend(block, *visible, scale, attn_mask=mask))
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
 
@@ -116,16 +104,3 @@ def _mask(pack: Pack, past: int, shape: tuple[tuple[int, int], ...], window: int
 
 def _cut(x: Tensor, first: int, end: int) -> Tensor:
     return x if end - first == x.shape[2] else x[:, :, first:end]
-
-
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float, **masking: Any) -> Tensor:
-    grouped = query.shape[1] != key.shape[1]
-    return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped, **masking).transpose(1, 2)
-
-
-def _causal_by_head(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """The CPU kernel's backward pass uses one thread per key head, so each query head gets its own view of one."""
-    grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1))  # [kv heads, heads per kv head, T, D]
-    key, value = (x.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for x in (key, value))
-    output = F.scaled_dot_product_attention(grouped, key, value, scale=scale, is_causal=True)
-    return output.flatten(0, 1).transpose(0, 1)[None]

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from orarl.data.types import Prompt
+from orarl.types import Media
+
+if TYPE_CHECKING:
+    from orarl.workers.backends import Backend
 
 
 class KeyValues(NamedTuple):
@@ -33,6 +36,13 @@ class Recurrent(NamedTuple):
 LayerState = KeyValues | Recurrent
 
 
+class MediaSpan(NamedTuple):
+    """The features of an image or a video that a segment holds, in the place of its feature tokens."""
+
+    media: Media
+    features: slice
+
+
 @dataclass(eq=False)
 class Segment:
     """Tokens that see themselves and their parent: a prompt, a response that continues one, or a part of either."""
@@ -42,7 +52,7 @@ class Segment:
     keep: bool = False  # whether a pass stores `state` and `last_hidden`, for later passes to continue from
     state: dict[int, LayerState] = field(default_factory=dict)
     last_hidden: Tensor | None = None  # [H]
-    prompt: Prompt | None = None  # of a segment that is a whole one
+    media: Sequence[MediaSpan] = ()  # in order
     positions: Tensor | None = None  # [axes, n], where media make them more than a count
 
     def __len__(self) -> int:
@@ -105,6 +115,43 @@ def tree(
     return paths
 
 
+def media_tree(
+    rows: Sequence[tuple[tuple[int, ...], Segment | None]], parent: Segment, feature_ids: Sequence[int], least: int
+) -> list[list[Segment]]:
+    """`tree` for responses that may hold media. Two images have the same tokens, so rows are merged by content.
+
+    Each row is its tokens and, if it has media, itself as one segment: with its spans and its positions.
+    """
+    numbers: dict[
+        tuple[Media, int], int
+    ] = {}  # each feature of each item gets a negative number, as if it were a token
+    keys = []
+    for ids, whole in rows:
+        spans = () if whole is None else whole.media
+        features = ((span.media, n) for span in spans for n in range(span.features.start, span.features.stop))
+        named = (numbers.setdefault(feature, -1 - len(numbers)) for feature in features)
+        keys.append(tuple(next(named) if token in feature_ids else token for token in ids) if spans else ids)
+    paths, features_by_number = tree(keys, parent, least), list(numbers)
+    done: set[Segment] = set()
+    for key, (_, whole) in zip(keys, rows, strict=True):
+        for segment in paths[key]:
+            if whole is not None and segment not in done:
+                place = slice(first := segment.start - parent.start - len(parent), first + len(segment))
+                held = [features_by_number[-1 - number] for number in key[place] if number < 0]
+                segment.ids, segment.media = whole.ids[place], _spans(held)
+                segment.positions = None if whole.positions is None else whole.positions[:, place]
+                done.add(segment)
+    return [paths[key] for key in keys]
+
+
+def _spans(features: Sequence[tuple[Media, int]]) -> list[MediaSpan]:
+    spans: list[MediaSpan] = []
+    for media, number in features:
+        goes_on = spans and (spans[-1].media, spans[-1].features.stop) == (media, number)
+        spans.append(MediaSpan(media, slice(spans.pop().features.start if goes_on else number, number + 1)))
+    return spans
+
+
 def fuse(path: Sequence[Segment]) -> Segment:
     """Encoded segments, each the parent of the next, as one. Gradients flow back to all of them."""
     if len(path) == 1:
@@ -122,9 +169,9 @@ class Pack:
     It reaches the layers as a forward keyword. It is a plain object because FSDP2 copies dicts and lists.
     """
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device, scored: int = 0) -> None:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, backend: Backend, scored: int = 0) -> None:
         """The output is read at each segment's last token, and at every token of the last `scored` segments."""
-        self.segments = segments
+        self.segments, self.backend = segments, backend
         self.lengths = [len(segment) for segment in segments]
         self.ids = torch.cat([segment.ids for segment in segments]).to(device)[None]  # [1, T]
         positions = [segment.positions_to(len(segment)) for segment in segments]
@@ -132,8 +179,6 @@ class Pack:
         joined = torch.cat([part.expand(axes, -1) for part in positions], 1)
         self.positions = joined[:, None].squeeze(0).to(device)  # [1, T], or [axes, 1, T]
         self.bounds = list(accumulate(self.lengths, initial=0))  # each segment's start, and then the end
-        starts = zip(self.bounds, segments, strict=False)
-        self.prompts = [(start, segment.prompt) for start, segment in starts if segment.prompt is not None]
         ends = self.bounds[: len(segments) - scored + 1]
         self.read = torch.tensor([*(end - 1 for end in ends[1:]), *range(ends[-1], self.bounds[-1])])
         self.masks: dict[tuple, Tensor] = {}  # shared by the layers

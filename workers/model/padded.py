@@ -7,30 +7,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from orarl.data.types import Prompt
+from orarl.types import Prompt
 from orarl.workers.model.head import Distribution, Entropy, Scores, score_tokens
 from orarl.workers.model.packing import Segment
-from orarl.workers.model.policy import Decoder, Group, Policy
+from orarl.workers.model.policy import Decoder, Policy, Replies
 
 
 class PaddedPolicy(Policy):
+    """Gives each row a line of its own, prompt included."""
+
     shares_prefix = False
 
     def decoder(self, prompt: Prompt, begun: Sequence[int], rows: int) -> Decoder:
         """Rows with one past. They need no padding, which not every kind of layer can skip."""
         return _PlainDecoder(self, self._segment(prompt), begun, rows)
 
-    def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: Entropy) -> Scores:
-        pairs = [(group.prompt, response) for group in groups for response in group.responses]
-        prompts = [prompt for prompt, _ in pairs]
-        rows = [torch.tensor([*prompt.ids.tolist(), *response[:-1]]) for prompt, response in pairs]
+    def _score(self, work: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
+        pairs = [(replies.prompt, response) for replies in work for response in replies.responses]
+        segments = [self._row(replies.prompt, *row) for replies in work for row in replies.rows()]
+        prompts, rows = [prompt for prompt, _ in pairs], [segment.ids for segment in segments]
         ids = pad_sequence(rows, batch_first=True).to(self.device)  # on the right, where no real token looks
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
         needed = ids.shape[1] - min(prompt.length for prompt in prompts) + 1
-        segments = {prompt: self._segment(prompt) for prompt in set(prompts)}
-        logits, _ = self._logits(
-            ids, [segments[prompt] for prompt in prompts], 0, needed, attention_mask=mask, use_cache=False
-        )
+        logits, _ = self._logits(ids, segments, 0, needed, attention_mask=mask, use_cache=False)
         skipped = ids.shape[1] - logits.shape[1]
         chosen = [
             row[prompt.length - 1 - skipped :][: len(response)]
@@ -51,7 +50,7 @@ class PaddedPolicy(Policy):
         rows = [segment.positions_to(past + width)[:, past:] for segment in prompts]
         positions = torch.stack(torch.broadcast_tensors(*rows), dim=1).squeeze(0)
         inputs = self.vision.inputs(
-            ids, [(n * width, s.prompt) for n, s in enumerate(prompts) if s.prompt and not past]
+            ids, [] if past else [(row * width, segment) for row, segment in enumerate(prompts)]
         )
         output = self.model.get_decoder()(**inputs, position_ids=positions.to(self.device), **options)
         return self.model.get_output_embeddings()(output.last_hidden_state[:, -last:]), output

@@ -1,28 +1,40 @@
 """The shared-prefix policy: encode prompts once, then continue responses from their state."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from __future__ import annotations
 
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orarl.data.types import Prompt
+from orarl.errors import InputError
+from orarl.types import Media, Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.head import Distribution, Entropy, Scores, score_tokens
-from orarl.workers.model.linear import PackedWeights
-from orarl.workers.model.packing import Pack, Segment, fuse, tree
+from orarl.workers.model.packing import Pack, Segment, fuse, media_tree, tree
 from orarl.workers.model.recurrent import wrap_recurrent_layers
 from orarl.workers.model.vision import Vision
+
+if TYPE_CHECKING:
+    from orarl.workers.backends import Backend
 
 LEAST_SHARED = 8  # fewer common tokens are not worth a segment of their own
 LONGEST_BRANCHING_PROMPT = 4096  # masks grow with the square of a continuation
 
 
-class Group(NamedTuple):
+class Replies(NamedTuple):
+    """The rows of a pass that have one prompt."""
+
     prompt: Prompt
     responses: Sequence[Sequence[int]]
     encoded: Segment | None = None  # the prompt's state, if an earlier pass kept it
+    media: Sequence[tuple[Media, ...]] = ()  # for each response, what its feature tokens stand for
+
+    def rows(self) -> Iterable[tuple[Sequence[int], tuple[Media, ...]]]:
+        return zip(self.responses, self.media or [()] * len(self.responses), strict=True)
 
 
 class Decoder(Protocol):
@@ -43,9 +55,9 @@ class Policy(nn.Module):
 
     shares_prefix: bool
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, backend: Backend) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.backend = model, backend
         self.device = torch.device("cpu")
         self.vision: Vision | None = None
         self.vocabulary: int = model.get_output_embeddings().out_features
@@ -53,25 +65,36 @@ class Policy(nn.Module):
     def forward(self, operation: Callable[[], Any]) -> Any:
         return operation()
 
-    def score(self, groups: Sequence[Group], distribution: Distribution, entropy: Entropy = Entropy.SAMPLE) -> Scores:
-        """One value per response token, [N], in the order of groups, rows and tokens."""
+    def score(self, work: Sequence[Replies], distribution: Distribution, entropy: Entropy = Entropy.SAMPLE) -> Scores:
+        """One value per response token, [N], in the order of prompts, rows and tokens."""
 
         def operation() -> Scores:
-            scores = self._score(groups, distribution, entropy)
+            scores = self._score(work, distribution, entropy)
             return scores._replace(log_probs=scores.log_probs + self.vision.zero()) if self.vision else scores
 
         return self(operation)
 
     def _segment(self, prompt: Prompt) -> Segment:
-        positions = self.vision.positions(prompt) if self.vision else None
-        return Segment(torch.tensor(prompt.ids, dtype=torch.long), prompt=prompt, positions=positions)
+        return self.vision.segment(prompt) if self.vision else Segment(torch.tensor(prompt.ids, dtype=torch.long))
 
-    def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: Entropy) -> Scores:
+    def _row(self, prompt: Prompt, response: Sequence[int], media: tuple[Media, ...]) -> Segment:
+        """A prompt and a response as one segment, without the last token, which predicts nothing."""
+        if media:
+            counts = [self.vision.format.feature_count(item) for item in media] if self.vision else [-1]
+            found = np.isin(response, self.vision.feature_ids if self.vision else ())
+            if found.sum() != sum(counts) or found[-1]:
+                raise InputError(
+                    "A response's tokens do not fit its response_media. It needs a vision model, the tokens that the "
+                    "model's processor writes for each item, and another token after them."
+                )
+        return self._segment(Prompt(np.array([*prompt.ids.tolist(), *response[:-1]]), prompt.media + media))
+
+    def _score(self, work: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
         raise NotImplementedError
 
 
-def _tokens(groups: Sequence[Group]) -> list[int]:
-    return [token for group in groups for response in group.responses for token in response]
+def _tokens(work: Sequence[Replies]) -> list[int]:
+    return [token for replies in work for response in replies.responses for token in response]
 
 
 def _in_order(paths: Iterable[Sequence[Segment]]) -> list[Segment]:
@@ -79,12 +102,14 @@ def _in_order(paths: Iterable[Sequence[Segment]]) -> list[Segment]:
 
 
 class SharedPrefixPolicy(Policy):
+    """Lays rows out as a tree, in which what they open with in common is computed once."""
+
     shares_prefix = True
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, backend: Backend, recurrent_layer: str | None = None) -> None:
+        super().__init__(model, backend)
         model.get_decoder().config._attn_implementation = IMPLEMENTATION  # a vision tower keeps its own
-        self.recurrent = wrap_recurrent_layers(model.get_decoder())
+        self.recurrent = wrap_recurrent_layers(model.get_decoder(), recurrent_layer)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Segment]:
         """Each prompt's state, from one pass. With gradients on, it keeps its graph."""
@@ -109,20 +134,33 @@ class SharedPrefixPolicy(Policy):
         paths = tree(rows.values(), None, max(LEAST_SHARED, max(map(len, rows.values()), default=0) // 16))
         return [paths[rows[prompt]] if prompt in rows else [self._segment(prompt)] for prompt in prompts]
 
-    def _score(self, groups: Sequence[Group], distribution: Distribution, entropy: Entropy) -> Scores:
-        fresh = self._paths([group.prompt for group in groups if group.encoded is None])
+    def _response_paths(self, replies: Replies, prompt: Segment) -> list[list[Segment]]:
+        """The segments of each response that has tokens. Its last token predicts nothing, and is left out."""
+        rows = [
+            (tuple(ids[:-1]), self._with_media(replies.prompt, ids, media)) for ids, media in replies.rows() if len(ids)
+        ]
+        return media_tree(rows, prompt, self.vision.feature_ids if self.vision else (), LEAST_SHARED)
+
+    def _with_media(self, prompt: Prompt, response: Sequence[int], media: tuple[Media, ...]) -> Segment | None:
+        if not media:
+            return None
+        row = self._row(prompt, response, media)
+        positions = None if row.positions is None else row.positions[:, prompt.length :]
+        return Segment(row.ids[prompt.length :], media=row.media[len(prompt.media) :], positions=positions)
+
+    def _score(self, work: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
+        fresh = self._paths([replies.prompt for replies in work if replies.encoded is None])
         segments, ends = _in_order(fresh), (path[-1] for path in fresh)
         unscored = len(segments)
         rows: list[tuple[Segment, list[Segment]]] = []
-        for group in groups:
-            prompt = next(ends) if group.encoded is None else group.encoded
-            inputs = [tuple(ids[:-1]) for ids in group.responses if len(ids)]  # the last token predicts nothing
-            paths = tree(inputs, prompt, LEAST_SHARED)
-            segments += _in_order(paths.values())
-            rows += [(prompt, paths[ids]) for ids in inputs]
+        for replies in work:
+            prompt = next(ends) if replies.encoded is None else replies.encoded
+            paths = self._response_paths(replies, prompt)
+            segments += _in_order(sorted(paths, key=lambda path: [segment.ids.tolist() for segment in path]))
+            rows += [(prompt, path) for path in paths]
 
         offsets, hidden = self._run(segments, len(segments) - unscored) if segments else ({}, None)
-        kept = [group.encoded for group in groups if group.encoded is not None]
+        kept = [replies.encoded for replies in work if replies.encoded is not None]
         last = {prompt: sum(map(len, segments)) + number for number, prompt in enumerate(kept)}
         last |= {segment: offset + len(segment) - 1 for segment, offset in offsets.items()}
         table = torch.cat(([] if hidden is None else [hidden]) + [prompt.tensors()[0][None] for prompt in kept])
@@ -131,7 +169,7 @@ class SharedPrefixPolicy(Policy):
             index += [last[prompt], *(at for segment in path for at in range(offsets[segment], last[segment] + 1))]
         # The head too runs once for rows that agree on a position and on the token that follows it.
         places: dict[tuple[int, int], int] = {}
-        order = [places.setdefault(pair, len(places)) for pair in zip(index, _tokens(groups), strict=True)]
+        order = [places.setdefault(pair, len(places)) for pair in zip(index, _tokens(work), strict=True)]
         positions, targets = torch.tensor(list(places), dtype=torch.long).view(-1, 2).to(self.device).T
         head = self.model.get_output_embeddings()
         scores = score_tokens(head, table.index_select(0, positions), targets, self.vocabulary, distribution, entropy)
@@ -140,7 +178,7 @@ class SharedPrefixPolicy(Policy):
 
     def _run(self, segments: Sequence[Segment], scored: int = 0) -> tuple[dict[Segment, int], Tensor]:
         """Where each segment starts, and the final hidden states [T, H], which hold only where the pack reads them."""
-        pack = Pack(segments, self.device, scored)
+        pack = Pack(segments, self.device, self.backend, scored)
         hidden = self._hidden(pack.ids, pack.positions, pack)
         offsets = pack.close()
         for segment in segments:
@@ -149,9 +187,9 @@ class SharedPrefixPolicy(Policy):
         return offsets, hidden
 
     def _hidden(self, ids: Tensor, positions: Tensor, layout: Pack | DecodeBatch) -> Tensor:  # [T, H]
-        inputs = (
-            self.vision.inputs(ids, layout.prompts) if self.vision and isinstance(layout, Pack) else {"input_ids": ids}
-        )
+        inputs: dict[str, Any] = {"input_ids": ids}
+        if self.vision and isinstance(layout, Pack):
+            inputs = self.vision.inputs(ids, zip(layout.bounds, layout.segments, strict=False))
         output = self.model.get_decoder()(**inputs, position_ids=positions, use_cache=False, layout=layout)
         return output.last_hidden_state[0]
 
@@ -161,7 +199,7 @@ class _SharedDecoder:
         self.policy = policy
         self.head = policy.model.get_output_embeddings()
         self.batch = DecodeBatch(starts, policy.device)
-        self.packed = PackedWeights(policy.model.get_decoder(), self.head)
+        self.one_pass = policy.backend.decoding(policy.model.get_decoder(), self.head)
         self.twins: Sequence[Hashable] = list(zip(self.batch.lanes, starts, strict=True))
         number = {start: n for n, start in enumerate(dict.fromkeys(starts))}
         last = torch.stack([start.tensors()[0] for start in number])
@@ -177,5 +215,5 @@ class _SharedDecoder:
 
     @torch.inference_mode()  # a decode step is thousands of small operations, and this makes each cheaper
     def _next(self, tokens: Tensor) -> Tensor:
-        with self.packed.one_pass(len(tokens)):
+        with self.one_pass(len(tokens)):
             return self.head(self.policy._hidden(tokens[None], self.batch.advance(), self.batch))

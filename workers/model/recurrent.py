@@ -18,9 +18,9 @@ logger = logging.getLogger(__name__)
 CHUNK = 64  # the kernels pad to this, so segments with as many chunks share a call for free
 
 
-def wrap_recurrent_layers(model: nn.Module) -> bool:
-    """Whether the model has any."""
-    modules = [module for module in model.modules() if type(module).__name__ == "Qwen3_5GatedDeltaNet"]
+def wrap_recurrent_layers(model: nn.Module, kind: str | None) -> bool:
+    """Whether the model has any. `kind` is the name of their class."""
+    modules = [module for module in model.modules() if type(module).__name__ == kind]
     for module in modules:
         module.forward = partial(_forward, module)
     if modules and torch.cuda.is_available() and importlib.util.find_spec("fla") is None:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from orarl.data.frames import MediaError, decode
-from orarl.data.types import Media, Prompt
 from orarl.errors import RunError
-from orarl.vision import Family
+from orarl.models.vision import VisionFormat
+from orarl.types import Media, Prompt
+from orarl.workers.model.packing import MediaSpan, Segment
 
 
 class MediaStore:
@@ -60,30 +61,36 @@ class MediaStore:
 
 
 class Vision:
-    """Makes the language model's inputs for prompts with media. The tower is in FSDP2's root unit, so ranks may call
+    """Makes the language model's inputs for tokens with media. The tower is in FSDP2's root unit, so ranks may call
     it unequally often."""
 
-    def __init__(self, model: Any, family: Family, store: MediaStore, frozen: bool) -> None:
-        self.model, self.family, self.store, self.frozen = model, family, store, frozen
-        self.feature_ids = family.processor.tokenizer.convert_tokens_to_ids(list(family.feature_tokens))
+    def __init__(self, model: Any, format: VisionFormat, store: MediaStore, frozen: bool) -> None:
+        self.model, self.format, self.store, self.frozen = model, format, store, frozen
+        self.feature_ids = format.processor.tokenizer.convert_tokens_to_ids(list(format.feature_tokens))
 
-    def positions(self, prompt: Prompt) -> Tensor | None:  # [axes, P]
-        return self.family.positions(self.model.config, prompt) if prompt.media else None
+    def segment(self, prompt: Prompt) -> Segment:
+        """Tokens with their media and their positions."""
+        segment = Segment(torch.tensor(prompt.ids, dtype=torch.long))
+        if prompt.media:
+            segment.media = [MediaSpan(media, slice(0, self.format.feature_count(media))) for media in prompt.media]
+            segment.positions = self.format.positions(self.model.config, prompt)
+        return segment
 
-    def inputs(self, ids: Tensor, prompts: Sequence[tuple[int, Prompt]]) -> dict[str, Any]:
-        """`prompts` says where each prompt starts in the flattened `ids` [B, T], in order."""
-        placed = [(start, prompt) for start, prompt in prompts if prompt.media]
+    def inputs(self, ids: Tensor, segments: Iterable[tuple[int, Segment]]) -> dict[str, Any]:
+        """`segments` says where each starts in the flattened `ids` [B, T], in order."""
+        placed = [(start, segment) for start, segment in segments if segment.media]
         if not placed:
             return {"input_ids": ids}
         mask = torch.zeros(ids.numel(), dtype=torch.bool)
-        for start, prompt in placed:  # only there: in other prompts the same ids are text
-            mask[start + np.flatnonzero(np.isin(prompt.ids, self.feature_ids))] = True
+        for start, segment in placed:  # only there: elsewhere the same ids are text
+            mask[start + np.flatnonzero(np.isin(segment.ids, self.feature_ids))] = True
         mask = mask.view(ids.shape).to(ids.device)
         embeddings = self.model.get_input_embeddings()(ids)
-        wanted = [media for _, prompt in placed for media in prompt.media]
-        features = torch.cat([part.to(embeddings) for part in self.features(wanted)])
+        spans = [span for _, segment in placed for span in segment.media]
+        whole = self.features([span.media for span in spans])
+        features = torch.cat([part[span.features].to(embeddings) for part, span in zip(whole, spans, strict=True)])
         merged = embeddings.masked_scatter(mask[..., None], features[:, 0])
-        return {"inputs_embeds": merged, **self.family.extra_inputs(mask, features)}
+        return {"inputs_embeds": merged, **self.format.extra_inputs(mask, features)}
 
     def features(self, wanted: Sequence[Media]) -> list[Tensor]:  # each [tokens, depth, H]
         known = {
@@ -94,11 +101,11 @@ class Vision:
 
     def _encode(self, media: Media) -> Tensor:
         device = self.model.get_input_embeddings().weight.device
-        pixels = self.family.pixels(media, self.store.frames_of(media))
+        pixels = self.format.pixels(media, self.store.frames_of(media))
         on_device = {name: value.to(device) for name, value in pixels.items() if isinstance(value, Tensor)}
-        return self.family.features(self.model.base_model, on_device)
+        return self.format.features(self.model.base_model, on_device)
 
     def zero(self) -> Tensor | int:
         """0, with a gradient to every trained weight of the tower: a rank without media must reduce them too."""
-        towers = (self.model.base_model.get_submodule(name) for name in self.family.tower)
+        towers = (self.model.base_model.get_submodule(name) for name in self.format.tower)
         return 0 * sum(p.flatten()[0] for tower in towers for p in tower.parameters() if p.requires_grad)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-from orarl import plugins
-from orarl.data.types import Episode, Record
+from orarl import components
 from orarl.errors import InputError, brief
-from orarl.tasks import get_task
+from orarl.tasks import task_of
+from orarl.types import Episode, Record
 
 Components = dict[str, float]  # always with "overall"
 
@@ -33,7 +33,7 @@ class Failure(NamedTuple):
 
 
 def task_reward(response: str, record: Record, episode: Episode | None, truncated: bool) -> Components:
-    task = get_task(record.task)
+    task = task_of(record)
     if episode is not None:
         return task.score_episode(episode, record)
     return task.score_cut_off(response, record) if truncated else task.score(response, record)
@@ -44,9 +44,9 @@ class RewardFunction:
 
     def __init__(self, reference: str, kwargs: Mapping[str, Any]) -> None:
         self.reference, self.kwargs = reference, kwargs
-        self.name = plugins.short_name(reference)
+        self.name = components.short_name(reference)
         self.function: Callable[..., Any] = (
-            task_reward if reference == "task" else plugins.load(reference, "reward.function")
+            task_reward if reference == "task" else components.load(reference, "reward.function")
         )
         parameters = inspect.signature(self.function).parameters.values()
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)

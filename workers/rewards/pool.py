@@ -4,17 +4,18 @@ import asyncio
 import concurrent.futures
 import time
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 
 from pebble import ProcessExpired
 
-from orarl.config.schema import RewardConfig
-from orarl.data.types import Record
+from orarl import redaction
+from orarl.components import Inline
 from orarl.errors import InputError, suggest
-from orarl.tasks import get_task
+from orarl.tasks import task_of
+from orarl.types import Record
 from orarl.workers.rewards import process
 from orarl.workers.rewards.functions import Answer, Components, Failure, RewardFunction
+from orarl.workers.rewards.settings import RewardConfig
 from orarl.workers.runner import Runner
 
 Outcome = Components | Failure
@@ -23,6 +24,8 @@ FIRST_WAIT_S = 1.0  # before a failed call is tried again; each later wait is fo
 
 
 class RewardPool:
+    """The run's reward functions, and the processes that they run in."""
+
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
         self.functions = [RewardFunction(reference, config.kwargs) for reference in config.function]
@@ -37,18 +40,22 @@ class RewardPool:
         self.gains = [
             f"{prefix}overall" for prefix, weight in zip(self.prefixes, self.weights, strict=True) if weight > 0
         ]
+        for function in self.functions:  # fail now, if a lambda or closure cannot go to a process
+            if isinstance(function.reference, Inline) and config.processes and not function.is_async:
+                function.reference.pickled  # noqa: B018
         self.witnesses: dict[str, Answer] = {}  # by function, an answer that it has scored
         self.tasks: set[str] = set()
         references = [function.reference for function in self.functions if not function.is_async]
+        limits = config.processes, config.concurrency, config.timeout_s
         # `check` fills in the tasks before a process starts.
-        self.runner = Runner(config, process.start, references, config.kwargs, self.tasks)
+        self.runner = Runner(*limits, process.start, references, config.kwargs, self.tasks, redaction.known())
 
     def check(self, records: Sequence[Record]) -> None:
         """Fail before training if a function cannot be called on one of these rows."""
         for record in {(record.task, tuple(record.fields)): record for record in records}.values():
             if "task" in self.config.function:
-                get_task(record.task).require()
-                self.tasks.add(record.task)
+                task_of(record).require()
+                self.tasks.add(record.own_task or record.task)
             for function in self.functions:
                 function.check(record)
 
@@ -119,9 +126,11 @@ class RewardPool:
 
     def _run(self, function: RewardFunction, answers: Sequence[Answer], singly: bool = False) -> list[Outcome]:
         calls = [answers] if function.batched and not singly else [[answer] for answer in answers]
-        quick = function.reference == "task" and not any(get_task(a.record.task).may_hang for a in answers)
+        quick = function.reference == "task" and not any(
+            a.record.own_task or task_of(a.record).may_hang for a in answers
+        )
         if function.is_async:
-            results = self.runner.gather(partial(self._awaited, function), calls)
+            results = [done.result() for done in [self.runner.in_the_loop(self._awaited, function, c) for c in calls]]
         elif quick or self.config.processes == 0:
             results = [process.guarded(function, call) for call in calls]
         else:
@@ -134,7 +143,7 @@ class RewardPool:
         return outcomes
 
     def _in_processes(self, function: RewardFunction, calls: Sequence[Sequence[Answer]]) -> list[list[Outcome]]:
-        futures = [self.runner.schedule(process.call, function.reference, call) for call in calls]
+        futures = [self.runner.in_a_process(process.call, function.reference, call) for call in calls]
         results: list[list[Outcome]] = []
         for call, future in zip(calls, futures, strict=True):
             try:

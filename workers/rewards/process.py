@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from orarl.process import serve_parent
-from orarl.redaction import learn, redact
+from orarl.redaction import redact, remember
 from orarl.tasks import get_task
 from orarl.workers.rewards.functions import Answer, Components, Failure, RewardFunction
 
@@ -13,10 +13,12 @@ PARSING_ERRORS = ValueError, LookupError, AttributeError, TypeError, ArithmeticE
 _functions: dict[str, RewardFunction] = {}
 
 
-def start(parent: int, references: Sequence[str], kwargs: Mapping[str, Any], tasks: Iterable[str]) -> None:
+def start(
+    parent: int, references: Sequence[str], kwargs: Mapping[str, Any], tasks: Iterable[str], secrets: frozenset[str]
+) -> None:
     """Imports happen here, so that they do not count against a call's time limit."""
     serve_parent(parent)
-    learn(kwargs)
+    remember(secrets)
     with suppress(Exception):  # then each call fails instead, and says so
         for name in tasks:
             get_task(name).require()

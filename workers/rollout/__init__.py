@@ -1,1 +1,1 @@
-"""Rollout engines. Token ids go in, and token ids with their log-probs come out."""
+"""Generating replies: the engines, and the episodes that are played with one."""

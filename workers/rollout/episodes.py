@@ -1,14 +1,15 @@
-"""Episodes, a turn at a time for the whole batch. A reply without tools is an episode that ends with its first."""
+"""Play episodes: each goes on as soon as its turn and its tool have ended. A reply without tools has one turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from orarl.config.schema import ToolsConfig
-from orarl.data.types import Episode, Prompt, Turn
-from orarl.tools.calls import Call, first_call
-from orarl.tools.dialogue import Dialogue
-from orarl.workers.rollout.interface import Completion, Request
+from orarl.models.dialogue import Dialogue
+from orarl.tools.functions import Result
+from orarl.tools.settings import ToolsConfig
+from orarl.types import Call, Episode, Prompt, Turn
+from orarl.workers.rollout.interface import Completion, Request, Speaker
 from orarl.workers.toolbox import Toolbox
 
 
@@ -34,52 +35,75 @@ class _Play:
         return Completion(self.ids, self.log_probs, self.stopped, mask=self.mask, episode=episode)
 
 
-class Episodes:
-    def __init__(self, config: ToolsConfig, dialogue: Dialogue) -> None:
-        self.config, self.dialogue, self.toolbox = config, dialogue, Toolbox(config)
+class _Script:
+    """A speaker whose turns are given."""
 
-    def play(
-        self, requests: Sequence[Request], budget: int, speak: Callable[[list[Request]], list[Completion]]
-    ) -> list[Completion]:
-        """`speak` writes one turn for each request. `budget` is an episode's tokens, tool output included."""
-        plays = live = [_Play(request) for request in requests]
-        for turn in range(self.config.max_turns):  # to the end even with none alive, as ranks may share an engine
-            calling = []
-            for play, done in zip(live, speak([self._request(p, turn, budget) for p in live]), strict=True):
-                play.append(done.ids, done.log_probs)
-                play.stopped, play.state = done.truncated, done.state
-                if play.request.prompt.tools:
-                    play.turns.append(Turn(self.dialogue.text(done.ids)))
-                    if (call := first_call(play.turns[-1].text)) is not None:
-                        play.stopped |= turn + 1 == self.config.max_turns
-                        calling += [(play, call)] * (not play.stopped)
-            self._call_tools(calling, budget)
-            live = [play for play, _ in calling if not play.stopped]
+    idle = True
+
+    def __init__(self, scripts: Sequence[list[list[int]]]) -> None:
+        self.upcoming = list(map(iter, scripts))
+        self.asked: list[int] = []
+
+    def submit(self, ticket: int, request: Request) -> None:
+        self.asked.append(ticket)
+
+    def collect(self, expecting: bool) -> list[tuple[int, Completion]] | None:
+        turns, self.asked = {ticket: next(self.upcoming[ticket]) for ticket in self.asked}, []
+        spoken = [(ticket, Completion(ids, [0.0] * len(ids))) for ticket, ids in turns.items()]
+        return spoken if spoken or expecting else None
+
+
+class Episodes:
+    """Hands turns to a speaker and calls to the tools, until every episode has ended."""
+
+    def __init__(self, settings: ToolsConfig, dialogue: Dialogue) -> None:
+        self.settings, self.dialogue, self.toolbox = settings, dialogue, Toolbox(settings)
+
+    def play(self, requests: Sequence[Request], budget: int, speaker: Speaker) -> list[Completion]:
+        """`budget` is an episode's tokens, tool output included."""
+        plays = [_Play(request) for request in requests]
+        for ticket, play in enumerate(plays):
+            speaker.submit(ticket, self._next_request(play, budget))
+        calls: dict[Future[Result], int] = {}
+        while (ended := speaker.collect(expecting=bool(calls))) is not None:
+            for ticket, turn in ended:
+                if (call := self._hear(plays[ticket], turn)) is not None:
+                    calls[self.toolbox.start(call, plays[ticket].request.prompt.tools)] = ticket
+            if speaker.idle:
+                wait(calls, return_when=FIRST_COMPLETED)
+            for future in [future for future in calls if future.done()]:
+                play = plays[ticket := calls.pop(future)]
+                self._observe(play, future.result(), budget)
+                if not play.stopped:
+                    speaker.submit(ticket, self._next_request(play, budget))
         return [play.completion() for play in plays]
 
     def replay(self, prompts: Sequence[Prompt], scripts: Sequence[list[list[int]]], budget: int) -> list[Completion]:
         """Episodes whose turns are given, with the real tools answering. A script ends with a turn without a call."""
+        return self.play([Request(prompt, ()) for prompt in prompts], budget, _Script(scripts))
 
-        def speak(requests: list[Request]) -> list[Completion]:
-            turns = [next(upcoming[request.uid]) for request in requests]
-            return [Completion(ids, [0.0] * len(ids)) for ids in turns]
-
-        upcoming: dict[Any, Any] = dict(enumerate(map(iter, scripts)))
-        return self.play([Request(number, prompt, ()) for number, prompt in enumerate(prompts)], budget, speak)
-
-    def _request(self, play: _Play, turn: int, budget: int) -> Request:
+    def _next_request(self, play: _Play, budget: int) -> Request:
         request, left = play.request, budget - len(play.ids)
-        limit = min(left, self.config.max_turn_tokens or left) if request.prompt.tools else left
-        seed = (*request.seed, turn) if turn else request.seed
+        limit = min(left, self.settings.max_turn_tokens or left) if request.prompt.tools else left
+        seed = (*request.seed, len(play.turns)) if play.turns else request.seed
         return replace(request, seed=seed, begun=tuple(play.ids), state=play.state, limit=limit)
 
-    def _call_tools(self, calling: Sequence[tuple[_Play, Call | ValueError]], budget: int) -> None:
-        results = self.toolbox.run([(call, play.request.prompt.tools) for play, call in calling])
-        for (play, call), result in zip(calling, results, strict=True):
-            text, ids = self.dialogue.observation(result.text, play.ids[-1], self.config.max_output_tokens)
-            play.turns[-1] = Turn(
-                play.turns[-1].text, call.name if isinstance(call, Call) else None, text, result.failed
-            )
-            play.stopped = len(play.ids) + len(ids) >= budget
-            if not play.stopped:
-                play.append(ids)
+    def _hear(self, play: _Play, turn: Completion) -> Call | ValueError | None:
+        """Take in a turn, and return the call that is to be answered."""
+        play.append(turn.ids, turn.log_probs)
+        play.stopped, play.state = turn.truncated, turn.state
+        if not play.request.prompt.tools:
+            return None
+        text = self.dialogue.text(turn.ids)
+        call = self.dialogue.files.family.read_call(text)
+        play.stopped |= call is not None and len(play.turns) + 1 == self.settings.max_turns
+        call = None if play.stopped else call
+        play.turns.append(Turn(text, call.name if isinstance(call, Call) else None))
+        return call
+
+    def _observe(self, play: _Play, result: Result, budget: int) -> None:
+        text, ids = self.dialogue.observation(result.text, play.ids[-1], self.settings.max_output_tokens)
+        play.turns[-1] = replace(play.turns[-1], result=text, failed=result.failed)
+        play.stopped = len(play.ids) + len(ids) >= budget
+        if not play.stopped:
+            play.append(ids)

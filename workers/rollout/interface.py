@@ -1,18 +1,23 @@
 """What every engine takes and gives."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch import Tensor
-
-from orarl.data.types import Episode, Prompt
+from orarl.models.files import ModelFiles
+from orarl.types import Episode, Prompt
 from orarl.workers.model.head import Distribution
+from orarl.workers.prefills import PrefillCache
+from orarl.workers.rollout.settings import RolloutConfig
+from orarl.workers.weights import Weights
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn, and what ends a turn."""
+
     max_new_tokens: int
     distribution: Distribution
     eos_ids: tuple[int, ...]
@@ -24,7 +29,6 @@ class Sampling:
 class Request:
     """One sample, or one turn of it. Its seed alone decides its random draws, whatever shares its batch."""
 
-    uid: Hashable  # equal for requests with one prompt
     prompt: Prompt
     seed: tuple[int, ...]
     begun: tuple[int, ...] = ()  # the response so far
@@ -34,22 +38,63 @@ class Request:
 
 @dataclass
 class Completion:
+    """A turn that an engine generated, or a whole reply."""
+
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     truncated: bool = False
-    state: Any = (
-        None  # where the prompt offers tools: what the engine computed, for the next turn. It stays on its rank
-    )
+    state: Any = None  # where the prompt offers tools: what the engine computed. It stays on its rank
     mask: list[int] = field(default_factory=list)  # of a whole reply: 0 on what tools and the template wrote
     episode: Episode | None = None
 
 
-class Engine(Protocol):
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Take the actor's weights, and forget everything computed with the old ones."""
+class Speaker(Protocol):
+    """Writes turns. Requests are submitted one by one, and replies are collected as they end."""
 
-    def awake(self, requests: Sequence[Request] = (), for_update: bool = False) -> AbstractContextManager[None]:
-        """Generation on the prompts of `requests` happens inside. All ranks enter and leave together."""
+    @property
+    def idle(self) -> bool:
+        """Whether no turn is being written, so that the caller may as well wait for its tools."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """All ranks call this equally often, if need be with no requests."""
+    def submit(self, ticket: int, request: Request) -> None: ...
+
+    def collect(self, expecting: bool) -> list[tuple[int, Completion]] | None:
+        """Work on, and return the turns that have ended, by ticket; or None once all work is done.
+
+        `expecting` says that more will be submitted. Ranks that share an engine all call this until it gives None.
+        """
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """What any engine is built from."""
+
+    weights: Weights
+    prefills: PrefillCache
+    files: ModelFiles
+    settings: RolloutConfig
+    pass_tokens: int  # the budget of one forward pass
+    max_tokens: int  # the longest prompt with its response
+    seed: int
+    trust_remote_code: bool
+
+
+class Engine(Speaker):
+    """A speaker that generates with the actor's current weights."""
+
+    is_actor: bool  # whether it runs the actor's own module, so that both give a token the same probability
+
+    def __init__(self, setup: EngineSetup) -> None:
+        self.setup, self.weights = setup, setup.weights
+
+    @staticmethod
+    def check(model_config: Any, dtype: str) -> None:
+        """Refuse what it cannot run here. This comes before any model loads."""
+
+    @abstractmethod
+    def awake(
+        self, sampling: Sampling, requests: Sequence[Request] = (), for_update: bool = False
+    ) -> AbstractContextManager[None]:
+        """Turns on the prompts of `requests` are generated inside. All ranks enter and leave together."""
+
+    def close(self) -> None:
+        pass

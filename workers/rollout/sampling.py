@@ -1,7 +1,7 @@
 """Draw tokens from a `Decoder` until every row has ended."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -41,9 +41,10 @@ def sample(
     sampling: Sampling,
     decode: Callable[[list[int]], str],
     check_every: int = 1,
-) -> list[Completion]:
-    """The host sees the tokens once in `check_every`. Then finished samples leave, and what they ran over is cut.
+) -> Iterator[list[tuple[int, Completion]]]:
+    """Yields the samples that have just ended, by their place in `requests`.
 
+    The host sees the tokens once in `check_every`. Then finished samples leave, and what they ran over is cut.
     If it sees every token, samples of one prompt share a row of the decoder until their tokens differ.
     """
     completions = [Completion() for _ in requests]
@@ -70,6 +71,8 @@ def sample(
                 if slot not in states:
                     states[slot] = decoder.state(slot, done.ids[:-1])
                 done.state = states[slot]
+        if len(going) < len(live):
+            yield [(live[i], completions[live[i]]) for i in sorted(set(range(len(live))) - set(going))]
         if not going:
             break
         branches: dict[Hashable, tuple[int, int]] = {}  # its new row, and the sample that stands for it
@@ -78,7 +81,6 @@ def sample(
         parents = leaders if slots is None else [slots[leader] for leader in leaders]
         decoder.feed(tokens[leaders], None if parents == list(range(len(decoder.logits))) else parents)
         live, slots = [live[i] for i in going], cast(list[int], history) if len(leaders) < len(going) else None
-    return completions
 
 
 def _extend(

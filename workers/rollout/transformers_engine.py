@@ -1,71 +1,92 @@
 """`rollout=transformers`: sample from the actor's own module, with one prefill per prompt."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from orarl.algorithm.groups import group_rows
-from orarl.config.schema import Config
-from orarl.data.types import Prompt
+from orarl.types import Prompt
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Decoder, SharedPrefixPolicy
-from orarl.workers.model.weights import Weights
-from orarl.workers.rollout.interface import Completion, Request, Sampling
+from orarl.workers.prefills import Pass
+from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
 from orarl.workers.rollout.sampling import sample
 
 
-class TransformersEngine:
-    def __init__(self, weights: Weights, config: Config, decode: Callable[[list[int]], str]) -> None:
-        self.weights, self.config, self.decode = weights, config, decode
-        self.prefills: list[dict[Hashable, Segment]] = []  # passes that kept their graph, for the update
+class TransformersEngine(Engine):
+    """Our own engine. Rows leave its batch as they end. New ones form the next, once all that are expected came."""
 
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self.prefills = []  # the weights themselves are the actor's
+    is_actor = True
 
-    def awake(self, requests: Sequence[Request] = (), for_update: bool = False) -> AbstractContextManager[None]:
+    @contextmanager
+    def awake(self, sampling: Sampling, requests: Sequence[Request] = (), for_update: bool = False) -> Iterator[None]:
+        self.sampling = sampling
+        self.waiting: dict[int, Request] = {}
+        self.running: Iterator[list[tuple[int, Completion]]] | None = None
         if for_update:
-            self._prefill_for_update(requests)
-        return self.weights.gathered()
+            self._prefill_for_update([request.prompt for request in requests])
+        try:
+            with self.weights.gathered():
+                yield
+        finally:
+            self.waiting, self.running = {}, None
 
-    def _prefill_for_update(self, requests: Sequence[Request]) -> None:
-        """Encode as many prompts as `actor.keep_prefill_tokens` allows with their graph, so the update need not."""
-        policy = self.weights.policy
-        if not isinstance(policy, SharedPrefixPolicy) or self.weights.sharded or not self.config.on_policy:
+    @property
+    def idle(self) -> bool:
+        return self.running is None
+
+    def submit(self, ticket: int, request: Request) -> None:
+        self.waiting[ticket] = request
+
+    def collect(self, expecting: bool) -> list[tuple[int, Completion]] | None:
+        if self.running is None:
+            if expecting or not self.waiting:
+                return [] if expecting else None
+            # In the order of their tickets, so that how long a tool took changes no rounding.
+            self.running, self.waiting = self._generate(dict(sorted(self.waiting.items()))), {}
+        if not (ended := next(self.running, [])):
+            self.running = None
+        return ended
+
+    def _prefill_for_update(self, prompts: Sequence[Prompt]) -> None:
+        """Encode as many prompts as the cache has room for with their graph, so that the update need not."""
+        policy, cache = self.weights.policy, self.setup.prefills
+        if not isinstance(policy, SharedPrefixPolicy):
             return
-        room = self.config.actor.keep_prefill_tokens - sum(len(s) for kept in self.prefills for s in kept.values())
-        chosen = {}
-        for uid, prompt in {request.uid: request.prompt for request in requests}.items():
-            if prompt.length <= room:
-                chosen[uid], room = prompt, room - prompt.length
+        chosen, room, kept = [], cache.room, cache.segments()
+        for prompt in dict.fromkeys(prompts):
+            if prompt.length <= room and prompt not in kept:
+                chosen.append(prompt)
+                room -= prompt.length
         with torch.enable_grad():
-            self.prefills += self._encode(policy, chosen)
+            cache.passes.extend(self._encode(policy, chosen))
 
     @torch.no_grad()
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        policy = self.weights.policy
+    def _generate(self, by_ticket: dict[int, Request]) -> Iterator[list[tuple[int, Completion]]]:
+        policy, tickets, requests = self.weights.policy, list(by_ticket), list(by_ticket.values())
         # A row that runs past its end spoils a recurrent state, which its next turn would need.
         exact = getattr(policy, "recurrent", False) and any(request.prompt.tools for request in requests)
-        check_every = 8 if policy.device.type == "cuda" and not exact else 1
-        done: dict[int, Completion] = {}
+        check_every, decode = 1 if exact else policy.backend.check_every, self.setup.files.tokenizer.decode
         for rows in self._batches(requests):
             batch = [requests[row] for row in rows]
-            done.update(zip(rows, sample(self._decoder(batch), batch, sampling, self.decode, check_every), strict=True))
-        return [done[row] for row in range(len(requests))]
+            for ended in sample(self._decoder(batch), batch, self.sampling, decode, check_every):
+                yield [(tickets[rows[place]], completion) for place, completion in ended]
 
     def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
-        """Rows to decode together: whole groups, of similar prompt length."""
+        """Rows to decode together: all those of a prompt, beside prompts of similar length."""
         shared = self.weights.policy.shares_prefix
-        groups = group_rows(r.uid if shared else (r.uid, r.begun) for r in requests).values()
-        limit = self.config.rollout.max_batch_rows if shared else 0
+        groups = group_rows(r.prompt if shared else (r.prompt, r.begun) for r in requests).values()
+        limit = self.setup.settings.max_batch_rows if shared else 0
         batches: list[list[int]] = []
         for rows in sorted(groups, key=lambda rows: requests[rows[0]].prompt.length):
-            if not batches or len(batches[-1]) + len(rows) > limit:
-                batches.append([])
-            batches[-1] += rows
+            size = self.setup.settings.max_batch_rows  # many records may have one prompt
+            for part in (rows[start : start + size] for start in range(0, len(rows), size)):
+                if not batches or len(batches[-1]) + len(part) > limit:
+                    batches.append([])
+                batches[-1] += part
         return batches
 
     def _decoder(self, requests: Sequence[Request]) -> Decoder:
@@ -75,10 +96,10 @@ class TransformersEngine:
         assert isinstance(policy, SharedPrefixPolicy)
         if requests[0].begun:
             return policy.decoder(self._catch_up(policy, requests))
-        encoded = {uid: segment for kept in self.prefills for uid, segment in kept.items()}
-        for segments in self._encode(policy, {r.uid: r.prompt for r in requests if r.uid not in encoded}):
+        encoded = self.setup.prefills.segments()
+        for segments in self._encode(policy, [request.prompt for request in requests if request.prompt not in encoded]):
             encoded |= segments
-        return policy.decoder([encoded[request.uid] for request in requests])
+        return policy.decoder([encoded[request.prompt] for request in requests])
 
     def _catch_up(self, policy: SharedPrefixPolicy, requests: Sequence[Request]) -> list[Segment]:
         """Encode only what each request's state lacks: its last sampled token, and what the tool said."""
@@ -88,9 +109,9 @@ class TransformersEngine:
             policy.extend([segments[key] for key in part])
         return [segments[key] for key in keys]
 
-    def _encode(self, policy: SharedPrefixPolicy, prompts: dict[Hashable, Prompt]) -> Iterator[dict[Hashable, Segment]]:
-        for uids in self._passes({uid: prompt.length for uid, prompt in prompts.items()}):
-            yield dict(zip(uids, policy.encode([prompts[uid] for uid in uids]), strict=True))
+    def _encode(self, policy: SharedPrefixPolicy, prompts: Sequence[Prompt]) -> Iterator[Pass]:
+        for part in self._passes({prompt: prompt.length for prompt in prompts}):
+            yield dict(zip(part, policy.encode(part), strict=True))
 
     def _passes(self, lengths: dict[Any, int]) -> list[list[Any]]:
         """The keys, a micro-batch at a time."""
@@ -99,7 +120,7 @@ class TransformersEngine:
         for key, length in lengths.items():
             if length > room:
                 passes.append([])
-                room = self.config.actor.micro_batch_tokens
+                room = self.setup.pass_tokens
             passes[-1].append(key)
             room -= length
         return passes

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,30 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from orarl.config.schema import Config
-from orarl.data.types import Media
 from orarl.errors import InputError, RunError
+from orarl.types import Media
 from orarl.workers.collectives import join_on_loopback
-from orarl.workers.model.weights import Weights
-from orarl.workers.rollout.interface import Completion, Request, Sampling
+from orarl.workers.rollout.interface import Completion, Engine, EngineSetup, Request, Sampling
 from orarl.workers.rollout.vllm_media import media_inputs
 
-
-def prepare_vllm(config: Config, model_config: Any) -> None:
-    """Set what vLLM reads on import, and refuse what it cannot run here. This comes before any model loads."""
-    cuda = torch.cuda.is_available()
-    if not cuda and _is_hybrid(model_config) and config.model.dtype != "bfloat16":
-        raise InputError("rollout=vllm: on CPU its linear attention needs model.dtype=bfloat16. Set that.")
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr", "VLLM_NO_USAGE_STATS": "1"}
-    if not cuda:
-        defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
-    from vllm.platforms import current_platform
-
-    if not cuda and not current_platform.is_cpu():
-        raise InputError("rollout=vllm: this vLLM build needs CUDA, and there is none. Use rollout=transformers.")
+STEPS_BETWEEN_LOOKS = 8  # how long a turn that is ready may have to wait, before it joins those that are running
 
 
 def _is_hybrid(model_config: Any) -> bool:
@@ -56,16 +39,43 @@ def _seed(numbers: Sequence[int]) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
-class VllmEngine:
-    """`prepare_vllm` must have run."""
+class VllmEngine(Engine):
+    """vLLM in this process. A request joins those that are running, and none waits for another to end."""
 
-    def __init__(self, weights: Weights, config: Config, folder: str, max_tokens: int) -> None:
+    is_actor = False
+
+    @staticmethod
+    def check(model_config: Any, dtype: str) -> None:
+        """It also sets what vLLM reads on import."""
+        cuda = torch.cuda.is_available()
+        if not cuda and _is_hybrid(model_config) and dtype != "bfloat16":
+            raise InputError("rollout=vllm: on CPU its linear attention needs model.dtype=bfloat16. Set that.")
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        defaults = {
+            "VLLM_LOGGING_LEVEL": "ERROR",
+            "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+            "VLLM_NO_USAGE_STATS": "1",
+        }
+        if not cuda:
+            defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        for name, value in defaults.items():
+            os.environ.setdefault(name, value)
+        from vllm.platforms import current_platform
+
+        if not cuda and not current_platform.is_cpu():
+            raise InputError("rollout=vllm: this vLLM build needs CUDA, and there is none. Use rollout=transformers.")
+
+    def __init__(self, setup: EngineSetup) -> None:
         from vllm import LLM
 
-        self.weights, self.submitted = weights, 0
+        super().__init__(setup)
+        weights, settings, max_tokens = setup.weights, setup.settings, setup.max_tokens
+        self.submitted, self.version = 0, -1  # of the weights that it has
+        self.waiting: list[tuple[int, Request]] = []
+        self.running: dict[str, int | None] = {}  # by vLLM's name its ticket, or None if it is a peer's
         self.features: dict[Media, Tensor] = {}
         self.cuda = weights.policy.device.type == "cuda"
-        self.tensor_parallel = config.rollout.tensor_parallel
+        self.tensor_parallel = settings.tensor_parallel
 
         # After a reload, a tied CPU engine keeps its old head. So the engine is untied, and gets the tensor twice.
         model = weights.policy.model
@@ -75,15 +85,15 @@ class VllmEngine:
         self.aliases = {first: others for first, *others in names.values() if others}
 
         options: dict[str, Any] = {
-            "model": folder,
+            "model": setup.files.folder,
             "load_format": "dummy",
             "hf_overrides": _untie,
             "dtype": str(weights.dtype).removeprefix("torch."),
-            "trust_remote_code": config.model.trust_remote_code,
+            "trust_remote_code": setup.trust_remote_code,
             "generation_config": "vllm",  # not the model's own sampling defaults
             "logprobs_mode": "processed_logprobs",
             "max_model_len": max_tokens,
-            "seed": config.trainer.seed,
+            "seed": setup.seed,
             "tensor_parallel_size": self.tensor_parallel,
             "distributed_executor_backend": "external_launcher" if weights.sharded else "uni",
             "enable_prefix_caching": True,
@@ -91,8 +101,8 @@ class VllmEngine:
         if hybrid := _is_hybrid(model.config):
             options["mamba_ssm_cache_dtype"] = "float32"  # as the actor keeps it
         if self.cuda:
-            options |= {"enable_sleep_mode": True, "gpu_memory_utilization": config.rollout.gpu_memory_utilization}
-            options["max_num_seqs"] = config.rollout.max_batch_rows
+            options |= {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_memory_utilization}
+            options["max_num_seqs"] = settings.max_batch_rows
         else:
             options |= {"enforce_eager": True, "max_num_seqs": 32}
             options["enable_chunked_prefill"] = False  # on CPU, a seeded request crashes if its prompt is chunked
@@ -105,7 +115,7 @@ class VllmEngine:
             join_on_loopback(dist.HashStore(), rank=0, world_size=1)
         environment = dict(os.environ)
         with self._compiling():
-            self.llm = LLM(**(options | config.rollout.engine_kwargs))
+            self.llm = LLM(**(options | settings.engine_kwargs))
         if "LD_PRELOAD" not in environment:  # vLLM sets it for children of its own, and would reach ours
             os.environ.pop("LD_PRELOAD", None)
         if not self.cuda and self.tensor_parallel > 1:
@@ -115,8 +125,10 @@ class VllmEngine:
         self.asleep: list[str] = []
         self._sleep()
 
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def _take_weights(self) -> None:
+        """Also forget everything that was computed with the old ones."""
         self._wake("weights")
+        tensors, self.version = self.weights.named_tensors(), self.weights.version
         named = ((alias, tensor) for name, tensor in tensors for alias in (name, *self.aliases.get(name, ())))
         with _missing_weights_raise():
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
@@ -124,7 +136,10 @@ class VllmEngine:
         self.llm.llm_engine.reset_encoder_cache()  # the reload empties it without telling the scheduler
 
     @contextmanager
-    def awake(self, requests: Sequence[Request] = (), for_update: bool = False) -> Iterator[None]:
+    def awake(self, sampling: Sampling, requests: Sequence[Request] = (), for_update: bool = False) -> Iterator[None]:
+        self.sampling = sampling
+        if self.version != self.weights.version:
+            self._take_weights()
         if (vision := self.weights.policy.vision) is not None:
             wanted = list(dict.fromkeys(media for request in requests for media in request.prompt.media))
             with torch.no_grad():
@@ -162,10 +177,26 @@ class VllmEngine:
         del self.llm
         cleanup_dist_env_and_memory()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        shares, place = self._shares(list(requests))
-        start = sum(map(len, shares[:place]))
-        return self._generate([request for share in shares for request in share], sampling)[start:][: len(requests)]
+    @property
+    def idle(self) -> bool:
+        return not self.running and not self.waiting
+
+    def submit(self, ticket: int, request: Request) -> None:
+        self.waiting.append((ticket, request))
+
+    def collect(self, expecting: bool) -> list[tuple[int, Completion]] | None:
+        shares, place = self._shares((self.waiting, expecting))
+        self.waiting, expecting = [], any(more for _, more in shares)
+        self._add([(ticket if n == place else None, r) for n, (new, _) in enumerate(shares) for ticket, r in new])
+        if not self.running:
+            return [] if expecting else None
+        results: list[Any] = []
+        steps = 0
+        while not results and not (expecting and steps == STEPS_BETWEEN_LOOKS):
+            results, steps = self.llm.llm_engine.step(), steps + 1
+        tickets = [self.running.pop(result.request_id) for result in results]
+        ended = zip(tickets, (result.outputs[0] for result in results), strict=True)
+        return [(ticket, _completion(output)) for ticket, output in ended if ticket is not None]
 
     def _shares(self, own: Any) -> tuple[list[Any], int]:
         """What each rank of this engine brings, and this rank's place among them. All must submit the same requests."""
@@ -177,49 +208,42 @@ class VllmEngine:
         dist.all_gather_object(shares, own, group=peers.cpu_group)
         return shares, peers.rank_in_group
 
-    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
-
-        distribution = sampling.distribution
-        parameters = [
-            SamplingParams(
-                max_tokens=request.limit or sampling.max_new_tokens,
-                temperature=0.0 if sampling.greedy else distribution.temperature,
-                top_p=distribution.top_p,
-                seed=_seed(request.seed) if self.seeds_rows else None,
-                logprobs=0,
-                logit_bias=dict.fromkeys(distribution.banned, -1e9) or None,
-                stop_token_ids=list(sampling.eos_ids),
-                stop=list(sampling.stop),
-                detokenize=bool(sampling.stop),
-                skip_special_tokens=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            for request in requests
-        ]
-        if not self.seeds_rows:
-            torch.manual_seed(_seed([number for request in requests for number in request.seed]))
-        # Straight to the engine: `LLM.generate` would run the processor, and expand the media tokens a second time.
-        engine, vision, finished = self.llm.llm_engine, self.weights.policy.vision, {}
-        names = [str(self.submitted + number) for number in range(len(requests))]
-        self.submitted += len(requests)
-        for name, request, settings in zip(names, requests, parameters, strict=True):
+    def _add(self, requests: Sequence[tuple[int | None, Request]]) -> None:
+        if requests and not self.seeds_rows:
+            torch.manual_seed(_seed([number for _, request in requests for number in request.seed]))
+        vision = self.weights.policy.vision
+        for ticket, request in requests:
             inputs = {"type": "token", "prompt_token_ids": [*request.prompt.ids.tolist(), *request.begun]}
             if vision is not None and request.prompt.media:
                 inputs |= media_inputs(vision, request.prompt, self.features)
-            engine.add_request(name, inputs, settings)
-        while engine.has_unfinished_requests():
-            finished.update({result.request_id: result.outputs[0] for result in engine.step()})
-        outputs = [finished[name] for name in names]
-        return [
-            Completion(
-                ids=list(output.token_ids),
-                log_probs=[step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)],
-                truncated=output.finish_reason == "length",
-            )
-            for output in outputs
-        ]
+            self.submitted += 1
+            self.running[str(self.submitted)] = ticket
+            # Straight to the engine: `LLM.generate` would run the processor, and expand the media tokens again.
+            self.llm.llm_engine.add_request(str(self.submitted), inputs, self._parameters(request))
+
+    def _parameters(self, request: Request) -> Any:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        sampling, distribution = self.sampling, self.sampling.distribution
+        return SamplingParams(
+            max_tokens=request.limit or sampling.max_new_tokens,
+            temperature=0.0 if sampling.greedy else distribution.temperature,
+            top_p=distribution.top_p,
+            seed=_seed(request.seed) if self.seeds_rows else None,
+            logprobs=0,
+            logit_bias=dict.fromkeys(distribution.banned, -1e9) or None,
+            stop_token_ids=list(sampling.eos_ids),
+            stop=list(sampling.stop),
+            detokenize=bool(sampling.stop),
+            skip_special_tokens=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
+
+def _completion(output: Any) -> Completion:
+    log_probs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+    return Completion(list(output.token_ids), log_probs, truncated=output.finish_reason == "length")
 
 
 def _unlink_shared_memory() -> None:

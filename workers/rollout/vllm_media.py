@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orarl.data.types import Media, Prompt
+from orarl.types import Media, Prompt
 from orarl.workers.model.vision import Vision
 
 
@@ -21,14 +21,14 @@ def media_inputs(vision: Vision, prompt: Prompt, features: Mapping[Media, Tensor
     parts = [
         (media, *part)
         for media in prompt.media
-        for part in enumerate(vision.family.engine_items(media, features[media].flatten(1)))
+        for part in enumerate(vision.format.engine_items(media, features[media].flatten(1)))
     ]
     places = np.split(np.flatnonzero(is_feature), np.cumsum([item.tokens for _, _, item in parts])[:-1])
     items, ranges, hashes = defaultdict(list), defaultdict(list), defaultdict(list)
     for (media, number, (kind, fields, _, lead)), at in zip(parts, places, strict=True):
         elements = {}
         for name, value in fields.items():
-            flat = name.endswith("_embeds") and vision.family.flat_features
+            flat = name.endswith("_embeds") and vision.format.flat_features
             field = inputs.MultiModalFlatField(slices=[slice(len(value))]) if flat else inputs.MultiModalBatchedField()
             elements[name] = inputs.MultiModalFieldElem(data=value, field=field)
         first, end = int(at[0]) - lead, int(at[-1]) + 1

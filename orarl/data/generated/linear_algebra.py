@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from orarl.tools import matrices
+from orarl.data.generated import matrices
 
 T, C, D, TR, F, R = TOOLS = (
     *("matrix_transpose", "matrix_cofactor", "determinant"),

@@ -1,0 +1,152 @@
+"""The one way to name a user's part: as `file.py:name`, by import path, or from Python as the object itself."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import pickle
+import sys
+import uuid
+from functools import cache, cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from orarl import redaction
+from orarl.errors import InputError, suggest
+
+INLINE = "python:"
+
+
+class Inline(str):
+    """A name that carries its part, such as a lambda or a list of records, so that it can stand in any setting."""
+
+    part: Any
+    token: str  # tells apart two parts of one name, also in another process
+
+    def __new__(cls, part: Any, name: str | None = None, token: str | None = None) -> "Inline":
+        own = getattr(part, "__name__", type(part).__name__).strip("<>")
+        self = super().__new__(cls, INLINE + (name or own))
+        self.part, self.token = part, token or uuid.uuid4().hex
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return self.token == other.token if isinstance(other, Inline) else super().__eq__(other)
+
+    __hash__ = str.__hash__
+
+    @cached_property
+    def pickled(self) -> bytes:
+        import cloudpickle
+
+        try:
+            return cloudpickle.dumps(self.part)
+        except Exception as error:
+            raise InputError(
+                f"{short_name(self)} cannot be sent to another process: {error}. Create that object inside it, or run "
+                "it in this process with reward.processes=0 or tools.processes=0."
+            ) from error
+
+    def __reduce__(self) -> tuple:
+        return _received, (short_name(self), self.token, self.pickled)
+
+
+@cache
+def _received(name: str, token: str, pickled: bytes) -> Inline:
+    return Inline(pickle.loads(pickled), name, token)
+
+
+def is_reference(name: str) -> bool:
+    """Whether `name` points at code, as opposed to naming something built in."""
+    return ":" in name or "." in name
+
+
+def short_name(reference: str) -> str:
+    return _split(reference)[1]
+
+
+def check_call(function: Any, settings: dict[str, Any], key: str) -> None:
+    """Fail now if `function(first argument, **settings)` would not fit its signature."""
+    try:
+        inspect.signature(function).bind(None, **settings)
+    except TypeError as error:
+        name = getattr(function, "__name__", type(function).__name__)
+        raise InputError(f"{key}={redaction.hide(settings)} does not fit {name}: {error}.") from error
+
+
+def absolute(reference: str) -> str:
+    """The same reference, usable from any working directory."""
+    file, _, name = reference.rpartition(":")
+    return f"{Path(file).expanduser().absolute()}:{name}" if file.endswith(".py") else reference
+
+
+def load(reference: str, key: str) -> Any:
+    """The callable that `reference` names. `key` is the setting that it came from, for messages."""
+    if isinstance(reference, Inline):
+        redaction.learn_environment(values_used_by(reference.part))
+        return reference.part
+    module, (source, name) = load_module(reference, key), _split(reference)
+    found = getattr(module, name, None)
+    if not callable(found):
+        raise InputError(f"{key}={reference}: {source} has no function {name!r}.{suggest(name, vars(module))}")
+    return found
+
+
+def load_subclass(reference: str, key: str, base: type) -> Any:
+    found = load(reference, key)
+    if not (inspect.isclass(found) and issubclass(found, base)):
+        raise InputError(f"{key}={reference} is not a class made from {base.__name__}. Subclass that.")
+    return found
+
+
+def load_module(reference: str, key: str) -> ModuleType:
+    source = _split(reference)[0]
+    if reference.startswith(INLINE):
+        raise InputError(
+            f"{key}={reference} was an object in a Python call. Pass it again, or name it as file.py:name."
+        )
+    if not source or reference.endswith(".py"):
+        raise InputError(f"{key}={reference} names no function. Write file.py:function or package.module:function.")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise InputError(f"{key}={reference}: there is no file {source}. Check the path.")
+    try:
+        module = _import_file(Path(source).absolute()) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        raise InputError(f"{key}={reference}: importing {source} raised {type(error).__name__}: {error}") from error
+    redaction.learn_environment(vars(module))  # it may have read a .env file, or hold a key itself
+    return module
+
+
+def values_used_by(function: Any) -> dict[str, Any]:
+    """The variables outside a function that it reads."""
+    if not inspect.isfunction(function):
+        return dict(getattr(function, "__dict__", {}))
+    found = inspect.getclosurevars(function)
+    return dict(sorted({**found.globals, **found.nonlocals}.items()))
+
+
+def forget_files() -> None:
+    """Make the next job import users' files anew. In a notebook they may have been edited since the last one."""
+    for name in [name for name in sys.modules if name.startswith("orarl_user_")]:
+        del sys.modules[name]
+
+
+def _split(reference: str) -> tuple[str, str]:
+    source, _, name = reference.rpartition(":" if ":" in reference else ".")
+    return source, name
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"orarl_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # last: the file can import its siblings, and they shadow nothing
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))  # no stale bytecode
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

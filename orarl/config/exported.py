@@ -1,0 +1,99 @@
+"""The settings with which an exported model was prompted and scored in validation, and how a job takes them up."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from orarl import atomic, components
+from orarl.config.schema import KEYS, Config
+from orarl.data.media_plan import cache_folder
+from orarl.errors import InputError
+from orarl.redaction import hide
+from orarl.tasks import CUSTOM, TASKS
+from orarl.tools.functions import schemas_of
+from orarl.trainer.exports import SETTINGS, TEMPLATE
+
+FORMAT = 2
+PLAIN_KEYS = (
+    *("rollout.stop", "rollout.temperature", "rollout.top_p"),
+    *("tools.max_turns", "tools.max_turn_tokens", "tools.max_output_tokens"),
+)
+# Settings that may name code, each with those that go with it. The first two shape the prompt.
+CODE_KEYS = {
+    "data.task": (),
+    "model.family": (),
+    "tools.functions": (),
+    "reward.function": ("reward.weights", "reward.kwargs", "reward.verdict"),
+}
+
+
+def describe(config: Config, limits: Mapping[str, int], media: bool) -> dict[str, Any]:
+    """What `orarl.json` holds, besides the step. `limits` are the tokens of a reply, by task."""
+    settings = config.settings()
+    saved = {
+        "format": FORMAT,
+        "max_new_tokens": max(limits.values()),
+        "max_new_tokens_by_task": dict(limits),
+        "chat_template_kwargs": hide(config.data.template_kwargs),
+        "media": asdict(config.validation.media_limits(config.media)) if media else None,
+        "tools": schemas_of(config.tools.functions),
+        "merged_adapter": config.model.lora_rank > 0,
+        "settings": {key: hide(settings[key]) for key in (*PLAIN_KEYS, *CODE_KEYS, *CODE_KEYS["reward.function"])},
+    }
+    with suppress(OSError):  # then an evaluation asks for the code's names, as it does of anyone else's export
+        atomic.write_text(_receipt(atomic.plain(saved)), "")
+    return saved
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """In today's format. Empty if the folder is no export."""
+    if not (folder / SETTINGS).is_file():
+        return {}
+    saved = json.loads((folder / SETTINGS).read_bytes())
+    if saved["format"] > FORMAT:
+        raise InputError(f"{folder / SETTINGS} has format {saved['format']}, from a later orarl. Upgrade to open it.")
+    format_1 = {"max_new_tokens_by_task": dict.fromkeys((*TASKS, CUSTOM), saved["max_new_tokens"]), "tools": []}
+    return format_1 | {"merged_adapter": False, "settings": {}} | saved
+
+
+def adopted(config: Config, saved: Mapping[str, Any], without: tuple[str, ...] = ()) -> Config:
+    """`config` with the export's settings, except where the user has set their own. `without` are code keys to skip."""
+    settings = {key: value for key, value in saved["settings"].items() if key in PLAIN_KEYS}
+    settings |= {key: value for name, value in (saved["media"] or {}).items() if (key := f"media.{name}") in KEYS}
+    if (template := Path(config.model.path) / TEMPLATE).is_file():
+        settings["data.format_prompt"] = str(template)
+    if saved["merged_adapter"]:
+        settings["model.dtype"] = "float32"
+    for key in CODE_KEYS.keys() & saved["settings"].keys() - set(without):
+        settings |= _code_settings(config, saved, key)
+    settings = {key: value for key, value in settings.items() if key not in config.given}
+    settings["data.chat_template_kwargs"] = saved["chat_template_kwargs"] | config.data.chat_template_kwargs
+    if "reward.kwargs" in settings:
+        settings["reward.kwargs"] = settings["reward.kwargs"] | config.reward.kwargs
+    return config.with_settings(settings)
+
+
+def _code_settings(config: Config, saved: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """A model from elsewhere must not choose what code runs here, nor with which arguments."""
+    theirs, named = saved["settings"][key], key in config.given
+    if named and theirs != config.settings()[key]:
+        return {}
+    is_code = any(map(components.is_reference, theirs if isinstance(theirs, list) else [theirs or ""]))
+    if not is_code or config.model.trust_remote_code or _receipt(saved).exists():
+        return {name: saved["settings"][name] for name in (key, *CODE_KEYS[key])}
+    if named:
+        return {}
+    raise InputError(
+        f"model.path={config.model.path} was validated with {key}={theirs}, and was not exported here, so that code is "
+        f"not run unasked. Set {key} yourself, or model.trust_remote_code=true."
+    )
+
+
+def _receipt(saved: Mapping[str, Any]) -> Path:
+    """A file that says that this user has run the code that these settings name."""
+    digest = hashlib.sha256(json.dumps(saved["settings"], sort_keys=True).encode()).hexdigest()
+    return cache_folder() / "exports" / digest

@@ -1,0 +1,112 @@
+"""The settings under `data.`, `media.` and `sampler.`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from orarl.options import option, walk
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Where the records are, and how they become prompts and oracles."""
+
+    train_files: Any = option(None, "Files, globs, folders or hf:NAME; unset is generated timelines.", free=True)
+    val_files: Any = option(None, "The same; with your own training files, unset is no validation.", free=True)
+    columns: dict[str, Any] = option({}, "Your column for each field, as in data.columns.prompt=Text.", free=True)
+    task: str | None = option(
+        None, "The task of records that name none, or file.py:Class of your own. It beats a guess from question_type."
+    )
+    prompts_per_step: int = option(4, "Prompts drawn per step.", ge=1)
+    shuffle: bool = option(True, "Draw in random order; false is file order.")
+    group_by_task: bool = option(False, "Each batch holds one problem_type or task; they take turns.")
+    file_weights: list[float] = option([], "Each training file's share of the draws; empty draws all rows alike.")
+    media_root: str | None = option(None, "Where relative media paths start; unset is each file's folder.", free=True)
+    encoding: str = option("utf-8-sig", "Encoding of data files; the default is UTF-8, with or without a mark.")
+    max_prompt_tokens: int = option(16384, "Training rows with a longer prompt are dropped and named.", ge=1)
+    max_oracle_tokens: int = option(4096, "A longer oracle is not used.", ge=1, needs="a method with oracles")
+    min_oracle_reward: Any = option(
+        "auto",
+        "An oracle that scores less is not used; auto is just above a wrong reply's score, and null keeps all.",
+        needs="a method with oracles",
+    )
+    oracle_template: str | None = option(
+        None, "Jinja text over a row's fields, which writes its oracle.", needs="a method with oracles"
+    )
+    format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")
+    chat_template_kwargs: dict[str, Any] = option({}, "Passed to the chat template. Thinking is off unless set here.")
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        return {"enable_thinking": False, **self.chat_template_kwargs}
+
+    def problems(self) -> Iterator[str]:
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            yield f"data.encoding={self.encoding} is unknown. Use a name such as utf-16 or cp1252."
+        weights, files = self.file_weights, self.train_files or []
+        if weights and (len(weights) != len(files) or not all(0 < weight < inf for weight in weights)):
+            yield f"data.file_weights={weights} must have one positive weight for each of {len(files)} training files."
+        if weights and self.group_by_task:
+            yield "data.file_weights and data.group_by_task both decide what a step draws. Use one."
+        least = self.min_oracle_reward
+        if least not in (None, "auto") and not (isinstance(least, int | float) and math.isfinite(least)):
+            yield f"data.min_oracle_reward={least} is not a number, auto or null."
+
+
+@dataclass(frozen=True)
+class MediaLimits:
+    """How many frames and pixels of an image or a video the model sees."""
+
+    fps: float = option(2.0, "Frames taken per second of video; at least 4 in all.", gt=0)
+    max_frames: int = option(128, "Most frames of a video.", ge=1)
+    min_pixels: int = option(4096, "Least area of a frame or an image.", ge=1)
+    max_pixels: int = option(786432, "Greatest area of a frame.", ge=1)
+    total_pixels: int = option(8388608, "Greatest area of a video, summed over its pairs of frames.", ge=1)
+    image_max_pixels: int = option(1048576, "Greatest area of an image.", ge=1)
+
+
+@dataclass(frozen=True)
+class MediaConfig(MediaLimits):
+    """Those limits, and how media are held while the run goes on."""
+
+    feature_cache_gb: float = option(2.0, "Host memory per rank for a frozen tower's features.", ge=0, free=True)
+    max_failures: int = option(10, "Files that may break during the run; their draws are skipped.", ge=0, free=True)
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    """Which records are drawn, and in which order of difficulty."""
+
+    name: str = option("shuffle", "Set by sampler=.", choices=("shuffle", "mixture", "unlock"))
+    start: int = option(0, "First training row, counted from 0 over all files.")
+    end: int = option(-1, "The row after the last; -1 is all.", ge=-1)
+    task_ids: list[int] = option([], "Exactly these rows, in place of that range.")
+    length: int | None = option(None, "Train on this many of those rows, drawn once; with repeats if need be.", ge=1)
+    initial_max_tool_calls: int = option(1, "Curriculum: the level at the start.", ge=0, needs="a curriculum")
+    final_max_tool_calls: int | None = option(
+        None, "Curriculum: the level at the end; unset is the highest.", ge=0, needs="a curriculum"
+    )
+    fraction_at_start: float = option(
+        0.25, "Curriculum: share of each level's rows in play at the start.", ge=0, le=1, needs="a curriculum"
+    )
+    fraction_at_end: float = option(1.0, "Curriculum: that share at the end.", ge=0, le=1, needs="a curriculum")
+    min_total_tasks: int = option(
+        1, "Unlock: rows that are always in play, easiest first.", ge=0, needs="sampler=unlock"
+    )
+    mixture_sigma: float = option(
+        0.5, "Mixture: spread over levels; 0 draws from the nearest one only.", needs="sampler=mixture"
+    )
+    mixture_min_prob_easiest: float = option(
+        0.1, "Mixture: least share of the easiest level.", ge=0, le=1, needs="sampler=mixture"
+    )
+
+    def problems(self) -> Iterator[str]:
+        if self.task_ids and self.name != "shuffle":
+            yield f"sampler.task_ids and sampler={self.name} both decide what is drawn. Use one."
+        for key, value, limits in walk(self):
+            if self.name == "shuffle" and "needs" in limits and value != getattr(SamplerConfig, key):
+                yield f"sampler.{key}={value} does nothing with sampler=shuffle. Add sampler=mixture or sampler=unlock."

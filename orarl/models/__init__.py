@@ -1,0 +1,21 @@
+"""What differs between models, one file per family, and a model's small files. No weights are read here."""
+
+from typing import Any
+
+from orarl import components
+from orarl.models import llama, plain, qwen, qwen_vl, smolvlm
+from orarl.models.family import Family
+
+__all__ = ["Family"]
+_BUILT_IN = (
+    *(llama.Llama, plain.Plain, qwen.Qwen, qwen.QwenMoe, qwen.Qwen35),
+    *(qwen_vl.Qwen25Vl, qwen_vl.Qwen3Vl, qwen_vl.Qwen35Vl, smolvlm.SmolVlm),
+)
+FAMILIES: dict[str, type[Family]] = {kind: family for family in _BUILT_IN for kind in family.model_types}
+
+
+def find_family(config: Any, own: str | None = None) -> Family:
+    """The family of a transformers config. `own` is the setting `model.family`."""
+    if own is not None:
+        return components.load_subclass(own, "model.family", Family)()
+    return (FAMILIES.get(config.model_type) or FAMILIES.get(config.get_text_config().model_type, Family))()

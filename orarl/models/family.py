@@ -1,0 +1,34 @@
+"""What the trainer must know of a kind of model. A family is a subclass that says where it differs from this."""
+
+from typing import Any
+
+from orarl import calls
+from orarl.models.vision import VisionFormat
+from orarl.types import Call
+
+# Options with which even a known model mixes tokens, or makes its logits, in a way of its own.
+_UNUSUAL = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "auto_map"
+
+
+class Family:
+    """A model of which nothing is assumed: each row computes its own prompt, through transformers' own forward pass."""
+
+    model_types: tuple[str, ...] = ()  # as config.json has them
+    # Whether tokens mix only in plain or sliding-window attention, or in `recurrent_layer`, and the logits are the
+    # head's output. Rows can then share a prompt. Test a family that says so against `actor.share_prefix=false`.
+    shares_prefix = False
+    llama_blocks = False  # whether its blocks are Llama's, with or without norms on queries and keys
+    recurrent_layer: str | None = None  # the class of its gated delta-rule layers
+    vision: type[VisionFormat] | None = None  # how it takes images and video
+    thinking = "<think>", "</think>"
+    call_instruction = calls.INSTRUCTION
+
+    def can_share_prefix(self, config: Any) -> bool:
+        return self.shares_prefix and not any(getattr(config.get_text_config(), name, None) for name in _UNUSUAL)
+
+    def write_call(self, call: Call) -> str:
+        return calls.write_call(call)
+
+    def read_call(self, turn: str) -> Call | ValueError | None:
+        """A turn's first tool call; why that cannot be read; or None if the turn is final."""
+        return calls.first_call(turn)

@@ -1,0 +1,19 @@
+"""Qwen's language models. Those that also take media are in qwen_vl.py."""
+
+from orarl.models.family import Family
+
+
+class Qwen(Family):
+    model_types = "qwen2", "qwen3"
+    shares_prefix = llama_blocks = True
+
+
+class QwenMoe(Family):
+    model_types = ("qwen3_moe",)
+    shares_prefix = True
+
+
+class Qwen35(Family):
+    model_types: tuple[str, ...] = ("qwen3_5_text",)
+    shares_prefix = True
+    recurrent_layer = "Qwen3_5GatedDeltaNet"

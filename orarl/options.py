@@ -1,0 +1,79 @@
+"""How a config key is declared: its default, its meaning and its limits, in one place."""
+
+import copy
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+from orarl.errors import InputError, suggest
+
+T = TypeVar("T")
+_BOUNDS = {
+    "ge": (operator.ge, "at least"),
+    "gt": (operator.gt, "above"),
+    "le": (operator.le, "at most"),
+    "lt": (operator.lt, "below"),
+}
+
+
+def option(default: Any, meaning: str, *, free: bool = False, **limits: Any) -> Any:
+    """A config key. `limits` are `choices`, `ge`, `gt`, `le` and `lt`; a float is finite unless `le=inf`.
+
+    A `free` key may change when a run is resumed. `needs` names the part without which nothing reads the key.
+    """
+    metadata = {"meaning": meaning, "free": free, **limits}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def section(schema: type) -> Any:
+    return dataclasses.field(default_factory=schema)
+
+
+def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """(dotted key, value, metadata) for every key."""
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from walk(value, f"{prefix}{field.name}.")
+        elif field.metadata:
+            yield prefix + field.name, value, field.metadata
+
+
+def changed(config: T, settings: Mapping[str, Any]) -> T:
+    """A copy with these values, by dotted key."""
+    own: dict[str, Any] = {}
+    for key, value in settings.items():
+        name, _, rest = key.partition(".")
+        own[name] = changed(own.get(name, getattr(config, name)), {rest: value}) if rest else value
+    return dataclasses.replace(config, **own)  # type: ignore[type-var]
+
+
+@cache
+def editable(schema: type) -> type:
+    """The same keys in a dataclass that is not frozen, since OmegaConf would refuse to merge into one that is."""
+    fields: list[Any] = []
+    for field in dataclasses.fields(schema):
+        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+            fields.append((field.name, editable(field.type), section(editable(field.type))))
+        elif field.metadata:
+            fields.append((field.name, field.type, copy.copy(field)))
+    return dataclasses.make_dataclass(schema.__name__, fields)
+
+
+def check_limits(config: Any) -> None:
+    for key, value, limits in walk(config):
+        if value is None:
+            continue
+        if "choices" in limits and value not in limits["choices"]:
+            choices = limits["choices"]
+            raise InputError(f"{key}={value} is not one of {', '.join(choices)}.{suggest(str(value), choices)}")
+        if isinstance(value, float) and not math.isfinite(value) and value != limits.get("le"):
+            raise InputError(f"{key}={value} is not allowed. Use a finite number.")
+        for name, (holds, words) in _BOUNDS.items():
+            if name in limits and not holds(value, limits[name]):
+                raise InputError(f"{key}={value} is out of range. Use a value {words} {limits[name]}.")

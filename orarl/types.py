@@ -1,0 +1,134 @@
+"""The nouns of the data path. A record is a line of the user's file; a row is one response in a batch."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Messages = list[dict[str, Any]]
+Source = str | bytes | tuple[str | bytes, ...]  # a path, a file's bytes, or a video's frames
+
+
+@dataclass(frozen=True, slots=True)
+class MediaFile:
+    """An image or a video, as a record names it."""
+
+    kind: str
+    source: Source
+    limits: dict[str, float] = field(default_factory=dict)  # the record's own
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image or a video, as the model sees it. Sampler and actor get the same frames and times from it."""
+
+    kind: str
+    source: Source
+    size: tuple[int, int]  # height and width
+    times: tuple[float, ...] = ()  # of a video's chosen frames, in seconds
+    duration: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One line of the user's data, with its fields' aliases resolved."""
+
+    where: str  # file and row, for messages
+    problem: str | Messages
+    answer: Any
+    task: str
+    fields: dict[str, Any] = field(default_factory=dict)  # the whole line, as written
+    media: tuple[MediaFile, ...] = ()
+    file: int = 0  # which of the listed files it is from
+    own_task: str | None = None  # the reference of a task of the user's, of which `task` is then the name
+
+    @property
+    def source(self) -> str:
+        return str(self.fields.get("source") or self.fields.get("data_source") or self.task)
+
+    @property
+    def text(self) -> str:
+        """The problem's words, whatever its form."""
+        if isinstance(self.problem, str):
+            return self.problem
+        return "\n".join(message_text(message) for message in self.problem)
+
+
+def message_text(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prompt:
+    """What a worker needs of a prompt. Two that hold the same are equal, and are computed once."""
+
+    tokens: np.ndarray
+    media: tuple[Media, ...] = ()
+    repeats: np.ndarray | None = None  # how often each token stands: a video is thousands of one placeholder
+    tools: tuple[str, ...] = ()  # the functions that it offers, by reference
+
+    def __hash__(self) -> int:
+        return hash((self.tokens.tobytes(), self.media))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Prompt) or (self.media, self.tools) != (other.media, other.tools):
+            return False
+        return np.array_equal(self.ids, other.ids)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) if self.repeats is None else int(self.repeats.sum())
+
+    @property
+    def ids(self) -> np.ndarray:  # [P]
+        return self.tokens if self.repeats is None else self.tokens.repeat(self.repeats)
+
+
+class Call(NamedTuple):
+    """A call of a tool, as the model or a record's teacher made it."""
+
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """What the model wrote; and if that held a tool call, what came of it."""
+
+    text: str
+    tool: str | None = None  # None too where the call could not be read
+    result: str | None = None  # None where nothing was called
+    failed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """The turns of a reply that could call tools."""
+
+    turns: tuple[Turn, ...]
+    stopped: bool = False  # by a limit on turns or tokens, before a final turn
+
+    @property
+    def calls(self) -> list[Turn]:
+        return [turn for turn in self.turns if turn.result is not None]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Oracle:
+    """A record's label, written as a response."""
+
+    text: str  # of the final turn, decoded from its ids as a sample's is
+    ids: np.ndarray  # [R], EOS included
+    mask: np.ndarray | None = None  # [R], 0 on what tools and the template wrote; None is all ones
+    episode: Episode | None = None
+    written: str = ""  # the final turn, before it was tokenised
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Example:
+    """A record that has passed its checks, as the model gets it."""
+
+    record: Record
+    prompt: Prompt
+    oracle: Oracle | None = None

@@ -1,0 +1,2 @@
+def centred(rewards):
+    return rewards - rewards.mean()

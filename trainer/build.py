@@ -1,0 +1,336 @@
+"""From a checked config to the parts of a job, cheapest check first. No other part of the trainer sees all settings."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from orarl import redaction
+from orarl.algorithm import losses
+from orarl.algorithm.objective import Objective
+from orarl.config import exported
+from orarl.config.checks import check, check_world_size
+from orarl.config.kept import kept_by
+from orarl.config.schema import KEYS, Config
+from orarl.data.samplers import build_sampler, choose_pool
+from orarl.errors import InputError
+from orarl.models.files import ModelFiles, locate
+from orarl.prompting.prompts import PromptBuilder
+from orarl.prompting.reading import read_records
+from orarl.tasks import TASKS
+from orarl.trainer import exports
+from orarl.trainer.checkpoints import REWARD
+from orarl.trainer.dataset import ExampleBuilder, TrainingSet
+from orarl.trainer.draws import Draws
+from orarl.trainer.dry_run import describe
+from orarl.trainer.evaluation import write_evaluation
+from orarl.trainer.identity import Identity, run_identity
+from orarl.trainer.loop import Loop
+from orarl.trainer.masks import check_segmenter, with_masks
+from orarl.trainer.reply_limits import check_room, default_limit, limits_by_task
+from orarl.trainer.resuming import state_to_resume
+from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.schedule import default_lr, lr_scale, planned_steps
+from orarl.trainer.source import PromptSource
+from orarl.trainer.stage import REFERENCE, Context
+from orarl.trainer.step import Step
+from orarl.trainer.trackers import tracking
+from orarl.trainer.validation import Answerer, ValidationSet, Validator
+from orarl.types import Example, Record
+from orarl.workers import ray_cluster
+from orarl.workers.backends.device import check_driver
+from orarl.workers.frozen import FrozenSource
+from orarl.workers.group import LocalGroup, WorkerGroup
+from orarl.workers.rewards.pool import RewardPool
+from orarl.workers.weights.loading import load_model
+from orarl.workers.worker import Setup
+
+logger = logging.getLogger(__name__)
+CHOSEN = "actor.lr", "rollout.max_new_tokens"  # where these are unset, a run keeps what was chosen at its start
+BY_CONTENT = "model.path", "data.format_prompt", "data.encoding"  # a run knows these by what they lead to
+
+
+class Plan(NamedTuple):
+    """A training run that has passed every check that needs no weights. Its config has no value left to choose."""
+
+    config: Config
+    step: Step
+    training: TrainingSet
+    validation: ValidationSet
+
+
+def train(asked: Config) -> RunFolder:
+    run = RunFolder(Path(str(asked.trainer.output_dir)))
+    with ExitStack() as stack:
+        config, step, training, validation = stack.enter_context(planned(asked))
+        context, files, settings = step.context, step.context.files, config.settings()
+        identity = _identity(config, files, training, validation)
+        schedule = partial(lr_scale, config.actor, steps=context.steps)
+        loop = Loop(step, run, identity, config.trainer, schedule)
+        stack.enter_context(run.claimed())
+        if state := state_to_resume(run, identity, training, files.codec, settings, kept_by(run), context.steps):
+            loop.restore(state)
+        else:
+            run.write_marker({"kept": {key: [None, settings[key]] for key in CHOSEN if asked.settings()[key] is None}})
+        run.write_config(settings)
+        run.write_unused(training.dropped, training.without_oracle)
+        loop.trackers = stack.enter_context(tracking(config.trainer, settings, run.path, state["step"] if state else 0))
+
+        examples = [*training.examples, *validation.examples]
+        limits = _limits(config, examples)
+        described = exported.describe(config, limits, media=files.vision is not None)
+        files.folder = exports.keep_base(run, files.folder)
+        if Path(files.folder) == run.path / "base":  # an adapter names its base by this
+            config = config.with_settings({"model.path": files.folder})
+        setup = worker_setup(config, files, _longest(config, examples, limits), step)
+        context.workers, *samplers = stack.enter_context(_workers(config, setup))
+        context.source.overlap.samplers = samplers[0] if samplers else None
+        logger.info(
+            "Training on %s. The learning rate is %g.", context.workers.broadcast("describe")[0], config.actor.lr
+        )
+
+        validator = Validator(_answerer(config, validation, files, context.workers), context.rewards)
+        template, which = config.data.format_prompt, config.trainer.export
+        export = partial(exports.export, run, context.workers, which, described, template)
+        loop.fit(validator if validation.examples else None, config.validation.before_training, export)
+    return run
+
+
+@contextmanager
+def stepping(asked: Config) -> Iterator[Step]:
+    """The step with its workers started, and no run folder. Benchmarks time this."""
+    with planned(asked) as (config, step, training, _):
+        setup = worker_setup(config, step.context.files, _longest(config, training.examples, {}), step)
+        with _workers(config, setup) as (step.context.workers,):
+            yield step
+
+
+def dry_run(asked: Config) -> str:
+    """Every check that `train` makes before it takes its folder, and a description of what it would then do."""
+    with planned(asked) as (config, step, _, validation):
+        return describe(step, validation.examples, config.trainer, config.validation, config.actor)
+
+
+@contextmanager
+def planned(config: Config) -> Iterator[Plan]:
+    run, seed = RunFolder(Path(str(config.trainer.output_dir))), config.trainer.seed
+    records, val_records = choose_pool(config.sampler, records_of(config, "train"), seed), records_of(config, "val")
+    with _scoring(config, [*records, *val_records], exports.own_base(run, config.model.path)) as (rewards, files):
+        if config.actor.lr is None:
+            size = load_model(files.folder, config.model, weights=False).num_parameters()
+            rate = default_lr(size, lora=config.model.lora_rank > 0, supervised=not config.algorithm.samples)
+            config = config.with_settings({"actor.lr": rate})
+        predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
+        with closing(example_builder(config, files, rewards, lenient=predates_checks)) as builder:
+            training = builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
+            config = config.with_settings({"rollout.max_new_tokens": training.max_new_tokens})
+            validation = _validation(config, builder, val_records, {})
+        logger.info(training.report())
+
+        examples, per_step = training.examples, config.data.prompts_per_step
+        steps = planned_steps(config.trainer, config.data, len(examples))
+        sampler = build_sampler(config.sampler, config.data, [example.record for example in examples], steps, seed)
+        source = PromptSource(examples, Draws(sampler), per_step, config.rollout.n, training.max_new_tokens, seed)
+        step = Step(Context(config, files, rewards, source, objective_of(config, files), steps), config.algorithm)
+        if config.reference.ema and REFERENCE not in step.models:
+            raise InputError(
+                "reference.ema is on, but nothing uses the reference. Set reference.kl_loss_coef or maxent.beta."
+            )
+        yield Plan(config, step, training, validation)
+
+
+def evaluate(config: Config) -> dict[str, Any]:
+    """Write `evaluation.json` and `predictions.jsonl`, and return the first."""
+    config, trained = _as_validated(config)
+    if not (records := records_of(config, "val")):
+        raise InputError("data.val_files is not set. Name the file to evaluate on.")
+    with _scoring(config, records) as (rewards, files):
+        builder, folder = example_builder(config, files, rewards), Path(str(config.trainer.output_dir))
+        config = _with_limit(config, records, files, builder.label_lengths(records))
+        validation = _validation(config, builder, records, trained)
+        segmenter = check_segmenter(config.validation.segmenter, records)
+        if config.trainer.dry_run:
+            raise InputError(
+                "trainer.dry_run is for orarl.main. The records passed their checks; unset it to evaluate."
+            )
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"trainer.output_dir={folder} cannot be written: {error}. Choose another.") from error
+        with _answering(config, validation, files) as answerer:
+            predictions, metrics = Validator(answerer, rewards)()
+            if segmenter is not None:
+                predictions = with_masks(predictions, segmenter, answerer.workers)
+    return write_evaluation(folder, config.settings(), validation.limits, predictions, metrics)
+
+
+def generate(config: Config) -> list[str]:
+    """The greedy reply to each record of `data.val_files`, which needs no label."""
+    config, trained = _as_validated(config, without=("reward.function",))
+    if config.data.task is None and len(trained) == 1 and (task := next(iter(trained))) in TASKS:
+        config = config.with_settings({"data.task": task})  # its records named it, and a bare prompt cannot
+    check_driver()
+    records, files = (
+        read_records(config.data, "val", own_reward=True),
+        ModelFiles(locate(config.model.path), config.model),
+    )
+    config = _with_limit(config, records, files, [])
+    prompts = PromptBuilder(files, config.data, config.tools.functions)
+    examples = list(map(Example, records, prompts.build(records, config.validation.media_limits(config.media))))
+    questions = ValidationSet(examples, _limits(config, examples, trained), lambda _: None)
+    check_room(examples, questions.limits, files.context)
+    with _answering(config, questions, files) as answerer:
+        return [greedy.text for (greedy,) in answerer(k=0)]
+
+
+def records_of(config: Config, split: str) -> list[Record]:
+    return read_records(config.data, split, own_reward="task" not in config.reward.function)
+
+
+def example_builder(config: Config, files: ModelFiles, rewards: RewardPool, lenient: bool = False) -> ExampleBuilder:
+    return ExampleBuilder(config.data, config.tools, config.algorithm, files, rewards, lenient)
+
+
+def objective_of(config: Config, files: ModelFiles) -> Objective:
+    terms = losses.chosen_terms(config.algorithm, config.rollout.token_limit)
+    if config.reference.kl_loss_coef:
+        terms.append(losses.built_in(losses.kl_loss))
+    if config.entropy.loss_coef:
+        terms.append(losses.built_in(losses.entropy_bonus, vocabulary=files.vocabulary - len(files.banned_ids)))
+    objective, cap = Objective(terms), config.actor.importance_cap
+    if cap and not objective.importance_weighted:
+        raise InputError(
+            f"algorithm.loss={config.algorithm.loss} takes no importance weights. Unset actor.importance_cap."
+        )
+    if config.workers.sampler_ranks and (cap == 0 or not objective.importance_weighted):
+        raise InputError(
+            "workers.sampler_ranks samples with older weights, which needs importance weights. Unset "
+            "actor.importance_cap, and use a method that has advantages."
+        )
+    return objective
+
+
+def worker_setup(config: Config, files: ModelFiles, max_tokens: int, step: Step | None = None) -> Setup:
+    """Without a step, for ranks that only generate."""
+    folder, model = str(Path(files.folder).absolute()), config.model
+    known = {REFERENCE: FrozenSource(None if model.lora_rank else folder, model, follows=config.reference.ema)}
+    if unknown := step and step.models - known.keys():
+        raise InputError(f"A stage asks for the model {unknown.pop()!r}, but there is only {', '.join(known)}.")
+    return Setup(
+        folder=folder,
+        model=model,
+        actor=config.actor,
+        rollout=config.rollout,
+        tools=config.tools,
+        workers=config.workers,
+        template_kwargs=config.data.template_kwargs,
+        feature_cache_gb=config.media.feature_cache_gb,
+        seed=config.trainer.seed,
+        max_tokens=int(min(max_tokens + 1, files.context)),
+        objective=step.context.objective if step else None,
+        exact_entropy=config.entropy.mode == "exact",
+        frozen={name: known[name] for name in sorted(step.models)} if step else {},
+        secrets=redaction.known(),
+    )
+
+
+def _identity(config: Config, files: ModelFiles, training: TrainingSet, validation: ValidationSet) -> Identity:
+    method, model = config.algorithm, config.model
+    fixed = {
+        key: value for key, value in config.settings().items() if not KEYS[key][1]["free"] and key not in BY_CONTENT
+    }
+    code = {
+        REWARD: [*config.reward.function, config.data.task or ""],
+        "the tools' code": config.tools.functions,
+        "the method's code": [
+            *method.collect,
+            *method.stages,
+            method.estimator,
+            method.loss,
+            *method.terms,
+            model.family or "",
+        ],
+    }
+    return run_identity(fixed, code, files, training, validation)
+
+
+def _as_validated(config: Config, without: tuple[str, ...] = ()) -> tuple[Config, Mapping[str, int]]:
+    """Where `model.path` is an export: the settings of its validation, and its token limits by task."""
+    if not (saved := exported.read(Path(config.model.path))):
+        return config, {}
+    config = exported.adopted(config, saved, without)
+    check(config, train=False)
+    return config, {} if config.rollout.max_new_tokens else saved["max_new_tokens_by_task"]
+
+
+def _with_limit(config: Config, records: Sequence[Record], files: ModelFiles, labels: Sequence[int]) -> Config:
+    limit = config.rollout.max_new_tokens or default_limit(config.data, records, labels, files.context / 2)
+    return config.with_settings({"rollout.max_new_tokens": limit})
+
+
+def _limits(config: Config, examples: Sequence[Example], trained: Mapping[str, int] | None = None) -> dict[str, int]:
+    return limits_by_task(examples, config.validation.max_new_tokens, trained or {}, config.rollout.token_limit)
+
+
+def _longest(config: Config, examples: Sequence[Example], limits: Mapping[str, int]) -> int:
+    return max(example.prompt.length for example in examples) + max([config.rollout.token_limit, *limits.values()])
+
+
+def _validation(
+    config: Config, builder: ExampleBuilder, records: Sequence[Record], trained: Mapping[str, int]
+) -> ValidationSet:
+    examples = builder.validation(records, config.validation.media_limits(config.media))
+    validation = ValidationSet(examples, _limits(config, examples, trained), builder.label)
+    check_room(examples, validation.limits, builder.files.context)
+    if examples and (answer := validation.label_answer(examples[0])):
+        builder.rewards.check_verdict(answer)
+    return validation
+
+
+def _answerer(config: Config, data: ValidationSet, files: ModelFiles, workers: WorkerGroup) -> Answerer:
+    return Answerer(config.validation, config.trainer.seed, data, files, workers)
+
+
+@contextmanager
+def _answering(config: Config, data: ValidationSet, files: ModelFiles) -> Iterator[Answerer]:
+    with _workers(config, worker_setup(config, files, _longest(config, data.examples, data.limits))) as (workers,):
+        logger.info("Answering on %s.", workers.broadcast("describe")[0])
+        yield _answerer(config, data, files, workers)
+
+
+@contextmanager
+def _scoring(
+    config: Config, records: Sequence[Record], folder: str | None = None
+) -> Iterator[tuple[RewardPool, ModelFiles]]:
+    """`folder` holds the model in place of `model.path`."""
+    check_driver()
+    with closing(RewardPool(config.reward)) as rewards:
+        rewards.check(records)
+        files = ModelFiles(folder or locate(config.model.path, weights=not config.trainer.dry_run), config.model)
+        if config.model.freeze or config.model.lora_targets:
+            load_model(files.folder, config.model, weights=False)  # a wrong module name fails on the shapes alone
+        yield rewards, files
+
+
+@contextmanager
+def _workers(config: Config, setup: Setup) -> Iterator[list[WorkerGroup]]:
+    """The ranks that hold the actor, and then any that only sample."""
+    if config.workers.name == "local":
+        with closing(LocalGroup(setup)) as group:
+            yield [group]
+        return
+    with ray_cluster.connect(config.workers) as placement:
+        trains = setup.objective is not None
+        check_world_size(config, sum(placement.ranks_per_node), trains)
+        from orarl.workers.ray_group import RayGroup
+
+        plans = [(setup, placement)]
+        if trains and config.workers.sampler_ranks:  # they get merged weights, so they have no adapters
+            plain = replace(config.model, lora_rank=0, lora_targets=[], freeze=[])
+            actors, samplers = placement.split(config.workers.sampler_ranks)
+            plans = [(setup, actors), (replace(setup, model=plain, objective=None, frozen={}), samplers)]
+        with ExitStack() as stack:
+            yield [stack.enter_context(closing(RayGroup(*plan))) for plan in plans]

@@ -1,0 +1,73 @@
+"""The settings under `validation.` and `trainer.`."""
+
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+from orarl import components
+from orarl.data.settings import MediaLimits
+from orarl.options import option
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    """How the validation records are answered."""
+
+    before_training: bool = option(True, "Validate before step 1, logged as step 0.", free=True)
+    greedy_only: bool = option(True, "False also samples k answers, for pass@k and mean@k.", free=True)
+    k: int = option(8, "Samples per row for those.", ge=1, free=True, needs="validation.greedy_only=false")
+    max_new_tokens: int | None = option(None, "Token limit of an answer; unset is the rollout's.", ge=1, free=True)
+    max_frames: int | None = option(None, "In place of media.max_frames.", ge=1, free=True)
+    fps: float | None = option(None, "In place of media.fps.", gt=0, free=True)
+    min_pixels: int | None = option(None, "In place of media.min_pixels.", ge=1, free=True)
+    max_pixels: int | None = option(None, "In place of media.max_pixels.", ge=1, free=True)
+    total_pixels: int | None = option(None, "In place of media.total_pixels.", ge=1, free=True)
+    segmenter: str | None = option(None, "orarl.evaluate: a SAM2 model, for cIoU, gIoU and J&F.", free=True)
+    batch_size: int = option(64, "Rows per rank at a time.", ge=1, free=True)
+
+    def media_limits(self, training: MediaLimits) -> MediaLimits:
+        """Those of training, except where these settings have their own."""
+        names = [field.name for field in fields(MediaLimits)]
+        return MediaLimits(**{name: getattr(self, name, None) or getattr(training, name) for name in names})
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    """How long the run is, and what it saves and logs."""
+
+    steps: int | None = option(
+        None, "Length of the run. With neither this nor epochs it is one epoch.", ge=1, free=True
+    )
+    epochs: float | None = option(None, "Length of the run, in passes over the data.", gt=0, free=True)
+    seed: int = option(42, "Seeds the draws, the samples and new weights.", ge=0)
+    output_dir: str | None = option(None, "The run folder; unset names one in runs/ after the settings.", free=True)
+    save_every: int = option(50, "Steps between checkpoints; 0 saves only at the end.", ge=0, free=True)
+    save_minutes: float = option(
+        30.0, "Also save after so long, which is all that a kill can cost; 0 is off.", ge=0, free=True
+    )
+    val_every: int = option(0, "Steps between validations; 0 is only at the start and end.", ge=0, free=True)
+    keep_last: int = option(2, "Newest checkpoints that are kept.", ge=1, free=True)
+    keep_best: bool = option(True, "Also save and keep the checkpoint with the best val/score.", free=True)
+    export: str = option("last", "Which checkpoint model/ holds: last, best or a step number.", free=True)
+    samples_every: int = option(1, "Steps between files in samples/; 0 writes none for training.", ge=0, free=True)
+    dry_run: bool = option(False, "Check everything and print the plan; load no weights, write no run.", free=True)
+    trackers: list[str] = option(
+        [], "Also log metrics to any of tensorboard, wandb, mlflow and file.py:Class.", free=True
+    )
+    project: str = option(
+        "orarl", "The W&B project, and the MLflow experiment.", free=True, needs="the tracker wandb or mlflow"
+    )
+    sidecar: bool = option(False, "Also write each step's rows as a table in rich_completions/.", free=True)
+
+    def problems(self) -> Iterator[str]:
+        if self.steps is not None and self.epochs is not None:
+            yield f"trainer.steps={self.steps} and trainer.epochs={self.epochs:g} both set the length. Make one null."
+        for name in self.trackers:
+            if components.is_reference(name):
+                continue
+            if name not in ("tensorboard", "wandb", "mlflow"):
+                yield f"trainer.trackers: there is no tracker {name}. Use tensorboard, wandb, mlflow or file.py:Class."
+            elif importlib.util.find_spec(name) is None:
+                yield f'trainer.trackers: {name} is not installed. In the checkout, run: pip install ".[{name}]"'
+        if self.export not in ("last", "best") and not (self.export.isdecimal() and int(self.export)):
+            yield f"trainer.export={self.export} is not last, best or a step number."

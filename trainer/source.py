@@ -1,0 +1,78 @@
+"""Which prompts come next: the sampler's draws, media that are decoded ahead, and samples that are made ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from orarl.batch import make_batch
+from orarl.trainer.draws import Draws
+from orarl.trainer.overlap import Overlap
+from orarl.types import Example, Prompt
+from orarl.workers.group import WorkerGroup
+from orarl.workers.rollout.interface import Request
+
+if TYPE_CHECKING:
+    from verl import DataProto
+
+
+@dataclass
+class PromptSource:
+    """Hands a step its groups. A sample's seed is the run's, its step, its draw and its number, and nothing else."""
+
+    examples: Sequence[Example]
+    draws: Draws
+    prompts_per_step: int
+    samples_per_prompt: int
+    max_new_tokens: int
+    seed: int
+    overlap: Overlap = field(default_factory=Overlap)
+    drawn: int = 0  # groups, in the step in progress
+
+    @cached_property
+    def has_media(self) -> bool:
+        return any(example.prompt.media for example in self.examples)
+
+    def draw(self, step: int, workers: WorkerGroup) -> DataProto:
+        """One row for each new group, with no response yet."""
+        examples = [self.examples[index] for index in self.draws.take(self.prompts_per_step, step)]
+        numbers = range(self.drawn, self.drawn + len(examples))
+        self.drawn += len(examples)
+        return make_batch(
+            {"policy_version": step - 1},
+            uid=[_uid(step, number) for number in numbers],
+            draw=numbers,
+            example=examples,
+            prompt=[example.prompt for example in examples],
+            ground_truth=[example.record.answer for example in examples],
+            rank=workers.assign([example.prompt.length for example in examples]),
+        )
+
+    def requests(self, step: int, draw: int, prompt: Prompt) -> list[Request]:
+        """The samples of one group."""
+        return [Request(prompt, (self.seed, step, draw, sample)) for sample in range(self.samples_per_prompt)]
+
+    def look_ahead(self, step: int, workers: WorkerGroup, last: bool) -> None:
+        """Have the ranks start on the step after `step`: decode its media, and where some only sample, sample it."""
+        overlaps = self.overlap.samplers is not None  # also in the last step, as the run may be extended
+        if not overlaps and (last or not self.has_media):
+            return
+        prompts = [self.examples[index].prompt for index in self.draws.look_ahead(self.prompts_per_step, step + 1)]
+        workers.prefetch_media(prompts, workers.assign([prompt.length for prompt in prompts]))
+        if overlaps:
+            groups = {_uid(step + 1, n): self.requests(step + 1, n, prompt) for n, prompt in enumerate(prompts)}
+            self.overlap.start(workers, groups, self.max_new_tokens)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"draws": self.draws.state_dict(), "sampled_ahead": self.overlap.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["draws"] is not None:  # else the records that are drawn from have changed
+            self.draws.load_state_dict(state["draws"])
+            self.overlap.load_state_dict(state["sampled_ahead"])
+
+
+def _uid(step: int, draw: int) -> str:
+    return f"{step}-{draw}"

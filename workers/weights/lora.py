@@ -1,0 +1,75 @@
+"""LoRA through peft: adding adapters, switching them off, and folding them into the weights."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from orarl.errors import InputError
+from orarl.models.settings import ModelConfig
+
+ADAPTER = "default"
+
+
+def add_adapters(model: Any, settings: ModelConfig) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers.pytorch_utils import Conv1D
+
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    linear = {name: m for name, m in model.named_modules() if m in inside and isinstance(m, nn.Linear | Conv1D)}
+    for target in settings.lora_targets:
+        if not any(name.endswith(f".{target}") for name in linear):
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            raise InputError(f"model.lora_targets: {target!r} is not a linear module of this model. Use {choices}.")
+    endings = tuple(f".{target}" for target in settings.lora_targets)
+    config = LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        target_modules=[name for name in linear if not endings or name.endswith(endings)],
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+        task_type="CAUSAL_LM",
+    )
+    inject_adapter_in_model(config, model, ADAPTER)
+    config.base_model_name_or_path = settings.path
+
+
+def adapted_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "lora_A")]
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """The base model, which is the reference policy."""
+    # peft's public switch also flips requires_grad, which FSDP2 reads from its own copy of each parameter.
+    layers = adapted_layers(model)
+    try:
+        for layer in layers:
+            layer._disable_adapters = True
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
+def merged(model: nn.Module, names: Iterable[str], fetch: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The weights under the plain model's names, each with its adapter added exactly once."""
+    for name in names:
+        if ".lora_" in name:
+            continue
+        path, adapted, kind = name.partition(".base_layer.")
+        tensor = fetch(name)
+        if adapted and kind == "weight":
+            layer: Any = model.get_submodule(path)
+            delta = fetch(f"{path}.lora_B.{ADAPTER}.weight").float() @ fetch(f"{path}.lora_A.{ADAPTER}.weight").float()
+            tensor = tensor.float() + layer.scaling[ADAPTER] * (delta.T if layer.fan_in_fan_out else delta)
+        yield (f"{path}.{kind}" if adapted else name), tensor
+
+
+def save_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
+    """In peft's layout, which `PeftModel.from_pretrained` reads."""
+    model.peft_config[ADAPTER].save_pretrained(str(folder))
+    named = {f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}": t.contiguous() for name, t in tensors.items()}
+    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})

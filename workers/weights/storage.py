@@ -1,0 +1,155 @@
+"""A rank's part in writing and reading checkpoints, and in exporting the model."""
+
+import copy
+import pickle
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+
+from orarl.errors import InputError
+from orarl.models.files import ModelFiles
+from orarl.workers.weights.local import Weights
+from orarl.workers.weights.lora import save_adapter
+from orarl.workers.weights.optimizer import Optimizer
+
+# Not BytesStorageMetadata: torch would unpickle such an entry too, and we store only tensors.
+INDEX_TYPES = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size"},
+    "pathlib": {"PosixPath"},
+}
+
+
+class Storage:
+    """What training changes, and the ways to write it. Frozen weights come from `model.path` again."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        optimizer: Optimizer,
+        others: Mapping[str, Weights],
+        files: ModelFiles,
+        template_kwargs: dict[str, Any],
+    ) -> None:
+        """`others` are the further models that change, by name."""
+        self.weights, self.optimizer, self.files, self.template_kwargs = weights, optimizer, files, template_kwargs
+        self.owners = {"model": weights, **others}
+
+    def version(self) -> int:
+        """Grows whenever what a checkpoint holds begins to change."""
+        return sum(weights.version for weights in self.owners.values())
+
+    def save(self, folder: Path) -> None:
+        save_tensors(self._state(), folder, self.weights.sharded)
+
+    def load(self, folder: Path) -> None:
+        with ExitStack() as stack:
+            for weights in self.owners.values():
+                stack.enter_context(weights.changing())
+            load_tensors(self._state(), folder, self.weights.sharded)
+
+    def export(self, folder: Path, adapter_folder: Path) -> None:
+        with _system_errors():
+            export_model(self.weights, folder, adapter_folder)
+            if self.weights.rank == 0:
+                self.files.save(folder, self.template_kwargs)
+
+    def _state(self) -> dict[str, Any]:
+        state = {key: {name: p.detach() for name, p in own.trainable.items()} for key, own in self.owners.items()}
+        return state | {"optimizer": self.optimizer.state_dict()}
+
+
+def save_tensors(state: dict[str, Any], folder: Path, sharded: bool) -> None:
+    with _dcp_errors():
+        dcp.save(state, checkpoint_id=folder, no_dist=not sharded)
+
+
+def load_tensors(state: dict[str, Any], folder: Path, sharded: bool) -> None:
+    """Fill the tensors of `state` in place, from a checkpoint of any world size."""
+    with _dcp_errors():
+        dcp.load(state, storage_reader=_Reader(folder), no_dist=not sharded)
+
+
+class _Index(pickle.Unpickler):
+    """A checkpoint's index is a pickle, which can call any function that it names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in INDEX_TYPES.get(module, ()) or (
+            module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        ):
+            return super().find_class(module, name)
+        raise InputError(f"names {module}.{name}")
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        try:
+            with (folder / ".metadata").open("rb") as file:
+                self.index = _Index(file).load()
+        except InputError as error:
+            raise InputError(
+                f"The index of {folder} {error}, which no checkpoint of ours does, and which could run code. It "
+                "was not loaded."
+            ) from error
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        return self.index
+
+
+@contextmanager
+def _system_errors() -> Iterator[None]:
+    """safetensors and tokenizers report a full disk in errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or not re.search(r"os error \d+|No space left", str(error)):
+            raise
+        raise OSError(str(error)) from error
+
+
+@contextmanager
+def _dcp_errors() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")  # "... disabled": one process is what we mean
+            yield
+    except CheckpointException as error:  # not an Exception, and its text is a traceback per rank
+        cause = next(iter(error.failures.values()))[0]
+        while not isinstance(cause, OSError) and cause.__context__ is not None:
+            cause = cause.__context__
+        raise OSError(str(cause)) from error
+
+
+def export_model(weights: Weights, folder: Path, adapter_folder: Path) -> None:
+    """Write a plain transformers model, and the adapter by itself if there is one.
+
+    The model is in the compute type. With an adapter it is in float32, as bfloat16 would round most of that away.
+    """
+    writes, model = weights.rank == 0, weights.policy.model
+    dtype = torch.float32 if any(".lora_" in name for name in weights.masters) else weights.dtype
+    state = {name: tensor.cpu() for name, tensor in weights.named_tensors(dtype) if writes}
+    adapter = {name: weights.full(name).cpu() for name in weights.masters if ".lora_" in name}
+    if not writes:
+        return
+    stored = model.state_dict().keys()
+    state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in stored}
+    model.save_pretrained(folder, state_dict=state)
+    config = copy.deepcopy(model.config)  # save_pretrained noted the masters' type
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        part.dtype = dtype
+    config.save_pretrained(folder)
+    if adapter:
+        save_adapter(model, adapter, adapter_folder)
