@@ -16,7 +16,9 @@ def job(config: Config) -> None:
     print(f"{config.model.path} is in {locate(config.model.path)}")
     for split, sources in (("train", config.data.train_files), ("val", config.data.val_files)):
         for source in (source for source in sources or () if source.startswith(HUB)):
-            print(f"{source} has {len(open_dataset(source, f'data.{split}_files', split))} {split} rows in the cache")
+            print(
+                f"{source} has {len(open_dataset(source, f'data.{split}_files', split))} {split} records in the cache"
+            )
     if name := config.validation.segmenter:
         print(f"{name} is in {locate(name, 'validation.segmenter', tokenizer=False)}")
 

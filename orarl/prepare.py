@@ -29,7 +29,9 @@ def main(arguments: list[str]) -> None:
     for name, source in report["sources"].items():
         rejected = "".join(f"; {count} rejected: {reason}" for reason, count in source["rejected"].items())
         print(f"{name}: {source['taken']} of {source['quota']}{rejected}")
-    print(f"Wrote {report['train']['rows']} rows to {manifest.output}, and {report['canary']['rows']} to its canary.")
+    print(
+        f"Wrote {report['train']['rows']} records to {manifest.output}, and {report['canary']['rows']} to its canary."
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Give an exported model a row exactly as its validation did."""
+"""Give an exported model a record exactly as its validation did."""
 
 from functools import cache
 from pathlib import Path
@@ -12,9 +12,9 @@ __all__ = ["model_inputs"]
 
 
 def model_inputs(model: str | Path, row: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of transformers' `generate` for one row of data, with a run's `model/` folder.
+    """The arguments of transformers' `generate` for one record of data, with a run's `model/` folder.
 
-    The row needs no answer. Its media paths start at the working directory.
+    The record needs no answer. Its media paths start at the working directory.
     """
     import torch
 

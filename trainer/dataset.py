@@ -49,12 +49,12 @@ class TrainingSet:
 
     def report(self) -> str:
         kept, plain = len(self.examples), sum(map(len, self.without_oracle.values()))
-        lines = [f"Training rows: {kept} of {kept + sum(map(len, self.dropped.values()))} kept."]
+        lines = [f"Training records: {kept} of {kept + sum(map(len, self.dropped.values()))} kept."]
         lines += _listed("dropped", self.dropped)
         if plain or any(example.oracle for example in self.examples):
             others = " The others train as plain GRPO groups." * bool(plain)
             lines += [
-                f"Oracles: {kept - plain} of {kept} rows have one.{others}",
+                f"Oracles: {kept - plain} of {kept} records have one.{others}",
                 *_listed("without", self.without_oracle),
             ]
         return "\n".join(lines)
@@ -136,7 +136,7 @@ class ExampleBuilder:
         for example in examples:
             self._check_form(example)
             if problem := self._label_problem(example.record):
-                raise InputError(f"{example.record.where}: {': '.join(problem)}. Fix or remove this validation row.")
+                raise InputError(f"{example.record.where}: {': '.join(problem)}. Fix or remove this validation record.")
         return examples
 
     def label_lengths(self, records: Sequence[Record]) -> list[int]:
@@ -253,13 +253,13 @@ class ExampleBuilder:
 
     def _check_enough_left(self, records: Sequence[Record], result: TrainingSet) -> None:
         if not result.examples:
-            raise InputError(f"No row is left to train on. {result.report()}")
+            raise InputError(f"No record is left to train on. {result.report()}")
         kept = Counter(_file(example.record) for example in result.examples)
         for file, count in Counter(map(_file, records)).items():
             if 2 * kept[file] < count:
                 self._refuse(
-                    f"Most rows of {file} would be dropped, {count - kept[file]} of {count}. Mend the cause below, or "
-                    f"take those rows out.\n{result.report()}"
+                    f"Most records of {file} would be dropped, {count - kept[file]} of {count}. Mend the cause below, "
+                    f"or take those records out.\n{result.report()}"
                 )
 
     def _refuse(self, message: str) -> None:
@@ -273,7 +273,7 @@ def _file(record: Record) -> str:
 
 
 def _chunks(items: Sequence[T], title: str) -> Iterator[Sequence[T]]:
-    with tqdm(desc=title, total=len(items), unit="row", delay=2, leave=False, disable=None) as bar:
+    with tqdm(desc=title, total=len(items), unit="record", delay=2, leave=False, disable=None) as bar:
         for start in range(0, len(items), CHUNK):
             yield (chunk := items[start : start + CHUNK])
             gc.collect(0)  # this chunk's own cycles

@@ -1,4 +1,4 @@
-"""What `trainer.dry_run=true` prints: lengths, the plan, how the reward answers, and one row as the model gets it."""
+"""What `trainer.dry_run=true` prints: lengths, the plan, the reward's answer, and one record as the model gets it."""
 
 import re
 from collections import Counter
@@ -28,7 +28,7 @@ def describe(
         "oracles": [len(example.oracle.ids) for example in context.source.examples if example.oracle],
         "validation prompts": [example.prompt.length for example in validation],
     }
-    lines = [f"{'Tokens':20}{'rows':>9}{'least':>8}{'median':>8}{'95%':>8}{'most':>8}"]
+    lines = [f"{'Tokens':20}{'records':>9}{'least':>8}{'median':>8}{'95%':>8}{'most':>8}"]
     for name, values in lengths.items():
         if values:
             lines.append(
@@ -65,7 +65,9 @@ def _plan(step: Step, trainer: TrainerConfig, validating: ValidationConfig | Non
         else "Validation: none, as data.val_files is unset",
     ]
     if isinstance(sampler, Curriculum):
-        lines.append("Rows by level: " + ", ".join(f"{level}: {len(rows)}" for level, rows in sampler.buckets.items()))
+        lines.append(
+            "Records by level: " + ", ".join(f"{level}: {len(rows)}" for level, rows in sampler.buckets.items())
+        )
     return lines
 
 
@@ -74,7 +76,7 @@ def _when(every: int) -> str:
 
 
 def _probe_reward(context: Context) -> str:
-    """Oracles were scored when the rows were checked. This shows what a wrong answer gets."""
+    """Oracles were scored when the records were checked. This shows what a wrong answer gets."""
     ids, examples = context.files.tokenizer.encode(PROBE, add_special_tokens=False), context.source.examples[:8]
     answers = [Answer(PROBE, ids, e.record, Episode((Turn(PROBE),)) if e.prompt.tools else None) for e in examples]
     scores = []
@@ -82,7 +84,7 @@ def _probe_reward(context: Context) -> str:
         if isinstance(outcome, Failure):
             return f"Reward: on the reply {PROBE!r} to {example.record.where}, {outcome.detail}. That counts as wrong."
         scores.append(outcome["overall"])
-    return f"Reward: the reply {PROBE!r} scores {np.mean(scores):.3f} on the first {len(scores)} rows"
+    return f"Reward: the reply {PROBE!r} scores {np.mean(scores):.3f} on the first {len(scores)} records"
 
 
 def _text(context: Context, ids: np.ndarray) -> str:

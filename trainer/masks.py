@@ -20,7 +20,7 @@ def check_segmenter(name: str | None, records: Sequence[Record]) -> str | None:
         return None
     key, rows = f"validation.segmenter={name}", [record for record in records if record.task == Segmentation.name]
     if not rows:
-        raise InputError(f"{key} is set, but no row has the task segmentation. Unset it.")
+        raise InputError(f"{key} is set, but no record has the task segmentation. Unset it.")
     for record in rows:
         try:
             labelled_frames(record)

@@ -40,7 +40,9 @@ def upgrade_run(
         same_pool = [e.prompt for e in before] == [e.prompt for e in training.examples]
         same_pool &= not any(reason.startswith(("files", "tasks")) for reason in fixes)
         changes += fixes + [f"a new run would be refused: {text.splitlines()[0]}" for text in training.refusals[:3]]
-        changes += [f"{len(rows)} rows train without an oracle: {why}" for why, rows in training.without_oracle.items()]
+        changes += [
+            f"{len(rows)} records train without an oracle: {why}" for why, rows in training.without_oracle.items()
+        ]
         if spelled := sum(bool(e.oracle and codec.pattern.search(e.oracle.written)) for e in training.examples):
             changes.append(f"oracles that spell a control token now hold it as text ({spelled})")
         watched = identity.watched | ({} if same_pool else {POOL: "as in format 1"})

@@ -15,7 +15,7 @@ class ValidationConfig:
 
     before_training: bool = option(True, "Validate before step 1, logged as step 0.", free=True)
     greedy_only: bool = option(True, "False also samples k answers, for pass@k and mean@k.", free=True)
-    k: int = option(8, "Samples per row for those.", ge=1, free=True, needs="validation.greedy_only=false")
+    k: int = option(8, "Samples per record for those.", ge=1, free=True, needs="validation.greedy_only=false")
     max_new_tokens: int | None = option(None, "Token limit of an answer; unset is the rollout's.", ge=1, free=True)
     max_frames: int | None = option(None, "In place of media.max_frames.", ge=1, free=True)
     fps: float | None = option(None, "In place of media.fps.", gt=0, free=True)
@@ -23,7 +23,7 @@ class ValidationConfig:
     max_pixels: int | None = option(None, "In place of media.max_pixels.", ge=1, free=True)
     total_pixels: int | None = option(None, "In place of media.total_pixels.", ge=1, free=True)
     segmenter: str | None = option(None, "orarl.evaluate: a SAM2 model, for cIoU, gIoU and J&F.", free=True)
-    batch_size: int = option(64, "Rows per rank at a time.", ge=1, free=True)
+    batch_size: int = option(64, "Records per rank at a time.", ge=1, free=True)
 
     def media_limits(self, training: MediaLimits) -> MediaLimits:
         """Those of training, except where these settings have their own."""

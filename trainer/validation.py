@@ -78,25 +78,32 @@ class Answerer:
         """For each record its greedy answer, and then `k` sampled ones."""
         examples, size = self.data.examples, self.settings.batch_size * self.workers.world_size
         answers: dict[int, list[Answer]] = {}
-        with tqdm(desc="Validating", total=len(examples), unit="row", leave=False, disable=None) as bar:
+        with tqdm(desc="Validating", total=len(examples), unit="record", leave=False, disable=None) as bar:
             for alike in group_rows(self.data.limits[example.record.task] for example in examples).values():
-                for rows in (alike[start : start + size] for start in range(0, len(alike), size)):
+                for indices in (alike[start : start + size] for start in range(0, len(alike), size)):
                     between_batches()
-                    greedy, sampled = self._answer(rows, 1, greedy=True), self._answer(rows, k, False) if k else []
-                    answers |= {row: [greedy[n], *sampled[n * k : (n + 1) * k]] for n, row in enumerate(rows)}
-                    bar.update(len(rows))
-        return [answers[row] for row in range(len(examples))]
+                    greedy, sampled = (
+                        self._answer(indices, 1, greedy=True),
+                        self._answer(indices, k, False) if k else [],
+                    )
+                    answers |= {index: [greedy[n], *sampled[n * k : (n + 1) * k]] for n, index in enumerate(indices)}
+                    bar.update(len(indices))
+        return [answers[index] for index in range(len(examples))]
 
-    def _answer(self, rows: Sequence[int], count: int, greedy: bool) -> list[Answer]:
+    def _answer(self, indices: Sequence[int], count: int, greedy: bool) -> list[Answer]:
         examples = self.data.examples
-        ranks = self.workers.assign([examples[row].prompt.length for row in rows])
+        ranks = self.workers.assign([examples[index].prompt.length for index in indices])
         # Step 0 is no training step, so these seeds are no training sample's, and every validation uses the same.
         requests = [
-            Request(examples[row].prompt, (self.seed, 0, row, sample)) for row in rows for sample in range(count)
+            Request(examples[index].prompt, (self.seed, 0, index, sample))
+            for index in indices
+            for sample in range(count)
         ]
         owners = [rank for rank in ranks for _ in range(count)]
-        done = self.workers.generate(requests, owners, self.data.limits[examples[rows[0]].record.task], greedy=greedy)
-        records = [examples[row].record for row in rows for _ in range(count)]
+        done = self.workers.generate(
+            requests, owners, self.data.limits[examples[indices[0]].record.task], greedy=greedy
+        )
+        records = [examples[index].record for index in indices for _ in range(count)]
         replies = zip(reply_texts(done, self.files), done, records, strict=True)
         return [Answer(text, reply.ids, record, reply.episode, reply.truncated) for text, reply, record in replies]
 
@@ -111,15 +118,15 @@ class Validator:
         """The metrics have no `val/score` if any answer is left without one: a mean of the rest would mislead."""
         k, count = 0 if self.settings.greedy_only else self.settings.k, len(self.data.examples)
         answered = self.answerer(k, between_batches)
-        places = [(row, 0) for row in range(count)] + [(row, 1 + n) for row in range(count) for n in range(k)]
-        answers = [answered[row][number] for row, number in places]
+        places = [(index, 0) for index in range(count)] + [(index, 1 + n) for index in range(count) for n in range(k)]
+        answers = [answered[index][number] for index, number in places]
         outcomes = self.rewards.score(answers)
-        scores = self._settle(answers, outcomes, [row for row, _ in places])
+        scores = self._settle(answers, outcomes, [index for index, _ in places])
         right = [None if isinstance(outcome, Failure) else self.rewards.is_right(outcome) for outcome in outcomes]
-        sampled = [right[count + row * k : count + (row + 1) * k] for row in range(count)]
+        sampled = [right[count + index * k : count + (index + 1) * k] for index in range(count)]
         predictions = [
-            Prediction(a.record, a.text, scores[row], right[row], sampled[row], a.truncated, a.episode)
-            for row, a in enumerate(answers[:count])
+            Prediction(a.record, a.text, scores[index], right[index], sampled[index], a.truncated, a.episode)
+            for index, a in enumerate(answers[:count])
         ]
         metrics = failure_counts(outcomes, "val")
         if None in scores:
@@ -131,27 +138,27 @@ class Validator:
             metrics |= {f"val/{name}/{suffix}": value for name, value in summarise(parts[source]).items()}
         return predictions, metrics
 
-    def _settle(self, answers: Sequence[Answer], outcomes: Sequence[Outcome], rows: Sequence[int]) -> list[Any]:
+    def _settle(self, answers: Sequence[Answer], outcomes: Sequence[Outcome], indices: Sequence[int]) -> list[Any]:
         """Each answer's components. A reply is wrong if the reward trips over it, and can score the label."""
         if (report := failure_report(answers, outcomes)) is None:
             return list(outcomes)
         if self.rewards.config.on_failure == "stop":
             raise RunError(report)
         logger.warning(report)
-        tripped = {row for row, outcome in zip(rows, outcomes, strict=True) if isinstance(outcome, Failure)}
-        labels = {row: label for row in tripped if (label := self.data.label_answer(self.data.examples[row]))}
+        tripped = {index for index, outcome in zip(indices, outcomes, strict=True) if isinstance(outcome, Failure)}
+        labels = {index: label for index in tripped if (label := self.data.label_answer(self.data.examples[index]))}
         controls = zip(labels, self.rewards.score(list(labels.values())), strict=True)
-        sound = {row: control for row, control in controls if not isinstance(control, Failure)}
+        sound = {index: control for index, control in controls if not isinstance(control, Failure)}
         wrong = {"overall": last_place([*outcomes, *sound.values()])}
         return [
-            (wrong if outcome.parsing and row in sound else None) if isinstance(outcome, Failure) else outcome
-            for row, outcome in zip(rows, outcomes, strict=True)
+            (wrong if outcome.parsing and index in sound else None) if isinstance(outcome, Failure) else outcome
+            for index, outcome in zip(indices, outcomes, strict=True)
         ]
 
 
 def split_by(predictions: Sequence[Prediction], attribute: str) -> dict[str, list[Prediction]]:
     groups = group_rows(getattr(prediction.record, attribute) for prediction in predictions)
-    return {str(key): [predictions[row] for row in rows] for key, rows in groups.items()}
+    return {str(key): [predictions[index] for index in indices] for key, indices in groups.items()}
 
 
 def by_source(predictions: Sequence[Prediction]) -> dict[str, list[Prediction]]:
@@ -189,7 +196,7 @@ def summarise(predictions: Sequence[Prediction]) -> Metrics:
 
 
 def benchmark_metrics(predictions: Sequence[Prediction]) -> Metrics:
-    """The lenient metrics of the rows' task, if they have one task and their labels are in its form."""
+    """The lenient metrics of the records' task, if they have one task and their labels are in its form."""
     tasks = {prediction.record.task for prediction in predictions}
     try:
         responses, records = [p.response for p in predictions], [p.record for p in predictions]

@@ -1,4 +1,4 @@
-"""Turn a reply's box and points into masks with SAM2, and compare them with the row's own."""
+"""Turn a reply's box and points into masks with SAM2, and compare them with the record's own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from orarl.types import Media, Record
 
 
 def labelled_frames(record: Record) -> tuple[Media, list[np.ndarray]]:
-    """The frames that have a mask, at its size, and those masks. Raises `ValueError` if the row has none."""
+    """The frames that have a mask, at its size, and those masks. Raises `ValueError` if the record has none."""
     video = kind_of(record) == "video"
     track = mask_track(record.fields) if video else []
     found = [decode_mask(rle) for _, rle in track] if video else [mask_at(record.fields, None)]

@@ -27,7 +27,7 @@ class ActorConfig:
     passes: int = option(1, "Passes over each batch.", ge=1)
     importance_cap: float | None = option(
         None,
-        "Weight tokens by actor / sampler probability, up to this; 0 is off. Unset is 2 where the two can differ: "
+        "Weight tokens by actor / engine probability, up to this; 0 is off. Unset is 2 where the two can differ: "
         "with vLLM, in bfloat16, or with workers.sampler_ranks.",
         ge=0,
     )

@@ -46,7 +46,7 @@ class Needs:
     whole_groups: bool = True  # False if each row's loss stands alone, so that a large group may be split
     skips_zero_advantage: bool = False  # True if a row whose advantages are all 0 adds nothing, and need not be run
     aggregation: Aggregation = "tokens"  # the total that it divides by
-    importance_weighted: bool = True  # False if it is no policy gradient, so that the sampler's gap does not bias it
+    importance_weighted: bool = True  # False if it is no policy gradient, so that the engine's gap does not bias it
 
 
 def term(**needs: Any) -> Callable[[F], F]:

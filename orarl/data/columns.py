@@ -1,4 +1,4 @@
-"""The names of a row's fields: which ones we read, and how a file's own spelling and `data.columns` map onto them."""
+"""The names of a record's fields: which we read, and how a file's own spelling and `data.columns` map onto them."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""Samplers that go from easy rows to hard ones: a moving mixture of levels, or levels that unlock in turn."""
+"""Samplers that go from easy records to hard ones: a moving mixture of levels, or levels that unlock in turn."""
 
 import math
 import random
@@ -119,7 +119,7 @@ class Unlock(Curriculum):
         self.bags = [ShuffleBag(list(self.buckets.values()), seed, shuffle)]
 
     def eligible(self, difficulty: float) -> list[int]:
-        """How many rows of each level are in play."""
+        """How many records of each level are in play."""
         initial = self.config.initial_max_tool_calls
         stages = max(1, self.final - initial + 1)
         top = max(self.low, initial + min(stages - 1, math.floor(round(difficulty * stages, 9))))

@@ -1,4 +1,4 @@
-"""Find a row's images or videos, in any of the ways that files name them."""
+"""Find a record's images or videos, in any of the ways that files name them."""
 
 import re
 from pathlib import Path
@@ -13,13 +13,13 @@ LIMIT_KEYS = ("fps", "video_fps", "min_pixels", "max_pixels", "total_pixels", "m
 _PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?)$", re.I)
 
 
-def media_files(where: str, row: dict[str, Any], problem: str | Messages, root: Path) -> tuple[MediaFile, ...]:
+def media_files(where: str, fields: dict[str, Any], problem: str | Messages, root: Path) -> tuple[MediaFile, ...]:
     """Relative paths start at `root`. Nothing is opened here."""
     messages = [] if isinstance(problem, str) else problem
     parts = [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
     found = []
     for kind, keys in KEYS.items():
-        value = next((row[key] for key in keys if row.get(key) not in (None, "", [])), None)
+        value = next((fields[key] for key in keys if fields.get(key) not in (None, "", [])), None)
         if value is None:
             value = [part for part in parts if part.get("type") == kind]
         frames = kind == "video" and isinstance(value, list) and value and all(map(_is_picture, value))

@@ -1,4 +1,4 @@
-"""Which rows a step draws: from one bag, one task at a time, from files by weight, or by a curriculum."""
+"""Which records a step draws: from one bag, one task at a time, from files by weight, or by a curriculum."""
 
 import random
 from collections.abc import Hashable, Sequence
@@ -22,14 +22,16 @@ class Sampler(Protocol):
 
 
 def choose_pool(settings: SamplerConfig, records: Sequence[Record], seed: int) -> Sequence[Record]:
-    """The rows to train on. Numbers count the rows as they were read, before any is dropped."""
+    """The records to train on. Numbers count the records as they were read, before any is dropped."""
     total = len(records)
     if outside := [number for number in settings.task_ids if not 0 <= number < total]:
         raise InputError(f"sampler.task_ids: there is no row {outside[0]}. Use 0 to {total - 1}.")
     pool = [records[number] for number in settings.task_ids]
     pool = pool or list(records[max(0, settings.start) : None if settings.end < 0 else settings.end])
     if not pool:
-        raise InputError(f"sampler.start={settings.start} and sampler.end={settings.end} leave none of {total} rows.")
+        raise InputError(
+            f"sampler.start={settings.start} and sampler.end={settings.end} leave none of {total} records."
+        )
     if settings.length is None:
         return pool
     generator = random.Random(seed)
@@ -50,7 +52,7 @@ def build_sampler(
     if data.file_weights:
         bags = _bags([record.file for record in records], seed, data.shuffle)
         if empty := [path for number, path in enumerate(data.train_files) if number not in bags]:
-            raise InputError(f"data.file_weights: no row of {empty[0]} was kept. Remove it and its weight.")
+            raise InputError(f"data.file_weights: no record of {empty[0]} was kept. Remove it and its weight.")
         return ByWeight(bags, data.file_weights)
     return ShuffleBag([range(len(records))], seed, data.shuffle)
 
@@ -84,8 +86,8 @@ class ByTask(_SeveralBags):
         for name, bag in bags.items():
             if bag.sizes[0] < batch_size:
                 raise InputError(
-                    f"data.group_by_task: {name} has {bag.sizes[0]} rows, fewer than data.prompts_per_step="
-                    f"{batch_size}, so it would never be drawn. Add rows, or lower that."
+                    f"data.group_by_task: {name} has {bag.sizes[0]} records, fewer than data.prompts_per_step="
+                    f"{batch_size}, so it would never be drawn. Add records, or lower that."
                 )
         self.batches = [bag.sizes[0] // batch_size for bag in self.bags]
 
@@ -100,7 +102,7 @@ class ByTask(_SeveralBags):
 
 
 class ByWeight(_SeveralBags):
-    """Each row comes from the file that is furthest behind its share."""
+    """Each record comes from the file that is furthest behind its share."""
 
     def __init__(self, bags: dict[Hashable, ShuffleBag], weights: Sequence[float]) -> None:
         super().__init__(bags)

@@ -22,10 +22,10 @@ class DataConfig:
     prompts_per_step: int = option(4, "Prompts drawn per step.", ge=1)
     shuffle: bool = option(True, "Draw in random order; false is file order.")
     group_by_task: bool = option(False, "Each batch holds one problem_type or task; they take turns.")
-    file_weights: list[float] = option([], "Each training file's share of the draws; empty draws all rows alike.")
+    file_weights: list[float] = option([], "Each training file's share of the draws; empty draws all records alike.")
     media_root: str | None = option(None, "Where relative media paths start; unset is each file's folder.", free=True)
     encoding: str = option("utf-8-sig", "Encoding of data files; the default is UTF-8, with or without a mark.")
-    max_prompt_tokens: int = option(16384, "Training rows with a longer prompt are dropped and named.", ge=1)
+    max_prompt_tokens: int = option(16384, "Training records with a longer prompt are dropped and named.", ge=1)
     max_oracle_tokens: int = option(4096, "A longer oracle is not used.", ge=1, needs="a method with oracles")
     min_oracle_reward: Any = option(
         "auto",
@@ -33,7 +33,7 @@ class DataConfig:
         needs="a method with oracles",
     )
     oracle_template: str | None = option(
-        None, "Jinja text over a row's fields, which writes its oracle.", needs="a method with oracles"
+        None, "Jinja text over a record's fields, which writes its oracle.", needs="a method with oracles"
     )
     format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")
     chat_template_kwargs: dict[str, Any] = option({}, "Passed to the chat template. Thinking is off unless set here.")
@@ -82,20 +82,20 @@ class SamplerConfig:
     """Which records are drawn, and in which order of difficulty."""
 
     name: str = option("shuffle", "Set by sampler=.", choices=("shuffle", "mixture", "unlock"))
-    start: int = option(0, "First training row, counted from 0 over all files.")
-    end: int = option(-1, "The row after the last; -1 is all.", ge=-1)
-    task_ids: list[int] = option([], "Exactly these rows, in place of that range.")
-    length: int | None = option(None, "Train on this many of those rows, drawn once; with repeats if need be.", ge=1)
+    start: int = option(0, "First training record, counted from 0 over all files.")
+    end: int = option(-1, "The record after the last; -1 is all.", ge=-1)
+    task_ids: list[int] = option([], "Exactly these records, in place of that range.")
+    length: int | None = option(None, "Train on this many of those records, drawn once; with repeats if need be.", ge=1)
     initial_max_tool_calls: int = option(1, "Curriculum: the level at the start.", ge=0, needs="a curriculum")
     final_max_tool_calls: int | None = option(
         None, "Curriculum: the level at the end; unset is the highest.", ge=0, needs="a curriculum"
     )
     fraction_at_start: float = option(
-        0.25, "Curriculum: share of each level's rows in play at the start.", ge=0, le=1, needs="a curriculum"
+        0.25, "Curriculum: share of each level's records in play at the start.", ge=0, le=1, needs="a curriculum"
     )
     fraction_at_end: float = option(1.0, "Curriculum: that share at the end.", ge=0, le=1, needs="a curriculum")
     min_total_tasks: int = option(
-        1, "Unlock: rows that are always in play, easiest first.", ge=0, needs="sampler=unlock"
+        1, "Unlock: records that are always in play, easiest first.", ge=0, needs="sampler=unlock"
     )
     mixture_sigma: float = option(
         0.5, "Mixture: spread over levels; 0 draws from the nearest one only.", needs="sampler=mixture"

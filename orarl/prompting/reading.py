@@ -22,7 +22,7 @@ def read_records(data: DataConfig, split: str, own_reward: bool = False) -> list
     if not paths and data.train_files:
         return []
     key = f"data.{split}_files"
-    with tqdm(desc=f"Reading {split} rows", unit="row", delay=2, leave=False, disable=None) as bar:
+    with tqdm(desc=f"Reading {split} records", unit="record", delay=2, leave=False, disable=None) as bar:
         for number, source in enumerate(paths or [generated.DEFAULT]):
             for name in training_files(source, data.val_files or ()) if split == "train" else expand(source, key):
                 downloaded = hub.download_folders(name)

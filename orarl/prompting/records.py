@@ -1,4 +1,4 @@
-"""Turn a row into a `Record`: resolve aliases, find its task, and refuse what is malformed."""
+"""Turn a line's fields into a `Record`: resolve aliases, find its task, and refuse what is malformed."""
 
 from pathlib import Path
 from typing import Any
@@ -16,38 +16,38 @@ from orarl.types import Messages, Record, message_text
 CATEGORIES = ("temporal", "spatial", "spatial_reasoning", "object_counting", "route_planning")  # also tasks' aliases
 
 
-def first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((row[key] for key in keys if row.get(key) is not None), None)
+def first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
 def make_record(
-    where: str, row: dict[str, Any], default_task: str | None, own_reward: bool, media_root: Path, file: int = 0
+    where: str, fields: dict[str, Any], default_task: str | None, own_reward: bool, media_root: Path, file: int = 0
 ) -> Record:
-    """With `own_reward`, the user's functions do all the scoring, so a row needs neither task nor answer."""
-    problem, answer = first(row, PROBLEM_KEYS), first(row, ANSWER_KEYS)
-    if answer is None and isinstance(row.get("reward_model"), dict):  # verl's layout
-        answer = row["reward_model"].get("ground_truth")
+    """With `own_reward`, the user's functions do all the scoring, so a record needs neither task nor answer."""
+    problem, answer = first(fields, PROBLEM_KEYS), first(fields, ANSWER_KEYS)
+    if answer is None and isinstance(fields.get("reward_model"), dict):  # verl's layout
+        answer = fields["reward_model"].get("ground_truth")
     if problem is None:
-        raise _missing(where, row, "prompt", PROBLEM_KEYS)
+        raise _missing(where, fields, "prompt", PROBLEM_KEYS)
     if isinstance(problem, list):
         problem, reply = _split_messages(where, problem)
         answer = reply if answer is None else answer
     elif not isinstance(problem, str) or not problem.strip():
         raise InputError(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
-    if answer is None and isinstance(row.get("messages"), list):
-        answer = _split_messages(where, row["messages"])[1]
-    if answer is None and not own_reward and stored_mask(row) is None:
-        raise _missing(where, row, "answer", ANSWER_KEYS)
-    task = _task(where, row, answer, default_task, own_reward)
-    media, own = media_files(where, row, problem, media_root), task if components.is_reference(task) else None
-    record = Record(where, problem, answer, get_task(task).name, row, media, file, own)
-    for name, value in (("prompt", record.text), ("answer", answer), ("oracle", row.get("oracle"))):
+    if answer is None and isinstance(fields.get("messages"), list):
+        answer = _split_messages(where, fields["messages"])[1]
+    if answer is None and not own_reward and stored_mask(fields) is None:
+        raise _missing(where, fields, "answer", ANSWER_KEYS)
+    task = _task(where, fields, answer, default_task, own_reward)
+    media, own = media_files(where, fields, problem, media_root), task if components.is_reference(task) else None
+    record = Record(where, problem, answer, get_task(task).name, fields, media, file, own)
+    for name, value in (("prompt", record.text), ("answer", answer), ("oracle", fields.get("oracle"))):
         limits.check_text(where, name, value)
     return record
 
 
-def _missing(where: str, row: dict[str, Any], field: str, keys: tuple[str, ...]) -> InputError:
-    filled = [name for name, value in row.items() if value is not None]
+def _missing(where: str, fields: dict[str, Any], field: str, keys: tuple[str, ...]) -> InputError:
+    filled = [name for name, value in fields.items() if value is not None]
     return InputError(
         f"{where} has no {field}, only {brief(filled)}. Fill it in, name it one of {', '.join(keys)}, or point "
         f"data.columns.{field} at its column."
@@ -68,10 +68,10 @@ def _split_messages(where: str, messages: list[Any]) -> tuple[Messages, str | No
     return messages, None
 
 
-def _task(where: str, row: dict[str, Any], answer: Any, default: str | None, own_reward: bool) -> str:
-    named = {key: str(row[key]) for key in TASK_KEYS if row.get(key) is not None}
+def _task(where: str, fields: dict[str, Any], answer: Any, default: str | None, own_reward: bool) -> str:
+    named = {key: str(fields[key]) for key in TASK_KEYS if fields.get(key) is not None}
     task = next((find_task(name) for key, name in named.items() if _decides(key, name, default)), default)
-    task = task or next((name for name, candidate in TASKS.items() if candidate.claims(row, answer)), None)
+    task = task or next((name for name, candidate in TASKS.items() if candidate.claims(fields, answer)), None)
     if task is None and own_reward:
         return CUSTOM
     if task is None:
@@ -82,7 +82,7 @@ def _task(where: str, row: dict[str, Any], answer: Any, default: str | None, own
 
 
 def _decides(key: str, name: str, default: str | None) -> bool:
-    """Whether a field gives its row's task. `data.task` beats what may be a benchmark's own category."""
+    """Whether a field gives its record's task. `data.task` beats what may be a benchmark's own category."""
     if default and components.is_reference(default) and key != "task":
         return False
     loose = key == "question_type" or (key != "task" and canonical(name) in CATEGORIES)

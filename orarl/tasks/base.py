@@ -1,4 +1,4 @@
-"""What a task provides. The base class is the task of rows that bring their own reward function."""
+"""What a task provides. The base class is the task of records that bring their own reward function."""
 
 import json
 from collections.abc import Hashable, Sequence
@@ -14,15 +14,15 @@ class Task:
     aliases: tuple[str, ...] = ()
     instruction = ""
     max_new_tokens = 256
-    tools: tuple[str, ...] = ()  # functions that its rows offer, by import path. Their time must be bounded
+    tools: tuple[str, ...] = ()  # functions that its records offer, by import path. Their time must be bounded
     reasons = False  # whether a reply works its way to the answer, so that a label is only one of many right ones
     may_hang = False  # whether scoring needs a process with a time limit
 
     def require(self) -> None:
         """Import what scoring needs, or raise `InputError` naming the extra."""
 
-    def claims(self, row: dict[str, Any], answer: Any) -> bool:
-        """Whether a row that names no task is unmistakably of this one."""
+    def claims(self, fields: dict[str, Any], answer: Any) -> bool:
+        """Whether a record that names no task is unmistakably of this one."""
         return False
 
     def prompt(self, record: Record) -> str:

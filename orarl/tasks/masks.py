@@ -1,4 +1,4 @@
-"""A row's true mask, from COCO run-length encoding."""
+"""A record's true mask, from COCO run-length encoding."""
 
 from typing import Any
 

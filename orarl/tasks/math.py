@@ -1,4 +1,4 @@
-"""Maths problems, graded by math-verify. The oracle is the worked solution where the row has one."""
+"""Maths problems, graded by math-verify. The oracle is the worked solution where the record has one."""
 
 import logging
 import re
@@ -64,9 +64,9 @@ class Math(Task):
             raise InputError('Task math needs math-verify. In the checkout, run: pip install ".[math]"') from error
         logging.getLogger("math_verify").setLevel(logging.CRITICAL)
 
-    def claims(self, row: dict[str, Any], answer: Any) -> bool:
-        """GSM8K's own rows, and the maths data sets in verl's layout."""
-        named = re.search("gsm8k|math|aime", str(row.get("data_source", "")), re.I)
+    def claims(self, fields: dict[str, Any], answer: Any) -> bool:
+        """GSM8K's own records, and the maths data sets in verl's layout."""
+        named = re.search("gsm8k|math|aime", str(fields.get("data_source", "")), re.I)
         return bool(named or (isinstance(answer, str) and "\n#### " in answer))
 
     def prompt(self, record: Record) -> str:

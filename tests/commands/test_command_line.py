@@ -95,7 +95,7 @@ def test_a_dry_run_shows_the_plan_and_needs_no_weights(command, base, model_dir,
     assert output.splitlines()[1].split() == ["prompts", "9", "7", "12", "17", "17"]
     (tmp_path / "own.py").write_text("def score(response, answer):\n    return {answer: 1}[response]")
     code, output, _ = command(*settings, "reward.function=own.py:score")
-    assert code == 0 and "raised KeyError" in output and "Oracles: 9 of 9 rows have one." in errors
+    assert code == 0 and "raised KeyError" in output and "Oracles: 9 of 9 records have one." in errors
 
 
 def test_a_models_own_code_runs_only_when_asked_for(command, base, model_dir, tmp_path, monkeypatch):

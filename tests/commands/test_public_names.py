@@ -5,7 +5,6 @@ import inspect
 import pkgutil
 import re
 
-import pytest
 from omegaconf import OmegaConf
 
 from orarl import algorithm
@@ -13,8 +12,8 @@ from orarl.batch import COLUMNS
 from orarl.config.loading import config_from
 from orarl.config.schema import KEYS
 from tests import tiny
-from tests.conftest import ROOT, groups
 from tests.commands.test_docs import PAGES, blocks
+from tests.conftest import ROOT, groups
 
 API = (ROOT / "docs" / "api.md").read_text()
 RELEASED = ROOT / "tests" / "fixtures" / "format_1" / "run" / "config.yaml"
@@ -47,8 +46,8 @@ def test_each_released_key_can_be_set_and_keeps_its_value():
 
 
 def test_the_released_columns_are_declared():
-    released = """uid example prompt ground_truth draw rank sample is_oracle_row truncated response_text episode responses
-    attention_mask response_mask rollout_log_probs token_level_scores token_level_rewards old_log_probs
+    released = """uid example prompt ground_truth draw rank sample is_oracle_row truncated response_text episode
+    responses attention_mask response_mask rollout_log_probs token_level_scores token_level_rewards old_log_probs
     old_top_p_log_probs entropy ref_log_probs advantages returns orarl_policy_std orarl_policy_rms maxent_q
     maxent_weight maxent_factor run_id turn"""
     assert set(released.split()) <= COLUMNS.keys()

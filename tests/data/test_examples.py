@@ -47,7 +47,7 @@ def test_templates_get_their_arguments(build, tmp_path):
 def test_rows_that_are_dropped_or_have_no_oracle_are_counted_and_named(build):
     changes = [{}, {"prompt": "say red now"}, {"answer": "red red"}, {"oracle": "blue"}, {"answer": {}}, {"oracle": 5}]
     result = build([ROW | change for change in changes], "data.max_prompt_tokens=6", "data.max_oracle_tokens=2")
-    assert "4 of 6 kept" in result.report() and "Oracles: 1 of 4 rows have one" in result.report()
+    assert "4 of 6 kept" in result.report() and "Oracles: 1 of 4 records have one" in result.report()
     assert [bool(example.oracle) for example in result.examples] == [True, False, False, False]
     dropped, plain = (
         {reason: rows[0].partition("rows.jsonl ")[2] for reason, rows in listed.items()}
@@ -68,7 +68,7 @@ def test_rows_without_a_label_train_wherever_there_are_samples(build):
     own = f"reward.function={ROOT}/tests/user_rewards.py:constant"
     for method in ("grpo", "orarl"):
         assert build([{"prompt": "say red"}], own, f"algorithm={method}").examples[0].oracle is None
-    with pytest.raises(InputError, match="(?s)No row is left.*neither an answer nor an oracle"):
+    with pytest.raises(InputError, match="(?s)No record is left.*neither an answer nor an oracle"):
         build([{"prompt": "say red"}], own, "algorithm=sft")
 
 

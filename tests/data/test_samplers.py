@@ -22,7 +22,7 @@ def test_tasks_take_turns_in_name_order_and_partial_batches_are_dropped():
     batches = [subject.draw(2) for _ in range(8)]
     assert ["".join(RECORDS[row].task for row in batch) for batch in batches] == ["aa", "bb", "bb", "bb"] * 2
     assert len({row for batch in batches[:4] for row in batch}) == 8
-    with pytest.raises(InputError, match="a has 3 rows"):
+    with pytest.raises(InputError, match="a has 3 records"):
         sampler(group_by_task=True, prompts_per_step=4)
 
 

@@ -51,7 +51,7 @@ def test_a_final_answer_is_no_oracle_for_maths_and_a_worked_one_is(check):
     rows = [{"prompt": "?", "answer": answer} for answer in [*bare, "3 + 4 = 7\n#### 7"]]
     training = check([*rows, {"prompt": "?", "answer": "7", "oracle": r"\boxed{7}"}], "data.task=math")
     assert texts(training) == [None] * 4 + ["3 + 4 = 7\n\\boxed{7}", r"\boxed{7}"]
-    assert list(training.without_oracle) == [BARE] and "Oracles: 2 of 6 rows have one" in training.report()
+    assert list(training.without_oracle) == [BARE] and "Oracles: 2 of 6 records have one" in training.report()
     assert all(texts(check(SUMS, "data.task=math", "algorithm=sft")))
 
 
@@ -99,7 +99,7 @@ def test_groups_with_and_without_an_oracle_share_a_step(train, tmp_path, caplog)
     run = train(
         f"data.train_files={tiny.write_jsonl(tmp_path / 'a.jsonl', rows)}", rewards("spread"), "trainer.steps=1"
     )
-    assert "Oracles: 2 of 4 rows have one" in caplog.text and series(run, "orarl/oracle_share") == [0.5]
+    assert "Oracles: 2 of 4 records have one" in caplog.text and series(run, "orarl/oracle_share") == [0.5]
     assert len((run.path / "rows_without_oracle.jsonl").read_text().splitlines()) == 2
     for group in groups(run):
         kept = [row for row in group["rows"] if row["kept"]]
@@ -149,7 +149,7 @@ def test_an_oracle_with_a_negative_reward_is_still_pulled_toward_only_if_it_is_b
 
 def test_dropping_most_of_one_file_is_refused(check, tmp_path):
     good = tiny.write_jsonl(tmp_path / "good.jsonl", [{"prompt": "?", "answer": "A"}] * 20)
-    with pytest.raises(InputError, match="(?s)Most rows of .*rows.jsonl would be dropped, 6 of 6.*not a letter"):
+    with pytest.raises(InputError, match="(?s)Most records of .*rows.jsonl would be dropped, 6 of 6.*not a letter"):
         check(SUMS, "data.task=video_qa", f"data.train_files=[{good},{tmp_path / 'rows.jsonl'}]")
 
 

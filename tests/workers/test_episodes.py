@@ -185,7 +185,7 @@ def test_a_schema_comes_from_types_and_docstring():
         ("tools.functions=[]", "line 1 has tool_calls, but no tools"),
         (f"tools.functions={TOOLS}:wait", "the teacher's call of echo gave 'Unknown action echo'"),
         ("tools.max_turn_tokens=12", "labels give no oracle.*over tools.max_turn_tokens=12"),
-        ("rollout.answer_cut=true", "these rows have tools"),
+        ("rollout.answer_cut=true", "these records have tools"),
     ],
 )
 def test_bad_tools_are_named_before_step_one(train, agent, tmp_path, setting, message):

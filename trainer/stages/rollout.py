@@ -88,7 +88,7 @@ class AnswerCut(Stage):
 
     def enabled(self) -> bool:
         if self.config.rollout.answer_cut and any(example.prompt.tools for example in self.context.source.examples):
-            raise InputError("rollout.answer_cut would cut episodes short, and these rows have tools. Unset it.")
+            raise InputError("rollout.answer_cut would cut episodes short, and these records have tools. Unset it.")
         return self.config.rollout.answer_cut
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:

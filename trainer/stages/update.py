@@ -123,7 +123,7 @@ class Update(Stage):
             return data
         useful = (data.batch["advantages"] * data.batch["response_mask"] != 0).any(1)
         sampled = _policy_tokens(data).any(1)
-        if not (useful & sampled).any():  # one stays, to measure the sampler's gap
+        if not (useful & sampled).any():  # one stays, to measure the engine's gap
             useful[sampled.int().argmax()] = True
         fewer = with_totals(take(data, useful.numpy()))
         totals = {unit: f"total_{unit}" for unit in ("tokens", "rows", "groups")}

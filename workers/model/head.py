@@ -15,7 +15,7 @@ NUCLEUS_GUESS = 1024  # the likeliest tokens, which nearly always hold a whole n
 
 @dataclass(frozen=True)
 class Distribution:
-    """How logits become probabilities. Sampler, actor and reference all use the same one."""
+    """How logits become probabilities. Engine, actor and reference all use the same one."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -57,7 +57,7 @@ class Entropy(Enum):
 
 class Scores(NamedTuple):
     log_probs: Tensor  # after temperature
-    top_p_log_probs: Tensor  # renormalised over the nucleus, as the sampler has them; no gradient
+    top_p_log_probs: Tensor  # renormalised over the nucleus, as the engine has them; no gradient
     entropy: Tensor
 
 

@@ -51,7 +51,7 @@ class RewardPool:
         self.runner = Runner(*limits, process.start, references, config.kwargs, self.tasks, redaction.known())
 
     def check(self, records: Sequence[Record]) -> None:
-        """Fail before training if a function cannot be called on one of these rows."""
+        """Fail before training if a function cannot be called on one of these records."""
         for record in {(record.task, tuple(record.fields)): record for record in records}.values():
             if "task" in self.config.function:
                 task_of(record).require()

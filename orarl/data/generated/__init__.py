@@ -10,7 +10,7 @@ from orarl.errors import InputError
 
 PREFIX = "generated:"
 DEFAULT = PREFIX + "timelines"
-# For each: a split's rows, and how many of them each split takes by default.
+# For each: a split's records, and how many of them each split takes by default.
 GENERATORS: dict[str, tuple[Callable[[str], Iterator[dict[str, Any]]], dict[str, int]]] = {
     "timelines": (timelines.rows, timelines.SIZES),
     "shapes": (shapes.rows, {"train": 48, "val": 48}),
@@ -27,4 +27,4 @@ def generated_rows(name: str, split: str) -> Iterator[tuple[str, dict[str, Any]]
     for number, row in enumerate(islice(rows(split), wanted), 1):
         yield f"{PREFIX}{match[1]} {split} row {number}", row
     if number < wanted:
-        raise InputError(f"data.{split}_files={name}: it has only {number} rows. Ask for fewer.")
+        raise InputError(f"data.{split}_files={name}: it has only {number} records. Ask for fewer.")
