@@ -12,6 +12,8 @@ from orarl.process import STOP_SIGNALS
 
 
 class StopRequest:
+    """Holds a stop signal until the loop is at a point where it can save."""
+
     def __init__(self) -> None:
         self.number: int | None = None
 

@@ -29,6 +29,8 @@ class FrozenSource:
 
 
 class FrozenModel:
+    """Gives log-probs without gradient. It has weights of its own, or is the actor with its adapters off."""
+
     def __init__(self, scorer: Scorer, actor: Weights) -> None:
         self.scorer, self.actor = scorer, actor
         self.is_actor = scorer.weights is actor

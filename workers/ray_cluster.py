@@ -18,6 +18,8 @@ from orarl.workers.settings import WorkersConfig
 
 
 class Placement(NamedTuple):
+    """Where the ranks run, and what each one gets."""
+
     ranks_per_node: list[int]
     cpus_per_rank: int
     gpu: bool

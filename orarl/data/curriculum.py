@@ -48,6 +48,8 @@ def apportion(shares: Sequence[float], total: int) -> list[int]:
 
 
 class Curriculum:
+    """A sampler whose difficulty rises with the step, and with it the records that are in play."""
+
     bags: list[ShuffleBag]
 
     def __init__(self, levels: Sequence[int], config: SamplerConfig, steps: int, seed: int, shuffle: bool) -> None:
@@ -81,6 +83,8 @@ class Curriculum:
 
 
 class Mixture(Curriculum):
+    """`sampler=mixture`: each level's share of a batch moves from the easy levels to the hard ones."""
+
     def __init__(self, levels: Sequence[int], config: SamplerConfig, steps: int, seed: int, shuffle: bool) -> None:
         super().__init__(levels, config, steps, seed, shuffle)
         self.first = max(self.low, config.initial_max_tool_calls)
@@ -113,6 +117,8 @@ class Mixture(Curriculum):
 
 
 class Unlock(Curriculum):
+    """`sampler=unlock`: draws evenly from the records in play, as levels join one after another."""
+
     def __init__(self, levels: Sequence[int], config: SamplerConfig, steps: int, seed: int, shuffle: bool) -> None:
         super().__init__(levels, config, steps, seed, shuffle)
         self._shuffle_buckets()

@@ -10,6 +10,8 @@ from orarl.types import Media, Prompt
 
 
 class EngineItem(NamedTuple):
+    """One image or clip, as vLLM is handed it."""
+
     modality: str
     fields: dict[str, Tensor]
     tokens: int  # how many features it has

@@ -19,6 +19,8 @@ from orarl.types import MediaFile, Record, message_text
 
 @dataclass(frozen=True)
 class Candidate:
+    """A record that could be taken, with what identifies it and its media."""
+
     identity: str
     media: frozenset[str]  # paths
     names: frozenset[str]  # those paths, and their file names and stems

@@ -13,29 +13,33 @@ from orarl.options import check_limits, option
 
 @dataclass
 class Source:
-    name: str = option(MISSING, "Becomes each row's source.")
+    """One annotation file, and how much to take from it."""
+
+    name: str = option(MISSING, "Becomes each record's source.")
     input: str = option(MISSING, "The annotation file.")
-    task: str = option(MISSING, "Becomes each row's problem_type.")
-    quota: int = option(MISSING, "Rows to take.", ge=0)
-    family: str | None = option(None, "The task that scores the rows; unset is the one that `task` names.")
+    task: str = option(MISSING, "Becomes each record's problem_type.")
+    quota: int = option(MISSING, "Records to take.", ge=0)
+    family: str | None = option(None, "The task that scores the records; unset is the one that `task` names.")
     reader: str = option("records", "records, charades_sta, activitynet_captions, timelens or file.py:function.")
     media_root: str | None = option(None, "Where its media paths start; unset is the input's folder.")
-    preserve_problem_type: bool = option(False, "Keep a row's own problem_type.")
+    preserve_problem_type: bool = option(False, "Keep a record's own problem_type.")
     license: str | None = option(None, "Copied into the report.")
     url: str | None = option(None, "Copied into the report.")
 
 
 @dataclass
 class Manifest:
-    sources: list[Source] = option([], "Where rows come from.")
+    """The settings of `orarl.prepare`."""
+
+    sources: list[Source] = option([], "Where records come from.")
     output: str = option(MISSING, "The training file to write, X.jsonl.")
     overwrite: bool = option(False, "Replace files that exist.")
-    seed: int = option(42, "Decides which rows are taken, and their order.")
+    seed: int = option(42, "Decides which records are taken, and their order.")
     target: int | None = option(None, "If given, it must equal the sum of the quotas.", ge=0)
-    canary_size: int = option(0, "Held-out rows that share no media with the training rows.", ge=0)
-    max_prompts_per_media: int = option(1, "Most rows for one image or video.", ge=1)
-    require_media: bool = option(False, "Reject rows whose media files do not exist.")
-    allow_shortfall: bool = option(False, "Accept fewer rows than asked for.")
+    canary_size: int = option(0, "Held-out records that share no media with the training records.", ge=0)
+    max_prompts_per_media: int = option(1, "Most records for one image or video.", ge=1)
+    require_media: bool = option(False, "Reject records whose media files do not exist.")
+    allow_shortfall: bool = option(False, "Accept fewer records than asked for.")
     benchmark_excludes: list[str] = option([], "Record files whose prompts and media must not be trained on.")
 
 

@@ -18,6 +18,8 @@ SEED = "trainer.seed"
 
 @dataclass
 class Run:
+    """What the report shows of one run folder."""
+
     name: str
     path: Path
     settings: dict[str, str]

@@ -10,6 +10,8 @@ from orarl.tasks.parsing import mean
 
 
 class Overlap(NamedTuple):
+    """How well one predicted mask, or one video's masks, match the true ones."""
+
     video: bool
     intersection: int
     union: int

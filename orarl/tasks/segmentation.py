@@ -21,6 +21,8 @@ WEIGHTS = {"image": (0.5, 0, 0.25, 0.25), "video": (0.35, 0.1, 0.4, 0.15)}
 
 
 class Hints(NamedTuple):
+    """What a reply or a label tells the segmenter."""
+
     boxes: Box
     positive_points: Points
     negative_points: Points

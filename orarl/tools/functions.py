@@ -18,6 +18,8 @@ MAX_CHARACTERS = 200_000  # of an output, before it is tokenised and cut to `too
 
 
 class Result(NamedTuple):
+    """What the model is told of its call."""
+
     text: str
     failed: bool = False
 

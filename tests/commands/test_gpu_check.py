@@ -24,7 +24,10 @@ def _importable(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_row_passes():
+def test_every_row_passes_without_the_packages_that_a_bare_machine_lacks(monkeypatch, tmp_path):
+    absent = ["vllm", "av", "plotly", "loky", "diskcache", "tenacity"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     command = [sys.executable, ROOT / "scripts" / "gpu_check", "--tiny", "--seconds=850"]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith(("| q", "| g"))]

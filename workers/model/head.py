@@ -56,6 +56,8 @@ class Entropy(Enum):
 
 
 class Scores(NamedTuple):
+    """What the policy says of each response token."""
+
     log_probs: Tensor  # after temperature
     top_p_log_probs: Tensor  # renormalised over the nucleus, as the engine has them; no gradient
     entropy: Tensor

@@ -17,6 +17,8 @@ LIST_NAMES = ("reward_inputs", "inputs", "items", "batch", "samples", "rows")  #
 
 
 class Answer(NamedTuple):
+    """A reply to be scored, with its record."""
+
     text: str
     ids: Sequence[int]
     record: Record
@@ -25,11 +27,11 @@ class Answer(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """Why a reward function gave no score."""
+
     kind: str  # error, timeout or invalid
     detail: str
-    parsing: bool = (
-        False  # whether it is what code does on text that it did not expect, and so may be the reply's fault
-    )
+    parsing: bool = False  # whether unexpected text could cause it, so that it may be the reply's fault
 
 
 def task_reward(response: str, record: Record, episode: Episode | None, truncated: bool) -> Components:

@@ -14,6 +14,8 @@ LONG = 256  # tokens, past which a prompt's attention is called by head
 
 
 class CpuBackend(Backend):
+    """Faster linear layers, blocks and attention for float32 on a CPU."""
+
     name = "cpu"
 
     def prepare(self, model: nn.Module) -> None:
