@@ -11,9 +11,9 @@ from orarl.types import Example, Record
 
 def default_limit(data: DataConfig, records: Sequence[Record], labels: Iterable[int], room: float) -> int:
     """The largest of the tasks' own limits, raised to the longest label that fits the model's `room` for a reply."""
-    if not (data.train_files or data.val_files):
-        return timelines.MAX_NEW_TOKENS
     by_task = max(task_of(record).max_new_tokens for record in {record.task: record for record in records}.values())
+    if not (data.train_files or data.val_files):
+        by_task = timelines.MAX_NEW_TOKENS
     most = min(room, data.max_oracle_tokens)
     return max([by_task, *(length for length in labels if length <= most)])
 
@@ -31,5 +31,5 @@ def check_room(examples: Sequence[Example], limits: Mapping[str, int], positions
         if example.prompt.length + (limit := limits[example.record.task]) > positions:
             raise InputError(
                 f"{example.record.where}: its prompt and a reply, {example.prompt.length} + {limit} tokens, exceed the "
-                f"model's {positions} positions. Lower validation.max_new_tokens, or remove this validation row."
+                f"model's {positions} positions. Lower validation.max_new_tokens, or remove this validation record."
             )

@@ -160,7 +160,7 @@ def test_qwen3_5_in_bfloat16(launch, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a limit of the CPU build")
 def test_qwen3_5_in_float32_is_refused_before_its_weights_load(train, tmp_path, monkeypatch):
     model = f"model.path={tiny_vision.save_model(tmp_path / 'model', 'qwen3_5', wide=True)}"
-    monkeypatch.delattr("orarl.workers.worker.load_model")
+    monkeypatch.delattr("orarl.workers.worker.load_weights")
     with pytest.raises(InputError, match="needs model.dtype=bfloat16"):
         train(*with_media(tmp_path), model)
 

@@ -279,3 +279,9 @@ def test_importance_weights_are_on_where_the_sampler_can_differ(train):
         (["model.dtype=bfloat16", "actor.importance_cap=0"], False),
     ]:
         assert bool(series(train("trainer.steps=1", *settings), "rollout/importance_weight")) == on
+
+
+def test_the_default_datas_limit_covers_its_labels_in_any_tokenizer(bytes_model):
+    with build.planned(load_config([f"model.path={bytes_model}", "reward.processes=0", "sampler.end=13"])) as plan:
+        longest = max(len(example.oracle.ids) for example in plan.training.examples)
+        assert plan.config.rollout.max_new_tokens >= longest > 20
