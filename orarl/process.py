@@ -99,7 +99,7 @@ def outlast_stop_signals() -> None:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """While rows pile up, Python's cycle collector would walk all of them again and again, and find nothing."""
+    """While records pile up, Python's cycle collector would walk all of them again and again, and find nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -122,9 +122,8 @@ def media_tree(
 
     Each row is its tokens and, if it has media, itself as one segment: with its spans and its positions.
     """
-    numbers: dict[
-        tuple[Media, int], int
-    ] = {}  # each feature of each item gets a negative number, as if it were a token
+    # Each feature of each item gets a negative number, as if it were a token.
+    numbers: dict[tuple[Media, int], int] = {}
     keys = []
     for ids, whole in rows:
         spans = () if whole is None else whole.media
