@@ -68,8 +68,9 @@ def adopted(config: Config, saved: Mapping[str, Any], without: tuple[str, ...] =
         settings["data.format_prompt"] = str(template)
     if saved["merged_adapter"]:
         settings["model.dtype"] = "float32"
-    for key in CODE_KEYS.keys() & saved["settings"].keys() - set(without):
-        settings |= _code_settings(config, saved, key)
+    for key in CODE_KEYS:
+        if key in saved["settings"] and key not in without:
+            settings |= _code_settings(config, saved, key)
     settings = {key: value for key, value in settings.items() if key not in config.given}
     settings["data.chat_template_kwargs"] = saved["chat_template_kwargs"] | config.data.chat_template_kwargs
     if "reward.kwargs" in settings:
