@@ -48,33 +48,36 @@ def write_lines(path: Path, rows: Iterable[Any]) -> None:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A place to fill. If the block ends well and made it, it replaces `path`."""
+def _partial_folder(path: Path) -> Iterator[Path]:
+    """A free name beside `path`. What is left under it afterwards is removed."""
     partial = path.with_name(path.name + PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         yield partial
-        if partial.exists():
-            remove_folder(path)
-            partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A place to fill. If the block ends well and made it, it replaces `path`."""
+    with _partial_folder(path) as partial:
+        yield partial
+        if partial.exists():
+            remove_folder(path)
+            partial.rename(path)
+
+
+@contextmanager
 def new_files(path: Path) -> Iterator[Path]:
     """A place to fill. If the block ends well, each file replaces the one of its name in `path`; others there stay."""
-    partial = path.with_name(path.name + PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
+    with _partial_folder(path) as partial:
         yield partial
         if partial.exists() and not path.exists():
             partial.rename(path)
         for file in [file for file in partial.rglob("*") if file.is_file()]:
             (target := path / file.relative_to(partial)).parent.mkdir(exist_ok=True)
             shutil.move(file, target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
