@@ -44,6 +44,7 @@ COLUMNS = {
     "responses": Column(torch.int64, "B R", "rollout, oracle", "token ids, padded on the right"),
     "attention_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on real tokens"),
     "response_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on the real tokens that carry loss"),
+    "forced_mask": Column(torch.int64, "B R", "forced_answer", "1 on loss tokens that were put in, not sampled"),
     "rollout_log_probs": Column(torch.float32, "B R", "rollout", "the engine's, after temperature and top-p"),
     "token_level_scores": Column(torch.float32, "B R", "reward", "the raw reward, on the last real token"),
     "token_level_rewards": Column(torch.float32, "B R", "reward", "the reward with penalties and bonuses"),
@@ -51,6 +52,8 @@ COLUMNS = {
     "old_top_p_log_probs": Column(torch.float32, "B R", "on demand", "the same after top-p, as the engine has them"),
     "entropy": Column(torch.float32, "B R", "on demand", "the actor's exact token entropy"),
     "ref_log_probs": Column(torch.float32, "B R", "on demand", "the reference policy's, after temperature"),
+    "teacher_log_probs": Column(torch.float32, "B R", "teacher", "the teacher's, after temperature"),
+    "teacher_mask": Column(torch.int64, "B R", "teacher", "1 on the tokens that the teacher has scored"),
     "advantages": Column(torch.float32, "B R", "advantage", "the row's advantage on each loss token"),
     "returns": Column(torch.float32, "B R", "advantage", "a copy of the estimator's advantages, as verl has it"),
     "orarl_policy_std": Column(torch.float64, "B", "advantage", "std of the group's raw policy rewards"),
@@ -144,6 +147,12 @@ def is_per_token(column: Tensor | np.ndarray, mask: Tensor) -> bool:
 def oracle_rows(data: DataProto) -> np.ndarray:  # [B] bool
     """Which rows are oracles: none, in a batch without that column."""
     return np.asarray(data.non_tensor_batch.get("is_oracle_row", np.zeros(len(data)))).astype(bool)
+
+
+def sampled_tokens(data: DataProto) -> Tensor:  # [B, R] bool
+    """The loss tokens that the engine drew: not those of oracles, nor forced ones."""
+    sampled = data.batch["response_mask"].bool() & torch.from_numpy(~oracle_rows(data))[:, None]
+    return sampled & ~data.batch["forced_mask"].bool() if "forced_mask" in data.batch else sampled
 
 
 def token_lists(data: DataProto) -> list[list[int]]:

@@ -50,7 +50,7 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
         parser.add_argument("--config-name", "-cn")
         flags, words = parser.parse_known_args()
         name, given = store_recipe(find_recipe(flags.config_dir, flags.config_name))
-        words = [_override(word) if re.match(r"[+~]*[\w.@/]+=", word) else word for word in as_choices(words)]
+        words = [as_override(word) if re.match(r"[+~]*[\w.@/]+=", word) else word for word in as_choices(words)]
         parsed = OverridesParser.create().parse_overrides([word for word in words if re.match(r"[^-].*=", word)])
         swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
         sys.argv[1:] = [*(["--config-dir", flags.config_dir] if flags.config_dir else []), *words]
@@ -65,7 +65,7 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
         one_job()
 
 
-def _override(word: str) -> str:
+def as_override(word: str) -> str:
     """An override as people type it, in Hydra's grammar."""
     key, _, value = word.partition("=")
     name = key.lstrip("+~")
@@ -77,8 +77,10 @@ def _override(word: str) -> str:
         raise unknown_key(name)
     elif name == "trainer.trackers" and re.fullmatch(r"\w+", value):
         value = f"[{value}]"
-    elif name == "data.oracle_template" and not value.startswith(("'", '"', "${")) and value != "null":
-        value = QuotedString(value, Quote.single).with_quotes()  # Jinja's braces are never Hydra's
+    elif (
+        name in ("data.oracle_template", "teacher.hint") and not value.startswith(("'", '"', "${")) and value != "null"
+    ):
+        value = quoted(value)  # Jinja's braces are never Hydra's
     try:
         OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException as error:
@@ -89,6 +91,10 @@ def _override(word: str) -> str:
             ) from error
         value = f'"{value}"'  # accents and the like, where nothing else could be meant
     return f"{key}={value}"
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def _has_own_configs() -> bool:

@@ -19,6 +19,8 @@ def job(config: Config) -> None:
             print(
                 f"{source} has {len(open_dataset(source, f'data.{split}_files', split))} {split} records in the cache"
             )
+    if name := config.teacher.path:
+        print(f"{name} is in {locate(name, 'teacher.path')}")
     if name := config.validation.segmenter:
         print(f"{name} is in {locate(name, 'validation.segmenter', tokenizer=False)}")
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 from orarl import redaction
 from orarl.algorithm import losses
 from orarl.algorithm.objective import Objective
+from orarl.algorithm.terms import built_in, chosen_terms
 from orarl.config import exported
 from orarl.config.checks import check, check_world_size
 from orarl.config.kept import kept_by
+from orarl.config.recipes import supervised
 from orarl.config.schema import KEYS, Config
 from orarl.data.samplers import build_sampler, choose_pool
 from orarl.errors import InputError
@@ -27,15 +29,17 @@ from orarl.trainer.dataset import ExampleBuilder, TrainingSet
 from orarl.trainer.draws import Draws
 from orarl.trainer.dry_run import describe
 from orarl.trainer.evaluation import write_evaluation
-from orarl.trainer.identity import Identity, run_identity
+from orarl.trainer.identity import Identity, digest, run_identity, weights_fingerprint
 from orarl.trainer.loop import Loop
 from orarl.trainer.masks import check_segmenter, with_masks
+from orarl.trainer.oracles import OracleWriter
+from orarl.trainer.phases import Phases
 from orarl.trainer.reply_limits import check_room, default_limit, limits_by_task
 from orarl.trainer.resuming import state_to_resume
 from orarl.trainer.run_folder import RunFolder
-from orarl.trainer.schedule import default_lr, lr_scale, planned_steps
+from orarl.trainer.schedule import default_lr, planned_steps
 from orarl.trainer.source import PromptSource
-from orarl.trainer.stage import REFERENCE, Context
+from orarl.trainer.stage import REFERENCE, TEACHER, Context
 from orarl.trainer.step import Step
 from orarl.trainer.trackers import tracking
 from orarl.trainer.validation import Answerer, ValidationSet, Validator
@@ -49,32 +53,37 @@ from orarl.workers.weights.loading import load_model
 from orarl.workers.worker import Setup
 
 logger = logging.getLogger(__name__)
-CHOSEN = "actor.lr", "rollout.max_new_tokens"  # where these are unset, a run keeps what was chosen at its start
-BY_CONTENT = "model.path", "data.format_prompt", "data.encoding"  # a run knows these by what they lead to
+# Where these are unset, a run keeps what was chosen at its start.
+CHOSEN = "actor.lr", "trainer.sft_lr", "rollout.max_new_tokens"
+BY_CONTENT = "model.path", "teacher.path", "data.format_prompt", "data.encoding"  # a run knows what they lead to
 
 
 class Plan(NamedTuple):
     """A training run that has passed every check that needs no weights. Its config has no value left to choose."""
 
     config: Config
-    step: Step
+    phases: Phases
     training: TrainingSet
     validation: ValidationSet
+
+    @property
+    def step(self) -> Step:
+        return self.phases.method
 
 
 def train(asked: Config) -> RunFolder:
     run = RunFolder(Path(str(asked.trainer.output_dir)))
     with ExitStack() as stack:
-        config, step, training, validation = stack.enter_context(planned(asked))
-        context, files, settings = step.context, step.context.files, config.settings()
+        config, phases, training, validation = stack.enter_context(planned(asked))
+        context, files, settings = phases.method.context, phases.method.context.files, config.settings()
         identity = _identity(config, files, training, validation)
-        schedule = partial(lr_scale, config.actor, steps=context.steps)
-        loop = Loop(step, run, identity, config.trainer, schedule)
+        loop = Loop(phases, run, identity, config.trainer)
         stack.enter_context(run.claimed())
         if state := state_to_resume(run, identity, training, files.codec, settings, kept_by(run), context.steps):
             loop.restore(state)
         else:
-            run.write_marker({"kept": {key: [None, settings[key]] for key in CHOSEN if asked.settings()[key] is None}})
+            chosen = [key for key in CHOSEN if asked.settings()[key] != settings[key]]
+            run.write_marker({"kept": {key: [None, settings[key]] for key in chosen}})
         run.write_config(settings)
         run.write_unused(training.dropped, training.without_oracle)
         loop.trackers = stack.enter_context(tracking(config.trainer, settings, run.path, state["step"] if state else 0))
@@ -85,16 +94,17 @@ def train(asked: Config) -> RunFolder:
         files.folder = exports.keep_base(run, files.folder)
         if Path(files.folder) == run.path / "base":  # an adapter names its base by this
             config = config.with_settings({"model.path": files.folder})
-        setup = worker_setup(config, files, _longest(config, examples, limits), step)
-        context.workers, *samplers = stack.enter_context(_workers(config, setup))
+        setup = worker_setup(config, files, _longest(config, examples, limits), phases.method)
+        workers, *samplers = stack.enter_context(_workers(config, setup))
+        phases.use(workers)
         context.source.overlap.samplers = samplers[0] if samplers else None
-        logger.info(
-            "Training on %s. The learning rate is %g.", context.workers.broadcast("describe")[0], config.actor.lr
-        )
+        logger.info("Training on %s. The learning rate is %g.", workers.broadcast("describe")[0], config.actor.lr)
+        if steps := config.trainer.sft_steps:
+            logger.info("The first %d steps are supervised, at a rate of %g.", steps, config.trainer.sft_lr)
 
-        validator = Validator(_answerer(config, validation, files, context.workers), context.rewards)
+        validator = Validator(_answerer(config, validation, files, workers), context.rewards)
         template, which = config.data.format_prompt, config.trainer.export
-        export = partial(exports.export, run, context.workers, which, described, template)
+        export = partial(exports.export, run, workers, which, described, template)
         loop.fit(validator if validation.examples else None, config.validation.before_training, export)
     return run
 
@@ -102,7 +112,8 @@ def train(asked: Config) -> RunFolder:
 @contextmanager
 def stepping(asked: Config) -> Iterator[Step]:
     """The step with its workers started, and no run folder. Benchmarks time this."""
-    with planned(asked) as (config, step, training, _):
+    with planned(asked) as (config, phases, training, _):
+        step = phases.method
         setup = worker_setup(config, step.context.files, _longest(config, training.examples, {}), step)
         with _workers(config, setup) as (step.context.workers,):
             yield step
@@ -110,8 +121,16 @@ def stepping(asked: Config) -> Iterator[Step]:
 
 def dry_run(asked: Config) -> str:
     """Every check that `train` makes before it takes its folder, and a description of what it would then do."""
-    with planned(asked) as (config, step, _, validation):
-        return describe(step, validation.examples, config.trainer, config.validation, config.actor)
+    with planned(asked) as (config, phases, _, validation):
+        return describe(phases, validation.examples, config.trainer, config.validation)
+
+
+def fingerprints(asked: Config) -> tuple[Identity, int, str]:
+    """After those checks: what the run would be made of, its steps, and a digest of its validation records."""
+    with planned(asked) as (config, phases, training, validation):
+        context, records = phases.method.context, [example.record for example in validation.examples]
+        questions = digest([(record.text, str(record.answer)) for record in records])
+        return _identity(config, context.files, training, validation), context.steps, questions
 
 
 @contextmanager
@@ -119,10 +138,6 @@ def planned(config: Config) -> Iterator[Plan]:
     run, seed = RunFolder(Path(str(config.trainer.output_dir))), config.trainer.seed
     records, val_records = choose_pool(config.sampler, records_of(config, "train"), seed), records_of(config, "val")
     with _scoring(config, [*records, *val_records], exports.own_base(run, config.model.path)) as (rewards, files):
-        if config.actor.lr is None:
-            size = load_model(files.folder, config.model, weights=False).num_parameters()
-            rate = default_lr(size, lora=config.model.lora_rank > 0, supervised=not config.algorithm.samples)
-            config = config.with_settings({"actor.lr": rate})
         predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
         with closing(example_builder(config, files, rewards, lenient=predates_checks)) as builder:
             training = builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
@@ -130,16 +145,46 @@ def planned(config: Config) -> Iterator[Plan]:
             validation = _validation(config, builder, val_records, {})
         logger.info(training.report())
 
-        examples, per_step = training.examples, config.data.prompts_per_step
-        steps = planned_steps(config.trainer, config.data, len(examples))
-        sampler = build_sampler(config.sampler, config.data, [example.record for example in examples], steps, seed)
-        source = PromptSource(examples, Draws(sampler), per_step, config.rollout.n, training.max_new_tokens, seed)
-        step = Step(Context(config, files, rewards, source, objective_of(config, files), steps), config.algorithm)
-        if config.reference.ema and REFERENCE not in step.models:
-            raise InputError(
-                "reference.ema is on, but nothing uses the reference. Set reference.kl_loss_coef or maxent.beta."
-            )
-        yield Plan(config, step, training, validation)
+        config = _with_rates(config, files)
+        steps = planned_steps(config.trainer, config.data, len(training.examples))
+        parts, first = (files, rewards, builder.writer), config.trainer.sft_steps
+        phases = [_phase(config, *parts, training.examples, first, steps)]
+        if first:
+            if not (labelled := [example for example in training.examples if example.oracle]):
+                raise InputError(f"trainer.sft_steps={first} needs records with an oracle. {training.report()}")
+            phases.insert(0, _phase(supervised(config), *parts, labelled, 0, first))
+        yield Plan(config, Phases(phases), training, validation)
+
+
+def _with_rates(config: Config, files: ModelFiles) -> Config:
+    """With the learning rates that were left unset."""
+    phases = {"actor.lr": not config.algorithm.samples} | ({"trainer.sft_lr": True} if config.trainer.sft_steps else {})
+    if not (unset := [key for key in phases if config.settings()[key] is None]):
+        return config
+    size, lora = load_model(files.folder, config.model, weights=False).num_parameters(), config.model.lora_rank > 0
+    return config.with_settings({key: default_lr(size, lora, supervised=phases[key]) for key in unset})
+
+
+def _phase(
+    config: Config,
+    files: ModelFiles,
+    rewards: RewardPool,
+    writer: OracleWriter,
+    examples: Sequence[Example],
+    before: int,
+    last: int,
+) -> Step:
+    """The steps after step `before`, up to step `last`. A later phase draws in an order of its own."""
+    records, seed = [example.record for example in examples], config.trainer.seed
+    draws = Draws(build_sampler(config.sampler, config.data, records, last - before, seed + (before << 32)), before)
+    rollout = config.rollout
+    source = PromptSource(examples, draws, config.data.prompts_per_step, rollout.n, rollout.token_limit, seed)
+    step = Step(Context(config, files, rewards, writer, source, objective_of(config, files), last), config.algorithm)
+    if config.reference.ema and REFERENCE not in step.models:
+        raise InputError(
+            "reference.ema is on, but nothing uses the reference. Set reference.kl_loss_coef or maxent.beta."
+        )
+    return step
 
 
 def evaluate(config: Config) -> dict[str, Any]:
@@ -191,20 +236,20 @@ def records_of(config: Config, split: str) -> list[Record]:
 
 
 def example_builder(config: Config, files: ModelFiles, rewards: RewardPool, lenient: bool = False) -> ExampleBuilder:
-    return ExampleBuilder(config.data, config.tools, config.algorithm, files, rewards, lenient)
+    method = replace(config.algorithm, oracle=True) if config.trainer.sft_steps else config.algorithm
+    return ExampleBuilder(config.data, config.tools, method, files, rewards, lenient)
 
 
 def objective_of(config: Config, files: ModelFiles) -> Objective:
-    terms = losses.chosen_terms(config.algorithm, config.rollout.token_limit)
+    terms = chosen_terms(config.algorithm, config.rollout.token_limit, config.teacher.weight)
     if config.reference.kl_loss_coef:
-        terms.append(losses.built_in(losses.kl_loss))
+        terms.append(built_in(losses.kl_loss))
     if config.entropy.loss_coef:
-        terms.append(losses.built_in(losses.entropy_bonus, vocabulary=files.vocabulary - len(files.banned_ids)))
+        terms.append(built_in(losses.entropy_bonus, vocabulary=files.vocabulary - len(files.banned_ids)))
     objective, cap = Objective(terms), config.actor.importance_cap
-    if cap and not objective.importance_weighted:
-        raise InputError(
-            f"algorithm.loss={config.algorithm.loss} takes no importance weights. Unset actor.importance_cap."
-        )
+    if (cap or config.actor.importance_bounds) and not objective.importance_weighted:
+        key = "actor.importance_cap" if cap else "actor.importance_bounds"
+        raise InputError(f"algorithm.loss={config.algorithm.loss} takes no importance weights. Unset {key}.")
     if config.workers.sampler_ranks and (cap == 0 or not objective.importance_weighted):
         raise InputError(
             "workers.sampler_ranks samples with older weights, which needs importance weights. Unset "
@@ -216,7 +261,10 @@ def objective_of(config: Config, files: ModelFiles) -> Objective:
 def worker_setup(config: Config, files: ModelFiles, max_tokens: int, step: Step | None = None) -> Setup:
     """Without a step, for ranks that only generate."""
     folder, model = str(Path(files.folder).absolute()), config.model
-    known = {REFERENCE: FrozenSource(None if model.lora_rank else folder, model, follows=config.reference.ema)}
+    moves = config.reference.ema or config.trainer.sft_steps > 0
+    known = {REFERENCE: FrozenSource(None if model.lora_rank and not moves else folder, model, follows=moves)}
+    if step and TEACHER in step.models and (path := config.teacher.path):
+        known[TEACHER] = FrozenSource(str(Path(locate(path, "teacher.path")).absolute()), model.plain(path))
     if unknown := step and step.models - known.keys():
         raise InputError(f"A stage asks for the model {unknown.pop()!r}, but there is only {', '.join(known)}.")
     return Setup(
@@ -254,6 +302,8 @@ def _identity(config: Config, files: ModelFiles, training: TrainingSet, validati
             model.family or "",
         ],
     }
+    teacher = config.teacher.path if config.teacher.weight else None
+    fixed["the teacher"] = teacher and weights_fingerprint(Path(locate(teacher, "teacher.path")))
     return run_identity(fixed, code, files, training, validation)
 
 
@@ -283,7 +333,7 @@ def _validation(
     config: Config, builder: ExampleBuilder, records: Sequence[Record], trained: Mapping[str, int]
 ) -> ValidationSet:
     examples = builder.validation(records, config.validation.media_limits(config.media))
-    validation = ValidationSet(examples, _limits(config, examples, trained), builder.label)
+    validation = ValidationSet(examples, _limits(config, examples, trained), builder.writer.label)
     check_room(examples, validation.limits, builder.files.context)
     if examples and (answer := validation.label_answer(examples[0])):
         builder.rewards.check_verdict(answer)

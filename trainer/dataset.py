@@ -144,15 +144,9 @@ class ExampleBuilder:
         exact = [r for r in records if self.task_scores and not task_of(r).reasons]
         lengths = []
         for chunk in _chunks(exact, "Measuring labels"):
-            labels = {number: text for number, record in enumerate(chunk) if (text := self.label(record))}
+            labels = {number: text for number, record in enumerate(chunk) if (text := self.writer.label(record))}
             lengths += [len(ids) + 1 for ids in self.prompts.encode([*labels.values()], [chunk[n] for n in labels])]
         return lengths
-
-    def label(self, record: Record) -> str | None:
-        try:
-            return self.writer.final_turn(record)
-        except ValueError:
-            return None
 
     def _examples(self, records: Sequence[Record], media: MediaLimits, title: str) -> Iterator[list[Example]]:
         for chunk in _chunks(records, title):

@@ -11,8 +11,9 @@ from orarl.data.samplers import Sampler
 class Draws:
     """A sampler, of which one batch may be drawn before its step."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler = sampler
+    def __init__(self, sampler: Sampler, steps_before: int = 0) -> None:
+        """`steps_before` are the run's steps before this sampler's first."""
+        self.sampler, self.steps_before = sampler, steps_before
         self.ahead: list[int] = []
         self.seen: set[int] = set()
         self.seen_by_level: Counter[int] = Counter()
@@ -20,11 +21,11 @@ class Draws:
 
     def look_ahead(self, count: int, step: int) -> list[int]:
         """The first batch of `step`, early. Call it after the last draw of the step before, and nothing changes."""
-        self.ahead = self.sampler.draw(count, step - 1)
+        self.ahead = self.sampler.draw(count, step - 1 - self.steps_before)
         return self.ahead
 
     def take(self, count: int, step: int) -> list[int]:
-        rows, self.ahead = self.ahead or self.sampler.draw(count, step - 1), []
+        rows, self.ahead = self.ahead or self.sampler.draw(count, step - 1 - self.steps_before), []
         if isinstance(self.sampler, Curriculum):
             self.in_step.update(self.sampler.levels[row] for row in rows)
             self._see(self.sampler, rows)
@@ -37,7 +38,7 @@ class Draws:
     def end_step(self, step: int) -> Metrics:
         if not isinstance(self.sampler, Curriculum):
             return {}
-        metrics = {"difficulty": self.sampler.difficulty(step - 1), "seen": len(self.seen)}
+        metrics = {"difficulty": self.sampler.difficulty(step - 1 - self.steps_before), "seen": len(self.seen)}
         metrics["coverage"] = len(self.seen) / len(self.sampler.levels)
         for level, bucket in self.sampler.buckets.items():
             seen = self.seen_by_level[level]

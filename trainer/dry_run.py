@@ -8,20 +8,20 @@ import numpy as np
 
 from orarl.data.curriculum import Curriculum
 from orarl.errors import printable
+from orarl.trainer.phases import Phases
 from orarl.trainer.settings import TrainerConfig, ValidationConfig
 from orarl.trainer.stage import Context
 from orarl.trainer.step import Step
 from orarl.types import Episode, Example, Turn
 from orarl.workers.rewards.functions import Answer, Failure
-from orarl.workers.settings import ActorConfig
 
 PROBE = "I do not know."
 
 
 def describe(
-    step: Step, validation: Sequence[Example], trainer: TrainerConfig, validating: ValidationConfig, actor: ActorConfig
+    phases: Phases, validation: Sequence[Example], trainer: TrainerConfig, validating: ValidationConfig
 ) -> str:
-    context = step.context
+    context = phases.method.context
     first = next((example for example in context.source.examples if example.oracle), context.source.examples[0])
     lengths = {
         "prompts": [example.prompt.length for example in context.source.examples],
@@ -36,8 +36,8 @@ def describe(
             )
     lines += [
         "",
-        *_plan(step, trainer, validating if validation else None),
-        f"Learning rate: {actor.lr:g}",
+        *(line for step in phases.steps for line in _phase(step)),
+        *_plan(context, trainer, validating if validation else None),
         _probe_reward(context),
         "",
         f"Prompt of {first.record.where}:",
@@ -48,17 +48,23 @@ def describe(
     return printable("\n".join([*lines, "", "Dry run: no weights were loaded, and no run folder was written."]))
 
 
-def _plan(step: Step, trainer: TrainerConfig, validating: ValidationConfig | None) -> list[str]:
+def _phase(step: Step) -> list[str]:
     context, source = step.context, step.context.source
-    prompts, sampler = source.prompts_per_step, source.draws.sampler
+    prompts, steps = source.prompts_per_step, context.steps - source.draws.steps_before
     stages = [inner.name for stage in step.stages for inner in (*stage.inner, stage)]
     samples = f" x {source.samples_per_prompt} samples of at most {source.max_new_tokens} tokens"
-    tasks = Counter(example.record.task for example in context.source.examples)
-    lines = [
-        f"Plan: {context.steps} steps of {prompts} prompts{samples * ('rollout' in stages)}, "
-        f"which is {context.steps * prompts / len(context.source.examples):.2f} epochs",
-        "Tasks: " + ", ".join(f"{name} {count}" for name, count in tasks.most_common()),
+    return [
+        f"{'Then' if source.draws.steps_before else 'Plan'}: {steps} steps of {prompts} prompts"
+        f"{samples * ('rollout' in stages)}, which is {steps * prompts / len(source.examples):.2f} epochs",
         "Stages: " + ", ".join(stages),
+        f"Learning rate: {context.config.actor.lr:g}",
+    ]
+
+
+def _plan(context: Context, trainer: TrainerConfig, validating: ValidationConfig | None) -> list[str]:
+    sampler, tasks = context.source.draws.sampler, Counter(example.record.task for example in context.source.examples)
+    lines = [
+        "Tasks: " + ", ".join(f"{name} {count}" for name, count in tasks.most_common()),
         f"Checkpoints: {_when(trainer.save_every)}, in {trainer.output_dir}",
         f"Validation: {'before training, ' * validating.before_training}{_when(trainer.val_every)}"
         if validating

@@ -47,13 +47,13 @@ def run_identity(
     described = json.loads((folder / "config.json").read_bytes())
     described = {key: value for key, value in described.items() if key not in ("transformers_version", "_name_or_path")}
     fixed = as_text(settings)
-    fixed |= {MODEL: weights_fingerprint(folder), MODEL_CONFIG: _digest(described), DATA: fingerprint(training.written)}
+    fixed |= {MODEL: weights_fingerprint(folder), MODEL_CONFIG: digest(described), DATA: fingerprint(training.written)}
     drawn = {id(example.prompt) for example in training.examples}
-    watched = {POOL: _digest([id(example.prompt) in drawn for example in training.written])}
+    watched = {POOL: digest([id(example.prompt) in drawn for example in training.written])}
     watched |= {name: _code(references) for name, references in code.items()}
     if validation.examples:
         sizes = [media.size for example in validation.examples for media in example.prompt.media]
-        watched[VALIDATION] = _digest([fingerprint(validation.examples), validation.limits, sizes])
+        watched[VALIDATION] = digest([fingerprint(validation.examples), validation.limits, sizes])
     return Identity(fixed, watched)
 
 
@@ -74,16 +74,16 @@ def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 def weights_fingerprint(folder: Path) -> str:
     """From a few stretches of each weight file; reading them whole would double the time to start."""
-    digest = hashlib.sha256()
+    sampled = hashlib.sha256()
     for path in sorted((*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))):
         with path.open("rb") as file:
             for part in range(64):
                 file.seek(path.stat().st_size * part // 64)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
+                sampled.update(file.read(4096))
+    return sampled.hexdigest()[:16]
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -99,7 +99,7 @@ def _code(references: Sequence[str]) -> str:
             tree = ast.parse(path.read_bytes())
             sources[path] = redact(ast.unparse(tree), guess=True)
             waiting += _neighbours(path, tree)
-    return _digest(sorted(sources.values()) + [redact(text, guess=True) for text in objects])
+    return digest(sorted(sources.values()) + [redact(text, guess=True) for text in objects])
 
 
 def _behaviour(part: Any, depth: int = 3) -> str:

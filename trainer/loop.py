@@ -13,10 +13,10 @@ from orarl import atomic
 from orarl.errors import saving
 from orarl.trainer import checkpoints, samples, state
 from orarl.trainer.identity import Identity
+from orarl.trainer.phases import Phases
 from orarl.trainer.run_folder import RunFolder
 from orarl.trainer.settings import TrainerConfig
 from orarl.trainer.signals import StopRequest
-from orarl.trainer.step import Step
 from orarl.trainer.trackers import Log
 from orarl.trainer.validation import Validator
 
@@ -32,13 +32,11 @@ class Snapshot(NamedTuple):
 
 
 class Loop:
-    """Runs the steps. `schedule` gives the factor on the learning rate at a step."""
+    """Runs the steps."""
 
-    def __init__(
-        self, step: Step, run: RunFolder, identity: Identity, settings: TrainerConfig, schedule: Callable[[int], float]
-    ) -> None:
-        self.step, self.run, self.identity, self.settings, self.schedule = step, run, identity, settings, schedule
-        self.context, self.steps = step.context, step.context.steps
+    def __init__(self, phases: Phases, run: RunFolder, identity: Identity, settings: TrainerConfig) -> None:
+        self.phases, self.run, self.identity, self.settings = phases, run, identity, settings
+        self.context, self.steps = phases.method.context, phases.method.context.steps
         self.stop = StopRequest()
         self.trackers: Log = lambda metrics: None
         self.resumed: dict[str, Any] | None = None
@@ -48,7 +46,7 @@ class Loop:
     def restore(self, saved: dict[str, Any]) -> None:
         """Take up the controller's side of a checkpoint. The weights follow in `fit`."""
         self.resumed = saved
-        state.restore(self.step, saved, self.run.checkpoints)
+        state.restore(self.phases, saved, self.run.checkpoints)
 
     def fit(self, validate: Validator | None, validate_first: bool, export: Callable[[], None]) -> None:
         done = self._start(validate if validate_first else None)
@@ -56,11 +54,11 @@ class Loop:
         with self.stop.listening(), bar, self._saving_at_any_end():
             if self.resumed is not None:  # its end may be owed, and its line is written again either way
                 if not self.resumed["settled"]:
-                    self.context.begin(done, self.schedule(done))
+                    self.phases.at(done).context.begin(done, self.phases.lr_scale(done))
                     self._settle(self.resumed["metrics"])
                 self._close_step(self.resumed["metrics"], validate)
             for number in range(done + 1, self.steps + 1):
-                metrics = {"step": number, **self.step.train(number, self.schedule(number))}
+                metrics = {"step": number, **self.phases.train(number)}
                 self._remember(metrics, settled=False)
                 self._write_samples(number)
                 self._settle(metrics)
@@ -97,13 +95,13 @@ class Loop:
         return 0
 
     def _settle(self, metrics: dict[str, Any]) -> None:
-        metrics |= self.step.settle(metrics)
+        metrics |= self.phases.at(metrics["step"]).settle(metrics)
         self._remember(metrics)
 
     def _close_step(self, metrics: dict[str, Any], validate: Validator | None) -> None:
         trainer, number = self.settings, metrics["step"]
-        last = number >= self.steps
-        if validate and "val/score" not in metrics and (last or _due(number, trainer.val_every)):
+        ends_phase = self.phases.ends_at(number)
+        if validate and "val/score" not in metrics and (ends_phase or _due(number, trainer.val_every)):
             scores = self._validate(number, validate)
             for name in [name for name in metrics if name.startswith("val/")]:  # of a try that gave no score
                 del metrics[name]
@@ -112,9 +110,9 @@ class Loop:
         self._log(metrics)
         overdue = 0 < 60 * trainer.save_minutes < time.monotonic() - self.saved_at
         wanted = _due(number, trainer.save_every) or str(number) == trainer.export.lstrip("0")
-        if last or overdue or wanted or self._is_best(metrics):
+        if ends_phase or overdue or wanted or self._is_best(metrics):
             self._save_if_whole()
-        if not last:
+        if number < self.steps:
             self.stop.check()
 
     def _log(self, metrics: dict[str, Any]) -> None:
@@ -139,7 +137,7 @@ class Loop:
 
     def _remember(self, metrics: dict[str, Any], settled: bool = True) -> None:
         """`settled` says that the stages have heard of the step's update."""
-        parts, controllers = state.capture(self.step)
+        parts, controllers = state.capture(self.phases)
         parts |= {"step": metrics["step"], "settled": settled}
         parts |= {"identity": self.identity.fixed, "watched": self.identity.watched}
         self.unsaved = Snapshot(
@@ -163,9 +161,8 @@ class Loop:
 
     def _write_samples(self, number: int) -> None:
         trainer = self.settings
-        groups = (
-            samples.trace_groups(self.context.trace) if trainer.sidecar or _due(number, trainer.samples_every) else []
-        )
+        trace = self.phases.at(number).context.trace
+        groups = samples.trace_groups(trace) if trainer.sidecar or _due(number, trainer.samples_every) else []
         if _due(number, trainer.samples_every):
             with saving(path := self.run.samples("train", number)):
                 atomic.write_lines(path, groups)

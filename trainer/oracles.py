@@ -80,6 +80,13 @@ class OracleWriter:
                 results[number] = Problem(UNWRITTEN, detail)
         return [results[number] for number in range(len(examples))]
 
+    def label(self, record: Record) -> str | None:
+        """`final_turn`, if the record gives one."""
+        try:
+            return self.final_turn(record)
+        except ValueError:
+            return None
+
     def final_turn(self, record: Record) -> str:
         """Escaped for encoding. Raises `ValueError` if the record gives none."""
         escape, final = self.files.codec.escape, record.fields.get("oracle")

@@ -13,12 +13,16 @@ def planned_steps(trainer: TrainerConfig, data: DataConfig, records: int) -> int
     if trainer.steps is not None:
         steps = trainer.steps
     elif trainer.epochs is None and not data.train_files:
-        steps = DEFAULT_STEPS
+        steps = trainer.sft_steps + DEFAULT_STEPS
     else:
-        steps = math.ceil(round((trainer.epochs or 1) * math.ceil(records / data.prompts_per_step), 6))
+        steps = trainer.sft_steps + epoch_steps(trainer.epochs or 1, records, data)
     if trainer.export.isdigit() and int(trainer.export) > steps:
         raise InputError(f"trainer.export={trainer.export} is past the run's {steps} steps. Lower it.")
     return steps
+
+
+def epoch_steps(epochs: float, records: int, data: DataConfig) -> int:
+    return math.ceil(round(epochs * math.ceil(records / data.prompts_per_step), 6))
 
 
 def lr_scale(actor: ActorConfig, step: int, steps: int) -> float:

@@ -38,7 +38,13 @@ class TrainerConfig:
     steps: int | None = option(
         None, "Length of the run. With neither this nor epochs it is one epoch.", ge=1, free=True
     )
-    epochs: float | None = option(None, "Length of the run, in passes over the data.", gt=0, free=True)
+    epochs: float | None = option(
+        None, "Length of the run after any supervised steps, in passes over the data.", gt=0, free=True
+    )
+    sft_steps: int = option(0, "The first steps are supervised, on the records that have an oracle.", ge=0)
+    sft_lr: float | None = option(
+        None, "Their learning rate; unset is that of algorithm=sft.", ge=0, needs="trainer.sft_steps"
+    )
     seed: int = option(42, "Seeds the draws, the samples and new weights.", ge=0)
     output_dir: str | None = option(None, "The run folder; unset names one in runs/ after the settings.", free=True)
     save_every: int = option(50, "Steps between checkpoints; 0 saves only at the end.", ge=0, free=True)
@@ -62,6 +68,8 @@ class TrainerConfig:
     def problems(self) -> Iterator[str]:
         if self.steps is not None and self.epochs is not None:
             yield f"trainer.steps={self.steps} and trainer.epochs={self.epochs:g} both set the length. Make one null."
+        if self.steps is not None and self.sft_steps >= self.steps:
+            yield f"trainer.sft_steps={self.sft_steps} is all of trainer.steps={self.steps}. Raise the second."
         for name in self.trackers:
             if components.is_reference(name):
                 continue

@@ -69,9 +69,8 @@ class PromptSource:
         return {"draws": self.draws.state_dict(), "sampled_ahead": self.overlap.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["draws"] is not None:  # else the records that are drawn from have changed
-            self.draws.load_state_dict(state["draws"])
-            self.overlap.load_state_dict(state["sampled_ahead"])
+        self.draws.load_state_dict(state["draws"])
+        self.overlap.load_state_dict(state["sampled_ahead"])
 
 
 def _uid(step: int, draw: int) -> str:

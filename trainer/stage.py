@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from orarl.algorithm.objective import Objective
     from orarl.config.schema import Config
     from orarl.models.files import ModelFiles
+    from orarl.trainer.oracles import OracleWriter
     from orarl.trainer.source import PromptSource
     from orarl.workers.group import WorkerGroup
     from orarl.workers.rewards.pool import RewardPool
 
-REFERENCE = "reference"  # the name of the frozen model that the run started from
+REFERENCE = "reference"  # the name of the frozen model that the method started from
+TEACHER = "teacher"  # that of `teacher.path`
 
 
 @dataclass
@@ -32,9 +34,10 @@ class Context:
     config: Config  # for `Stage.config`
     files: ModelFiles
     rewards: RewardPool
+    writer: OracleWriter  # of labels, and through it of prompts
     source: PromptSource
     objective: Objective
-    steps: int
+    steps: int  # the number of its last step
     workers: WorkerGroup = field(init=False)  # stages are built first, so that a bad one fails before a model loads
     step: int = 0
     lr_scale: float = 1.0

@@ -56,6 +56,7 @@ class Prediction:
     sampled_right: Sequence[bool | None] = ()
     truncated: bool = False
     episode: Episode | None = None
+    length: int = 0  # in tokens
     overlap: Overlap | None = None  # of a segmenter's mask with the true one
 
     def as_json(self) -> dict[str, Any]:
@@ -125,7 +126,9 @@ class Validator:
         right = [None if isinstance(outcome, Failure) else self.rewards.is_right(outcome) for outcome in outcomes]
         sampled = [right[count + index * k : count + (index + 1) * k] for index in range(count)]
         predictions = [
-            Prediction(a.record, a.text, scores[index], right[index], sampled[index], a.truncated, a.episode)
+            Prediction(
+                a.record, a.text, scores[index], right[index], sampled[index], a.truncated, a.episode, len(a.ids)
+            )
             for index, a in enumerate(answers[:count])
         ]
         metrics = failure_counts(outcomes, "val")
@@ -186,6 +189,7 @@ def summarise(predictions: Sequence[Prediction]) -> Metrics:
         "score": mean(p.components["overall"] for p in predictions if p.components),
         "parsed": mean(task_of(p.record).parse(p.response) is not None for p in predictions),
         "truncated_share": mean(p.truncated for p in predictions),
+        "length_mean": mean(p.length for p in predictions),
     }
     if any(verdict is not None for p in predictions for verdict in (p.right, *p.sampled_right)):
         metrics["greedy_pass@1"] = mean(bool(p.right) for p in predictions)

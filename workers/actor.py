@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orarl.algorithm.importance import Importance
 from orarl.algorithm.losses import token_kl
-from orarl.algorithm.objective import LossInputs, Objective
-from orarl.batch import Metrics, is_per_token, oracle_rows
+from orarl.algorithm.objective import LossInputs, LossOutputs, Objective
+from orarl.batch import Metrics, is_per_token, oracle_rows, sampled_tokens
 from orarl.workers.model.head import Distribution, Entropy, Scores
 from orarl.workers.prefills import PrefillCache
 from orarl.workers.scorer import Scorer
@@ -41,15 +42,20 @@ class Actor(Scorer):
         other_sampler: bool,
     ) -> None:
         super().__init__(weights, distribution, settings.micro_batch_tokens)
-        self.optimizer, self.objective, self.prefills = Optimizer(weights, settings), objective, prefills
-        self.entropy = Entropy.EXACT if exact_entropy else Entropy.SAMPLE
-        if "entropy" in objective.columns:
-            self.entropy = Entropy.TRAINED
-        self.importance_cap = settings.importance_cap
-        if self.importance_cap is None:
+        self.optimizer, self.prefills = Optimizer(weights, settings), prefills
+        self.logged_entropy = Entropy.EXACT if exact_entropy else Entropy.SAMPLE
+        cap, bounds = settings.importance_cap, settings.importance_bounds
+        if cap is None:
             differs = other_sampler or weights.dtype != torch.float32
-            self.importance_cap = IMPORTANCE_CAP if differs and objective.importance_weighted else 0.0
+            cap = IMPORTANCE_CAP if differs and objective.importance_weighted else 0.0
+        self.importance = Importance(cap, bounds) if cap or bounds else None
         self.log_vocabulary = math.log(weights.policy.vocabulary - len(distribution.banned))
+        self.aim(objective)
+
+    def aim(self, objective: Objective) -> None:
+        """Minimise this from now on."""
+        self.objective = objective
+        self.entropy = Entropy.TRAINED if "entropy" in objective.columns else self.logged_entropy
 
     def update(self, data: DataProto, lr: float) -> Metrics:
         """One optimiser step. All metrics but the gradient norm are this rank's share of a sum."""
@@ -61,8 +67,9 @@ class Actor(Scorer):
         prefills = self.prefills.take()
         leaves = {prompt: segment.detached() for prefill in prefills for prompt, segment in prefill.items()}
         sums: Counter[str] = Counter()
+        sampled = sampled_tokens(data)
         for rows, scores in self._passes(data, self.entropy, leaves, self.objective.whole_groups):
-            loss, metrics = self._loss(data, rows, scores) if rows else (scores.log_probs.sum() * 0, {})
+            loss, metrics = self._loss(data, rows, scores, sampled) if rows else (scores.log_probs.sum() * 0, {})
             loss.backward()
             sums.update({name: torch.as_tensor(value).detach() for name, value in metrics.items()})
         for prefill in prefills:
@@ -72,9 +79,9 @@ class Actor(Scorer):
                 torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
         return {name: float(value) for name, value in sums.items()}
 
-    def _loss(self, data: DataProto, rows: list[int], scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+    def _loss(self, data: DataProto, rows: list[int], scores: Scores, sampled: Tensor) -> LossOutputs:
         inputs = self._inputs(data, rows, scores)
-        columns, sampled = inputs.columns, inputs.response_mask & ~inputs.is_oracle[:, None]
+        columns, sampled = inputs.columns, sampled[rows, : scores.log_probs.shape[1]].to(scores.log_probs.device)
 
         def sampled_mean(values: Tensor) -> Tensor:
             return values.where(sampled, 0).sum() / max(1, inputs.meta["total_policy_tokens"])
@@ -86,9 +93,10 @@ class Actor(Scorer):
         if "rollout_log_probs" in columns:
             gap = columns.get("old_top_p_log_probs", scores.top_p_log_probs) - columns["rollout_log_probs"]
             metrics["rollout/logprob_gap"] = sampled_mean(gap.abs())
-            if self.importance_cap:
-                importance = gap.clamp(-20, 20).exp().clamp(max=self.importance_cap).where(sampled, 1)
+            if self.importance:
+                importance = self.importance(gap).where(sampled, 1)
                 metrics["rollout/importance_weight"] = sampled_mean(importance)
+                metrics["rollout/importance_masked_share"] = sampled_mean((importance == 0).float())
         loss, reported = self.objective(inputs, importance)
         return loss, metrics | {"actor/loss": loss} | reported
 

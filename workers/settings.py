@@ -31,6 +31,9 @@ class ActorConfig:
         "with vLLM, in bfloat16, or with workers.sampler_ranks.",
         ge=0,
     )
+    importance_bounds: list[float] = option(
+        [], "In place of the cap: a token whose weight is outside these, as in [0.5,5], carries no gradient."
+    )
     micro_batch_tokens: int = option(2048, "Tokens per forward pass; a longer row runs alone.", ge=1, free=True)
     keep_prefill_tokens: int = option(2048, "Prompt tokens whose sampling pass the update reuses.", ge=0, free=True)
     gradient_checkpointing: bool = option(False, "Recompute each layer in the backward pass.", free=True)
@@ -40,6 +43,10 @@ class ActorConfig:
     def problems(self) -> Iterator[str]:
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             yield f"actor.betas={self.betas} must be two numbers from 0 to below 1, such as [0.9,0.999]."
+        if (bounds := self.importance_bounds) and not (len(bounds) == 2 and 0 <= bounds[0] < 1 < bounds[1]):
+            yield f"actor.importance_bounds={bounds} must be a number below 1 and one above it, such as [0.5,5]."
+        if bounds and self.importance_cap is not None:
+            yield "actor.importance_bounds and actor.importance_cap both limit the weights. Unset one."
 
     @property
     def on_policy(self) -> bool:

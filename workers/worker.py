@@ -1,7 +1,7 @@
 """One rank. It builds its parts and holds them; the controller calls them by their paths, as in `actor.update`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
@@ -62,10 +62,11 @@ class Worker:
         self.backend = choose_backend(setup.model.backend, self.device)
         self.distribution = Distribution(rollout.temperature, rollout.top_p, self.files.banned_ids)
         self.media = MediaStore(setup.feature_cache_gb * 1e9)
+        self.stores = [self.media]
         engine = ENGINES[rollout.name]
         engine.check(self.files.config, setup.model.dtype)
 
-        self.weights = self._load(setup.folder, setup.model, trainable=setup.objective is not None)
+        self.weights = self._load(setup.folder, setup.model, setup.objective is not None, self.files, self.media)
         reusable = setup.actor.on_policy and not sharded
         self.prefills = PrefillCache(self.weights, setup.actor.keep_prefill_tokens * reusable)
         self.frozen = {name: self._frozen(source) for name, source in setup.frozen.items()}
@@ -85,22 +86,30 @@ class Worker:
         episodes = Episodes(setup.tools, Dialogue(self.files, setup.template_kwargs))
         self.replier = Replier(engine(given), episodes, self.media, self.distribution, self.files.eos_ids, rollout.stop)
 
-    def _load(self, folder: str, settings: ModelConfig, trainable: bool) -> Weights:
+    def _load(
+        self, folder: str, settings: ModelConfig, trainable: bool, files: ModelFiles, media: MediaStore
+    ) -> Weights:
         actor = self.setup.actor
 
         def policy_of(model: Any) -> Policy:
             options = {"share_prefix": actor.share_prefix, "checkpointing": actor.gradient_checkpointing}
             policy = make_policy(model, find_family(model.config, settings.family), self.backend, **options)
-            if self.files.vision is not None:  # a frozen tower is the same in every model here, so they share features
-                policy.vision = Vision(model, self.files.vision, self.media, frozen=not settings.train_vision)
+            if files.vision is not None:
+                policy.vision = Vision(model, files.vision, media, frozen=not settings.train_vision)
             return policy
 
         placing = {"sharded": self.sharded, "cpu_offload": self.setup.workers.cpu_offload}
         return load_weights(folder, settings, policy_of, trainable=trainable, seed=self.setup.seed, **placing)
 
     def _frozen(self, source: FrozenSource) -> FrozenModel:
-        weights = self.weights if source.folder is None else self._load(source.folder, source.settings, source.follows)
-        return FrozenModel(Scorer(weights, self.distribution, self.setup.actor.micro_batch_tokens), self.weights)
+        files, media, weights = self.files, self.media, self.weights
+        if source.folder not in (None, self.setup.folder):  # another model, with a head and a tower of its own
+            files, media = ModelFiles(source.folder, source.settings), MediaStore(0)
+            self.stores.append(media)
+        if source.folder is not None:
+            weights = self._load(source.folder, source.settings, source.follows, files, media)
+        distribution = replace(self.distribution, banned=files.banned_ids)
+        return FrozenModel(Scorer(weights, distribution, self.setup.actor.micro_batch_tokens), self.weights)
 
     def call(self, path: Any, *arguments: Any) -> Any:
         """`path` leads to a part's method, through the name of a frozen model if need be; or is a function of this."""
@@ -111,10 +120,11 @@ class Worker:
 
     def describe(self) -> str:
         text = f"{device_name(self.device)}, in {str(self.weights.dtype).removeprefix('torch.')}"
-        cap = self.setup.objective and self.actor.importance_cap
-        return f"{text}, with importance weights of up to {cap:g}" if cap else text
+        importance = self.setup.objective and self.actor.importance
+        return f"{text}, with importance weights {importance}" if importance else text
 
     def end_step(self) -> None:
         """Let go of what sampling kept for the update."""
-        self.media.end_step()
+        for store in self.stores:
+            store.end_step()
         self.prefills.clear()

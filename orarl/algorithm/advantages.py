@@ -1,4 +1,4 @@
-"""Group advantage estimators that treat every row alike, their registry, and the reward-variance filter."""
+"""Advantage estimators that treat every row alike, their registry, and the reward-variance filter."""
 
 from __future__ import annotations
 
@@ -12,7 +12,18 @@ import torch
 from torch import Tensor
 
 from orarl import components
-from orarl.algorithm.groups import Tally, blocks, centered, groups_by, is_flat, require_finite, row_rewards, spread, std
+from orarl.algorithm.groups import (
+    Tally,
+    blocks,
+    centered,
+    groups_by,
+    is_flat,
+    leave_one_out,
+    require_finite,
+    row_rewards,
+    spread,
+    std,
+)
 from orarl.batch import Metrics, take, with_columns
 from orarl.errors import InputError, suggest
 
@@ -71,6 +82,28 @@ def compute_opmd_advantages(
     return estimate(data, rule, group_by)
 
 
+def compute_rloo_advantages(data: DataProto, *, group_by: str = "task") -> tuple[DataProto, Metrics]:
+    """A = r - the mean of the group's other rewards."""
+
+    def rule(rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        return leave_one_out(centered(rewards)), {"reward_mean": rewards.mean(1), "reward_std": std(rewards)}
+
+    return estimate(data, rule, group_by)
+
+
+def compute_reinforce_pp_advantages(data: DataProto) -> tuple[DataProto, Metrics]:
+    """Each token's reward from there to the row's end, whitened over the batch's loss tokens. It needs no groups."""
+    if len(data) == 0:
+        return data, {}
+    mask = data.batch["response_mask"].bool()
+    returns = data.batch["token_level_rewards"].double().flip(1).cumsum(1).flip(1).where(mask, 0)
+    require_finite(returns, "reward")
+    advantages = torch.zeros_like(returns)
+    if mask.any():
+        advantages[mask] = (centered(tokens := returns[mask][None]) / (std(tokens).square() + 1e-8).sqrt())[0]
+    return with_columns(data, advantages=advantages.float(), returns=returns.float()), {}
+
+
 def filter_by_reward_variance(
     data: DataProto, *, variance_threshold: float = 0.0, group_by: str = "task"
 ) -> tuple[DataProto, Metrics]:
@@ -94,6 +127,8 @@ def filter_by_reward_variance(
 STRATEGIES: dict[str, Strategy] = {
     "grpo": compute_grpo_advantages,
     "opmd": compute_opmd_advantages,
+    "rloo": compute_rloo_advantages,
+    "reinforce_pp": compute_reinforce_pp_advantages,
 }
 
 
@@ -103,7 +138,7 @@ def get_strategy(name: str) -> Strategy:
         return STRATEGIES[name]
     if not components.is_reference(name):
         raise InputError(
-            f"algorithm.estimator={name} is unknown. Use orarl, grpo, opmd or file.py:function."
+            f"algorithm.estimator={name} is unknown. Use orarl, {', '.join(STRATEGIES)} or file.py:function."
             + suggest(name, STRATEGIES)
         )
     function = components.load(name, "algorithm.estimator")

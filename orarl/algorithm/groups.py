@@ -106,6 +106,12 @@ def centered(rewards: Tensor) -> Tensor:  # [G, K]
     return (rewards - rewards.mean(1, keepdim=True)).masked_fill(is_flat(rewards), 0)
 
 
+def leave_one_out(rewards: Tensor) -> Tensor:  # [..., K]
+    """Each reward minus the mean of the others in its group; 0 for a row alone."""
+    count = rewards.shape[-1]
+    return (rewards - rewards.mean(-1, keepdim=True)) * count / max(1, count - 1)
+
+
 def std(rewards: Tensor) -> Tensor:  # [G, K] -> [G, 1]
     """The sample standard deviation; exactly 0 for a flat group."""
     return (centered(rewards).square().sum(1, keepdim=True) / max(1, rewards.shape[1] - 1)).sqrt()

@@ -14,7 +14,9 @@ from orarl import components
 from orarl.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
-Aggregation = Literal["tokens", "rows", "groups"]
+Total = Literal["tokens", "rows", "groups"]
+# A loss may also return metrics; like the loss itself, they are summed over micro-batches and ranks.
+LossOutputs = tuple[Tensor, dict[str, Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,9 @@ class LossInputs:
         """This micro-batch's share of the mean of `values` over all loss tokens of the update."""
         return values.where(self.response_mask, 0).sum() / max(1, self.total_tokens)
 
+    def row_sums(self, values: Tensor) -> Tensor:  # [B, R] -> [B]
+        return values.where(self.response_mask, 0).sum(1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
@@ -45,7 +50,7 @@ class Needs:
     columns: tuple[str, ...] = ()  # `ref_log_probs` is computed for it, and `entropy` gets a gradient
     whole_groups: bool = True  # False if each row's loss stands alone, so that a large group may be split
     skips_zero_advantage: bool = False  # True if a row whose advantages are all 0 adds nothing, and need not be run
-    aggregation: Aggregation = "tokens"  # the total that it divides by
+    aggregation: Total = "tokens"  # the total that it divides by
     importance_weighted: bool = True  # False if it is no policy gradient, so that the engine's gap does not bias it
 
 
@@ -66,6 +71,7 @@ class Term:
     reference: str
     key: str  # the setting that chose it, for messages
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    total: Total | None = None  # where its arguments decide what it divides by
 
     @cached_property
     def function(self) -> Callable[..., Any]:
@@ -73,10 +79,11 @@ class Term:
 
     @property
     def needs(self) -> Needs:
-        return getattr(self.function, "needs", Needs())
+        declared = getattr(self.function, "needs", Needs())
+        return replace(declared, aggregation=self.total) if self.total else declared
 
     def __reduce__(self) -> tuple:
-        return Term, (self.reference, self.key, self.arguments)
+        return Term, (self.reference, self.key, self.arguments, self.total)
 
 
 @dataclass(frozen=True)

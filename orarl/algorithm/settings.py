@@ -1,4 +1,4 @@
-"""The settings of the methods: under `algorithm.`, `maxent.`, `entropy.` and `reference.`."""
+"""The settings of the methods: under `algorithm.`, `maxent.`, `entropy.`, `reference.` and `teacher.`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,18 +30,31 @@ class AlgorithmConfig:
     )
     stages: list[str] = option(["advantage", "maxent"], "Stages from scored rows to the update; file.py:name is yours.")
     stage_args: dict[str, Any] = option({}, "Keyword arguments of your stages, under each one's name.")
-    estimator: str = option("grpo", "Advantages: orarl, grpo, opmd or file.py:function.")
+    estimator: str = option("grpo", "Advantages: orarl, grpo, opmd, rloo, reinforce_pp or file.py:function.")
     estimator_args: dict[str, Any] = option({}, "Keyword arguments of your estimator.")
-    loss: str = option("ppo", "ppo, dr_grpo, listwise, cross_entropy or file.py:function.")
+    loss: str = option(
+        "ppo", "ppo, dr_grpo, gspo, cispo, luffy, likelihood, distill, listwise, cross_entropy or file.py:function."
+    )
+    aggregation: str | None = option(
+        None,
+        "How the tokens' losses are averaged; unset is the loss's own way.",
+        choices=("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"),
+        needs="a built-in loss on tokens",
+    )
     loss_args: dict[str, Any] = option({}, "Keyword arguments of your loss.")
     terms: list[str] = option([], "Further terms of the objective, as file.py:function. They are added to the loss.")
     term_args: dict[str, Any] = option({}, "Keyword arguments of those terms, under each one's name.")
     group_by: str = option("task", "What a group is, for estimator and filter.", choices=("task", "run", "step"))
     clip_low: float = option(0.2, "The PPO ratio is clipped at 1 minus this.", ge=0, lt=1, needs="a clipped loss")
     clip_high: float = option(0.2, "The PPO ratio is clipped at 1 plus this.", ge=0, needs="a clipped loss")
-    dual_clip: float = option(3.0, "Largest ratio that counts for a negative advantage.", gt=1, needs="a clipped loss")
+    dual_clip: float = option(3.0, "Largest ratio that counts for a negative advantage.", gt=1, needs="the PPO loss")
+    cispo_cap: float = option(5.0, "CISPO: largest weight of a token.", ge=1, needs="the cispo loss")
+    luffy_gamma: float = option(0.1, "LUFFY: an oracle's token counts as p / (p + this).", gt=0, needs="the luffy loss")
+    overlong_share: float = option(
+        0.0, "DAPO: a reply loses up to 1 of its reward over this last share of the token limit.", ge=0, le=1
+    )
 
-    oracle: bool = option(False, "Add each row's label to its group. On for orarl and sft.")
+    oracle: bool = option(False, "Add each row's label to its group. On for orarl, luffy and sft.")
     directional_gain: bool = option(True, "OraRL: amplify the rows above the mean.", needs="the orarl estimator")
     directional_gain_gamma: float = option(0.25, "OraRL: power of that gain.", gt=0, needs="the orarl estimator")
     detached_oracle: bool = option(True, "OraRL: keep the oracle out of the baseline.", needs="the orarl estimator")
@@ -133,6 +146,11 @@ class AlgorithmConfig:
         for key in ("estimator", "loss"):
             if getattr(self, f"{key}_args") and not components.is_reference(getattr(self, key)):
                 yield f"algorithm.{key}_args is for your own {key}. Built-in ones have keys of their own; see --help."
+
+    @property
+    def compares_rows(self) -> bool:
+        """Whether a group of one sample would teach nothing."""
+        return self.loss != "distill" and not (self.estimator == "reinforce_pp" and "advantage" in self.stages)
 
     @property
     def samples(self) -> bool:
@@ -248,3 +266,20 @@ class ReferenceConfig:
     def problems(self) -> Iterator[str]:
         if self.kl_target and not self.kl_loss_coef:
             yield "reference.kl_target adapts reference.kl_loss_coef by multiplying, so start that above 0."
+
+
+@dataclass(frozen=True)
+class TeacherConfig:
+    """Distillation: a teacher says how likely it finds each sampled token."""
+
+    path: str | None = option(None, "The teacher's folder or hub name; unset is the reference, shown the label.")
+    coef: float | None = option(None, "Weight of distillation; unset is 1 with teacher.path, and else 0.", ge=0)
+    hint: str = option(
+        "This is a right reply:\n{{ label }}\n\nNow reply in your own words.",
+        "Jinja text that follows the question in the reference's prompt.",
+        needs="distillation without teacher.path",
+    )
+
+    @property
+    def weight(self) -> float:
+        return float(self.path is not None) if self.coef is None else self.coef

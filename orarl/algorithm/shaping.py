@@ -20,6 +20,14 @@ def apply_kl_penalty(data: DataProto, *, coef: float) -> tuple[DataProto, Metric
     return with_columns(data, token_level_rewards=rewards), {"reward/kl_penalty": coef * penalty.sum(1).mean().item()}
 
 
+def apply_overlong_penalty(data: DataProto, *, token_limit: int, share: float) -> tuple[DataProto, Metrics]:
+    """Take up to 1 off the reward, rising evenly over the last `share` of the token limit."""
+    margin = share * token_limit
+    penalty = ((data.batch["attention_mask"].sum(1) - (token_limit - margin)) / margin).clamp(0, 1)
+    rewards = data.batch["token_level_rewards"] - on_last_token(data, penalty)
+    return with_columns(data, token_level_rewards=rewards), {"reward/overlong_penalty": penalty.mean().item()}
+
+
 def apply_entropy_reward(data: DataProto, *, coef: float) -> tuple[DataProto, Metrics]:
     """Add coef * (std of the batch's rewards) * (the row's mean entropy, z-scored in its group) to policy rows."""
     policy = ~oracle_rows(data)

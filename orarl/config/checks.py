@@ -55,7 +55,7 @@ def _hidden_secrets(config: Config) -> Iterator[str]:
 def _between_parts(config: Config) -> Iterator[str]:
     algorithm, maxent, data, trainer = config.algorithm, config.maxent, config.data, config.trainer
     stages = [*algorithm.collect, *algorithm.stages]
-    if "rollout" in stages and config.rollout.n < 2:
+    if "rollout" in stages and config.rollout.n < 2 and algorithm.compares_rows:
         yield f"rollout.n={config.rollout.n} leaves nothing to compare within a group. Use 2 or more."
     if algorithm.loss == "listwise" and not ("listwise" in stages and maxent.active):
         yield "The listwise loss needs its stage, maxent.enabled=true and a finite maxent.tau. Use algorithm=listwise."
@@ -65,12 +65,19 @@ def _between_parts(config: Config) -> Iterator[str]:
         ("algorithm.variance_filter", algorithm.variance_filter, "variance_filter"),
         ("algorithm.dynamic_sampling", algorithm.dynamic_sampling, "refill"),
         ("rollout.answer_cut", config.rollout.answer_cut, "answer_cut"),
+        ("algorithm.overlong_share", algorithm.overlong_share, "reward_shaping"),
         ("entropy.reward_coef", config.entropy.reward_coef, "reward_shaping"),
         ("reference.kl_reward_coef", config.reference.kl_reward_coef, "reward_shaping"),
     ):
         if wanted and stage not in stages:
             method = f"algorithm={algorithm.name}"
             yield f"{key} needs the stage {stage}, which {method} does not have here. Switch it off, or add the stage."
+    if config.teacher.weight and not algorithm.samples:
+        yield f"A teacher scores samples, and algorithm={algorithm.name} has none. Use algorithm=distill."
+    if not config.teacher.weight and algorithm.loss == "distill":
+        yield "algorithm=distill with teacher.coef=0 would learn nothing. Raise it."
+    if trainer.sft_steps and not algorithm.samples:
+        yield f"algorithm={algorithm.name} is supervised throughout. Unset trainer.sft_steps, or name the next method."
     if maxent.active and maxent.q_epsilon * config.rollout.n >= 1:
         yield f"maxent.q_epsilon={maxent.q_epsilon} must be below 1 / rollout.n, {1 / config.rollout.n:g}."
     if config.sampler.name != "shuffle" and (data.file_weights or data.group_by_task):

@@ -34,7 +34,9 @@ def _kept_from_format_1(saved: dict[str, Any]) -> Kept:
     kept = {key: [KEYS[key][0], saved[key]] for key in changed}
     kept["actor.importance_cap"] = [None, saved["actor.importance_cap"] or 0.0]
     if saved["algorithm.name"] in groups()["algorithm"]:
-        kept |= {key: [value, saved[key]] for key, value in method_settings(saved["algorithm.name"]).items()}
+        named = method_settings(saved["algorithm.name"])
+        parts = "oracle", "estimator", "collect", "stages", "loss", "scale_rewards"
+        kept |= {key: [named[key], saved[key]] for key in (*(f"algorithm.{part}" for part in parts), "maxent.enabled")}
     if saved["model.lora_rank"]:
         kept["reference.ema"] = [saved["reference.ema"], False]
     if saved["sampler.task_ids"]:

@@ -158,8 +158,9 @@ def _normalised(settings: dict[str, Any]) -> dict[str, Any]:
         result[key] = [components.absolute(name) for name in _as_list(settings[key], key)]
     for key in PARTS:
         result[key] = settings[key] and components.absolute(settings[key])
-    if Path(settings["model.path"]).expanduser().is_dir():
-        result["model.path"] = _absolute(settings["model.path"])
+    for key in ("model.path", "teacher.path"):
+        if settings[key] and Path(settings[key]).expanduser().is_dir():
+            result[key] = _absolute(settings[key])
     if (task := settings["data.task"]) is not None and not components.is_reference(task):
         result["data.task"] = find_task(task)
         if result["data.task"] is None:

@@ -14,11 +14,6 @@ from orarl.options import editable
 
 SCHEMA = editable(Config)
 PACKAGED, STORED = "config", "orarl_recipe"
-# What `algorithm=` sets.
-METHOD_KEYS = (
-    *(f"algorithm.{key}" for key in ("oracle", "estimator", "collect", "stages", "loss", "scale_rewards")),
-    "maxent.enabled",
-)
 
 
 def group_settings(group: str, name: str) -> Any:
@@ -28,10 +23,28 @@ def group_settings(group: str, name: str) -> Any:
 
 
 def method_settings(name: str) -> dict[str, Any]:
-    """The values of `METHOD_KEYS` in a built-in method."""
+    """What a built-in method has for each key that any of them sets."""
+    own = (OmegaConf.to_container(OmegaConf.merge({}, group_settings("algorithm", n))) for n in groups()["algorithm"])
+    keys = sorted({key for settings in own for key in _leaves(settings)} - {"algorithm.name"})
     merged = OmegaConf.merge(SCHEMA, group_settings("algorithm", name))
-    values = {key: OmegaConf.select(merged, key) for key in METHOD_KEYS}
+    values = {key: OmegaConf.select(merged, key) for key in keys}
     return {key: list(value) if OmegaConf.is_list(value) else value for key, value in values.items()}
+
+
+def supervised(config: Config) -> Config:
+    """The settings of a run's first steps: those of `algorithm=sft`, with nothing that the method adds to its loss."""
+    plain = {name: getattr(Config(), name) for name in ("algorithm", "entropy", "reference", "teacher", "sampler")}
+    own: dict[str, Any] = {
+        "algorithm.name": "sft",
+        "actor.lr": config.trainer.sft_lr,
+        "actor.schedule_steps": None,
+        "actor.importance_cap": None,
+        "actor.importance_bounds": [],
+        "data.file_weights": [],
+        "data.group_by_task": False,
+        "workers.sampler_ranks": 0,
+    }
+    return config.with_settings(plain).with_settings(method_settings("sft") | own)
 
 
 def find_recipe(folder: str | None, name: str | None) -> Path | None:
@@ -100,7 +113,7 @@ def _take_choices(path: Path, own: DictConfig, chosen: dict[str, Any]) -> dict[s
             name = section.pop("name")
             # A run's config.yaml spells its method out, which would overrule another method on the command line.
             for key, value in method_settings(name).items() if group == "algorithm" else ():
-                if OmegaConf.select(own, key) == value:
+                if OmegaConf.select(own, key, default=...) == value:
                     del own[key.partition(".")[0]][key.partition(".")[2]]
         else:
             continue

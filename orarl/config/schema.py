@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orarl.algorithm.settings import AlgorithmConfig, EntropyConfig, MaxEntConfig, ReferenceConfig
+from orarl.algorithm.settings import AlgorithmConfig, EntropyConfig, MaxEntConfig, ReferenceConfig, TeacherConfig
 from orarl.data.settings import DataConfig, MediaConfig, SamplerConfig
 from orarl.models.settings import ModelConfig
 from orarl.options import changed, section, walk
@@ -28,6 +28,7 @@ class Config:
     maxent: MaxEntConfig = section(MaxEntConfig)
     entropy: EntropyConfig = section(EntropyConfig)
     reference: ReferenceConfig = section(ReferenceConfig)
+    teacher: TeacherConfig = section(TeacherConfig)
     actor: ActorConfig = section(ActorConfig)
     workers: WorkersConfig = section(WorkersConfig)
     sampler: SamplerConfig = section(SamplerConfig)

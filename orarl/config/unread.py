@@ -19,17 +19,24 @@ def parts_in_use(config: Config) -> dict[str | None, object]:
     algorithm = config.algorithm
     stages = {*algorithm.collect, *algorithm.stages}
     estimator = algorithm.estimator if "advantage" in stages else None
+    uses_labels = "forced_answer" in stages or (config.teacher.weight and not config.teacher.path)
+    ppo = algorithm.loss in ("ppo", "dr_grpo") or config.teacher.weight
     return {
         **{f"the stage {name}": name in stages for name in ("selection", "correction", "xdr", "seed")},
         **{f"the {name} estimator": estimator == name for name in ("orarl", "opmd")},
         **{f"sampler={name}": config.sampler.name == name for name in ("unlock", "mixture")},
         "the grpo or orarl estimator": estimator in ("grpo", "orarl"),
-        "the listwise loss": algorithm.loss == "listwise",
-        "a clipped loss": algorithm.loss in ("ppo", "dr_grpo", "listwise"),
+        **{f"the {name} loss": algorithm.loss == name for name in ("listwise", "cispo", "luffy")},
+        "the PPO loss": ppo,
+        "a clipped loss": ppo or algorithm.loss in ("gspo", "listwise"),
+        "a built-in loss on tokens": ppo or algorithm.loss in ("gspo", "cispo", "luffy", "cross_entropy"),
+        "distillation without teacher.path": config.teacher.weight and not config.teacher.path,
+        "trainer.sft_steps": config.trainer.sft_steps,
         "the variance filter": algorithm.variance_filter or algorithm.dynamic_sampling,
         "dynamic sampling": algorithm.dynamic_sampling,
         "a method that samples": algorithm.samples,
-        "a method with oracles": algorithm.oracle,
+        "a method with oracles": algorithm.oracle or config.trainer.sft_steps,
+        "a method that uses labels": algorithm.oracle or config.trainer.sft_steps or uses_labels,
         "a curriculum": config.sampler.name != "shuffle",
         "rollout=vllm": config.rollout.name == "vllm",
         "workers=ray": config.workers.name == "ray",

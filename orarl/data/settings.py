@@ -33,7 +33,7 @@ class DataConfig:
         needs="a method with oracles",
     )
     oracle_template: str | None = option(
-        None, "Jinja text over a record's fields, which writes its oracle.", needs="a method with oracles"
+        None, "Jinja text over a record's fields, which writes its oracle.", needs="a method that uses labels"
     )
     format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")
     chat_template_kwargs: dict[str, Any] = option({}, "Passed to the chat template. Thinking is off unless set here.")

@@ -68,7 +68,7 @@ def _is_complete(folder: Path, weights: bool, tokenizer: bool) -> bool:
 class ModelFiles:
     """A model's config, tokenizer and family: all that is known of it without its weights."""
 
-    def __init__(self, folder: str, settings: ModelConfig) -> None:
+    def __init__(self, folder: str, settings: ModelConfig, key: str = "model.path") -> None:
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
         from transformers.utils import logging
 
@@ -82,17 +82,17 @@ class ModelFiles:
         except Exception as error:
             if "trust_remote_code" in str(error):
                 raise InputError(
-                    f"model.path={settings.path} comes with its own Python code. If you trust it, set "
+                    f"{key}={settings.path} comes with its own Python code. If you trust it, set "
                     "model.trust_remote_code=true."
                 ) from error
-            raise InputError(f"model.path={settings.path}: cannot read its config or tokenizer: {error}") from error
+            raise InputError(f"{key}={settings.path}: cannot read its config or tokenizer: {error}") from error
         self.family = find_family(self.config, settings.family)
-        self.vision, self.codec = self._vision(settings), TextCodec(self.tokenizer)
+        self.vision, self.codec = self._vision(settings, key), TextCodec(self.tokenizer)
         self.vocabulary: int = self.config.get_text_config().vocab_size  # the embedding's rows
         if not self.eos_ids or not self.tokenizer.encode("a", add_special_tokens=False):
-            raise InputError(f"model.path={settings.path} has no tokenizer with an EOS token. Save one beside it.")
+            raise InputError(f"{key}={settings.path} has no tokenizer with an EOS token. Save one beside it.")
 
-    def _vision(self, settings: ModelConfig) -> Any:
+    def _vision(self, settings: ModelConfig, key: str) -> Any:
         """The `VisionFormat` of a model that takes images and video; None for any other."""
         from transformers import AutoProcessor
 
@@ -107,7 +107,7 @@ class ModelFiles:
                 f'{settings.path} needs the video extra. In the checkout: pip install ".[video]"'
             ) from error
         except (OSError, ValueError, AttributeError) as error:
-            raise InputError(f"model.path={settings.path}: cannot read its processor: {error}") from error
+            raise InputError(f"{key}={settings.path}: cannot read its processor: {error}") from error
 
     @cached_property
     def eos_ids(self) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """The settings under `model.`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orarl.options import option
 
@@ -29,6 +29,10 @@ class ModelConfig:
         free=True,
     )
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.", free=True)
+
+    def plain(self, path: str) -> "ModelConfig":
+        """For a model that only computes, such as a teacher: in the same type, with no adapters."""
+        return replace(self, path=path, lora_rank=0, lora_alpha=None, lora_targets=[], freeze=[], train_vision=False)
 
     def problems(self) -> Iterator[str]:
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):

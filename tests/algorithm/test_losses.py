@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -7,7 +8,8 @@ from torch import tensor
 from verl.trainer.ppo import core_algos
 
 from orarl.algorithm import LossInputs
-from orarl.algorithm.losses import dr_grpo_loss, gated_entropy_coef, listwise_loss, ppo_loss, token_kl
+from orarl.algorithm.losses import gated_entropy_coef, likelihood_loss, listwise_loss, token_kl
+from orarl.algorithm.policy_losses import ppo_loss
 
 
 def inputs(log_probs, old=None, advantages=None, mask=None, **columns):
@@ -48,12 +50,6 @@ def test_a_huge_log_ratio_has_a_finite_gradient():
     assert loss.isfinite() and new.grad.isfinite().all()
 
 
-def test_dr_grpo_divides_by_rows_times_the_token_limit():
-    mask = tensor([[True, True, True], [True, False, False]])
-    loss, _ = dr_grpo_loss(inputs(torch.zeros(2, 3), None, tensor([[1.0], [-1]]).repeat(1, 3), mask), max_new_tokens=10)
-    assert loss.item() == pytest.approx(-2 / 20)
-
-
 def test_listwise_worked_example_and_its_clip():
     sums, weights = tensor([[-0.5], [-1], [-1.5]]).repeat(1, 2), tensor([0.5, 0.3, 0.2])
     loss, metrics = listwise_loss(inputs(sums, maxent_weight=weights), clip_coef=1)
@@ -62,6 +58,28 @@ def test_listwise_worked_example_and_its_clip():
     assert normalised.item() == pytest.approx(1.1076, abs=1e-4)
     moved, _ = listwise_loss(inputs(sums, sums - math.log(2) / 2, maxent_weight=weights), clip_coef=0.5)  # ratio 2
     assert moved.item() == pytest.approx(1.1076 - 0.5 * (1.2 / 6 - 2 / 6), abs=1e-4)
+
+
+def test_likelihood_worked_example():
+    log_probs = tensor([[0.3, 0.5], [0.7, 0.1]]).log().requires_grad_()
+    loss, metrics = likelihood_loss(inputs(log_probs, forced_mask=tensor([[0, 1], [0, 1]])))
+    torch.testing.assert_close(torch.autograd.grad(loss, log_probs)[0] * -2, tensor([[0.4, 0.5], [-0.4, 0.1]]))
+    assert metrics["likelihood/label_probability"].item() == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize("n", [2, 3])
+def test_likelihoods_expected_gradient_is_that_of_the_labels_probability(n):
+    """A policy that draws one of three reasonings, and then gives the label a probability that depends on it."""
+    torch.manual_seed(0)
+    logits = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
+    reasoning, label = logits[0].log_softmax(0), logits[1].sigmoid().log()
+    expected = 0
+    for drawn in map(list, itertools.product(range(3), repeat=n)):
+        rows = torch.stack([reasoning[drawn], label[drawn]], 1)
+        loss, _ = likelihood_loss(inputs(rows, forced_mask=tensor([[0, 1]] * n)))
+        expected = expected + reasoning[drawn].sum().exp().detach() * loss
+    gradient = torch.autograd.grad(expected, logits, retain_graph=True)
+    torch.testing.assert_close(gradient, torch.autograd.grad(-(reasoning + label).exp().sum(), logits))
 
 
 def test_the_entropy_gate():

@@ -58,6 +58,14 @@ def test_every_method_has_the_same_gradient_on_two_ranks(train, method):
     print(f"{method}: gradient norms differ by at most {max(abs(a / b - 1) for a, b in norms):.1e}")
 
 
+def test_supervised_steps_and_then_a_teacher_are_the_same_on_two_ranks(train, tmp_path):
+    teacher = f"teacher.path={tiny.save_model(tmp_path / 'teacher', 'mistral', seed=1)}"
+    settings = teacher, "trainer.sft_steps=2", "trainer.sft_lr=3e-3", "trainer.steps=4", "reference.kl_loss_coef=0.1"
+    sharded, single = train(*settings, *TWO_RANKS), train(*settings)
+    assert_same_training(sharded, single)
+    assert series(sharded, "teacher/kl") == pytest.approx(series(single, "teacher/kl"), rel=1e-3)
+
+
 def test_bf16_ranks_train_and_export_in_bf16(train):
     run = train("model.dtype=bfloat16", *TWO_RANKS)
     assert max(series(run, "rollout/logprob_gap")) < 0.03

@@ -27,7 +27,7 @@ from tests.conftest import ROOT, USER_CODE, assert_same_weights, series, untimed
         ("+typo=1", "no setting typo"),
         ("+actor.typo=1", "no setting actor.typo"),
         ("lr=1", "Did you mean actor.lr"),
-        ("algorithm=ppo", "algorithm=ppo is not one of dr_grpo, grpo"),
+        ("algorithm=ppo", "algorithm=ppo is not one of "),
         ("actor=5", "actor"),
         ("trainer.steps=many", "trainer.steps: Value 'many'"),
         ("trainer.steps", "trainer.steps"),

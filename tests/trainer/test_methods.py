@@ -11,7 +11,11 @@ from tests.conftest import ROOT, USER_CODE, assert_same_training, assert_same_we
 
 REWARDS = f"reward.function={ROOT}/tests/user_rewards.py"
 MINE = f"{ROOT}/examples/my_method.py"
-METHODS = {name: [f"algorithm={name}"] for name in ("orarl", "grpo", "dr_grpo", "xdr", "seed_grpo", "sft")} | {
+PLAIN = "orarl", "grpo", "dr_grpo", "xdr", "seed_grpo", "sft", "dapo", "rloo", "luffy", "distill"
+METHODS = {name: [f"algorithm={name}"] for name in PLAIN} | {
+    "gspo": ["algorithm=gspo", "actor.mini_batches=2", "algorithm.clip_low=0.2", "algorithm.clip_high=0.2"],
+    "cispo": ["algorithm=cispo", "actor.mini_batches=2", "algorithm.aggregation=seq-mean-token-sum"],
+    "reinforce_pp": ["algorithm=reinforce_pp", "rollout.n=1", "reference.kl_reward_coef=0.1"],
     "opmd": ["algorithm=opmd", "algorithm.baseline=logavgexp"],
     "listwise": ["algorithm=listwise", "algorithm.listwise_clip=true", "actor.passes=2", "maxent.beta=0.1"],
     "own": [

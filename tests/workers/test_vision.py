@@ -220,3 +220,14 @@ def test_bad_rows_are_named_before_step_one(train, settings, tmp_path, row, mess
 def test_a_text_model_refuses_media(train, tmp_path):
     with pytest.raises(InputError, match="line 1 has media, but model.path is a llama model"):
         train(f"data.train_files={tiny_vision.write_rows(tmp_path)}")
+
+
+def test_a_teacher_sees_the_media_with_its_own_tower(train, settings, folders, tmp_path):
+    model = AutoModelForImageTextToText.from_pretrained(folder := shutil.copytree(folders["qwen3_vl"], tmp_path / "t"))
+    common = *settings("qwen3_vl"), "algorithm=distill", "trainer.steps=1", "data.val_files=null", "rollout.n=2"
+    assert series(train(*common), "actor/grad_norm")[0] > 1e-3  # the model itself, with a hint after the media
+    assert abs(series(train(*common, f"teacher.path={folder}"), "teacher/kl")[0]) < 1e-5
+    for weight in model.model.visual.parameters():
+        weight.data *= 2
+    model.save_pretrained(folder)
+    assert series(train(*common, f"teacher.path={folder}"), "actor/grad_norm")[0] > 1e-3

@@ -12,7 +12,7 @@ from orarl.algorithm.settings import AlgorithmConfig
 from orarl.batch import Metrics
 from orarl.errors import InputError, suggest
 from orarl.trainer.stage import Context, Stage
-from orarl.trainer.stages import advantage, media, reward, reweight, rollout, update
+from orarl.trainer.stages import advantage, likelihood, media, reward, reweight, rollout, teacher, update
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -27,6 +27,7 @@ STAGES: dict[str, type[Stage]] = {
     "variance_filter": reward.VarianceFilter,
     "refill": reward.Refill,
     "reward_shaping": reward.RewardShaping,
+    "forced_answer": likelihood.ForcedAnswer,
     "advantage": advantage.Advantage,
     "selection": advantage.Selection,
     "correction": advantage.Correction,
@@ -37,6 +38,7 @@ STAGES: dict[str, type[Stage]] = {
 }
 # Every method ends with these.
 CLOSING: dict[str, type[Stage]] = {
+    "teacher": teacher.Teacher,
     "kl_loss": update.KlLoss,
     "entropy_bonus": update.EntropyBonus,
     "update": update.Update,

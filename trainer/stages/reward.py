@@ -12,7 +12,7 @@ import torch
 
 from orarl.algorithm.advantages import filter_by_reward_variance
 from orarl.algorithm.groups import group_rows
-from orarl.algorithm.shaping import apply_entropy_reward, apply_kl_penalty
+from orarl.algorithm.shaping import apply_entropy_reward, apply_kl_penalty, apply_overlong_penalty
 from orarl.batch import Metrics, join, on_last_token, oracle_rows, take, token_lists, with_columns
 from orarl.errors import RunError
 from orarl.trainer.stage import REFERENCE, Context, Stage, run_stages
@@ -147,20 +147,24 @@ class Refill(Stage):
 
 
 class RewardShaping(Stage):
-    """The entropy bonus and the KL penalty, where they are part of the reward."""
+    """Bonuses and penalties in the reward. They follow the filter, or length alone would keep a failed group."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.models = [REFERENCE] if self.config.reference.kl_reward_coef else []
 
     def enabled(self) -> bool:
-        return bool(self.config.entropy.reward_coef or self.config.reference.kl_reward_coef)
+        config = self.config
+        return bool(config.algorithm.overlong_share or config.entropy.reward_coef or config.reference.kl_reward_coef)
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        overlong: Metrics = {}
         bonus: Metrics = {}
         penalty: Metrics = {}
+        if share := self.config.algorithm.overlong_share:
+            data, overlong = apply_overlong_penalty(data, token_limit=self.config.rollout.token_limit, share=share)
         if coef := self.config.entropy.reward_coef:
             data, bonus = apply_entropy_reward(self.context.with_log_probs(data, entropy=True), coef=coef)
         if coef := self.config.reference.kl_reward_coef:
             data, penalty = apply_kl_penalty(self.context.with_reference(self.context.with_log_probs(data)), coef=coef)
-        return data, bonus | penalty
+        return data, overlong | bonus | penalty

@@ -7,12 +7,11 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from orarl import components
 from orarl.algorithm.controllers import adapt_to_kl
 from orarl.algorithm.losses import gated_entropy_coef, token_kl
-from orarl.batch import Metrics, oracle_rows, take, with_meta
+from orarl.batch import Metrics, sampled_tokens, take, with_meta
 from orarl.errors import InputError, RunError
 from orarl.trainer.stage import REFERENCE, Context, Stage
 
@@ -64,7 +63,7 @@ class EntropyBonus(Stage):
         coef = settings.loss_coef
         if settings.kl_gate:
             data = self.context.with_reference(self.context.with_log_probs(data))
-            kl = token_kl(data.batch["old_log_probs"], data.batch["ref_log_probs"])[_policy_tokens(data)]
+            kl = token_kl(data.batch["old_log_probs"], data.batch["ref_log_probs"])[sampled_tokens(data)]
             coef = gated_entropy_coef(
                 coef,
                 kl.sum().item() / max(1, len(kl)),
@@ -122,7 +121,7 @@ class Update(Stage):
         if not self.objective.skips_zero_advantage or "advantages" not in data.batch:
             return data
         useful = (data.batch["advantages"] * data.batch["response_mask"] != 0).any(1)
-        sampled = _policy_tokens(data).any(1)
+        sampled = sampled_tokens(data).any(1)
         if not (useful & sampled).any():  # one stays, to measure the engine's gap
             useful[sampled.int().argmax()] = True
         fewer = with_totals(take(data, useful.numpy()))
@@ -157,11 +156,8 @@ def with_totals(data: DataProto) -> DataProto:
     return with_meta(
         data,
         total_tokens=int(data.batch["response_mask"].sum()),
-        total_policy_tokens=int(_policy_tokens(data).sum()),
+        total_policy_tokens=int(sampled_tokens(data).sum()),
+        total_teacher_tokens=int(data.batch["teacher_mask"].sum()) if "teacher_mask" in data.batch else 0,
         total_rows=len(data),
         total_groups=len(set(data.non_tensor_batch["uid"])),
     )
-
-
-def _policy_tokens(data: DataProto) -> torch.Tensor:  # [B, R] bool
-    return data.batch["response_mask"].bool() & torch.from_numpy(~oracle_rows(data))[:, None]

@@ -56,6 +56,10 @@ class Optimizer:
         )
         self.steps += 1
 
+    def reset(self) -> None:
+        for tensor in (*self.exp_avg.values(), *self.exp_avg_sq.values(), self.steps):
+            local(tensor).zero_()
+
     def state_dict(self) -> dict[str, Any]:
         """The live tensors, so that loading into this dict restores them."""
         return {"exp_avg": self.exp_avg, "exp_avg_sq": self.exp_avg_sq, "steps": self.steps}

@@ -1,0 +1,2 @@
+name: cispo
+loss: cispo

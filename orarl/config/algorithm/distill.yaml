@@ -1,0 +1,8 @@
+# @package _global_
+algorithm:
+  name: distill
+  collect: [media, rollout, answer_cut, reward, diversity]
+  stages: []
+  loss: distill
+teacher:
+  coef: 1.0

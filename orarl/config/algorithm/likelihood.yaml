@@ -1,0 +1,4 @@
+name: likelihood
+collect: [media, rollout, reward, diversity]
+stages: [forced_answer]
+loss: likelihood

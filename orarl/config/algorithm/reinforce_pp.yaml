@@ -1,0 +1,2 @@
+name: reinforce_pp
+estimator: reinforce_pp

@@ -1,0 +1,2 @@
+name: rloo
+estimator: rloo

@@ -1,0 +1,75 @@
+"""`trainer.sft_steps`: supervised steps and then a method, in one run."""
+
+import pytest
+
+from orarl.config.loading import load_config
+from orarl.errors import InputError
+from orarl.trainer import build
+from tests import tiny
+from tests.conftest import assert_same_weights, groups, rewards, series, untimed
+
+TWO_PHASES = "algorithm=grpo", "trainer.sft_steps=3", "trainer.sft_lr=3e-3", "reference.kl_loss_coef=0.1"
+
+
+def test_the_supervised_steps_are_those_of_sft_whatever_the_method_adds(train):
+    schedule = "actor.lr_schedule=linear", "actor.warmup_steps=1"
+    both = train(*TWO_PHASES, *schedule, "entropy.loss_coef=0.1", "trainer.steps=6", "trainer.export=3")
+    sft = train("algorithm=sft", "actor.lr=3e-3", *schedule)
+    assert_same_weights(both, sft)
+    assert series(both, "actor/lr") == pytest.approx([3e-3, 3e-3, 1.5e-3, 1e-2, 1e-2, 5e-3])
+    assert [row["step"] for row in both.history() if "reward/mean" in row] == [4, 5, 6]
+    assert series(both, "val/score")[:2] == series(sft, "val/score")
+
+
+def test_the_method_starts_with_a_fresh_optimiser_and_reference(train, monkeypatch):
+    ordered = "data.shuffle=false", "data.val_files=null"
+    both = train(*TWO_PHASES, *ordered, "trainer.steps=5")
+    sft = train("algorithm=sft", "actor.lr=3e-3", *ordered)
+    requests = build.PromptSource.requests  # a sample's seed holds its step
+    monkeypatch.setattr(build.PromptSource, "requests", lambda self, step, *rest: requests(self, step + 3, *rest))
+    second = train("algorithm=grpo", TWO_PHASES[-1], *ordered, "trainer.steps=2", f"model.path={sft.path / 'model'}")
+    assert_same_weights(both, second)
+    assert series(both, "actor/kl") == series(second, "actor/kl") and series(both, "actor/kl")[1] > 1e-4
+
+
+def test_under_lora_the_reference_is_the_supervised_model_too(train):
+    run = train(*TWO_PHASES, "trainer.steps=5", "model.lora_rank=2", "trainer.sft_lr=3e-2")
+    assert series(run, "actor/kl")[0] < 1e-10 < 1e-5 < series(run, "actor/kl")[1]
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4])
+def test_a_run_resumes_before_at_and_after_the_change(train, stop, monkeypatch):
+    settings = *TWO_PHASES, "trainer.steps=5"
+    whole, step = train(*settings), build.Step.train
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(build.Step, "train", lambda self, number, scale: step(self, number, scale + 0 / (number <= stop)))
+        train(*settings, folder="broken")
+    assert (whole.path.parent / "broken" / "checkpoints" / f"step_{stop:06d}").exists()
+    resumed = train(*settings, folder="broken")
+    assert_same_weights(resumed, whole)
+    assert untimed(resumed) == untimed(whole)
+
+
+def test_only_records_with_an_oracle_are_supervised_and_the_method_draws_from_all(train, tmp_path):
+    rows = [{"prompt": f"say {word}"} | ({"answer": word} if n < 2 else {}) for n, word in enumerate(tiny.WORDS[:8])]
+    data = f"data.train_files={tiny.write_jsonl(tmp_path / 'few.jsonl', rows)}", "data.val_files=null"
+    run = train(*TWO_PHASES, *data, rewards("constant"), "data.min_oracle_reward=null", "trainer.steps=null")
+    prompts = [group["prompt"] for group in groups(run)]
+    assert set(prompts[:12]) == {"say red", "say green"} and sorted(prompts[12:]) == sorted(r["prompt"] for r in rows)
+
+
+def test_the_method_does_not_repeat_the_supervised_steps_order(train):
+    drawn = [group["row"] for group in groups(train(*TWO_PHASES, "trainer.steps=6"))]
+    assert sorted(drawn[:12]) == sorted(drawn[12:]) and drawn[:12] != drawn[12:]
+
+
+def test_the_dry_run_shows_both_phases(base):
+    text = build.dry_run(load_config([*base, "trainer.sft_steps=2", "trainer.steps=5", "trainer.dry_run=true"]))
+    assert "Plan: 2 steps of 4 prompts, which is 0.67 epochs\nStages: oracle, update\nLearning rate: 3e-05" in text
+    assert "Then: 3 steps of 4 prompts x 8 samples" in text
+
+
+def test_without_any_oracle_it_is_refused(train, tmp_path):
+    data = f"data.train_files={tiny.write_jsonl(tmp_path / 'bare.jsonl', [{'prompt': 'say red'}])}"
+    with pytest.raises(InputError, match="trainer.sft_steps=1 needs records with an oracle"):
+        train("trainer.sft_steps=1", data, rewards("constant"))
