@@ -29,6 +29,7 @@ setup(
         "jinja2>=3.1",
         "pebble>=5.1",
         "plotly>=6",
+        "scipy>=1.13",
         "pydantic>=2.9",
         "tqdm>=4.66",
         "loky>=3.5",
@@ -38,7 +39,7 @@ setup(
     ],
     extras_require={
         "vllm": ["vllm>=0.24,<0.25"],
-        "video": ["av>=15", "pillow>=11", "torchvision", "num2words", "pycocotools>=2.0.8", "scipy"],
+        "video": ["av>=15", "pillow>=11", "torchvision", "num2words", "pycocotools>=2.0.8"],
         "hybrid": ["flash-linear-attention>=0.2.2"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],

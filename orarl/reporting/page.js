@@ -111,6 +111,7 @@ function showRun() {
 
 plotCurves(document.getElementById("headline"));
 for (const section of document.querySelectorAll(".more")) section.ontoggle = () => plotCurves(section);
+if (data.comparison) plot(document.getElementById("against-time"), data.comparison);
 plot(document.getElementById("time"), data.time);
 fill(runs, data.explorer.map((run, number) => [number, run.name]));
 [runs.onchange, steps.onchange, groups.onchange] = [showRun, showStep, showGroup];

@@ -10,6 +10,7 @@ from plotly.offline import get_plotlyjs
 from orarl import atomic, redaction
 from orarl.errors import InputError
 from orarl.reporting import charts
+from orarl.reporting.comparison import Summary
 from orarl.reporting.groups import explore
 from orarl.reporting.runs import Run, differences, families, find_runs
 
@@ -25,9 +26,9 @@ def write_report(folders: Sequence[Path], output: Path, steps: int, groups: int)
     return output.absolute()
 
 
-def render(runs: Sequence[Run], steps: int, groups: int) -> str:
+def render(runs: Sequence[Run], steps: int, groups: int, comparison: Summary | None = None) -> str:
     redaction.learn_environment()
-    by_label = families(runs)
+    by_label = comparison.arms if comparison else families(runs)
     metrics = sorted({key for run in runs for row in run.history for key in row} - {"step"})
     sections: dict[str, list[str]] = {}
     for metric in metrics:
@@ -35,12 +36,14 @@ def render(runs: Sequence[Run], steps: int, groups: int) -> str:
     data = {
         "curves": {metric: charts.curve(metric, by_label) for metric in metrics},
         "time": charts.step_time(runs),
+        "comparison": comparison and comparison.curve,
         "explorer": [{"name": run.name, "steps": explore(run, steps, groups)} for run in runs],
     }
     colours = {run.name: charts.colour(number) for number, family in enumerate(by_label.values()) for run in family}
     templates = jinja2.Environment(loader=jinja2.PackageLoader("orarl.reporting", ""), autoescape=True)
     return templates.get_template("page.html").render(
         runs=runs,
+        comparison=comparison,
         colours=colours,
         legend={label: colours[family[0].name] for label, family in by_label.items()},
         differences=differences(runs),

@@ -34,10 +34,10 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
             raise InputError(f"{path} is not a run folder, and holds none. Name a run's trainer.output_dir.")
         folders += [folder.resolve() for folder in found]
     common = os.path.commonpath([folder.parent for folder in folders])
-    return [_read(folder, str(folder.relative_to(common))) for folder in dict.fromkeys(folders)]
+    return [read_run(folder, str(folder.relative_to(common))) for folder in dict.fromkeys(folders)]
 
 
-def _read(path: Path, name: str) -> Run:
+def read_run(path: Path, name: str) -> Run:
     folder = RunFolder(path)
     folder.check_format()
     try:
