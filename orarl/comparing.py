@@ -66,7 +66,7 @@ class Comparison:
             for name, config in zip(self.arms, configs, strict=True):
                 run = RunFolder(Path(str(config.trainer.output_dir)))
                 try:
-                    self._finish(name, config, run)
+                    trained = self._finish(name, config, run)
                 except RunError as error:
                     logger.error("%s failed: %s", run.path.name, error)
                     failures.append(run.path.name)
@@ -75,15 +75,18 @@ class Comparison:
                     if (run.path / part).exists():
                         atomic.remove_folder(run.path / part)
                 self.finished[name].append(run.path)
-                self._report()
+                if trained:
+                    self._report()
+        self._report()
         if failures:
             raise RunError(f"{', '.join(failures)} failed, as logged above. The same command tries them again.")
 
-    def _finish(self, name: str, config: Config, run: RunFolder) -> None:
+    def _finish(self, name: str, config: Config, run: RunFolder) -> bool:
+        """Returns whether there was anything left to do."""
         from orarl.trainer import build
 
         recipe, marker = self.recipes[name], run.path / FINISHED
-        if not marker.exists() or json.loads(marker.read_bytes()) != recipe:
+        if unfinished := not marker.exists() or json.loads(marker.read_bytes()) != recipe:
             logger.info("\nTraining %s.", run.path.name)
             if not config.trainer.val_every and "trainer.val_every" not in config.given:
                 config = config.with_settings({"trainer.val_every": math.ceil(recipe["steps"] / VALIDATIONS)})
@@ -95,6 +98,7 @@ class Comparison:
         if self.metric not in last:
             known = [key for key in last if key.startswith("val/")]
             raise InputError(f"--metric {self.metric} is not one of {', '.join(known)}.{suggest(self.metric, known)}")
+        return unfinished
 
     def _report(self) -> None:
         from orarl.reporting.comparison import summarise
@@ -104,6 +108,8 @@ class Comparison:
         families = {
             name: [read_run(path, path.name) for path in paths] for name, paths in self.finished.items() if paths
         }
+        if not families:
+            return
         summary = summarise(families, self.baseline, self.metric)
         self.table = summary.text()
         atomic.write_text(self.folder / "comparison.md", self.table + "\n")

@@ -1,4 +1,4 @@
-"""From a checked config to the parts of a job, cheapest check first. No other part of the trainer sees all settings."""
+"""From a checked config to the parts of a job, cheapest check first. `method.py` makes its steps."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,15 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orarl import redaction
-from orarl.algorithm import losses
-from orarl.algorithm.objective import Objective
-from orarl.algorithm.terms import built_in, chosen_terms
+from orarl.algorithm.settings import AlgorithmConfig
 from orarl.config import exported
 from orarl.config.checks import check, check_world_size
 from orarl.config.kept import kept_by
-from orarl.config.recipes import supervised
 from orarl.config.schema import KEYS, Config
-from orarl.data.samplers import build_sampler, choose_pool
+from orarl.data.samplers import choose_pool
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles, locate
 from orarl.prompting.prompts import PromptBuilder
@@ -26,20 +23,17 @@ from orarl.tasks import TASKS
 from orarl.trainer import exports
 from orarl.trainer.checkpoints import REWARD
 from orarl.trainer.dataset import ExampleBuilder, TrainingSet
-from orarl.trainer.draws import Draws
 from orarl.trainer.dry_run import describe
 from orarl.trainer.evaluation import write_evaluation
 from orarl.trainer.identity import Identity, digest, run_identity, weights_fingerprint
 from orarl.trainer.loop import Loop
 from orarl.trainer.masks import check_segmenter, with_masks
-from orarl.trainer.oracles import OracleWriter
+from orarl.trainer.method import phases_of, with_rates
 from orarl.trainer.phases import Phases
 from orarl.trainer.reply_limits import check_room, default_limit, limits_by_task
 from orarl.trainer.resuming import state_to_resume
 from orarl.trainer.run_folder import RunFolder
-from orarl.trainer.schedule import default_lr, planned_steps
-from orarl.trainer.source import PromptSource
-from orarl.trainer.stage import REFERENCE, TEACHER, Context
+from orarl.trainer.stage import REFERENCE, TEACHER
 from orarl.trainer.step import Step
 from orarl.trainer.trackers import tracking
 from orarl.trainer.validation import Answerer, ValidationSet, Validator
@@ -99,8 +93,11 @@ def train(asked: Config) -> RunFolder:
         phases.use(workers)
         context.source.overlap.samplers = samplers[0] if samplers else None
         logger.info("Training on %s. The learning rate is %g.", workers.broadcast("describe")[0], config.actor.lr)
-        if steps := config.trainer.sft_steps:
-            logger.info("The first %d steps are supervised, at a rate of %g.", steps, config.trainer.sft_lr)
+        for first in phases.steps[:-1]:
+            count = first.context.steps
+            logger.info(
+                "%d of the %d steps are supervised, at a rate of %g.", count, context.steps, config.trainer.sft_lr
+            )
 
         validator = Validator(_answerer(config, validation, files, workers), context.rewards)
         template, which = config.data.format_prompt, config.trainer.export
@@ -137,7 +134,8 @@ def fingerprints(asked: Config) -> tuple[Identity, int, str]:
 def planned(config: Config) -> Iterator[Plan]:
     run, seed = RunFolder(Path(str(config.trainer.output_dir))), config.trainer.seed
     records, val_records = choose_pool(config.sampler, records_of(config, "train"), seed), records_of(config, "val")
-    with _scoring(config, [*records, *val_records], exports.own_base(run, config.model.path)) as (rewards, files):
+    scored = [*(records if _method(config).uses_reward else ()), *val_records]
+    with _scoring(config, scored, exports.own_base(run, config.model.path)) as (rewards, files):
         predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
         with closing(example_builder(config, files, rewards, lenient=predates_checks)) as builder:
             training = builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
@@ -145,46 +143,8 @@ def planned(config: Config) -> Iterator[Plan]:
             validation = _validation(config, builder, val_records, {})
         logger.info(training.report())
 
-        config = _with_rates(config, files)
-        steps = planned_steps(config.trainer, config.data, len(training.examples))
-        parts, first = (files, rewards, builder.writer), config.trainer.sft_steps
-        phases = [_phase(config, *parts, training.examples, first, steps)]
-        if first:
-            if not (labelled := [example for example in training.examples if example.oracle]):
-                raise InputError(f"trainer.sft_steps={first} needs records with an oracle. {training.report()}")
-            phases.insert(0, _phase(supervised(config), *parts, labelled, 0, first))
-        yield Plan(config, Phases(phases), training, validation)
-
-
-def _with_rates(config: Config, files: ModelFiles) -> Config:
-    """With the learning rates that were left unset."""
-    phases = {"actor.lr": not config.algorithm.samples} | ({"trainer.sft_lr": True} if config.trainer.sft_steps else {})
-    if not (unset := [key for key in phases if config.settings()[key] is None]):
-        return config
-    size, lora = load_model(files.folder, config.model, weights=False).num_parameters(), config.model.lora_rank > 0
-    return config.with_settings({key: default_lr(size, lora, supervised=phases[key]) for key in unset})
-
-
-def _phase(
-    config: Config,
-    files: ModelFiles,
-    rewards: RewardPool,
-    writer: OracleWriter,
-    examples: Sequence[Example],
-    before: int,
-    last: int,
-) -> Step:
-    """The steps after step `before`, up to step `last`. A later phase draws in an order of its own."""
-    records, seed = [example.record for example in examples], config.trainer.seed
-    draws = Draws(build_sampler(config.sampler, config.data, records, last - before, seed + (before << 32)), before)
-    rollout = config.rollout
-    source = PromptSource(examples, draws, config.data.prompts_per_step, rollout.n, rollout.token_limit, seed)
-    step = Step(Context(config, files, rewards, writer, source, objective_of(config, files), last), config.algorithm)
-    if config.reference.ema and REFERENCE not in step.models:
-        raise InputError(
-            "reference.ema is on, but nothing uses the reference. Set reference.kl_loss_coef or maxent.beta."
-        )
-    return step
+        config = with_rates(config, files)
+        yield Plan(config, phases_of(config, files, rewards, builder.writer, training), training, validation)
 
 
 def evaluate(config: Config) -> dict[str, Any]:
@@ -232,36 +192,23 @@ def generate(config: Config) -> list[str]:
 
 
 def records_of(config: Config, split: str) -> list[Record]:
-    return read_records(config.data, split, own_reward="task" not in config.reward.function)
+    unscored = split == "train" and not _method(config).uses_reward
+    return read_records(config.data, split, own_reward=unscored or "task" not in config.reward.function)
+
+
+def _method(config: Config) -> AlgorithmConfig:
+    """As the records see it: supervised steps need oracles too."""
+    return replace(config.algorithm, oracle=True) if config.trainer.sft_steps else config.algorithm
 
 
 def example_builder(config: Config, files: ModelFiles, rewards: RewardPool, lenient: bool = False) -> ExampleBuilder:
-    method = replace(config.algorithm, oracle=True) if config.trainer.sft_steps else config.algorithm
-    return ExampleBuilder(config.data, config.tools, method, files, rewards, lenient)
-
-
-def objective_of(config: Config, files: ModelFiles) -> Objective:
-    terms = chosen_terms(config.algorithm, config.rollout.token_limit, config.teacher.weight)
-    if config.reference.kl_loss_coef:
-        terms.append(built_in(losses.kl_loss))
-    if config.entropy.loss_coef:
-        terms.append(built_in(losses.entropy_bonus, vocabulary=files.vocabulary - len(files.banned_ids)))
-    objective, cap = Objective(terms), config.actor.importance_cap
-    if (cap or config.actor.importance_bounds) and not objective.importance_weighted:
-        key = "actor.importance_cap" if cap else "actor.importance_bounds"
-        raise InputError(f"algorithm.loss={config.algorithm.loss} takes no importance weights. Unset {key}.")
-    if config.workers.sampler_ranks and (cap == 0 or not objective.importance_weighted):
-        raise InputError(
-            "workers.sampler_ranks samples with older weights, which needs importance weights. Unset "
-            "actor.importance_cap, and use a method that has advantages."
-        )
-    return objective
+    return ExampleBuilder(config.data, config.tools, _method(config), files, rewards, lenient)
 
 
 def worker_setup(config: Config, files: ModelFiles, max_tokens: int, step: Step | None = None) -> Setup:
     """Without a step, for ranks that only generate."""
     folder, model = str(Path(files.folder).absolute()), config.model
-    moves = config.reference.ema or config.trainer.sft_steps > 0
+    moves = config.reference.ema or bool(config.trainer.sft_steps)
     known = {REFERENCE: FrozenSource(None if model.lora_rank and not moves else folder, model, follows=moves)}
     if step and TEACHER in step.models and (path := config.teacher.path):
         known[TEACHER] = FrozenSource(str(Path(locate(path, "teacher.path")).absolute()), model.plain(path))

@@ -161,7 +161,7 @@ class ExampleBuilder:
                 if (
                     problem := self._check_form(example)
                     or self._too_long(example)
-                    or self._label_problem(example.record)
+                    or (self._label_problem(example.record) if self.method.uses_reward else None)
                 ):
                     result.dropped[problem.reason].append(f"{example.record.where}: {problem.detail}")
                 else:

@@ -38,7 +38,7 @@ def describe(
         "",
         *(line for step in phases.steps for line in _phase(step)),
         *_plan(context, trainer, validating if validation else None),
-        _probe_reward(context),
+        *([_probe_reward(context)] if context.config.algorithm.uses_reward else []),
         "",
         f"Prompt of {first.record.where}:",
     ]
@@ -51,6 +51,8 @@ def describe(
 def _phase(step: Step) -> list[str]:
     context, source = step.context, step.context.source
     prompts, steps = source.prompts_per_step, context.steps - source.draws.steps_before
+    if steps < 1:
+        return []
     stages = [inner.name for stage in step.stages for inner in (*stage.inner, stage)]
     samples = f" x {source.samples_per_prompt} samples of at most {source.max_new_tokens} tokens"
     return [

@@ -8,21 +8,25 @@ from orarl.errors import InputError
 from orarl.trainer.settings import TrainerConfig
 from orarl.workers.settings import ActorConfig
 
+AUTOMATIC_STEPS, AUTOMATIC_EPOCHS = 60, 8
 
-def planned_steps(trainer: TrainerConfig, data: DataConfig, records: int) -> int:
+
+def automatic_sft_steps(labelled: int, prompts_per_step: int) -> int:
+    """One pass, as a new label teaches more per second than a group of samples does. A few labels are repeated."""
+    one_pass = math.ceil(labelled / prompts_per_step)
+    return max(one_pass, min(AUTOMATIC_STEPS, AUTOMATIC_EPOCHS * one_pass))
+
+
+def planned_steps(trainer: TrainerConfig, data: DataConfig, records: int, supervised: int = 0) -> int:
     if trainer.steps is not None:
         steps = trainer.steps
     elif trainer.epochs is None and not data.train_files:
-        steps = trainer.sft_steps + DEFAULT_STEPS
+        steps = DEFAULT_STEPS + (0 if trainer.sft_steps == "auto" else supervised)
     else:
-        steps = trainer.sft_steps + epoch_steps(trainer.epochs or 1, records, data)
+        steps = supervised + math.ceil(round((trainer.epochs or 1) * math.ceil(records / data.prompts_per_step), 6))
     if trainer.export.isdigit() and int(trainer.export) > steps:
         raise InputError(f"trainer.export={trainer.export} is past the run's {steps} steps. Lower it.")
     return steps
-
-
-def epoch_steps(epochs: float, records: int, data: DataConfig) -> int:
-    return math.ceil(round(epochs * math.ceil(records / data.prompts_per_step), 6))
 
 
 def lr_scale(actor: ActorConfig, step: int, steps: int) -> float:
@@ -36,12 +40,13 @@ def lr_scale(actor: ActorConfig, step: int, steps: int) -> float:
     return actor.min_lr_ratio + (1 - actor.min_lr_ratio) * left
 
 
-def default_lr(parameters: int, lora: bool, supervised: bool) -> float:
+def default_lr(parameters: int, lora: bool, supervised: bool, after_sft: bool = False) -> float:
     """A power law through 3e-5 at 135M parameters, which we measured, and the paper's 2e-6 at 4B and 1e-6 at 9B.
 
-    Adapters and supervised steps usually take ten times the rate of RL on all weights.
+    Adapters and supervised steps usually take ten times the rate of RL on all weights. After supervised steps, RL at
+    more than 1e-5 undid their work.
     """
-    rate = min(3e-5, max(1e-6, 3e-5 * (parameters / 135e6) ** -0.8))
+    rate = min(1e-5 if after_sft else 3e-5, max(1e-6, 3e-5 * (parameters / 135e6) ** -0.8))
     if supervised:
         rate = min(3e-5, 10 * rate)
     return float(f"{10 * rate if lora else rate:.0e}")

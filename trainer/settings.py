@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from typing import Any
 
 from orarl import components
 from orarl.data.settings import MediaLimits
@@ -41,7 +42,9 @@ class TrainerConfig:
     epochs: float | None = option(
         None, "Length of the run after any supervised steps, in passes over the data.", gt=0, free=True
     )
-    sft_steps: int = option(0, "The first steps are supervised, on the records that have an oracle.", ge=0)
+    sft_steps: Any = option(
+        0, "So many first steps are supervised, on the records that have an oracle; auto follows their number."
+    )
     sft_lr: float | None = option(
         None, "Their learning rate; unset is that of algorithm=sft.", ge=0, needs="trainer.sft_steps"
     )
@@ -68,7 +71,9 @@ class TrainerConfig:
     def problems(self) -> Iterator[str]:
         if self.steps is not None and self.epochs is not None:
             yield f"trainer.steps={self.steps} and trainer.epochs={self.epochs:g} both set the length. Make one null."
-        if self.steps is not None and self.sft_steps >= self.steps:
+        if self.sft_steps != "auto" and (type(self.sft_steps) is not int or self.sft_steps < 0):
+            yield f"trainer.sft_steps={self.sft_steps} is not a number of steps, or auto."
+        elif self.sft_steps != "auto" and self.steps is not None and self.sft_steps >= self.steps:
             yield f"trainer.sft_steps={self.sft_steps} is all of trainer.steps={self.steps}. Raise the second."
         for name in self.trackers:
             if components.is_reference(name):

@@ -28,7 +28,7 @@ def _of_step(step: Step) -> dict[str, Any]:
 
 
 def restore(phases: Phases, saved: dict[str, Any], checkpoints: Checkpoints) -> None:
-    for step, own in zip(phases.steps, [*saved.get("earlier_phases", ()), saved], strict=True):
+    for step, own in (*zip(phases.steps[:-1], saved.get("earlier_phases", ()), strict=False), (phases.method, saved)):
         if saved["draws"] is not None:  # else the records that are drawn from have changed
             step.context.source.load_state_dict(own)
         for stage in step.stages:

@@ -103,7 +103,9 @@ class Worker:
 
     def _frozen(self, source: FrozenSource) -> FrozenModel:
         files, media, weights = self.files, self.media, self.weights
-        if source.folder not in (None, self.setup.folder):  # another model, with a head and a tower of its own
+        if (
+            source.folder is not None and source.settings != self.setup.model
+        ):  # another model, with a head and a tower of its own
             files, media = ModelFiles(source.folder, source.settings), MediaStore(0)
             self.stores.append(media)
         if source.folder is not None:

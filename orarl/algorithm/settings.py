@@ -153,6 +153,11 @@ class AlgorithmConfig:
         return self.loss != "distill" and not (self.estimator == "reinforce_pp" and "advantage" in self.stages)
 
     @property
+    def uses_reward(self) -> bool:
+        """If not, as where only a teacher scores, training records need neither a label nor a task."""
+        return self.loss != "distill" or "reward" in self.collect or self.oracle
+
+    @property
     def samples(self) -> bool:
         """Whether the method has rows besides oracles: from the rollout, or from a user's stage in its place."""
         return [stage for stage in self.collect if stage != "media"][:1] != ["oracle"]

@@ -33,7 +33,9 @@ def method_settings(name: str) -> dict[str, Any]:
 
 def supervised(config: Config) -> Config:
     """The settings of a run's first steps: those of `algorithm=sft`, with nothing that the method adds to its loss."""
-    plain = {name: getattr(Config(), name) for name in ("algorithm", "entropy", "reference", "teacher", "sampler")}
+    sections = "algorithm", "maxent", "entropy", "reference", "teacher", "sampler"
+    plain = {name: getattr(Config(), name) for name in sections}
+    sft = {key: value for key, value in method_settings("sft").items() if key.startswith("algorithm.")}
     own: dict[str, Any] = {
         "algorithm.name": "sft",
         "actor.lr": config.trainer.sft_lr,
@@ -44,7 +46,7 @@ def supervised(config: Config) -> Config:
         "data.group_by_task": False,
         "workers.sampler_ranks": 0,
     }
-    return config.with_settings(plain).with_settings(method_settings("sft") | own)
+    return config.with_settings(plain).with_settings(sft | own)
 
 
 def find_recipe(folder: str | None, name: str | None) -> Path | None:

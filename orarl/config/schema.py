@@ -17,7 +17,7 @@ from orarl.workers.settings import ActorConfig, WorkersConfig
 
 @dataclass(frozen=True)
 class Config:
-    """Every setting of a job. Only `trainer/build.py` takes it apart; each part is given its own section."""
+    """Every setting of a job. `trainer/build.py` takes it apart, and each part is given its own section."""
 
     model: ModelConfig = section(ModelConfig)
     data: DataConfig = section(DataConfig)

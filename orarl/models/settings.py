@@ -1,7 +1,7 @@
 """The settings under `model.`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from orarl.options import option
 
@@ -32,7 +32,7 @@ class ModelConfig:
 
     def plain(self, path: str) -> "ModelConfig":
         """For a model that only computes, such as a teacher: in the same type, with no adapters."""
-        return replace(self, path=path, lora_rank=0, lora_alpha=None, lora_targets=[], freeze=[], train_vision=False)
+        return ModelConfig(path, self.dtype, backend=self.backend, trust_remote_code=self.trust_remote_code)
 
     def problems(self) -> Iterator[str]:
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):

@@ -23,6 +23,11 @@ from tests.conftest import ROOT, USER_CODE, assert_same_weights, series, untimed
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("trainer.sft_steps=1.5", "is not a number of steps, or auto"),
+        ("trainer.sft_steps=5 trainer.steps=5", "is all of trainer.steps=5"),
+        ("algorithm=sft trainer.sft_steps=1", "is supervised throughout"),
+        ("algorithm=sft teacher.coef=1", "A teacher scores samples"),
+        ("actor.importance_bounds=[2,5]", "a number below 1 and one above it"),
         ("trainer.step=5", "no setting trainer.step. Did you mean trainer.steps?"),
         ("+typo=1", "no setting typo"),
         ("+actor.typo=1", "no setting actor.typo"),

@@ -50,6 +50,12 @@ def test_a_teacher_scores_the_students_ids_at_its_temperature_and_is_learned(tra
     assert sum(gaps[-4:]) / 4 < 0.7 * gaps[0]
 
 
+def test_with_a_teacher_records_need_only_a_prompt(train, teacher, tmp_path):
+    bare = tiny.write_jsonl(tmp_path / "bare.jsonl", [{"prompt": row["prompt"]} for row in tiny.rows()])
+    common = "algorithm=distill", f"teacher.path={teacher}"
+    assert_same_weights(train(*common, f"data.train_files={bare}"), train(*common))
+
+
 def test_an_identical_teacher_teaches_nothing(train, model_dir):
     run = train("algorithm=distill", f"teacher.path={model_dir}", "rollout.n=1", "trainer.steps=1")
     assert abs(series(run, "teacher/kl")[0]) < 1e-6 and series(run, "actor/grad_norm")[0] < 1e-5

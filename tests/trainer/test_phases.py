@@ -5,6 +5,8 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.trainer import build
+from orarl.trainer.schedule import automatic_sft_steps
+from orarl.trainer.source import PromptSource
 from tests import tiny
 from tests.conftest import assert_same_weights, groups, rewards, series, untimed
 
@@ -25,8 +27,8 @@ def test_the_method_starts_with_a_fresh_optimiser_and_reference(train, monkeypat
     ordered = "data.shuffle=false", "data.val_files=null"
     both = train(*TWO_PHASES, *ordered, "trainer.steps=5")
     sft = train("algorithm=sft", "actor.lr=3e-3", *ordered)
-    requests = build.PromptSource.requests  # a sample's seed holds its step
-    monkeypatch.setattr(build.PromptSource, "requests", lambda self, step, *rest: requests(self, step + 3, *rest))
+    requests = PromptSource.requests  # a sample's seed holds its step
+    monkeypatch.setattr(PromptSource, "requests", lambda self, step, *rest: requests(self, step + 3, *rest))
     second = train("algorithm=grpo", TWO_PHASES[-1], *ordered, "trainer.steps=2", f"model.path={sft.path / 'model'}")
     assert_same_weights(both, second)
     assert series(both, "actor/kl") == series(second, "actor/kl") and series(both, "actor/kl")[1] > 1e-4
@@ -73,3 +75,25 @@ def test_without_any_oracle_it_is_refused(train, tmp_path):
     data = f"data.train_files={tiny.write_jsonl(tmp_path / 'bare.jsonl', [{'prompt': 'say red'}])}"
     with pytest.raises(InputError, match="trainer.sft_steps=1 needs records with an oracle"):
         train("trainer.sft_steps=1", data, rewards("constant"))
+
+
+def test_auto_is_sft_until_the_labels_are_used_and_then_grpo(train):
+    linear, short = "actor.lr_schedule=linear", ("data.prompts_per_step=12", "trainer.steps=10", "trainer.sft_lr=3e-3")
+    assert_same_weights(train("algorithm=auto", "trainer.sft_lr=1e-2"), train("algorithm=sft", linear))
+    assert_same_weights(train("algorithm=auto", *short), train("algorithm=grpo", "trainer.sft_steps=8", linear, *short))
+
+
+def test_an_auto_run_that_ended_early_can_be_extended(train):
+    settings = "algorithm=auto", "actor.lr_schedule=constant", "data.prompts_per_step=12", "data.val_files=null"
+    train(*settings, folder="short")
+    assert_same_weights(train(*settings, "trainer.steps=9", folder="short"), train(*settings, "trainer.steps=9"))
+
+
+def test_auto_without_labels_is_grpo(train, tmp_path):
+    bare = f"data.train_files={tiny.write_jsonl(tmp_path / 'bare.jsonl', [{'prompt': 'say red'}])}", rewards("rare")
+    assert_same_weights(train("algorithm=auto", *bare), train("algorithm=grpo", "actor.lr_schedule=linear", *bare))
+
+
+@pytest.mark.parametrize(("labelled", "steps"), [(0, 0), (3, 8), (32, 60), (240, 60), (1001, 251)])
+def test_the_supervised_steps_that_auto_takes(labelled, steps):
+    assert automatic_sft_steps(labelled, 4) == steps

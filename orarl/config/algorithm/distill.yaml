@@ -1,7 +1,7 @@
 # @package _global_
 algorithm:
   name: distill
-  collect: [media, rollout, answer_cut, reward, diversity]
+  collect: [media, rollout, answer_cut, diversity]
   stages: []
   loss: distill
 teacher:

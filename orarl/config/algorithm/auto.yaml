@@ -1,0 +1,7 @@
+# @package _global_
+algorithm:
+  name: auto
+trainer:
+  sft_steps: auto
+actor:
+  lr_schedule: linear
