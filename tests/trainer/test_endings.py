@@ -28,8 +28,9 @@ EVERYTHING = [
     *("actor.mini_batches=1", "maxent.target_entropy=0.8", "maxent.tau_lr=0.5", "rollout.answer_cut=true"),
     *("reference.kl_target=0.01", "reference.kl_horizon=2", "reference.kl_ctl_step_size=0.2"),
     *("trainer.val_every=2", "trainer.keep_best=false", "trainer.sidecar=true", "trainer.steps=4"),
+    "teacher.coef=0.5",
 ]
-IN_USE = [name for name in STAGES | CLOSING if name not in ("media", "listwise", "xdr", "seed")]
+IN_USE = [name for name in STAGES | CLOSING if name not in ("media", "forced_answer", "listwise", "xdr", "seed")]
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,8 @@ def test_the_fast_path_in_any_split_equals_the_padded_path(train, method):
     split = "actor.micro_batch_tokens=1", "actor.keep_prefill_tokens=25", "actor.gradient_checkpointing=true"
     assert_same_training(train(*METHODS[method], *split), padded)
     assert max(series(padded, "rollout/logprob_gap"), default=0) < 1e-5
-    assert (not series(padded, "reward/mean")) == (not series(padded, "rollout/logprob_gap")) == (method == "sft")
+    assert (not series(padded, "rollout/logprob_gap")) == (method == "sft")
+    assert (not series(padded, "reward/mean")) == (method in ("sft", "distill"))
 
 
 def test_the_oracle_teaches_what_sampling_never_finds(train, tmp_path):
