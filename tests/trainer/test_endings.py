@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors import SafetensorError
 
 from orarl import atomic
@@ -35,6 +36,7 @@ IN_USE = [name for name in STAGES | CLOSING if name not in ("media", "forced_ans
 
 @pytest.fixture(scope="module")
 def unbroken(base, tmp_path_factory):
+    torch.set_num_threads(1)  # as in the tests, whose fixtures come after this one; more threads round differently
     return build.train(load_config([*base, *EVERYTHING, f"trainer.output_dir={tmp_path_factory.mktemp('unbroken')}"]))
 
 
