@@ -36,11 +36,13 @@ setup(
         "cloudpickle>=3",
         "diskcache>=5.6",
         "tenacity>=9",
+        "psutil>=5.9",
     ],
     extras_require={
         "vllm": ["vllm>=0.24,<0.25"],
         "video": ["av>=15", "pillow>=11", "torchvision", "num2words", "pycocotools>=2.0.8"],
-        "hybrid": ["flash-linear-attention>=0.2.2"],
+        "hybrid": ["flash-linear-attention[tilelang]>=0.6"],  # on an H100, its Triton kernels refuse Triton 3.6
+        "quantize": ["bitsandbytes>=0.49"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
         "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],
@@ -55,6 +57,7 @@ setup(
             "import-linter>=2.18",
             "nbclient",
             "ipykernel",
+            "fla-core>=0.6; sys_platform == 'linux'",
         ],
     },
 )

@@ -19,13 +19,10 @@ rollout:
   n: 8
   top_p: 0.85
   max_new_tokens: 4096
-  gpu_memory_utilization: 0.5
 maxent:
   enabled: false
 actor:
   lr: 2e-6
-  micro_batch_tokens: 24576
-  gradient_checkpointing: true
 trainer:  # one epoch
   save_every: 50
   keep_last: 3

@@ -8,8 +8,5 @@ model:
   path: Qwen/Qwen3.5-9B
 data:
   max_prompt_tokens: 24576
-rollout:
-  gpu_memory_utilization: 0.45
 actor:
   lr: 1e-6
-  micro_batch_tokens: 32768

@@ -34,7 +34,7 @@ COLUMNS = {
     "prompt": Column(object, "B", "draw", "the shared Prompt"),
     "ground_truth": Column(object, "B", "draw", "the record's answer, as written"),
     "draw": Column(np.int64, "B", "draw", "the group's number within its step"),
-    "rank": Column(np.int64, "B", "draw", "the worker that computes the group"),
+    "rank": Column(np.int64, "B", "draw", "the worker that samples the group, and keeps its media"),
     "sample": Column(np.int64, "B", "rollout, oracle", "the row's number within its group; -1 for the oracle"),
     "is_oracle_row": Column(np.bool_, "B", "rollout, oracle", "the row holds the label, not a sample"),
     "truncated": Column(np.bool_, "B", "rollout, oracle", "sampling stopped at the token limit"),

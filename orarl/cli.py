@@ -30,9 +30,8 @@ from orarl.errors import InputError, RunError, Stopped, printable
 from orarl.process import prepare_process
 
 MEMORY_ADVICE = (
-    "Lower actor.micro_batch_tokens, actor.keep_prefill_tokens, rollout.max_batch_rows or validation.batch_size (with "
-    "vLLM, rollout.gpu_memory_utilization), or set actor.gradient_checkpointing=true; the same command then resumes. "
-    "model.lora_rank=16 or more ranks save more."
+    "Set memory.device_gb below what the device has, and the run plans for less; the same command then resumes. "
+    "Unset any token budgets of your own. model.lora_rank=16 or more ranks save more."
 )
 
 

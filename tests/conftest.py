@@ -2,6 +2,7 @@ import itertools
 import json
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -86,7 +87,8 @@ def make_worker(config, max_tokens=2000):
     from orarl.workers.worker import Worker
 
     with build.planned(config) as plan:
-        return Worker(build.worker_setup(plan.config, plan.step.context.files, max_tokens, plan.step))
+        setup = build.worker_setup(plan.config, plan.step.context.files, plan.training.examples, {}, plan.step)
+        return Worker(replace(setup, max_tokens=max_tokens))
 
 
 def series(run, key):
@@ -107,7 +109,8 @@ def responses(run):
 
 
 def untimed(run):
-    return [{key: value for key, value in row.items() if "time" not in key} for row in run.history()]
+    timed = "time/", "perf/", "add_strategy_time"
+    return [{key: value for key, value in row.items() if not key.startswith(timed)} for row in run.history()]
 
 
 def assert_same_weights(first, second):

@@ -60,10 +60,12 @@ def with_slow_decay(model):
 
 def make_policy(model, backend="cpu", **options):
     from orarl.models import find_family
-    from orarl.workers.backends import BACKENDS
+    from orarl.workers import backends
     from orarl.workers.model import building
 
-    return building.make_policy(model, find_family(model.config), BACKENDS[backend](), **options)
+    kinds = {"reference": backends.Backend, "cpu": backends.CpuBackend, "cuda": backends.CudaBackend}
+    own = kinds[backend]() if isinstance(backend, str) else backend
+    return building.make_policy(model, find_family(model.config), own, **options)
 
 
 def save_model(folder, kind="llama", template=TEMPLATE, dtype=torch.float32, **changes):

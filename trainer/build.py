@@ -26,6 +26,7 @@ from orarl.trainer.dataset import ExampleBuilder, TrainingSet
 from orarl.trainer.dry_run import describe
 from orarl.trainer.evaluation import write_evaluation
 from orarl.trainer.identity import Identity, digest, run_identity, weights_fingerprint
+from orarl.trainer.load import load_of
 from orarl.trainer.loop import Loop
 from orarl.trainer.masks import check_segmenter, with_masks
 from orarl.trainer.method import phases_of, with_rates
@@ -42,9 +43,10 @@ from orarl.workers import ray_cluster
 from orarl.workers.backends.device import check_driver
 from orarl.workers.frozen import FrozenSource
 from orarl.workers.group import LocalGroup, WorkerGroup
+from orarl.workers.orders import Setup
+from orarl.workers.planning import plan_dry_run
 from orarl.workers.rewards.pool import RewardPool
 from orarl.workers.weights.loading import load_model
-from orarl.workers.worker import Setup
 
 logger = logging.getLogger(__name__)
 # Where these are unset, a run keeps what was chosen at its start.
@@ -88,11 +90,12 @@ def train(asked: Config) -> RunFolder:
         files.folder = exports.keep_base(run, files.folder)
         if Path(files.folder) == run.path / "base":  # an adapter names its base by this
             config = config.with_settings({"model.path": files.folder})
-        setup = worker_setup(config, files, _longest(config, examples, limits), phases.method)
+        setup = worker_setup(config, files, examples, limits, phases.method)
         workers, *samplers = stack.enter_context(_workers(config, setup))
         phases.use(workers)
         context.source.overlap.samplers = samplers[0] if samplers else None
         logger.info("Training on %s. The learning rate is %g.", workers.broadcast("describe")[0], config.actor.lr)
+        logger.info(workers.broadcast("memory.__str__")[0])
         for first in phases.steps[:-1]:
             count = first.context.steps
             logger.info(
@@ -111,15 +114,17 @@ def stepping(asked: Config) -> Iterator[Step]:
     """The step with its workers started, and no run folder. Benchmarks time this."""
     with planned(asked) as (config, phases, training, _):
         step = phases.method
-        setup = worker_setup(config, step.context.files, _longest(config, training.examples, {}), step)
+        setup = worker_setup(config, step.context.files, training.examples, {}, step)
         with _workers(config, setup) as (step.context.workers,):
             yield step
 
 
 def dry_run(asked: Config) -> str:
     """Every check that `train` makes before it takes its folder, and a description of what it would then do."""
-    with planned(asked) as (config, phases, _, validation):
-        return describe(phases, validation.examples, config.trainer, config.validation)
+    with planned(asked) as (config, phases, training, validation):
+        examples, step = [*training.examples, *validation.examples], phases.method
+        setup = worker_setup(config, step.context.files, examples, _limits(config, examples), step)
+        return describe(phases, validation.examples, config.trainer, config.validation, plan_dry_run(setup))
 
 
 def fingerprints(asked: Config) -> tuple[Identity, int, str]:
@@ -205,13 +210,18 @@ def example_builder(config: Config, files: ModelFiles, rewards: RewardPool, leni
     return ExampleBuilder(config.data, config.tools, _method(config), files, rewards, lenient)
 
 
-def worker_setup(config: Config, files: ModelFiles, max_tokens: int, step: Step | None = None) -> Setup:
-    """Without a step, for ranks that only generate."""
+def worker_setup(
+    config: Config, files: ModelFiles, examples: Sequence[Example], limits: Mapping[str, int], step: Step | None = None
+) -> Setup:
+    """For these examples, with these token limits by task. Without a step, for ranks that only generate."""
+    load = load_of(examples, max([config.rollout.token_limit, *limits.values()]), files, step)
     folder, model = str(Path(files.folder).absolute()), config.model
     moves = config.reference.ema or bool(config.trainer.sft_steps)
     known = {REFERENCE: FrozenSource(None if model.lora_rank and not moves else folder, model, follows=moves)}
     if step and TEACHER in step.models and (path := config.teacher.path):
-        known[TEACHER] = FrozenSource(str(Path(locate(path, "teacher.path")).absolute()), model.plain(path))
+        known[TEACHER] = FrozenSource(
+            str(Path(locate(path, "teacher.path", not config.trainer.dry_run)).absolute()), model.plain(path)
+        )
     if unknown := step and step.models - known.keys():
         raise InputError(f"A stage asks for the model {unknown.pop()!r}, but there is only {', '.join(known)}.")
     return Setup(
@@ -221,10 +231,12 @@ def worker_setup(config: Config, files: ModelFiles, max_tokens: int, step: Step 
         rollout=config.rollout,
         tools=config.tools,
         workers=config.workers,
+        memory=config.memory,
+        load=load,
         template_kwargs=config.data.template_kwargs,
         feature_cache_gb=config.media.feature_cache_gb,
         seed=config.trainer.seed,
-        max_tokens=int(min(max_tokens + 1, files.context)),
+        max_tokens=int(min(sum(load.answered) + 1, files.context)),
         objective=step.context.objective if step else None,
         exact_entropy=config.entropy.mode == "exact",
         frozen={name: known[name] for name in sorted(step.models)} if step else {},
@@ -272,10 +284,6 @@ def _limits(config: Config, examples: Sequence[Example], trained: Mapping[str, i
     return limits_by_task(examples, config.validation.max_new_tokens, trained or {}, config.rollout.token_limit)
 
 
-def _longest(config: Config, examples: Sequence[Example], limits: Mapping[str, int]) -> int:
-    return max(example.prompt.length for example in examples) + max([config.rollout.token_limit, *limits.values()])
-
-
 def _validation(
     config: Config, builder: ExampleBuilder, records: Sequence[Record], trained: Mapping[str, int]
 ) -> ValidationSet:
@@ -293,7 +301,7 @@ def _answerer(config: Config, data: ValidationSet, files: ModelFiles, workers: W
 
 @contextmanager
 def _answering(config: Config, data: ValidationSet, files: ModelFiles) -> Iterator[Answerer]:
-    with _workers(config, worker_setup(config, files, _longest(config, data.examples, data.limits))) as (workers,):
+    with _workers(config, worker_setup(config, files, data.examples, data.limits)) as (workers,):
         logger.info("Answering on %s.", workers.broadcast("describe")[0])
         yield _answerer(config, data, files, workers)
 
@@ -325,9 +333,9 @@ def _workers(config: Config, setup: Setup) -> Iterator[list[WorkerGroup]]:
         from orarl.workers.ray_group import RayGroup
 
         plans = [(setup, placement)]
-        if trains and config.workers.sampler_ranks:  # they get merged weights, so they have no adapters
-            plain = replace(config.model, lora_rank=0, lora_targets=[], freeze=[])
+        if trains and config.workers.sampler_ranks:
             actors, samplers = placement.split(config.workers.sampler_ranks)
-            plans = [(setup, actors), (replace(setup, model=plain, objective=None, frozen={}), samplers)]
+            alone = replace(setup, objective=None, frozen={}, load=replace(setup.load, groups=0))
+            plans = [(setup, actors), (replace(alone, workers=replace(setup.workers, shard_size=None)), samplers)]
         with ExitStack() as stack:
             yield [stack.enter_context(closing(RayGroup(*plan))) for plan in plans]

@@ -13,13 +13,18 @@ from orarl.trainer.settings import TrainerConfig, ValidationConfig
 from orarl.trainer.stage import Context
 from orarl.trainer.step import Step
 from orarl.types import Episode, Example, Turn
+from orarl.workers.memory.plan import MemoryPlan
 from orarl.workers.rewards.functions import Answer, Failure
 
 PROBE = "I do not know."
 
 
 def describe(
-    phases: Phases, validation: Sequence[Example], trainer: TrainerConfig, validating: ValidationConfig
+    phases: Phases,
+    validation: Sequence[Example],
+    trainer: TrainerConfig,
+    validating: ValidationConfig,
+    memory: MemoryPlan | None,
 ) -> str:
     context = phases.method.context
     first = next((example for example in context.source.examples if example.oracle), context.source.examples[0])
@@ -38,6 +43,7 @@ def describe(
         "",
         *(line for step in phases.steps for line in _phase(step)),
         *_plan(context, trainer, validating if validation else None),
+        str(memory or "Memory: set memory.device_gb to the size of the ranks' cards, and it is planned."),
         *([_probe_reward(context)] if context.config.algorithm.uses_reward else []),
         "",
         f"Prompt of {first.record.where}:",

@@ -19,17 +19,14 @@ class Overlap:
         self._job: Future[dict[str, list[Completion]]] | None = None
 
     def start(self, actors: WorkerGroup, groups: Mapping[str, Sequence[Request]], max_new_tokens: int) -> None:
-        weights = actors.broadcast("weights.share")[0]
+        actors.send_weights(self.samplers)
         thread = ThreadPoolExecutor(1)
-        self._job = thread.submit(self._sample, weights, groups, max_new_tokens)
+        self._job = thread.submit(self._sample, groups, max_new_tokens)
         thread.shutdown(wait=False)
 
-    def _sample(
-        self, weights: dict[str, Any], groups: Mapping[str, Sequence[Request]], max_new_tokens: int
-    ) -> dict[str, list[Completion]]:
+    def _sample(self, groups: Mapping[str, Sequence[Request]], max_new_tokens: int) -> dict[str, list[Completion]]:
         samplers = self.samplers
         assert samplers is not None
-        samplers.scatter("weights.receive", [weights, *[{}] * (samplers.world_size - 1)])
         prompts = {uid: group[0].prompt for uid, group in groups.items()}
         ranks = dict(zip(groups, samplers.assign([prompt.length for prompt in prompts.values()]), strict=True))
         broken = samplers.load_media(list(prompts.values()), list(ranks.values()))

@@ -37,7 +37,7 @@ class Step:
         metrics = collected | self.learn(batch)
         with self.context.timed("look_ahead"):
             self.context.source.overlap.finish()
-        self.context.workers.broadcast("end_step")
+        metrics |= self.context.workers.end_step(start)
         times = {f"time/{name}_s": seconds for name, seconds in self.context.seconds.items()}
         return metrics | times | {"time/step_s": time.perf_counter() - start}
 

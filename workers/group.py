@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import heapq
+import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from orarl.algorithm.groups import group_rows
 from orarl.batch import Metrics, take
 from orarl.process import release_memory
 from orarl.types import Media, Prompt
 from orarl.workers.model.head import Scores
+from orarl.workers.orders import Setup
 from orarl.workers.rollout.interface import Completion, Request
-from orarl.workers.worker import Setup, Worker
+from orarl.workers.worker import Worker
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -40,12 +42,26 @@ class WorkerGroup:
     def close(self) -> None:
         raise NotImplementedError
 
-    def assign(self, costs: Sequence[int]) -> list[int]:
-        """A rank for each group: the costliest first, each to the rank with the least so far."""
-        loads, ranks = [(0, rank) for rank in range(self.world_size)], [0] * len(costs)
-        for group in sorted(range(len(costs)), key=lambda group: -costs[group]):
-            load, ranks[group] = loads[0]
-            heapq.heapreplace(loads, (load + costs[group], ranks[group]))
+    def send_weights(self, samplers: Any) -> None:
+        """To a group of ranks that only sample."""
+        raise NotImplementedError
+
+    def assign(self, costs: Sequence[int], placed: Mapping[int, int] | None = None) -> list[int]:
+        """A rank for each group that is not `placed`: the costliest first, each to the rank with the least so far."""
+        ranks, loads = dict(placed or {}), [0] * self.world_size
+        for group in sorted(range(len(costs)), key=lambda group: (group not in ranks, -costs[group])):
+            loads[ranks.setdefault(group, loads.index(min(loads)))] += costs[group]
+        return [ranks[group] for group in range(len(costs))]
+
+    def balanced(self, data: DataProto) -> np.ndarray:  # [B]
+        """Each row's rank, by the tokens that its group has now. One with media stays with its frames and features."""
+        columns, lengths = data.non_tensor_batch, data.batch["attention_mask"].sum(1).numpy()
+        groups, prompts = list(group_rows(columns["uid"]).values()), columns["prompt"]
+        costs = [sum(prompt.length for prompt in set(prompts[rows])) + lengths[rows].sum() for rows in groups]
+        placed = {n: columns["rank"][rows[0]] for n, rows in enumerate(groups) if prompts[rows[0]].media}
+        ranks = np.zeros(len(data), dtype=np.int64)
+        for rows, rank in zip(groups, self.assign(costs, placed), strict=True):
+            ranks[rows] = rank
         return ranks
 
     def generate(
@@ -75,28 +91,38 @@ class WorkerGroup:
         return [[media for row in rows for media in prompts[row].media] for rows in self._rows(ranks)]
 
     def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:
-        results = self.scatter("actor.log_probs", self._shares(data), entropy)
-        return Scores(*(self._in_row_order(data, parts) for parts in zip(*results, strict=True)))
+        results, order = self._on_rows("actor.log_probs", data, entropy)
+        return Scores(*(torch.cat(parts)[order] for parts in zip(*results, strict=True)))
 
     def frozen_log_probs(self, name: str, data: DataProto) -> Tensor:
-        return self._in_row_order(data, self.scatter(f"{name}.log_probs", self._shares(data)))
+        results, order = self._on_rows(f"{name}.log_probs", data)
+        return torch.cat(results)[order]
 
     def update(self, data: DataProto, lr: float) -> Metrics:
-        results = self.scatter("actor.update", self._shares(data), lr)
+        results, _ = self._on_rows("actor.update", data, lr)
         sums: Counter[str] = Counter()
         for result in results:
             sums.update(result)
         return {**sums, "actor/grad_norm": results[0]["actor/grad_norm"]}
 
-    def _rows(self, ranks: Sequence[int]) -> list[np.ndarray]:
+    def end_step(self, began: float) -> Metrics:
+        """How well the ranks were used since `began`, by `time.perf_counter`."""
+        tokens, busy, peaks = zip(*self.broadcast("end_step"), strict=True)
+        seconds = time.perf_counter() - began
+        return {
+            "perf/tokens_per_s": sum(tokens) / seconds,
+            "perf/mfu": sum(busy) / self.world_size / seconds,
+            "perf/peak_gb": max(peaks) / 1e9,
+        }
+
+    def _rows(self, ranks: Sequence[int] | np.ndarray) -> list[np.ndarray]:
         return [np.flatnonzero(np.asarray(ranks) == rank) for rank in range(self.world_size)]
 
-    def _shares(self, data: DataProto) -> list[DataProto]:
+    def _on_rows(self, method: str, data: DataProto, *args: Any) -> tuple[list[Any], np.ndarray]:
+        """Each rank's answer to its share, and the order that puts their rows back."""
+        owned = self._rows(self.balanced(data))
         light = data.select(non_tensor_batch_keys=("uid", "prompt", "is_oracle_row", "response_media"))
-        return [take(light, rows) for rows in self._rows(data.non_tensor_batch["rank"])]
-
-    def _in_row_order(self, data: DataProto, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts))[np.concatenate(self._rows(data.non_tensor_batch["rank"])).argsort()]
+        return self.scatter(method, [take(light, rows) for rows in owned], *args), np.concatenate(owned).argsort()
 
 
 class LocalGroup(WorkerGroup):

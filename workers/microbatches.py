@@ -1,6 +1,14 @@
 """Cut a rank's rows into forward passes by token budget."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+
+class Budget(NamedTuple):
+    """The tokens of a pass."""
+
+    tokens: int
+    most: int  # of one that has a long prompt
 
 
 def plan(
@@ -8,7 +16,7 @@ def plan(
     prompt_tokens: Mapping[Hashable, int],
     response_tokens: Sequence[int],
     *,
-    budget: int,
+    budget: Budget,
     shared: bool,
     whole_groups: bool,
 ) -> list[dict[Hashable, list[int]]]:
@@ -24,13 +32,13 @@ def plan(
     for uid, rows in groups.items():
         pieces: list[list[int]] = [[]]
         # Every piece pays for the prompt again, so a long prompt is not split over a few response tokens.
-        limit = max(budget, 2 * prompt_tokens[uid]) if shared else budget
+        limit = max(budget.tokens, min(budget.most, 2 * prompt_tokens[uid]) * shared)
         for row in rows:
             if pieces[-1] and not whole_groups and cost({uid: [*pieces[-1], row]}) > limit:
                 pieces.append([])
             pieces[-1].append(row)
         for piece in pieces:
-            if not batches or uid in batches[-1] or cost(batches[-1] | {uid: piece}) > budget:
+            if not batches or uid in batches[-1] or cost(batches[-1] | {uid: piece}) > budget.tokens:
                 batches.append({})
             batches[-1][uid] = piece
     return batches

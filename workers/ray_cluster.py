@@ -23,6 +23,7 @@ class Placement(NamedTuple):
     ranks_per_node: list[int]
     cpus_per_rank: int
     gpu: bool
+    one_node: bool  # whether all that a rank talks to is sure to be on its own node
 
     def split(self, count: int) -> tuple["Placement", "Placement"]:
         """The rest, and `count` ranks: whole nodes, or equally many from each."""
@@ -33,7 +34,10 @@ class Placement(NamedTuple):
             parts = [each - count // nodes] * nodes, [count // nodes] * nodes
         else:
             raise InputError(f"workers.sampler_ranks={count} must be a multiple of {nodes} nodes, or of {each} ranks.")
-        return self._replace(ranks_per_node=parts[0]), self._replace(ranks_per_node=parts[1])
+        import ray
+
+        whole = self._replace(one_node=sum(node["Alive"] for node in ray.nodes()) == 1)  # Ray places each part anew
+        return whole._replace(ranks_per_node=parts[0]), whole._replace(ranks_per_node=parts[1])
 
 
 def allotted_cpus() -> int:
@@ -126,5 +130,5 @@ def _place(world_size: int | None) -> Placement:
     for count in range(1, len(nodes) + 1):  # verl needs equally many ranks on each node that it uses
         if wanted % count == 0 and room[count - 1] >= wanted // count:
             cpus = min(int(node["CPU"]) for node in nodes[:count]) // (wanted // count)
-            return Placement([wanted // count] * count, cpus, gpu)
+            return Placement([wanted // count] * count, cpus, gpu, count == 1)
     raise InputError(f"workers.world_size={wanted} cannot be spread evenly over nodes with room for {room}.")

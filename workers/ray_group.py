@@ -14,12 +14,22 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 
 from orarl.errors import InputError, RunError
 from orarl.process import library_settings, outlast_stop_signals, prepare_process
-from orarl.workers.collectives import backend, join_on_loopback
+from orarl.workers.collectives import Meeting, backend, join_on_loopback
 from orarl.workers.group import WorkerGroup
+from orarl.workers.orders import Setup
 from orarl.workers.ray_cluster import Placement
-from orarl.workers.worker import Setup, Worker
+from orarl.workers.worker import Worker
 
 GRACE_S = 3.0  # after one rank fails, how long the others get to say why
+
+
+def _in_session(name: str) -> str:
+    return os.path.join(ray._private.worker._global_node.get_session_dir_path(), name)
+
+
+def _meeting(_: Worker, store: str | None) -> Meeting:
+    """Beside the place where this rank's own group met."""
+    return _in_session(f"{store}-link") if store else (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
 
 class Rank(VerlWorker):
@@ -34,11 +44,10 @@ class Rank(VerlWorker):
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         timeout = timedelta(seconds=setup.workers.timeout_s)
         if store is not None and not dist.is_initialized():
-            path = os.path.join(ray._private.worker._global_node.get_session_dir_path(), store)
-            join_on_loopback(dist.FileStore(path, self.world_size), self.rank, self.world_size, timeout)
+            join_on_loopback(dist.FileStore(_in_session(store), self.world_size), self.rank, self.world_size, timeout)
         elif not dist.is_initialized():
             dist.init_process_group(backend(), timeout=timeout)
-        self.worker = Worker(setup, sharded=True)
+        self.worker = Worker(setup, int(os.environ["RAY_LOCAL_WORLD_SIZE"]))
 
     def call(self, method: Any, arguments: tuple[Any, ...]) -> Any:
         return self.worker.call(method, *arguments)
@@ -49,7 +58,8 @@ class RayGroup(WorkerGroup):
 
     def __init__(self, setup: Setup, placement: Placement) -> None:
         self.world_size, self.lost = sum(placement.ranks_per_node), False
-        self.store = f"store-{uuid.uuid4().hex}" if len(placement.ranks_per_node) == 1 else None
+        self.store = f"store-{uuid.uuid4().hex}" if placement.one_node else None
+        self.trained: list[str] | None = None  # the names of the weights that are sent to samplers
         self.pool = RayResourcePool(placement.ranks_per_node, use_gpu=placement.gpu, max_colocate_count=1)
         self.ranks = RayWorkerGroup(
             self.pool,
@@ -67,9 +77,23 @@ class RayGroup(WorkerGroup):
         self._wait(self.ranks.execute_all_async("start", setup, threads, self.store))
 
     def _call(self, method: Any, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return self._wait(self._begin(method, arguments))
+
+    def _begin(self, method: Any, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         if self.lost:
             raise RunError("a rank has died, or still waits for one that failed")
-        return self._wait(self.ranks.execute_all_async("call", [method] * self.world_size, list(arguments)))
+        return self.ranks.execute_all_async("call", [method] * self.world_size, list(arguments))
+
+    def send_weights(self, samplers: "RayGroup") -> None:
+        def together(own: str, theirs: str, *args: Any) -> None:  # one wait, so that a failure on either side ends it
+            self._wait(
+                self._begin(own, [args] * self.world_size) + samplers._begin(theirs, [args] * samplers.world_size)
+            )
+
+        if self.trained is None:
+            together("connect", "connect", self.broadcast(_meeting, self.store)[0], samplers.world_size)
+            self.trained = self.broadcast("link.names")[0]
+        together("link.send", "link.receive", self.trained)
 
     def _wait(self, calls: list[Any]) -> list[Any]:
         """Every rank's result. The first failure ends the wait, as the other ranks may be stuck in a collective."""

@@ -25,10 +25,10 @@ FILLER = Replies(Prompt(np.zeros(1, dtype=np.int32)), [[0, 0]])
 
 
 class Scorer:
-    """A model that gives the log-probs of rows, `budget_tokens` at a time."""
+    """A model that gives the log-probs of rows, as many at a time as its budget allows."""
 
-    def __init__(self, weights: Weights, distribution: Distribution, budget_tokens: int) -> None:
-        self.weights, self.distribution, self.budget_tokens = weights, distribution, budget_tokens
+    def __init__(self, weights: Weights, distribution: Distribution, budget: microbatches.Budget) -> None:
+        self.weights, self.distribution, self.budget = weights, distribution, budget
 
     @torch.no_grad()
     def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:  # each [B, R], on the host
@@ -40,12 +40,21 @@ class Scorer:
         return result
 
     def _passes(
-        self, data: DataProto, entropy: Entropy, encoded: Mapping[Prompt, Segment] | None = None, whole: bool = False
+        self,
+        data: DataProto,
+        entropy: Entropy,
+        encoded: Mapping[Prompt, Segment] | None = None,
+        whole: bool = False,
+        masked: bool = False,
     ) -> Iterator[tuple[list[int], Scores]]:
-        """Each pass's rows and their scores [rows, longest]. A pass that only keeps ranks in step has no rows."""
+        """Each pass's rows and their scores [rows, longest]. A pass that only keeps ranks in step has no rows.
+
+        If `masked`, tokens that carry no loss may be left at 0.
+        """
         policy, encoded = self.weights.policy, encoded or {}
         prompts, responses = data.non_tensor_batch["prompt"], token_lists(data)
         media = [own or () for own in data.non_tensor_batch.get("response_media", [()] * len(data))]
+        wanted = data.batch["response_mask" if masked else "attention_mask"].tolist()
         groups = group_rows(data.non_tensor_batch["uid"])
 
         def prompt_tokens(rows: list[int]) -> int:
@@ -56,7 +65,7 @@ class Scorer:
             groups,
             {uid: prompt_tokens(rows) for uid, rows in groups.items()},
             [len(response) for response in responses],
-            budget=self.budget_tokens,
+            budget=self.budget,
             shared=policy.shares_prefix,
             whole_groups=whole,
         )
@@ -67,7 +76,13 @@ class Scorer:
             for row in (row for rows in batch.values() for row in rows):
                 by_prompt.setdefault(prompts[row], []).append(row)
             work = [
-                Replies(prompt, [responses[row] for row in rows], encoded.get(prompt), [media[row] for row in rows])
+                Replies(
+                    prompt,
+                    [responses[row] for row in rows],
+                    encoded.get(prompt),
+                    [media[row] for row in rows],
+                    [wanted[row][: len(responses[row])] for row in rows],
+                )
                 for prompt, rows in by_prompt.items()
             ] or [FILLER]
             lengths = torch.tensor([len(response) for replies in work for response in replies.responses])

@@ -34,9 +34,15 @@ class ActorConfig:
     importance_bounds: list[float] = option(
         [], "In place of the cap: a token whose weight is outside these, as in [0.5,5], carries no gradient."
     )
-    micro_batch_tokens: int = option(2048, "Tokens per forward pass; a longer row runs alone.", ge=1, free=True)
-    keep_prefill_tokens: int = option(2048, "Prompt tokens whose sampling pass the update reuses.", ge=0, free=True)
-    gradient_checkpointing: bool = option(False, "Recompute each layer in the backward pass.", free=True)
+    micro_batch_tokens: int | None = option(
+        None, "Tokens per forward pass; a longer row runs alone. Unset is planned.", ge=1, free=True
+    )
+    keep_prefill_tokens: int | None = option(
+        None, "Prompt tokens whose sampling pass the update reuses; unset is planned.", ge=0, free=True
+    )
+    gradient_checkpointing: bool | None = option(
+        None, "Recompute each layer in the backward pass; unset is planned.", free=True
+    )
     share_prefix: bool = option(True, "Compute a group's prompt once; false is the padded path.", free=True)
     max_skipped_updates: int = option(10, "Non-finite gradients in a row that end the run.", ge=1, free=True)
 
@@ -62,13 +68,22 @@ class WorkersConfig:
     world_size: int | None = option(None, "Ranks; unset is every GPU, or one per node without any.", ge=1, free=True)
     sampler_ranks: int = option(0, "Ray: so many of the ranks only sample, one step ahead of the update.", ge=0)
     address: str | None = option(None, "The Ray cluster to join; unset starts a private one.", free=True)
-    cpu_offload: bool = option(False, "Ray: keep parameters and optimiser state in host memory.", free=True)
+    shard_size: int | None = option(
+        None,
+        "Ray: ranks that share one copy of the weights; unset is a node's, or all if that cannot fit.",
+        ge=1,
+        free=True,
+        needs="workers=ray",
+    )
+    cpu_offload: bool | None = option(
+        None, "Keep the optimiser's state in host memory, and under Ray the weights too; unset is planned.", free=True
+    )
     timeout_s: float = option(
         1800.0, "Ray: how long a rank waits for the others.", gt=0, free=True, needs="workers=ray"
     )
 
     def problems(self) -> Iterator[str]:
-        if self.name == "local" and ((self.world_size or 1) > 1 or self.address or self.cpu_offload):
-            yield "workers.world_size, workers.address and workers.cpu_offload need Ray. Add workers=ray."
+        if self.name == "local" and ((self.world_size or 1) > 1 or self.address):
+            yield "workers.world_size and workers.address need Ray. Add workers=ray."
         if self.name == "local" and self.sampler_ranks:
             yield "workers.sampler_ranks needs Ray. Add workers=ray."

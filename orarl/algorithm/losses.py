@@ -10,12 +10,12 @@ from orarl.algorithm.groups import group_rows, leave_one_out
 from orarl.algorithm.objective import LossInputs, LossOutputs, term
 
 
-@term(whole_groups=False, importance_weighted=False)
+@term(whole_groups=False, importance_weighted=False, masked=True)
 def cross_entropy_loss(inputs: LossInputs, *, aggregate: Aggregation = TOKEN_MEAN) -> LossOutputs:
     return aggregate(inputs, -inputs.log_probs), {}
 
 
-@term(columns=("forced_mask",), aggregation="rows")
+@term(columns=("forced_mask",), aggregation="rows", masked=True)
 def likelihood_loss(inputs: LossInputs) -> LossOutputs:
     """Its gradient raises the mean probability of the label after the sampled reasoning, through both of them.
 
@@ -32,7 +32,7 @@ def likelihood_loss(inputs: LossInputs) -> LossOutputs:
     return loss, {"likelihood/label_probability": rewards.sum() / inputs.total_rows}
 
 
-@term(columns=("maxent_weight",), aggregation="groups", importance_weighted=False)
+@term(columns=("maxent_weight",), aggregation="groups", importance_weighted=False, masked=True)
 def listwise_loss(
     inputs: LossInputs,
     *,
@@ -62,13 +62,13 @@ def token_kl(log_probs: Tensor, ref_log_probs: Tensor) -> Tensor:
     return x.expm1() - x
 
 
-@term(columns=("ref_log_probs",), whole_groups=False, importance_weighted=False)
+@term(columns=("ref_log_probs",), whole_groups=False, importance_weighted=False, masked=True)
 def kl_loss(inputs: LossInputs) -> Tensor:
     """Its coefficient may move from step to step, so it comes with the batch."""
     return inputs.meta["kl_coef"] * inputs.token_mean(token_kl(inputs.log_probs, inputs.columns["ref_log_probs"]))
 
 
-@term(columns=("entropy",), whole_groups=False, importance_weighted=False)
+@term(columns=("entropy",), whole_groups=False, importance_weighted=False, masked=True)
 def entropy_bonus(inputs: LossInputs, *, vocabulary: int) -> Tensor:
     return -inputs.meta["entropy_coef"] * inputs.token_mean(inputs.columns["entropy"]) / math.log(vocabulary)
 

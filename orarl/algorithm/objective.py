@@ -50,6 +50,7 @@ class Needs:
     columns: tuple[str, ...] = ()  # `ref_log_probs` is computed for it, and `entropy` gets a gradient
     whole_groups: bool = True  # False if each row's loss stands alone, so that a large group may be split
     skips_zero_advantage: bool = False  # True if a row whose advantages are all 0 adds nothing, and need not be run
+    masked: bool = False  # True if it reads no log-prob or entropy outside `response_mask`, so that the head skips them
     aggregation: Total = "tokens"  # the total that it divides by
     importance_weighted: bool = True  # False if it is no policy gradient, so that the engine's gap does not bias it
 
@@ -103,6 +104,10 @@ class Objective:
     @property
     def skips_zero_advantage(self) -> bool:
         return all(term.needs.skips_zero_advantage for term in self.terms)
+
+    @property
+    def masked(self) -> bool:
+        return all(term.needs.masked for term in self.terms)
 
     @property
     def importance_weighted(self) -> bool:

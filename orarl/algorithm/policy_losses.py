@@ -9,7 +9,7 @@ from torch import Tensor
 from orarl.algorithm.aggregation import TOKEN_MEAN, Aggregation
 from orarl.algorithm.objective import LossInputs, LossOutputs, term
 
-policy_loss = term(columns=("advantages",), whole_groups=False, skips_zero_advantage=True)
+policy_loss = term(columns=("advantages",), whole_groups=False, skips_zero_advantage=True, masked=True)
 TEACHER_CLIP = 10.0
 
 
@@ -63,7 +63,7 @@ def luffy_loss(inputs: LossInputs, *, aggregate: Aggregation, gamma: float) -> T
     return aggregate(inputs, -inputs.advantages * torch.where(inputs.is_oracle[:, None], p / (p + gamma), ratio))
 
 
-@term(columns=("teacher_log_probs", "teacher_mask"), whole_groups=False)
+@term(columns=("teacher_log_probs", "teacher_mask"), whole_groups=False, masked=True)
 def distillation_loss(inputs: LossInputs, *, coef: float, **ppo: Any) -> LossOutputs:
     """PPO, where a token's advantage is how much likelier the teacher finds it than the student did."""
     gaps = (inputs.columns["teacher_log_probs"] - inputs.old_log_probs).clamp(-TEACHER_CLIP, TEACHER_CLIP)

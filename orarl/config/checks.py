@@ -18,6 +18,8 @@ def check(config: Config, train: bool = True) -> None:
     sections = (getattr(config, field.name) for field in dataclasses.fields(config))
     problems = [problem for section in sections if hasattr(section, "problems") for problem in section.problems()]
     problems += [*_hidden_secrets(config), *(_between_parts(config) if train else ())]
+    planning = config.trainer.dry_run and config.memory.device_gb  # perhaps for another machine
+    problems += [] if planning else config.rollout.missing_packages() + config.model.missing_packages()
     if problems:
         raise InputError(problems[0])
     check_world_size(config, config.workers.world_size or (1 if config.workers.name == "local" else None), train)
@@ -39,6 +41,10 @@ def check_world_size(config: Config, world_size: int | None, train: bool) -> Non
         raise InputError(
             f"data.prompts_per_step={prompts} does not divide over workers.world_size={world_size}{less}. "
             f"Use {' or '.join(map(str, nearest))}."
+        )
+    if world_size % (shards := config.workers.shard_size or 1):
+        raise InputError(
+            f"workers.shard_size={shards} does not divide workers.world_size={world_size}{less}. Unset it."
         )
     if world_size % peers or samplers % peers:
         raise InputError(
@@ -86,5 +92,7 @@ def _between_parts(config: Config) -> Iterator[str]:
         yield f"actor.mini_batches={config.actor.mini_batches} exceeds data.prompts_per_step={data.prompts_per_step}."
     if trainer.export == "best" and (not trainer.keep_best or (data.train_files and not data.val_files)):
         yield "trainer.export=best needs data.val_files and trainer.keep_best=true."
+    if config.model.quantize and not config.model.lora_rank:
+        yield "model.quantize freezes the weights, so only adapters can train. Set model.lora_rank=16."
     if config.reference.ema and config.model.lora_rank:
         yield "reference.ema cannot work with model.lora_rank, whose reference is the base model. Unset one."

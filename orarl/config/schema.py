@@ -10,6 +10,7 @@ from orarl.models.settings import ModelConfig
 from orarl.options import changed, section, walk
 from orarl.tools.settings import ToolsConfig
 from orarl.trainer.settings import TrainerConfig, ValidationConfig
+from orarl.workers.memory.settings import MemoryConfig
 from orarl.workers.rewards.settings import RewardConfig
 from orarl.workers.rollout.settings import RolloutConfig
 from orarl.workers.settings import ActorConfig, WorkersConfig
@@ -31,6 +32,7 @@ class Config:
     teacher: TeacherConfig = section(TeacherConfig)
     actor: ActorConfig = section(ActorConfig)
     workers: WorkersConfig = section(WorkersConfig)
+    memory: MemoryConfig = section(MemoryConfig)
     sampler: SamplerConfig = section(SamplerConfig)
     tools: ToolsConfig = section(ToolsConfig)
     validation: ValidationConfig = section(ValidationConfig)

@@ -18,6 +18,7 @@ class Family:
     # head's output. Rows can then share a prompt. Test a family that says so against `actor.share_prefix=false`.
     shares_prefix = False
     llama_blocks = False  # whether its blocks are Llama's, with or without norms on queries and keys
+    vllm_takes_adapters = False  # whether vLLM can apply LoRA to all of its linear layers, by their names here
     recurrent_layer: str | None = None  # the class of its gated delta-rule layers
     vision: type[VisionFormat] | None = None  # how it takes images and video
     thinking = "<think>", "</think>"

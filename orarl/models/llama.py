@@ -5,4 +5,4 @@ from orarl.models.family import Family
 
 class Llama(Family):
     model_types = "llama", "mistral"
-    shares_prefix = llama_blocks = True
+    shares_prefix = llama_blocks = vllm_takes_adapters = True

@@ -5,7 +5,7 @@ from orarl.models.family import Family
 
 class Qwen(Family):
     model_types = "qwen2", "qwen3"
-    shares_prefix = llama_blocks = True
+    shares_prefix = llama_blocks = vllm_takes_adapters = True
 
 
 class QwenMoe(Family):
@@ -15,5 +15,5 @@ class QwenMoe(Family):
 
 class Qwen35(Family):
     model_types: tuple[str, ...] = ("qwen3_5_text",)
-    shares_prefix = True
+    shares_prefix = vllm_takes_adapters = True
     recurrent_layer = "Qwen3_5GatedDeltaNet"

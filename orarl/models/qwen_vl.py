@@ -99,13 +99,13 @@ class Qwen3Format(Qwen25Format):
 
 class Qwen25Vl(Family):
     model_types = ("qwen2_5_vl",)
-    shares_prefix = True
+    shares_prefix = vllm_takes_adapters = True
     vision = Qwen25Format
 
 
 class Qwen3Vl(Family):
     model_types = ("qwen3_vl",)
-    shares_prefix = llama_blocks = True
+    shares_prefix = llama_blocks = vllm_takes_adapters = True
     vision = Qwen3Format
 
 

@@ -1,5 +1,6 @@
 """The settings under `model.`."""
 
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class ModelConfig:
     lora_rank: int = option(0, "LoRA rank; 0 trains the model's own weights.", ge=0)
     lora_alpha: float | None = option(None, "LoRA alpha; unset is twice the rank.", gt=0)
     lora_targets: list[str] = option([], "Linear modules that get an adapter, by name; empty is all but the head.")
+    quantize: str | None = option(None, "Hold the blocks' frozen matrices in 4 bits, under LoRA.", choices=("nf4",))
     freeze: list[str] = option([], "Modules that do not train, as dotted names or patterns: embed_tokens, layers.0.")
     train_vision: bool = option(False, "Also train the vision tower. Its features are then not kept.")
     family: str | None = option(None, "file.py:Class of a model family of your own; unset follows the model's type.")
@@ -39,3 +41,7 @@ class ModelConfig:
             yield "model.lora_alpha and model.lora_targets do nothing with model.lora_rank=0. Set a rank."
         if self.train_vision and self.lora_rank:
             yield "model.train_vision needs model.lora_rank=0: adapters go on the language model only."
+
+    def missing_packages(self) -> list[str]:
+        missing = bool(self.quantize) and importlib.util.find_spec("bitsandbytes") is None
+        return ['model.quantize needs bitsandbytes. In the checkout, run: pip install ".[quantize]"'] * missing

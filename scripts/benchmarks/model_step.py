@@ -19,16 +19,14 @@ from orarl.models import find_family
 from orarl.models.qwen_vl import Qwen3Format
 from orarl.process import prepare_process, release_memory
 from orarl.types import Media, Prompt
-from orarl.workers.backends import choose_backend
+from orarl.workers.backends import backends_for
 from orarl.workers.backends.device import choose_device, compute_dtype
 from orarl.workers.model.building import make_policy
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.policy import Replies
 from orarl.workers.model.vision import MediaStore, Vision
-from orarl.workers.prefills import PrefillCache
-from orarl.workers.rollout.interface import EngineSetup, Request, Sampling
-from orarl.workers.rollout.settings import RolloutConfig
-from orarl.workers.rollout.transformers_engine import TransformersEngine
+from orarl.workers.rollout.interface import Request, Sampling
+from orarl.workers.rollout.sampling import sample
 from orarl.workers.weights.local import Weights
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
@@ -92,13 +90,9 @@ def now() -> float:
 def step(shape: str, prompt: Prompt, shared: bool) -> tuple[float, float, dict[str, torch.Tensor]]:
     """Seconds of the second rollout and update, and some gradients. The update makes its own pass over the prompt."""
     cuda, distribution = torch.cuda.is_available(), Distribution(banned=(IMAGE, VIDEO))
-    model, backend = make_model(shape), choose_backend("auto", choose_device())
-    policy = make_policy(model, find_family(model.config), backend, share_prefix=shared, checkpointing=cuda)
+    model, backend = make_model(shape), backends_for("auto", choose_device().type, compute_dtype("auto"))[0]
+    policy: Any = make_policy(model, find_family(model.config), backend, share_prefix=shared, checkpointing=cuda)
     weights = Weights(policy, choose_device(), compute_dtype("auto"))
-    files: Any = SimpleNamespace(tokenizer=SimpleNamespace(decode=str))
-    engine = TransformersEngine(
-        EngineSetup(weights, PrefillCache(weights, 0), files, RolloutConfig(), 2048, 0, 0, False)
-    )
     responses = np.random.default_rng(0).integers(4, 8192, (4, 16)).tolist()
     for _ in range(2):
         for master in weights.trainable.values():
@@ -106,11 +100,10 @@ def step(shape: str, prompt: Prompt, shared: bool) -> tuple[float, float, dict[s
         policy.vision = Vision(policy.model, RandomFrames(), MediaStore(0), frozen=True)
         policy.vision.store.frames[prompt.media[0]] = np.empty(0)
         start = now()
-        with engine.awake(Sampling(16, distribution, ())):
-            for sample in range(8):
-                engine.submit(sample, Request(prompt, (sample,)))
-            while engine.collect(expecting=False) is not None:
-                pass
+        with torch.no_grad():
+            decoder = policy.decoder(policy.encode([prompt]) * 8, 16) if shared else policy.decoder(prompt, (), 8)
+            requests = [Request(prompt, (number,)) for number in range(8)]
+            list(sample(decoder, requests, Sampling(16, distribution, ()), str, backend.check_every))
         sampled = now()
         policy.score([Replies(prompt, responses)], distribution).log_probs.mean().backward()
         updated = now()

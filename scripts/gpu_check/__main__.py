@@ -12,13 +12,13 @@ import sys
 import time
 from pathlib import Path
 
-TOTAL_S = 450
+TOTAL_S = 1500  # most of it goes to compiling
 
 
 def main() -> int:
     start = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tiny", action="store_true", help="time tiny models, not ones of 2B parameters")
+    parser.add_argument("--tiny", action="store_true", help="time tiny models, not ones of 2B to 4B parameters")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="only these models")
     parser.add_argument("--seconds", type=float, default=TOTAL_S, help="the time limit of all checks together")
     arguments = parser.parse_args()

@@ -18,6 +18,7 @@ from orarl.batch import with_columns
 from orarl.config.loading import load_config
 from orarl.trainer import build
 from orarl.trainer.stages.update import with_totals
+from orarl.workers.backends.device import choose_device
 from orarl.workers.collectives import join_on_loopback
 from orarl.workers.model.policy import Replies
 from orarl.workers.rollout.interface import Request
@@ -28,6 +29,7 @@ MODELS = "qwen3", "gemma3_text", "qwen3_vl", "qwen3_5"
 COLUMNS = "Model", "Type", "Weights", "Log-probs", "Sampler's log-probs", "Worst gradient", "Its tensor", "Result"
 TIME_SHARE = 1
 NEW_TOKENS = 12
+PADDED = "actor.share_prefix=false", "model.backend=reference"
 # In bfloat16 the fast path may also be this many times further from float32 than the padded path is.
 FLOOR, FACTOR = {"float32": 1e-3, "bfloat16": 0.02}, 3
 
@@ -38,29 +40,29 @@ class Outcome(NamedTuple):
 
 
 def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
-    model = random_models.save_model(folder / "model", kind, full=False)
+    model = random_models.save_model(folder / "model", kind)
     records = random_models.write_records(folder, 2, 80, 4 * (kind in random_models.VIDEO_MODELS), (64, 96))
     common = [*random_models.settings(model, records), "data.prompts_per_step=2", "rollout.n=4"]
     common += [f"rollout.max_new_tokens={NEW_TOKENS}", "rollout.temperature=0.7", "actor.importance_cap=0"]
 
     def worker(dtype: str, *settings: str, sharded: bool = False) -> Worker:
         with build.planned(load_config([*common, f"model.dtype={dtype}", *settings])) as plan:
-            return Worker(build.worker_setup(plan.config, plan.step.context.files, 1024, plan.step), sharded)
+            setup = build.worker_setup(plan.config, plan.step.context.files, plan.training.examples, {}, plan.step)
+            return Worker(setup, node_ranks=int(sharded))
 
-    with build.stepping(load_config([*common, "model.dtype=float32", "actor.share_prefix=false"])) as step:
+    with build.stepping(load_config([*common, "model.dtype=float32", *PADDED])) as step:
         step.context.begin(1, 1.0)
         data, _ = step.collect()
     signs = torch.linspace(-1, 2, len(data))[:, None]
     data = with_totals(with_columns(data, advantages=signs * data.batch["response_mask"]))
-    padded = {
-        dtype: update(worker(dtype, "actor.share_prefix=false", "model.backend=reference"), data) for dtype in FLOOR
-    }
+    padded = {dtype: update(worker(dtype, *PADDED), data) for dtype in FLOOR}
 
     for dtype, sharded in product(FLOOR, (False, True)):
         cells = [kind, dtype, "FSDP2, checkpointing" if sharded else "local, kept prefill"]
         try:
             with one_rank(sharded):
-                fast = worker(dtype, f"actor.gradient_checkpointing={sharded}", sharded=sharded)
+                own = f"model.backend={choose_device().type}"  # auto would hide a failure, by taking another
+                fast = worker(dtype, own, f"actor.gradient_checkpointing={sharded}", sharded=sharded)
                 sampler_gap = sample(fast, data)
                 yield cells + compare(update(fast, data), padded["float32"], padded[dtype], sampler_gap, FLOOR[dtype])
         except Exception as error:

@@ -1,7 +1,7 @@
 """Model folders with random weights, and records for them. Every word of their vocabulary is one token."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,38 +19,63 @@ VIDEO_TEMPLATE = (
     "{% else %}<|vision_start|><|video_pad|><|vision_end|>{% endif %}{% endfor %} </s> {% endfor %}w1"
 )
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
-# About the shapes of Qwen3-1.7B, Qwen3-VL-2B and Qwen3.5-2B.
-FULL = {
-    "qwen3": (151936, 2048, 6144, 28, 16, 8, 128),
-    "qwen3_vl": (151936, 2048, 6144, 28, 16, 8, 128),
-    "qwen3_5": (248320, 2048, 6144, 24, 8, 2, 256),
-}
 VIDEO_MODELS = ("qwen3_vl", "qwen3_5")
 
 
-def save_model(folder: Path, kind: str, full: bool) -> Path:
-    """A small model keeps the real size of an attention head, as kernels are chosen by it."""
-    small = 512, 64, 128, 4, 4, 2, 256 if kind == "qwen3_5" else 128
-    text: dict[str, Any] = dict(zip(SIZES.split(), FULL[kind] if full else small, strict=True))
+class Shape(NamedTuple):
+    kind: str
+    sizes: tuple[int, ...]
+    tower: tuple[int, int, int] = (24, 1024, 4096)  # its depth, width and inner width
+    changes: dict[str, Any] = {}
+
+
+TINY_TOWER, SMALL = (2, 32, 128), {"initializer_range": 0.05}
+WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2}
+FEW_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+SHAPES = {
+    # Small models keep the real size of an attention head, as kernels are chosen by it.
+    "qwen3": Shape("qwen3", (512, 64, 128, 4, 4, 2, 128), changes=SMALL),
+    "gemma3_text": Shape("gemma3_text", (512, 64, 128, 4, 4, 2, 128), changes=SMALL | WINDOWS),
+    "qwen3_vl": Shape("qwen3_vl", (512, 64, 128, 4, 4, 2, 128), TINY_TOWER, SMALL),
+    "qwen3_5": Shape("qwen3_5", (512, 64, 128, 4, 4, 2, 256), TINY_TOWER, SMALL | FEW_HEADS),
+    # The others have the shapes of the published models.
+    "smol_135m": Shape("llama", (49152, 576, 1536, 30, 9, 3, 64)),
+    "smol_360m": Shape("llama", (49152, 960, 2560, 32, 15, 5, 64)),
+    "qwen3_0_6b": Shape("qwen3", (151936, 1024, 3072, 28, 16, 8, 128)),
+    "qwen3_4b": Shape("qwen3", (151936, 2560, 9728, 36, 32, 8, 128)),
+    "qwen3_vl_2b": Shape("qwen3_vl", (151936, 2048, 6144, 28, 16, 8, 128)),
+    "qwen3_5_2b": Shape("qwen3_5", (248320, 2048, 6144, 24, 8, 2, 256), changes={"linear_num_value_heads": 16}),
+    "qwen3_5_4b": Shape("qwen3_5", (248320, 2560, 9216, 32, 16, 4, 256)),
+    "qwen3_5_9b": Shape(
+        "qwen3_5", (248320, 4096, 12288, 32, 16, 4, 256), (27, 1152, 4304), {"tie_word_embeddings": False}
+    ),
+}
+
+
+def save_model(folder: Path, name: str, weights: bool = True, layers: int | None = None) -> Path:
+    """Of one of `SHAPES`, perhaps with fewer layers."""
+    kind, sizes, tower, changes = SHAPES[name]
+    text: dict[str, Any] = dict(zip(SIZES.split(), sizes, strict=True)) | (
+        {"num_hidden_layers": layers} if layers else {}
+    )
     text |= {"eos_token_id": 4, "bos_token_id": None, "pad_token_id": None, "max_position_embeddings": 32768}
-    text |= {"tie_word_embeddings": True, "initializer_range": 0.02 if full else 0.05}
-    if kind == "gemma3_text":
-        text |= {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2}
-    if kind == "qwen3_5":
-        text |= dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 16 if full else 2)
+    text |= {"tie_word_embeddings": True} | changes
     tokenizer = _tokenizer(text["vocab_size"])
     if kind in VIDEO_MODELS:
-        loader, config = hf.AutoModelForImageTextToText, _video_config(kind, text, full)
+        loader, config = hf.AutoModelForImageTextToText, _video_config(kind, text, *tower)
         image, video = hf.Qwen2VLImageProcessor(patch_size=16), hf.Qwen3VLVideoProcessor(patch_size=16)
         hf.Qwen3VLProcessor(image, tokenizer, video, chat_template=VIDEO_TEMPLATE).save_pretrained(folder)
     else:
         loader, config = hf.AutoModelForCausalLM, hf.AutoConfig.for_model(kind, **text)
         tokenizer.save_pretrained(folder)
+    config.save_pretrained(folder)
+    if not weights:
+        return folder
     torch.manual_seed(0)
     with choose_device():
         model = loader.from_config(config, dtype=torch.bfloat16)
-    for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # slow decay, so that a prompt's recurrent state matters to its responses
+    for key, parameter in model.named_parameters():
+        if key.endswith("A_log"):  # slow decay, so that a prompt's recurrent state matters to its responses
             parameter.data.uniform_(-5, -2)
     model.save_pretrained(folder)
     return folder
@@ -66,19 +91,18 @@ def _tokenizer(size: int) -> Any:
     )
 
 
-def _video_config(kind: str, text: dict[str, Any], full: bool) -> Any:
-    depth, width, heads = (24, 1024, 16) if full else (2, 32, 2)
-    tower = {"depth": depth, "hidden_size": width, "intermediate_size": 4 * width, "num_heads": heads}
+def _video_config(kind: str, text: dict[str, Any], depth: int, width: int, inner: int) -> Any:
+    tower = {"depth": depth, "hidden_size": width, "intermediate_size": inner, "num_heads": min(16, width // 16)}
     tower |= {"out_hidden_size": text["hidden_size"]}
-    deepstack = {"deepstack_visual_indexes": [5, 11, 17] if full else [0, 1]} if kind == "qwen3_vl" else {}
+    deepstack = {"deepstack_visual_indexes": [5, 11, 17] if depth > 17 else [0, 1]} if kind == "qwen3_vl" else {}
     ids = {"image_token_id": 0, "video_token_id": 1, "vision_start_token_id": 2, "vision_end_token_id": 3}
     return hf.AutoConfig.for_model(
-        kind, text_config=text, vision_config=tower | deepstack, tie_word_embeddings=True, **ids
+        kind, text_config=text, vision_config=tower | deepstack, tie_word_embeddings=text["tie_word_embeddings"], **ids
     )
 
 
-def write_records(folder: Path, count: int, words: int, frames: int, size: tuple[int, int]) -> Path:
-    """Prompts of up to `words` words that open alike. With `frames`, each has a clip of its own."""
+def write_records(folder: Path, count: int, words: int, frames: int, size: tuple[int, int], alike: bool = True) -> Path:
+    """Prompts of up to `words` words, which may open `alike`. With `frames`, each has a clip of its own."""
     generator, records = np.random.default_rng(0), []
 
     def text(length: int) -> str:
@@ -88,7 +112,10 @@ def write_records(folder: Path, count: int, words: int, frames: int, size: tuple
     for name in pictures:
         Image.fromarray(generator.integers(0, 255, (*size, 3), dtype=np.uint8)).save(folder / name)
     for number in range(count):
-        record: dict[str, Any] = {"prompt": f"{opening} {text(3 * words // 4 - number % 7)}", "oracle": text(7)}
+        record: dict[str, Any] = {
+            "prompt": f"{opening if alike else text(words // 4)} {text(3 * words // 4 - number % 7)}",
+            "oracle": text(7),
+        }
         records.append(record | ({"videos": [generator.choice(pictures, frames).tolist()]} if frames else {}))
     atomic.write_lines(folder / "records.jsonl", records)
     return folder / "records.jsonl"

@@ -1,11 +1,12 @@
-"""Whole OraRL steps of 8 samples a prompt, after one step of warm-up. MFU leaves out attention and the vision tower."""
+"""Whole steps of 8 samples a prompt, after one step of warm-up, with every memory setting left to the plan."""
 
+import json
 import math
-import resource
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
+from typing import Any, NamedTuple
 
 import random_models
 import torch
@@ -13,64 +14,91 @@ import torch
 from orarl.config.loading import load_config
 from orarl.process import release_memory
 from orarl.trainer import build
-from orarl.workers.group import LocalGroup
-from orarl.workers.model.building import decoder_layers
 
-MODELS = "qwen3", "qwen3_vl", "qwen3_5"
-COLUMNS = "Model", "Work", "s/step", "Rollout", "Update", "Tokens/s", "MFU", "Of TFLOP/s", "Peak GiB", "Result"
-TIME_SHARE = 1.5
-STEPS = 3
-DENSE_BFLOAT16 = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+COLUMNS = "Model", "Trainer", "Work", "s/step", "Rollout", "Update", "Tokens/s", "MFU", "Peak GB", "Result"
+TIME_SHARE = 2
+STEPS, SAMPLES = 3, 8
+
+
+class Work(NamedTuple):
+    shape: str
+    prompts: int
+    words: int
+    new_tokens: int
+    frames: int = 0
+
+
+MODELS = {
+    "qwen3": Work("qwen3_4b", 8, 4000, 32),
+    "qwen3_vl": Work("qwen3_vl_2b", 8, 64, 64, frames=16),
+    "qwen3_5": Work("qwen3_5_2b", 8, 1024, 64),
+}
 
 
 def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
-    video = kind == "qwen3_vl"
-    prompts, words, frames, new_tokens = (2, 32, 4, 8) if tiny else (8, 64 if video else 1024, 16, 64)
-    model = random_models.save_model(folder / "model", kind, full=not tiny)
+    work = Work(kind, 2, 32, 8, MODELS[kind].frames // 4) if tiny else MODELS[kind]
+    model = random_models.save_model(folder / "model", work.shape)
     release_memory()
     size = (64, 96) if tiny else (256, 480)
-    records = random_models.write_records(folder, STEPS * prompts, words, frames * video, size)
-    settings = [*random_models.settings(model, records), f"data.prompts_per_step={prompts}"]
-    settings += [f"rollout.max_new_tokens={new_tokens}", "actor.micro_batch_tokens=4096", "actor.keep_prefill_tokens=0"]
-    with build.stepping(load_config([*settings, f"trainer.steps={STEPS}"])) as step:
+    records = random_models.write_records(folder, STEPS * work.prompts, work.words, work.frames, size, alike=False)
+    settings = [*random_models.settings(model, records), f"data.prompts_per_step={work.prompts}"]
+    settings += [f"rollout.max_new_tokens={work.new_tokens}", "data.max_prompt_tokens=8192", f"trainer.steps={STEPS}"]
+    with build.stepping(load_config(settings)) as step:
         timed = [step(number) for number in range(1, STEPS + 1)][1:]
-        assert isinstance(step.context.workers, LocalGroup)
-        weights = step.context.workers.worker.weights
-        body = sum(p.numel() for layer in decoder_layers(weights.policy.model) for p in layer.parameters())
-        head = weights.policy.model.get_output_embeddings().weight.numel()
-        cuda = weights.policy.device.type == "cuda"
-        peak = torch.cuda.max_memory_allocated() if cuda else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        rate = top_rate(weights.policy.device, weights.dtype)
+        trainer = step.context.workers.broadcast("describe")[0].partition(", in ")[2].partition(" and ")[0]
 
     def average(key: str) -> float:
         return mean(metrics[key] for metrics in timed)
 
-    # What a step cannot do without: each prompt forward and back once, each sample forward, and kept rows both ways.
-    seconds, length = average("time/step_s"), average("rollout/prompt_length_mean")
-    sampled = 8 * prompts * average("rollout/length_mean")
-    operations = 6 * body * prompts * length + (body + head) * (2 * sampled + 6 * average("actor/tokens"))
     sound = all(math.isfinite(metrics["actor/grad_norm"]) and metrics["actor/grad_norm"] > 0 for metrics in timed)
+    length = average("rollout/prompt_length_mean")
+    what = f"{work.prompts} {'clips' if work.frames else 'texts'} of {length:.0f} + {work.new_tokens} tokens"
     yield [
-        f"{kind}, {(body + head) / 1e6:,.1f}M",
-        f"{prompts} {'clips' if video else 'texts'} of {length:.0f} + {new_tokens} tokens",
+        *(work.shape, f"ours, in {trainer}", what),
         *(f"{average(f'time/{part}_s'):.2f}" for part in ("step", "rollout", "update")),
-        f"{(prompts * length + sampled) / seconds:.0f}",
-        f"{operations / seconds / rate:.1%}",
-        f"{rate / 1e12:.3g}",
-        f"{peak / 2**30:.1f}",
+        *(f"{average('perf/tokens_per_s'):.0f}", f"{average('perf/mfu'):.1%}", f"{average('perf/peak_gb'):.1f}"),
         "ok" if sound else "FAILED: a gradient was 0 or not finite",
     ]
+    if kind == "qwen3":
+        release_memory()
+        yield [work.shape, "TRL", what, f"{trl_seconds(model, records, work):.2f}", "ok"]
 
 
-def top_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations per second: the maker's figure for a card that we know, else those of a large product."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    if known := [rate for card, rate in DENSE_BFLOAT16.items() if card in name]:
-        return known[0]
-    side, times = 8192 if name else 1024, []
-    matrix = torch.randn(side, side, device=device, dtype=dtype)
-    for _ in range(4):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
+def trl_seconds(model: Path, records: Path, work: Work) -> float:
+    """Of its second step. It samples without vLLM, as we do here, and holds even its weights in bfloat16."""
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    gpu, ends = torch.cuda.is_available(), []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if gpu:
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    def reward(completions: list[str], **_: Any) -> list[float]:
+        return [random_models.reward(text, "") for text in completions]
+
+    arguments = GRPOConfig(
+        output_dir=str(records.parent / "trl"),
+        use_cpu=not gpu,
+        bf16=gpu,
+        model_init_kwargs={"dtype": "bfloat16" if gpu else "float32"},
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=work.prompts * SAMPLES // 4,
+        steps_per_generation=work.prompts * SAMPLES // 8,  # half of a step's rows at a time, for their prefill's sake
+        num_generations=SAMPLES,
+        max_completion_length=work.new_tokens,
+        beta=0.0,
+        max_steps=2,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    data = Dataset.from_list([{"prompt": json.loads(line)["prompt"]} for line in records.read_bytes().splitlines()])
+    trainer = GRPOTrainer(str(model), reward, args=arguments, train_dataset=data, callbacks=[Clock()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return ends[1] - ends[0]

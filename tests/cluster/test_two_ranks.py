@@ -38,9 +38,10 @@ def _warm_ranks(shared_ray):
             groups[0].close = lambda: None
         return groups[0]
 
+    reuse.groups = groups
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ray_group, "RayGroup", reuse)
-        patch.setattr(ray_cluster, "_place", lambda _: ray_cluster.Placement([2], 1, False))
+        patch.setattr(ray_cluster, "_place", lambda _: ray_cluster.Placement([2], 1, False, True))
         yield
     for group in groups:
         start_ranks.close(group)
@@ -64,6 +65,21 @@ def test_supervised_steps_and_then_a_teacher_are_the_same_on_two_ranks(train, tm
     sharded, single = train(*settings, *TWO_RANKS), train(*settings)
     assert_same_training(sharded, single)
     assert series(sharded, "teacher/kl") == pytest.approx(series(single, "teacher/kl"), rel=1e-3)
+
+
+def test_four_bit_weights_are_the_same_on_two_ranks(train):
+    settings = "model.lora_rank=2", "model.quantize=nf4", "reference.kl_loss_coef=0.1"
+    assert_same_training(train(*settings, *TWO_RANKS), train(*settings))
+
+
+@pytest.mark.parametrize("setting", ["model.lora_rank=2", "model.freeze=[layers.0,norm]"])
+def test_frozen_shards_are_held_in_the_compute_type(train, setting):
+    def types(worker):
+        return {(master.requires_grad, master.dtype) for master in worker.weights.masters.values()}
+
+    run, single = (train("model.dtype=bfloat16", setting, *workers) for workers in (TWO_RANKS, ()))
+    assert ray_group.RayGroup.groups[0].broadcast(types)[1] == {(True, torch.float32), (False, torch.bfloat16)}
+    assert series(run, "actor/grad_norm")[0] == pytest.approx(series(single, "actor/grad_norm")[0], rel=0.1)
 
 
 def test_bf16_ranks_train_and_export_in_bf16(train):

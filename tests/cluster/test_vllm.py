@@ -108,6 +108,22 @@ worker.replier.generate([], 1)
     assert "vLLM did not take all of the actor's weights" in errors and "model.norm.weight" in errors
 
 
+def test_frozen_weights_are_sent_once_and_then_the_adapter_alone(base, settings, tmp_path):
+    script = """
+import runpy, sys
+from orarl.workers.weights import Weights
+def spy(self, *arguments, plain=Weights.named_tensors, **options):
+    print("all weights are read", file=sys.stderr)
+    return plain(self, *arguments, **options)
+Weights.named_tensors = spy
+runpy.run_module("orarl.main", run_name="__main__")
+"""
+    lora = "model.lora_rank=4", "model.quantize=nf4", "actor.lr=1e-2", f"trainer.output_dir={tmp_path / 'run'}"
+    errors = in_a_process(script, *base, *settings(tied=False), *lora).stderr
+    assert errors.count("all weights are read") == 2, errors  # at the start, and for the export
+    assert_in_step(RunFolder(tmp_path / "run"))
+
+
 def test_vllm_loads_the_merged_export(train, settings, tmp_path):
     run = train(*settings(tied=True)[1:], "model.lora_rank=4", "actor.lr=1e-2")
     script = """
@@ -148,6 +164,17 @@ def test_video_image_and_text_rows_have_the_actors_log_probs(launch, tmp_path):
     assert len(runs) == len(kinds)
     for run in runs:
         assert_in_step(run, distinct=2)
+
+
+def test_each_family_takes_its_adapter_or_merged_weights(launch, tmp_path):
+    kinds = "smolvlm", "qwen2_5_vl", "qwen3_5"
+    models = ",".join(str(tiny_vision.save_model(tmp_path / kind, kind, wide=True)) for kind in kinds)
+    lora = "model.lora_rank=4", "actor.lr=2e-2", "reference.kl_loss_coef=1e-6", "model.dtype=bfloat16"
+    launch(*with_media(tmp_path), f"model.path={models}", *lora, "-m")
+    runs = [RunFolder(path) for path in (tmp_path / "run").iterdir()]
+    gaps, moved = ([series(run, key)[-1] for run in runs] for key in ("rollout/logprob_gap", "actor/kl"))
+    print("gaps:", gaps, moved)
+    assert len(runs) == len(kinds) and max(gaps) < 0.02 < min(moved)
 
 
 def test_qwen3_5_in_bfloat16(launch, tmp_path):

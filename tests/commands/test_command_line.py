@@ -108,10 +108,11 @@ def test_a_models_own_code_runs_only_when_asked_for(command, base, model_dir, tm
     folder = shutil.copytree(model_dir, tmp_path / "own")
     config = json.loads((folder / "config.json").read_text()) | {
         "model_type": "own",
-        "auto_map": {"AutoConfig": "own.Own"},
+        "auto_map": {"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.Model"},
     }
     (folder / "config.json").write_text(json.dumps(config))
-    code = "from transformers import LlamaConfig\nopen('ran', 'w').close()\nclass Own(LlamaConfig): model_type = 'own'"
+    code = "from transformers import LlamaConfig, LlamaForCausalLM\nopen('ran', 'w').close()\n"
+    code += "class Own(LlamaConfig): model_type = 'own'\nclass Model(LlamaForCausalLM): config_class = Own"
     (folder / "own.py").write_text(code)
     code, _, errors = command(*base, "model.path=own", "trainer.dry_run=true")
     assert code == 2 and "model.trust_remote_code=true" in errors and not (tmp_path / "ran").exists()
@@ -127,7 +128,7 @@ def test_a_typo_in_a_recipe_is_refused(command, tmp_path):
 
 def test_running_out_of_memory_names_what_to_lower(command, base):
     code, _, errors = command(*base, f"algorithm.loss={USER_CODE}:greedy_loss")
-    assert code == 1 and "Lower actor.micro_batch_tokens" in errors
+    assert code == 1 and "Set memory.device_gb" in errors
 
 
 def test_help_and_the_docs_list_every_key(command):

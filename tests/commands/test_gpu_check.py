@@ -31,8 +31,8 @@ def test_every_row_passes_without_the_packages_that_a_bare_machine_lacks(monkeyp
     command = [sys.executable, ROOT / "scripts" / "gpu_check", "--tiny", "--seconds=850"]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith(("| q", "| g"))]
-    assert [row[-1] for row in rows] == ["ok"] * 19 and result.returncode == 0, result.stdout
-    assert all(float(row[2]) > 0 and float(row[5]) > 0 and row[6].endswith("%") for row in rows[16:])
+    assert [row[-1] for row in rows] == ["ok"] * 20 and result.returncode == 0, result.stdout
+    assert all(float(row[3]) > 0 and (row[1] == "TRL" or row[7].endswith("%")) for row in rows[16:])
 
 
 def test_a_small_tensor_whose_gradient_is_one_percent_off_is_named(monkeypatch, tmp_path):

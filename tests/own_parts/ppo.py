@@ -3,7 +3,7 @@ import torch
 from orarl.algorithm import term
 
 
-@term(columns=("advantages",), whole_groups=False, skips_zero_advantage=True)
+@term(columns=("advantages",), whole_groups=False, skips_zero_advantage=True, masked=True)
 def ppo(inputs):
     """A user's copy of ours."""
     advantages, ratio = inputs.advantages, (inputs.log_probs - inputs.old_log_probs).clamp(-20, 20).exp()

@@ -199,3 +199,15 @@ def test_cpu_linear(rows, library):
 def test_the_model_side_imports_without_verl_or_ray():
     blocked = "import sys; sys.modules.update(dict.fromkeys(['verl', 'ray', 'tensordict', 'hydra', 'omegaconf']))"
     subprocess.run([sys.executable, "-c", f"{blocked}; import orarl.workers.worker"], check=True)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cuda"])
+def test_the_head_sees_only_the_tokens_that_are_wanted(backend, monkeypatch):
+    policy, seen = tiny.make_policy(tiny.make_model(), backend), []
+    replies = Replies(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])
+    whole, plain = policy.score([replies], Distribution()).log_probs, policy.backend.score_tokens
+    monkeypatch.setattr(policy.backend, "score_tokens", lambda *given: seen.append(len(given[1])) or plain(*given))
+    wanted = [[1, 0, 0], [0, 0, 0, 0], [1, 0, 1]]
+    some = policy.score([replies._replace(wanted=wanted)], Distribution()).log_probs
+    torch.testing.assert_close(some, whole * torch.tensor(sum(wanted, [])))
+    assert seen == [2]

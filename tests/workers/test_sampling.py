@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from orarl.models.settings import ModelConfig
 from orarl.types import Prompt
+from orarl.workers.backends import Backend
 from orarl.workers.backends.cpu import linear
+from orarl.workers.memory.estimate import Estimate, Job, Load
+from orarl.workers.memory.plan import Hardware, MemoryPlan
+from orarl.workers.memory.shape import shape_of
 from orarl.workers.model import decoding
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.policy import Replies
@@ -32,12 +37,13 @@ def requests(seed=0):
 class engine(TransformersEngine):
     """On a copy of `model`, with a call that waits for all its replies."""
 
-    def __init__(self, model, settings=None, pass_tokens=2048, **options):
+    def __init__(self, model, settings=None, pass_tokens=2048, memory=1e9, **options):
         weights = Weights(tiny.make_policy(copy.deepcopy(model), **options), torch.device("cpu"), torch.float32)
         files, prefills = SimpleNamespace(tokenizer=tiny.make_tokenizer()), PrefillCache(weights, 0)
-        super().__init__(
-            EngineSetup(weights, prefills, files, settings or RolloutConfig(), pass_tokens, 1024, 0, False)
-        )
+        shape = shape_of(model, ModelConfig(), weights.policy.shares_prefix)
+        estimate = Estimate(Job(shape, Load(1, 1, (1, 1)), weights.policy.backend, 4, False), False, False, 1)
+        budgets = MemoryPlan(estimate, Hardware(memory, memory, 0), pass_tokens, pass_tokens, 0, 0)
+        super().__init__(EngineSetup(weights, prefills, files, settings or RolloutConfig(), budgets, 1024, 0, False))
 
     def stream(self, requests, sampling):
         with self.awake(sampling):
@@ -87,7 +93,7 @@ def test_the_seed_alone_decides_a_sample():
     assert ids(engine(model, share_prefix=False).generate(requests(), SAMPLING)) == together
     assert ids(engine(model).generate(requests(seed=1), SAMPLING)) != together
     subject = engine(model)
-    with torch.no_grad():  # as on CUDA, where the host looks only now and then
+    with torch.no_grad(), subject.awake(SAMPLING):  # as on CUDA, where the host looks only now and then
         assert ids(in_order(sample(subject._decoder(requests()), requests(), SAMPLING, str, 8))) == together
 
 
@@ -102,7 +108,7 @@ def test_replies_are_collected_as_they_end():
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_narrow_lanes_that_grow_often_give_the_padded_paths_samples(kind, monkeypatch):
-    monkeypatch.setattr(decoding, "LANE_ROWS", 3)
+    monkeypatch.setattr(Backend, "lane_rows", 3)
     monkeypatch.setattr(decoding, "GROWTH", 1)
     model = tiny.make_model(kind, **SHARED[kind])
     ours, theirs = (engine(model, share_prefix=shared).generate(requests(), SAMPLING) for shared in (True, False))
@@ -137,7 +143,7 @@ def test_a_decode_step_never_waits_for_the_device(kind):
     policy = tiny.make_policy(tiny.make_model(kind, **SHARED[kind])).to("meta", torch.bfloat16)
     policy.device = torch.device("meta")
     with torch.no_grad():
-        decoder = policy.decoder(policy.encode(PROMPTS) * 2)
+        decoder = policy.decoder(policy.encode(PROMPTS) * 2, 4)
         for rows in (None, None, [0, 3], None):
             tokens, _ = draw(decoder.logits, SAMPLING, [np.random.default_rng(0)] * len(decoder.logits))
             decoder.feed(tokens[: len(tokens if rows is None else rows)], rows)

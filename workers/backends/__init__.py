@@ -4,14 +4,17 @@ import torch
 
 from orarl.errors import InputError
 from orarl.workers.backends.cpu import CpuBackend
-from orarl.workers.backends.cuda import CudaBackend
+from orarl.workers.backends.cuda import CudaBackend, FlashBackend
 from orarl.workers.backends.reference import Backend
 
-BACKENDS: dict[str, type[Backend]] = {"reference": Backend, "cpu": CpuBackend, "cuda": CudaBackend}
 
-
-def choose_backend(name: str, device: torch.device) -> Backend:
-    """`name` is the setting `model.backend`."""
-    if name not in ("auto", "reference", device.type):
-        raise InputError(f"model.backend={name} does not run on this machine's {device.type}. Use auto.")
-    return BACKENDS[device.type if name == "auto" else name]()
+def backends_for(name: str, device_type: str, dtype: torch.dtype) -> list[Backend]:
+    """Those that the setting `model.backend` may mean here, fastest first."""
+    if name not in ("auto", "reference", device_type):
+        raise InputError(f"model.backend={name} does not run on this machine's {device_type}. Use auto.")
+    if name == "reference":
+        return [Backend()]
+    if device_type == "cpu":
+        return [CpuBackend()]
+    kind = CudaBackend if dtype == torch.float32 else FlashBackend
+    return [kind(compiles=True), kind(), Backend()] if name == "auto" else [kind(compiles=True)]

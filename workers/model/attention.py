@@ -23,6 +23,7 @@ def window_of(module: nn.Module) -> int | None:
     return getattr(config, "sliding_window", None) or None
 
 
+@torch.compiler.disable  # compiled code must depend on neither the layout nor the layer's number
 def attention(
     module: nn.Module,
     query: Tensor,  # [1, heads, T, D]
@@ -35,7 +36,7 @@ def attention(
     **_: Any,
 ) -> tuple[Tensor, None]:  # [1, T, heads, D]
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    attend = attend_pack if isinstance(layout, Pack) else type(layout).attend
+    attend = layout.backend.attend_pack if isinstance(layout, Pack) else type(layout).attend
     layer: Any = module.layer_idx
     return attend(layout, layer, query, key, value, scale, window_of(module)), None
 
@@ -85,7 +86,7 @@ def _mask(pack: Pack, past: int, shape: tuple[tuple[int, int], ...], window: int
     A stretch sees the past, its ancestors and itself, causally.
     """
     name = past, shape, window
-    if name not in pack.masks:
+    if name not in pack.plans:
         sees = torch.eye(len(shape), dtype=torch.bool)
         spans: list[Tensor] = []
         for number, (length, parent) in enumerate(shape):
@@ -98,8 +99,8 @@ def _mask(pack: Pack, past: int, shape: tuple[tuple[int, int], ...], window: int
         if window is not None:
             visible &= distance < window
         # SDPA would turn a boolean mask into a new float one in every layer, and keep them all for backward.
-        pack.masks[name] = torch.where(visible, 0.0, -torch.inf).to(like)
-    return pack.masks[name]
+        pack.plans[name] = torch.where(visible, 0.0, -torch.inf).to(like)
+    return pack.plans[name]
 
 
 def _cut(x: Tensor, first: int, end: int) -> Tensor:

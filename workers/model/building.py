@@ -29,8 +29,8 @@ def make_policy(
     if share_prefix and not family.can_share_prefix(model.config):
         logger.warning("%s cannot share a prompt between rows, so each row computes its own.", model.config.model_type)
         share_prefix = False
-    if share_prefix and family.llama_blocks:
-        backend.prepare_llama_blocks(decoder_layers(model), model.config.get_text_config())
+    if share_prefix:
+        backend.prepare_blocks(decoder_layers(model), model.config.get_text_config(), family)
     if checkpointing:  # ours, because transformers' own needs training mode
         for layer in decoder_layers(model):
             layer.forward = partial(_checkpointed, layer.forward)

@@ -1,13 +1,15 @@
 """The layout of a decode batch: one new token per row, against keys and values that a prompt's rows hold once.
 
-Up to `LANE_ROWS` rows of one prompt share a lane: one sequence of slots with the prompt and every token that they have
-been fed. A mask says which slots a row sees. So a layer makes one attention call, and a row that forks or ends moves
-no keys.
+Up to `Backend.lane_rows` rows of one prompt share a lane: one sequence of slots with the prompt and every token that
+they have been fed. A mask says which slots a row sees. So a layer makes one attention call, and a row that forks or
+ends moves no keys.
 """
 
+from __future__ import annotations
+
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +17,9 @@ from torch import Tensor
 
 from orarl.workers.model.packing import KeyValues, LayerState, Recurrent, Segment
 
-LANE_ROWS = 8  # a row's scores cover its whole lane, so more rows would waste more than another copy of the prompt
+if TYPE_CHECKING:
+    from orarl.workers.backends import Backend
+
 GROWTH = 256  # the fewest slots by which the lanes grow
 
 
@@ -31,15 +35,23 @@ class _Plan(NamedTuple):
 class DecodeBatch:
     """Rows that each continue an encoded prompt, or a segment that descends from one. Call `advance` before a pass."""
 
-    def __init__(self, starts: Sequence[Segment], device: torch.device) -> None:
-        self.device, self.starts = device, list(starts)
+    def __init__(
+        self,
+        starts: Sequence[Segment],
+        device: torch.device,
+        backend: Backend,
+        new_tokens: int,
+        spent: Collection[Segment],
+    ) -> None:
+        """No row is fed more than `new_tokens`. Segments in `spent` lose their state as it is taken over."""
+        self.device, self.backend, self.starts, self.spent = device, backend, list(starts), spent
         self.caches: dict[int, list[Tensor]] = {}  # per layer: keys and values, [lanes, kv heads, capacity, D]
         self.recurrent: dict[int, list[Tensor]] = {}  # per layer: the rows' state
         paths, counts = [[*start.ancestors, start] for start in starts], Counter[Segment]()
         numbers: dict[tuple[Segment, int], int] = {}
         self.lanes = []  # of each row
         for prompt, *_ in paths:
-            self.lanes.append(numbers.setdefault((prompt, counts[prompt] // LANE_ROWS), len(numbers)))
+            self.lanes.append(numbers.setdefault((prompt, counts[prompt] // backend.lane_rows), len(numbers)))
             counts[prompt] += 1
         self.past: list[dict[Segment, int]] = [{} for _ in numbers]  # each lane's segments, and their first slots
         self.used = [0] * len(numbers)
@@ -47,7 +59,8 @@ class DecodeBatch:
             for segment in (segment for segment in path if segment not in self.past[lane]):
                 self.past[lane][segment] = self.used[lane]
                 self.used[lane] += len(segment)
-        visible = torch.zeros(len(starts), max(self.used) + GROWTH, dtype=torch.bool)
+        self.most_slots = max(self.used[lane] + rows * new_tokens for lane, rows in Counter(self.lanes).items())
+        visible = torch.zeros(len(starts), min(max(self.used) + GROWTH, self.most_slots), dtype=torch.bool)
         for row, lane, path in zip(visible, self.lanes, paths, strict=True):
             for segment in path:
                 row[self.past[lane][segment] :][: len(segment)] = True
@@ -89,7 +102,7 @@ class DecodeBatch:
     def advance(self) -> Tensor:  # [1, B]: the positions of the tokens about to be fed
         self.used = [used + size for used, size in zip(self.used, self.sizes, strict=True)]
         if (lacking := max(self.used) - self.capacity) > 0:
-            more = lacking + max(GROWTH, self.capacity // 4)
+            more = min(lacking + max(GROWTH, self.capacity // 4), self.most_slots - self.capacity)
             self.visible = F.pad(self.visible, (0, more))
             for cache in self.caches.values():
                 cache[:] = [F.pad(tensor, (0, 0, 0, more)) for tensor in cache]
@@ -115,7 +128,12 @@ class DecodeBatch:
         """The rows' state in a linear-attention layer, which replaces the items of this list."""
         if layer not in self.recurrent:
             self.recurrent[layer] = [torch.cat([start.state[layer][n] for start in self.starts]) for n in (0, 1)]
+            self._taken(layer)
         return self.recurrent[layer]
+
+    def _taken(self, layer: int) -> None:
+        for segment in self.spent:
+            del segment.state[layer]
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -123,6 +141,7 @@ class DecodeBatch:
         (_, heads, rows, size), kv_heads = query.shape, key.shape[1]
         if layer not in self.caches:
             self.caches[layer] = [self._filled(layer, n, key) for n in (0, 1)]
+            self._taken(layer)
         if window not in self._plans:
             self._plans[window] = self._plan(heads, kv_heads, window, query)
         plan, seen = self._plans[window], []

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_ELEMENTS = 2**25  # logits held at once: 128 MiB
+BANNED = -1e9  # a banned id's logit: finite, so that 0 * log p stays 0 in the entropy and its gradient
 NUCLEUS_GUESS = 1024  # the likeliest tokens, which nearly always hold a whole nucleus
 
 
@@ -25,8 +26,8 @@ class Distribution:
         logits = logits.float()
         if self.temperature != 1:
             logits = logits / self.temperature
-        if self.banned:  # finite, so that 0 * log p stays 0 in the entropy and its gradient
-            logits = logits.index_fill(-1, torch.tensor(self.banned).to(logits.device, non_blocking=True), -1e9)
+        if self.banned:
+            logits = logits.index_fill(-1, torch.tensor(self.banned).to(logits.device, non_blocking=True), BANNED)
         return logits.log_softmax(-1)
 
     def nucleus(self, log_probs: Tensor) -> Tensor:  # [N, V]
@@ -63,6 +64,10 @@ class Scores(NamedTuple):
     entropy: Tensor
 
 
+def chunk_rows(vocabulary: int) -> int:
+    return max(1, CHUNK_ELEMENTS // vocabulary)
+
+
 def score_tokens(
     head: Callable[[Tensor], Tensor],
     hidden: Tensor,  # [N, H]
@@ -83,7 +88,7 @@ def score_tokens(
             cut = cut - distribution.nucleus_mass(log_probs.detach()).log()
         return chosen, cut, spread
 
-    size = max(1, CHUNK_ELEMENTS // vocabulary)
+    size = chunk_rows(vocabulary)
     chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
     # All but the last chunk are recomputed in the backward pass, which starts with the last.
     parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-1]] + [score(*chunks[-1])]

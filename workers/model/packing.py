@@ -180,7 +180,7 @@ class Pack:
         self.bounds = list(accumulate(self.lengths, initial=0))  # each segment's start, and then the end
         ends = self.bounds[: len(segments) - scored + 1]
         self.read = torch.tensor([*(end - 1 for end in ends[1:]), *range(ends[-1], self.bounds[-1])])
-        self.masks: dict[tuple, Tensor] = {}  # shared by the layers
+        self.plans: dict[Any, Any] = {}  # masks and indices, which the first layer makes for all
 
     def share(self, layer: int, states: Sequence[LayerState]) -> dict[Segment, LayerState]:
         """Note this layer's state of each segment, and return the state of every segment that they see."""

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orarl.errors import InputError
 from orarl.types import Media, Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.decoding import DecodeBatch
-from orarl.workers.model.head import Distribution, Entropy, Scores, score_tokens
+from orarl.workers.model.head import Distribution, Entropy, Scores
 from orarl.workers.model.packing import Pack, Segment, fuse, media_tree, tree
 from orarl.workers.model.recurrent import wrap_recurrent_layers
 from orarl.workers.model.vision import Vision
@@ -32,6 +34,7 @@ class Replies(NamedTuple):
     responses: Sequence[Sequence[int]]
     encoded: Segment | None = None  # the prompt's state, if an earlier pass kept it
     media: Sequence[tuple[Media, ...]] = ()  # for each response, what its feature tokens stand for
+    wanted: Sequence[Sequence[int]] = ()  # for each response, 0 on the tokens whose scores may be left at 0
 
     def rows(self) -> Iterable[tuple[Sequence[int], tuple[Media, ...]]]:
         return zip(self.responses, self.media or [()] * len(self.responses), strict=True)
@@ -97,6 +100,11 @@ def _tokens(work: Sequence[Replies]) -> list[int]:
     return [token for replies in work for response in replies.responses for token in response]
 
 
+def _wanted(work: Sequence[Replies]) -> list[int]:
+    masks = (replies.wanted or [[1] * len(response) for response in replies.responses] for replies in work)
+    return [flag for own in masks for mask in own for flag in mask]
+
+
 def _in_order(paths: Iterable[Sequence[Segment]]) -> list[Segment]:
     return list(dict.fromkeys(segment for path in paths for segment in path))
 
@@ -123,9 +131,9 @@ class SharedPrefixPolicy(Policy):
             segment.keep = True
         self(lambda: self._run(segments)[1])
 
-    def decoder(self, starts: Sequence[Segment]) -> Decoder:
-        """One row for each entry of `starts`; repeated entries share their state."""
-        return _SharedDecoder(self, starts)
+    def decoder(self, starts: Sequence[Segment], new_tokens: int, spent: Collection[Segment] = ()) -> Decoder:
+        """One row for each entry of `starts`; repeated entries share their state. Those in `spent` give theirs up."""
+        return _SharedDecoder(self, DecodeBatch(starts, self.device, self.backend, new_tokens, spent))
 
     def _paths(self, prompts: Sequence[Prompt]) -> list[list[Segment]]:
         """The segments of each prompt. What several open with, such as a system prompt, is one segment."""
@@ -139,7 +147,8 @@ class SharedPrefixPolicy(Policy):
         rows = [
             (tuple(ids[:-1]), self._with_media(replies.prompt, ids, media)) for ids, media in replies.rows() if len(ids)
         ]
-        return media_tree(rows, prompt, self.vision.feature_ids if self.vision else (), LEAST_SHARED)
+        least = LEAST_SHARED if self.backend.bundles_responses else sys.maxsize  # equal ones are still computed once
+        return media_tree(rows, prompt, self.vision.feature_ids if self.vision else (), least)
 
     def _with_media(self, prompt: Prompt, response: Sequence[int], media: tuple[Media, ...]) -> Segment | None:
         if not media:
@@ -169,12 +178,13 @@ class SharedPrefixPolicy(Policy):
             index += [last[prompt], *(at for segment in path for at in range(offsets[segment], last[segment] + 1))]
         # The head too runs once for rows that agree on a position and on the token that follows it.
         places: dict[tuple[int, int], int] = {}
-        order = [places.setdefault(pair, len(places)) for pair in zip(index, _tokens(work), strict=True)]
+        pairs = zip(zip(index, _tokens(work), strict=True), _wanted(work), strict=True)
+        order = [1 + places.setdefault(pair, len(places)) if wanted else 0 for pair, wanted in pairs]
         positions, targets = torch.tensor(list(places), dtype=torch.long).view(-1, 2).to(self.device).T
         head = self.model.get_output_embeddings()
-        scores = score_tokens(head, table.index_select(0, positions), targets, self.vocabulary, distribution, entropy)
+        scores = self.backend.score_tokens(head, table.index_select(0, positions), targets, distribution, entropy)
         spread = torch.tensor(order, dtype=torch.long, device=self.device)
-        return Scores(*(values.index_select(0, spread) for values in scores))
+        return Scores(*(F.pad(values, (1, 0)).index_select(0, spread) for values in scores))
 
     def _run(self, segments: Sequence[Segment], scored: int = 0) -> tuple[dict[Segment, int], Tensor]:
         """Where each segment starts, and the final hidden states [T, H], which hold only where the pack reads them."""
@@ -195,10 +205,9 @@ class SharedPrefixPolicy(Policy):
 
 
 class _SharedDecoder:
-    def __init__(self, policy: SharedPrefixPolicy, starts: Sequence[Segment]) -> None:
-        self.policy = policy
+    def __init__(self, policy: SharedPrefixPolicy, batch: DecodeBatch) -> None:
+        self.policy, self.batch, starts = policy, batch, batch.starts
         self.head = policy.model.get_output_embeddings()
-        self.batch = DecodeBatch(starts, policy.device)
         self.one_pass = policy.backend.decoding(policy.model.get_decoder(), self.head)
         self.twins: Sequence[Hashable] = list(zip(self.batch.lanes, starts, strict=True))
         number = {start: n for n, start in enumerate(dict.fromkeys(starts))}

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from orarl.models.files import ModelFiles
 from orarl.types import Episode, Prompt
+from orarl.workers.memory.plan import MemoryPlan
 from orarl.workers.model.head import Distribution
 from orarl.workers.prefills import PrefillCache
 from orarl.workers.rollout.settings import RolloutConfig
@@ -72,7 +73,7 @@ class EngineSetup:
     prefills: PrefillCache
     files: ModelFiles
     settings: RolloutConfig
-    pass_tokens: int  # the budget of one forward pass
+    budgets: MemoryPlan
     max_tokens: int  # the longest prompt with its response
     seed: int
     trust_remote_code: bool
@@ -82,6 +83,7 @@ class Engine(Speaker):
     """A speaker that generates with the actor's current weights."""
 
     is_actor: bool  # whether it runs the actor's own module, so that both give a token the same probability
+    unmapped = 0  # the bytes that it gives back to a card between its turns
 
     def __init__(self, setup: EngineSetup) -> None:
         self.setup, self.weights = setup, setup.weights

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from orarl.algorithm.groups import group_rows
+from orarl.workers.meter import Meter
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.vision import MediaStore
 from orarl.workers.rollout.episodes import Episodes
@@ -19,17 +21,23 @@ class Replier:
         distribution: Distribution,
         eos_ids: tuple[int, ...],
         stop: Sequence[str],
+        meter: Meter,
     ) -> None:
-        self.engine, self.episodes, self.media = engine, episodes, media
+        self.engine, self.episodes, self.media, self.meter = engine, episodes, media, meter
         self.distribution, self.eos_ids, self.stop = distribution, eos_ids, tuple(stop)
 
     def generate(
         self, requests: Sequence[Request], max_new_tokens: int, greedy: bool = False, for_update: bool = False
     ) -> list[Completion]:
         sampling = Sampling(max_new_tokens, self.distribution, self.eos_ids, self.stop, greedy)
+        self.meter.note_peak(self.engine.unmapped)
         with self.engine.awake(sampling, requests, for_update):
             completions = self.episodes.play(requests, max_new_tokens, self.engine)
-        if not for_update:
+        self.meter.note_peak()
+        if for_update:
+            for rows in group_rows(request.prompt for request in requests).values():
+                self.meter.count(requests[rows[0]].prompt.length, (len(completions[row].ids) for row in rows))
+        else:
             self.media.end_step()
         return completions
 

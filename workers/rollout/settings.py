@@ -24,10 +24,10 @@ class RolloutConfig:
         False, "Samples that hit the token limit carry no loss.", needs="a method that samples"
     )
     answer_cut: bool = option(False, "End each sample after its first boxed answer.")
-    max_batch_rows: int = option(256, "Samples that a rank decodes at once.", ge=1, free=True)
+    max_batch_rows: int = option(256, "The most samples that a rank decodes at once.", ge=1, free=True)
     tensor_parallel: int = option(1, "vLLM: ranks per engine.", ge=1, free=True)
-    gpu_memory_utilization: float = option(
-        0.5, "vLLM: its share of each GPU.", gt=0, le=1, free=True, needs="rollout=vllm"
+    gpu_memory_utilization: float | None = option(
+        None, "vLLM: its share of each GPU; unset is planned.", gt=0, le=1, free=True, needs="rollout=vllm"
     )
     engine_kwargs: dict[str, Any] = option({}, "vLLM: further arguments to LLM().", free=True)
 
@@ -40,9 +40,11 @@ class RolloutConfig:
     def problems(self) -> Iterator[str]:
         if self.name != "vllm" and (self.tensor_parallel > 1 or self.engine_kwargs):
             yield "rollout.tensor_parallel and rollout.engine_kwargs need vLLM. Add rollout=vllm."
-        if self.name == "vllm" and importlib.util.find_spec("vllm") is None:
-            yield 'rollout=vllm needs vLLM. In the checkout, run: pip install ".[vllm]"'
         if self.name == "vllm" and self.temperature < 0.01:
             yield f"rollout.temperature={self.temperature} is below vLLM's least. Use 0.01 or more."
         if "" in self.stop:
             yield "rollout.stop holds an empty string, which would end every sample at once. Remove it."
+
+    def missing_packages(self) -> list[str]:
+        missing = self.name == "vllm" and importlib.util.find_spec("vllm") is None
+        return ['rollout=vllm needs vLLM. In the checkout, run: pip install ".[vllm]"'] * missing

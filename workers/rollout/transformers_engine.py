@@ -1,5 +1,6 @@
 """`rollout=transformers`: sample from the actor's own module, with one prefill per prompt."""
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -76,30 +77,45 @@ class TransformersEngine(Engine):
                 yield [(tickets[rows[place]], completion) for place, completion in ended]
 
     def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
-        """Rows to decode together: all those of a prompt, beside prompts of similar length."""
+        """Rows to decode together: all those of a prompt, beside prompts of similar length, as memory allows."""
         shared = self.weights.policy.shares_prefix
         groups = group_rows(r.prompt if shared else (r.prompt, r.begun) for r in requests).values()
-        limit = self.setup.settings.max_batch_rows if shared else 0
-        batches: list[list[int]] = []
+        batches: list[list[list[int]]] = []
         for rows in sorted(groups, key=lambda rows: requests[rows[0]].prompt.length):
-            size = self.setup.settings.max_batch_rows  # many records may have one prompt
+            size = self._most_rows(requests, rows)  # many records may have one prompt
             for part in (rows[start : start + size] for start in range(0, len(rows), size)):
-                if not batches or len(batches[-1]) + len(part) > limit:
+                if not (batches and shared and self._fit(requests, [*batches[-1], part])):
                     batches.append([])
-                batches[-1] += part
-        return batches
+                batches[-1].append(part)
+        return [[row for part in batch for row in part] for batch in batches]
+
+    def _most_rows(self, requests: Sequence[Request], rows: list[int]) -> int:
+        return 1 + bisect(range(2, len(rows) + 1), False, key=lambda count: not self._fit(requests, [rows[:count]]))
+
+    def _fit(self, requests: Sequence[Request], parts: list[list[int]]) -> bool:
+        """Whether these rows, by prompt, can all run to their limit. Every lane is as long as the longest."""
+        rows = [requests[row] for part in parts for row in part]
+        prompt = max(request.prompt.length for request in rows)
+        reply = max(len(request.begun) + self._limit(request) for request in rows)
+        few = len(rows) <= self.setup.settings.max_batch_rows
+        return few and self.setup.budgets.decodes(len(parts), max(map(len, parts)), (prompt, reply))
+
+    def _limit(self, request: Request) -> int:
+        return request.limit or self.sampling.max_new_tokens
 
     def _decoder(self, requests: Sequence[Request]) -> Decoder:
-        policy = self.weights.policy
+        policy, new_tokens = self.weights.policy, max(map(self._limit, requests))
         if isinstance(policy, PaddedPolicy):
             return policy.decoder(requests[0].prompt, requests[0].begun, len(requests))
         assert isinstance(policy, SharedPrefixPolicy)
         if requests[0].begun:
-            return policy.decoder(self._catch_up(policy, requests))
-        encoded = self.setup.prefills.segments()
-        for segments in self._encode(policy, [request.prompt for request in requests if request.prompt not in encoded]):
-            encoded |= segments
-        return policy.decoder([encoded[request.prompt] for request in requests])
+            return policy.decoder(self._catch_up(policy, requests), new_tokens)
+        kept, fresh = self.setup.prefills.segments(), dict[Prompt, Segment]()
+        for segments in self._encode(policy, [request.prompt for request in requests if request.prompt not in kept]):
+            fresh |= segments
+        spent = {segment for prompt, segment in fresh.items() if not prompt.tools}  # no later turn goes on from them
+        encoded = kept | fresh
+        return policy.decoder([encoded[request.prompt] for request in requests], new_tokens, spent)
 
     def _catch_up(self, policy: SharedPrefixPolicy, requests: Sequence[Request]) -> list[Segment]:
         """Encode only what each request's state lacks: its last sampled token, and what the tool said."""
@@ -120,7 +136,7 @@ class TransformersEngine(Engine):
         for key, length in lengths.items():
             if length > room:
                 passes.append([])
-                room = self.setup.pass_tokens
+                room = self.setup.budgets.pass_tokens
             passes[-1].append(key)
             room -= length
         return passes

@@ -1,6 +1,5 @@
 """`rollout=vllm`: one in-process engine per rank, whose weights come from the actor and never from disk."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from orarl.errors import InputError, RunError
+from orarl.errors import InputError
 from orarl.types import Media
 from orarl.workers.collectives import join_on_loopback
 from orarl.workers.rollout.interface import Completion, Engine, EngineSetup, Request, Sampling
 from orarl.workers.rollout.vllm_media import media_inputs
+from orarl.workers.rollout.vllm_weights import sender_for
 
 STEPS_BETWEEN_LOOKS = 8  # how long a turn that is ready may have to wait, before it joins those that are running
 
@@ -76,18 +76,11 @@ class VllmEngine(Engine):
         self.features: dict[Media, Tensor] = {}
         self.cuda = weights.policy.device.type == "cuda"
         self.tensor_parallel = settings.tensor_parallel
-
-        # After a reload, a tied CPU engine keeps its old head. So the engine is untied, and gets the tensor twice.
-        model = weights.policy.model
-        names: dict[Tensor, list[str]] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            names.setdefault(parameter, []).append(name)
-        self.aliases = {first: others for first, *others in names.values() if others}
+        self.sender = sender_for(weights, setup.files.family)
 
         options: dict[str, Any] = {
             "model": setup.files.folder,
-            "load_format": "dummy",
-            "hf_overrides": _untie,
+            **self.sender.engine_options(),
             "dtype": str(weights.dtype).removeprefix("torch."),
             "trust_remote_code": setup.trust_remote_code,
             "generation_config": "vllm",  # not the model's own sampling defaults
@@ -98,10 +91,10 @@ class VllmEngine(Engine):
             "distributed_executor_backend": "external_launcher" if weights.sharded else "uni",
             "enable_prefix_caching": True,
         }
-        if hybrid := _is_hybrid(model.config):
+        if hybrid := _is_hybrid(weights.policy.model.config):
             options["mamba_ssm_cache_dtype"] = "float32"  # as the actor keeps it
         if self.cuda:
-            options |= {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_memory_utilization}
+            options |= {"enable_sleep_mode": True, "gpu_memory_utilization": setup.budgets.vllm_share}
             options["max_num_seqs"] = settings.max_batch_rows
         else:
             options |= {"enforce_eager": True, "max_num_seqs": 32}
@@ -128,10 +121,8 @@ class VllmEngine(Engine):
     def _take_weights(self) -> None:
         """Also forget everything that was computed with the old ones."""
         self._wake("weights")
-        tensors, self.version = self.weights.named_tensors(), self.weights.version
-        named = ((alias, tensor) for name, tensor in tensors for alias in (name, *self.aliases.get(name, ())))
-        with _missing_weights_raise():
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
+        self.version = self.weights.version
+        self.sender.send(self.llm)
         self.llm.reset_prefix_cache()
         self.llm.llm_engine.reset_encoder_cache()  # the reload empties it without telling the scheduler
 
@@ -160,7 +151,10 @@ class VllmEngine(Engine):
 
     def _sleep(self) -> None:
         if self.cuda:
+            torch.cuda.empty_cache()
+            free = torch.cuda.mem_get_info()[0]
             self.llm.sleep(level=1)  # keeps the weights on the host: a refill or validation may need them unchanged
+            self.unmapped = torch.cuda.mem_get_info()[0] - free
             self.asleep = ["weights", "kv_cache"]
 
     def _wake(self, part: str) -> None:
@@ -175,6 +169,7 @@ class VllmEngine(Engine):
 
         self.llm.llm_engine.engine_core.shutdown()
         del self.llm
+        self.sender.close()
         cleanup_dist_env_and_memory()
 
     @property
@@ -219,7 +214,9 @@ class VllmEngine(Engine):
             self.submitted += 1
             self.running[str(self.submitted)] = ticket
             # Straight to the engine: `LLM.generate` would run the processor, and expand the media tokens again.
-            self.llm.llm_engine.add_request(str(self.submitted), inputs, self._parameters(request))
+            self.llm.llm_engine.add_request(
+                str(self.submitted), inputs, self._parameters(request), **self.sender.request_options
+            )
 
     def _parameters(self, request: Request) -> Any:
         from vllm import SamplingParams
@@ -256,28 +253,3 @@ def _unlink_shared_memory() -> None:
     communicator = get_tp_group().device_communicator
     if name := getattr(communicator.dist_module, "group_name", None):
         Path("/dev/shm", f"{name.lstrip('/')}_{communicator.rank}").unlink(missing_ok=True)
-
-
-def _untie(config: Any) -> Any:
-    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    return config
-
-
-@contextmanager
-def _missing_weights_raise() -> Iterator[None]:
-    """vLLM only logs the weights that a reload left out; sampling with those would be silently wrong."""
-
-    def check(record: logging.LogRecord) -> bool:
-        if "not loaded" in record.getMessage():
-            raise RunError(f"vLLM did not take all of the actor's weights. {record.getMessage()}")
-        return False
-
-    logger = logging.getLogger("vllm.v1.worker.gpu_model_runner")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    logger.addFilter(check)
-    try:
-        yield
-    finally:
-        logger.removeFilter(check)
-        logger.setLevel(level)

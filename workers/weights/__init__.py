@@ -11,6 +11,7 @@ from orarl.workers.backends.device import choose_device, compute_dtype
 from orarl.workers.model.policy import Policy
 from orarl.workers.weights.loading import load_model
 from orarl.workers.weights.local import Weights
+from orarl.workers.weights.quantized import quantize
 from orarl.workers.weights.sharded import ShardedWeights
 
 __all__ = ["ShardedWeights", "Weights", "load_weights"]
@@ -23,14 +24,16 @@ def load_weights(
     *,
     trainable: bool,
     seed: int = 0,
-    sharded: bool = False,
+    shards: int = 0,
     cpu_offload: bool = False,
 ) -> Weights:
-    """What trains has float32 masters. In one process, a model that does not train is read in the compute type."""
+    """What trains has float32 masters, and the rest is held once, in the compute type. With `shards`, under FSDP2."""
     device, dtype = choose_device(), compute_dtype(settings.dtype)
-    stored = torch.float32 if trainable or sharded else dtype
-    model = load_model(folder, settings, stored, weights=not sharded or dist.get_rank() == 0, seed=seed)
+    read = "auto" if settings.quantize else torch.float32 if trainable and not settings.lora_rank else dtype
+    model = load_model(folder, settings, read, weights=not shards or dist.get_rank() == 0, seed=seed)
+    if settings.quantize:
+        quantize(model, device)
     if not trainable:
         model.requires_grad_(False)
     policy = make_policy(model)
-    return ShardedWeights(policy, device, dtype, cpu_offload) if sharded else Weights(policy, device, dtype)
+    return ShardedWeights(policy, device, dtype, shards, cpu_offload) if shards else Weights(policy, device, dtype)

@@ -14,9 +14,9 @@ from orarl.workers.weights.lora import add_adapters
 
 
 def load_model(
-    folder: str, settings: ModelConfig, dtype: torch.dtype = torch.float32, *, weights: bool = True, seed: int = 0
+    folder: str, settings: ModelConfig, dtype: torch.dtype | str = torch.float32, *, weights: bool = True, seed: int = 0
 ) -> Any:
-    """The model on the host, or, without `weights`, only its shapes."""
+    """The model on the host, or, without `weights`, only its shapes. The type `auto` is that of its files."""
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     vision = find_family(config, settings.family).vision
@@ -32,7 +32,7 @@ def load_model(
     else:
         try:
             with torch.device("meta"):
-                model = loader.from_config(config, **options)
+                model = loader.from_config(config, **options | ({"dtype": torch.float32} if dtype == "auto" else {}))
         except ValueError as error:
             raise InputError(f"model.path={settings.path} cannot be loaded: {brief(str(error), 200)}") from error
     for name in vision.tower if vision and not settings.train_vision else ():

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from orarl.workers.model.policy import Policy
 from orarl.workers.weights import lora
+from orarl.workers.weights.quantized import Nf4Linear
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -23,7 +24,7 @@ def local(tensor: Tensor) -> Tensor:
 class Weights:
     """One process. In bfloat16 the model holds a rounded copy, and the trainable weights have masters beside it."""
 
-    sharded, rank, world_size = False, 0, 1
+    sharded, rank, replicas = False, 0, 1
     version = 0  # grows whenever the masters begin to change
 
     def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
@@ -68,14 +69,24 @@ class Weights:
     def full(self, name: str) -> Tensor:
         return self.masters[name].detach()
 
-    def named_tensors(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+    def named_tensors(self, dtype: torch.dtype | None = None, merged: bool = True) -> Iterator[tuple[str, Tensor]]:
         """The plain model's weights, a whole tensor at a time, by default in the compute type. All ranks take part."""
-        for name, tensor in lora.merged(self.policy.model, self.masters, self.full):
+        model = self.policy.model
+        packed = {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, Nf4Linear)}
+
+        def fetch(name: str) -> Tensor:
+            return packed[name].unpacked(self.dtype) if name in packed else self.full(name)
+
+        for name, tensor in lora.plain(model, [*self.masters, *packed], fetch, merged):
             yield name, tensor.to(dtype or self.dtype)
 
-    def share(self) -> dict[str, Tensor]:
-        """On rank 0, those tensors on the host, for other ranks to `receive`."""
-        return {name: tensor.cpu() for name, tensor in self.named_tensors() if self.rank == 0}
+    def adapter(self) -> dict[str, Tensor]:
+        """On the host. All ranks take part."""
+        return {name: self.full(name).cpu() for name in self.masters if ".lora_" in name}
+
+    def clear_gradients(self) -> None:
+        for tensor in (*self.masters.values(), *(parameter for parameter, _ in self._copies)):
+            tensor.grad = None
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

@@ -33,6 +33,9 @@ def add_adapters(model: Any, settings: ModelConfig) -> None:
         task_type="CAUSAL_LM",
     )
     inject_adapter_in_model(config, model, ADAPTER)
+    for parameter in model.parameters():  # peft gives them the type of their layers
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
     config.base_model_name_or_path = settings.path
 
 
@@ -54,14 +57,16 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             layer._disable_adapters = False
 
 
-def merged(model: nn.Module, names: Iterable[str], fetch: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """The weights under the plain model's names, each with its adapter added exactly once."""
+def plain(
+    model: nn.Module, names: Iterable[str], fetch: Callable[[str], Tensor], merged: bool
+) -> Iterator[tuple[str, Tensor]]:
+    """The weights under the plain model's names; if `merged`, each with its adapter added exactly once."""
     for name in names:
         if ".lora_" in name:
             continue
         path, adapted, kind = name.partition(".base_layer.")
         tensor = fetch(name)
-        if adapted and kind == "weight":
+        if merged and adapted and kind == "weight":
             layer: Any = model.get_submodule(path)
             delta = fetch(f"{path}.lora_B.{ADAPTER}.weight").float() @ fetch(f"{path}.lora_A.{ADAPTER}.weight").float()
             tensor = tensor.float() + layer.scaling[ADAPTER] * (delta.T if layer.fan_in_fan_out else delta)

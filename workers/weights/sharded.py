@@ -17,24 +17,30 @@ from orarl.workers.weights.local import Weights, local
 
 
 class ShardedWeights(Weights):
-    """FSDP2. Only rank 0 brings real weights; the others bring shapes, and receive their shards from it."""
+    """FSDP2. Only rank 0 brings real weights; the others bring shapes, and receive their shards from it.
+
+    Each run of `shards` neighbouring ranks holds one copy, so only gradients have to cross from node to node.
+    """
 
     sharded = True
 
-    def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype, cpu_offload: bool = False) -> None:
+    def __init__(
+        self, policy: Policy, device: torch.device, dtype: torch.dtype, shards: int, cpu_offload: bool
+    ) -> None:
         self.policy, self.dtype, self._copies = policy, dtype, []
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.rank, self.replicas = dist.get_rank(), dist.get_world_size() // shards
         policy.device = device
         model = policy.model
         source = {name: p.detach() for name, p in model.named_parameters()}
-        _replace_parameters_by_shapes(model)
+        _replace_parameters_by_shapes(model, dtype)
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             received = buffer.to(device) if self.rank == 0 else torch.empty_like(buffer, device=device)
             dist.broadcast(received, src=0)
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, received)
 
-        mesh = init_device_mesh(device.type, (self.world_size,))
+        sizes = {"replicate": self.replicas, "shard": shards} if self.replicas > 1 else {"shard": shards}
+        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy()
         # Embedding and head are both left to the root, which keeps a tie between them.
@@ -49,7 +55,7 @@ class ShardedWeights(Weights):
         self.masters = dict(model.named_parameters())
         for name, parameter in self.masters.items():
             whole = source.pop(name)
-            whole = whole.to(device) if self.rank == 0 else torch.empty_like(whole, device=device)
+            whole = (whole.to(device) if self.rank == 0 else torch.empty_like(whole, device=device)).to(parameter.dtype)
             shard = distribute_tensor(whole, mesh, parameter.placements, src_data_rank=0)  # type: ignore[attr-defined]
             own = shard.to("cpu" if cpu_offload else device, copy=True)
             torch.utils.swap_tensors(parameter, nn.Parameter(own, parameter.requires_grad))
@@ -79,16 +85,11 @@ class ShardedWeights(Weights):
         dist.all_reduce(total, operation)
         return total.item()
 
-    @torch.no_grad()
-    def receive(self, tensors: dict[str, Tensor]) -> None:
-        """Take another model's weights, which only rank 0 is given."""
-        with self.changing():
-            for name, master in self.masters.items():
-                assert isinstance(master, DTensor)
-                whole = tensors[name] if self.rank == 0 else torch.empty(master.shape)
-                whole = whole.to(self.policy.device, master.dtype)
-                shard = distribute_tensor(whole, master.device_mesh, master.placements, src_data_rank=0)
-                local(master).copy_(local(shard))
+    def keep_shard(self, name: str, whole: Tensor) -> None:
+        """Take this rank's part of a tensor that every rank has."""
+        master = self.masters[name]
+        assert isinstance(master, DTensor)
+        local(master).copy_(local(distribute_tensor(whole, master.device_mesh, master.placements, src_data_rank=None)))
 
     def full(self, name: str) -> Tensor:
         shard = self.masters[name].detach().to(self.policy.device)
@@ -96,10 +97,11 @@ class ShardedWeights(Weights):
         return shard.full_tensor()
 
 
-def _replace_parameters_by_shapes(model: nn.Module) -> None:
+def _replace_parameters_by_shapes(model: nn.Module, frozen_dtype: torch.dtype) -> None:
     """Move parameters to the meta device. Unlike `model.to`, this keeps tied ones tied."""
     shapes: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            dtype = torch.float32 if parameter.requires_grad else frozen_dtype
+            empty = nn.Parameter(parameter.detach().to("meta", dtype), parameter.requires_grad)
             setattr(module, name, shapes.setdefault(parameter, empty))

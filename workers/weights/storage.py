@@ -139,9 +139,8 @@ def export_model(weights: Weights, folder: Path, adapter_folder: Path) -> None:
     The model is in the compute type. With an adapter it is in float32, as bfloat16 would round most of that away.
     """
     writes, model = weights.rank == 0, weights.policy.model
-    dtype = torch.float32 if any(".lora_" in name for name in weights.masters) else weights.dtype
+    dtype = torch.float32 if (adapter := weights.adapter()) else weights.dtype
     state = {name: tensor.cpu() for name, tensor in weights.named_tensors(dtype) if writes}
-    adapter = {name: weights.full(name).cpu() for name in weights.masters if ".lora_" in name}
     if not writes:
         return
     stored = model.state_dict().keys()

@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from orarl.models import Family
 from orarl.workers.backends.cpu import block, linear
 from orarl.workers.backends.reference import Backend
 
@@ -21,8 +22,12 @@ class CpuBackend(Backend):
     def prepare(self, model: nn.Module) -> None:
         linear.use_cpu_linears(model)
 
-    def prepare_llama_blocks(self, layers: Sequence[Any], config: Any) -> None:
-        block.use_lean_blocks(layers, config)
+    def prepare_blocks(self, layers: Sequence[Any], config: Any, family: Family) -> None:
+        if self.has_lean_blocks(config, family):
+            block.use_lean_blocks(layers)
+
+    def has_lean_blocks(self, config: Any, family: Family) -> bool:
+        return family.llama_blocks and config.hidden_act == "silu" and not getattr(config, "mlp_bias", False)
 
     def prepare_unsharded(self, model: Any) -> None:
         table = model.get_input_embeddings()

@@ -13,13 +13,11 @@ from orarl.workers.model.attention import attention
 from orarl.workers.model.packing import Pack
 
 
-def use_lean_blocks(layers: Sequence[Any], config: Any) -> None:
-    if config.hidden_act == "silu" and not getattr(config, "mlp_bias", False):
-        for layer in layers:
-            if all(
-                isinstance(part, nn.Linear) for name, part in layer.named_modules() if name.endswith("_proj")
-            ):  # no adapter
-                layer.forward = partial(_forward, layer, layer is layers[-1])
+def use_lean_blocks(layers: Sequence[Any]) -> None:
+    for layer in layers:
+        projections = [part for name, part in layer.named_modules() if name.endswith("_proj")]
+        if all(isinstance(part, linear.CpuLinear) for part in projections):  # neither adapted nor quantised
+            layer.forward = partial(_forward, layer, layer is layers[-1])
 
 
 def _forward(layer: Any, last: bool, hidden: Tensor, **options: Any) -> Tensor:  # [1, T, H]
