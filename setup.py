@@ -13,9 +13,10 @@ setup(
     packages=find_packages(include=["orarl", "orarl.*"]),
     package_data={"orarl": ["py.typed"], "orarl.config": ["*.yaml", "*/*.yaml"], "orarl.reporting": ["page.*"]},
     install_requires=[
-        "torch>=2.11,<3",
-        "transformers>=5.9,<5.11",
-        "verl>=0.9.1,<0.10",
+        # Exactly the tested versions, since we rely on details of these.
+        "torch==2.11.0",
+        "transformers==5.9.0",
+        "verl==0.9.1",
         "tensordict>=0.10,<0.11",
         "ray[default]>=2.52",
         "hydra-core>=1.3,<1.4",
@@ -37,9 +38,11 @@ setup(
         "diskcache>=5.6",
         "tenacity>=9",
         "psutil>=5.9",
+        "openpyxl>=3.1",
+        "regex",
     ],
     extras_require={
-        "vllm": ["vllm>=0.24,<0.25"],
+        "vllm": ["vllm==0.24.0"],
         "video": ["av>=15", "pillow>=11", "torchvision", "num2words", "pycocotools>=2.0.8"],
         "hybrid": ["flash-linear-attention[tilelang]>=0.6"],  # on an H100, its Triton kernels refuse Triton 3.6
         "quantize": ["bitsandbytes>=0.49"],

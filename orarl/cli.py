@@ -23,7 +23,7 @@ from yaml import YAMLError
 
 from orarl import redaction
 from orarl.config.loading import explain, finalize, is_argument, keys_of, unknown_key
-from orarl.config.recipes import as_choices, find_recipe, store_recipe
+from orarl.config.recipes import as_choices, find_recipe, own_groups, store_recipe
 from orarl.config.reference import groups, help_text
 from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError, RunError, Stopped, printable
@@ -49,7 +49,9 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
         parser.add_argument("--config-name", "-cn")
         flags, words = parser.parse_known_args()
         name, given = store_recipe(find_recipe(flags.config_dir, flags.config_name))
-        words = [as_override(word) if re.match(r"[+~]*[\w.@/]+=", word) else word for word in as_choices(words)]
+        own = own_groups(flags.config_dir, words)
+        given = given.union(*own.values())
+        words = [as_override(w) if re.match(r"[+~]*[\w.@/]+=", w) and w not in own else w for w in as_choices(words)]
         parsed = OverridesParser.create().parse_overrides([word for word in words if re.match(r"[^-].*=", word)])
         swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
         sys.argv[1:] = [*(["--config-dir", flags.config_dir] if flags.config_dir else []), *words]
@@ -59,7 +61,14 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
             sys.argv[1:] = []  # trackers record the command line, which may hold a key
             with plain_errors():  # here too, or a multirun would go on to its next job
                 multirun = HydraConfig.get().mode == RunMode.MULTIRUN
-                job(finalize(composed, given | keys_of(words), train, swept if multirun else None))
+                job(
+                    finalize(
+                        composed,
+                        given | keys_of([word for word in words if word not in own]),
+                        train,
+                        swept if multirun else None,
+                    )
+                )
 
         one_job()
 

@@ -8,12 +8,12 @@ import sys
 from orarl.cli import run_command
 from orarl.config.schema import Config
 from orarl.data.hub import HUB, open_dataset
-from orarl.models.files import locate
+from orarl.models.hub import locate
 from orarl.slurm import on_ray
 
 
 def job(config: Config) -> None:
-    print(f"{config.model.path} is in {locate(config.model.path)}")
+    print(f"{config.model.path} is in {locate(config.model.path, revision=config.model.revision)}")
     for split, sources in (("train", config.data.train_files), ("val", config.data.val_files)):
         for source in (source for source in sources or () if source.startswith(HUB)):
             print(

@@ -76,4 +76,6 @@ def check_limits(config: Any) -> None:
             raise InputError(f"{key}={value} is not allowed. Use a finite number.")
         for name, (holds, words) in _BOUNDS.items():
             if name in limits and not holds(value, limits[name]):
-                raise InputError(f"{key}={value} is out of range. Use a value {words} {limits[name]}.")
+                raise InputError(
+                    f"{key}={value} is out of range. Use a value {words} {limits[name]}. ({limits['meaning']})"
+                )

@@ -19,6 +19,7 @@ T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Ctrl-C, a termination, SLURM's warning, and a terminal that closes. The controller saves and stops on each.
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
+UNTIL_SAVED = "ORARL_REMOVE_WHEN_SAVED"  # names a file
 
 
 class _Stderr(logging.Handler):
@@ -120,3 +121,10 @@ def poll(look: Callable[[], T], good: Callable[[T], object], seconds: float) -> 
         retry_error_callback=lambda state: state.outcome and state.outcome.result(),
     )
     return retrying(look)
+
+
+def report_checkpoint() -> None:
+    """Tell what started this process, such as a SLURM job, that the run has got further."""
+    if path := os.environ.get(UNTIL_SAVED):
+        with suppress(OSError):
+            os.unlink(path)

@@ -9,15 +9,17 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from orarl.process import poll, stop_signals_held
+from orarl.process import UNTIL_SAVED, poll, stop_signals_held
 from orarl.workers.ray_cluster import allotted_cpus, require_token, short_temp_dir
 
 NODE_FLAG = "--ray-node"
 START_TIMEOUT_S = 600
+MOST_ATTEMPTS = 3  # in a row that save nothing
 
 
 def on_ray(arguments: list[str], address: str | None = None) -> list[str]:
@@ -42,17 +44,35 @@ def run_job(overrides: list[str]) -> int:
         signal.signal(number, forward)
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
     require_token()
-    code = 0
+    # The trainer removes this file when it saves a checkpoint. It lies where SLURM writes the job's log.
+    attempts = Path(f".orarl-attempts-{os.environ['SLURM_JOB_ID']}").absolute()
+    with suppress(OSError), attempts.open("a") as file:
+        file.write(".")
+    os.environ[UNTIL_SAVED], code = str(attempts), 0
     with ray_across_nodes() as address:
         if not heard:
             arguments = on_ray(overrides, address)
             trainer.append(subprocess.Popen([sys.executable, "-m", "orarl.main", *arguments]))
             code = trainer[0].wait()
     # It saved and stopped; or the signal came before there was anything to save. After SIGTERM, SLURM decides.
-    if signal.SIGUSR1 in heard and (not trainer or code in (128 + signal.SIGUSR1, -signal.SIGUSR1)):
+    warned = signal.SIGUSR1 in heard and (not trainer or code in (128 + signal.SIGUSR1, -signal.SIGUSR1))
+    if warned and (not attempts.exists() or attempts.stat().st_size < MOST_ATTEMPTS):
         print("Requeueing this job; it will resume.", file=sys.stderr)
-        return subprocess.call(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]])
+        return subprocess.call(["scontrol", "requeue", own_job(os.environ)])
+    attempts.unlink(missing_ok=True)
+    if warned:
+        sys.exit(
+            f"Error: {MOST_ATTEMPTS} attempts in a row were stopped before they could save a new checkpoint. Raise "
+            "sbatch's --time, or shorten the warning in --signal, so that start-up, a validation and a step fit."
+        )
     return code if code >= 0 else 128 - code
+
+
+def own_job(environment: Mapping[str, str]) -> str:
+    """One task of an array has the array's own id, which would stand for all of them."""
+    if "SLURM_ARRAY_TASK_ID" in environment:
+        return f"{environment['SLURM_ARRAY_JOB_ID']}_{environment['SLURM_ARRAY_TASK_ID']}"
+    return environment["SLURM_JOB_ID"]
 
 
 @contextmanager

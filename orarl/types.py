@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+THINK = "<think>", "</think>"
 Messages = list[dict[str, Any]]
 Source = str | bytes | tuple[str | bytes, ...]  # a path, a file's bytes, or a video's frames
 
@@ -29,6 +30,31 @@ class Media:
     duration: float = 0.0
 
 
+class Ending(NamedTuple):
+    """What a record's messages say of the reply."""
+
+    reply: dict[str, Any] | None = None  # the closing turn, where that is the label
+    taught: tuple[int, ...] = ()  # the places of earlier turns that supervised steps train on too
+    begun: str = ""  # the closing turn, where the reply goes on from it
+
+
+class Thinking(NamedTuple):
+    """The tags around a reply's thought, and whether the prompt has already written the first."""
+
+    opening: str = THINK[0]
+    closing: str = THINK[1]
+    opened: bool = False
+
+    def split(self, reply: str) -> tuple[str | None, str]:
+        """The thought, if there is one, and what follows it. Nothing follows a thought that has not ended."""
+        thought, closed, rest = reply.rpartition(self.closing)
+        if not closed and not self.opened and not reply.lstrip().startswith(self.opening):
+            return None, reply
+        return (thought if closed else reply).strip().removeprefix(
+            self.opening
+        ).strip(), rest.lstrip() if closed else ""
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     """One line of the user's data, with its fields' aliases resolved."""
@@ -41,6 +67,10 @@ class Record:
     media: tuple[MediaFile, ...] = ()
     file: int = 0  # which of the listed files it is from
     own_task: str | None = None  # the reference of a task of the user's, of which `task` is then the name
+    ending: Ending = Ending()
+    complete: bool = False  # whether its problem is the whole prompt, to which no field or instruction is added
+    added: str = ""  # once its prompt is built: what that holds besides the problem
+    thinking: Thinking = Thinking()  # likewise
 
     @property
     def source(self) -> str:
@@ -52,6 +82,16 @@ class Record:
         if isinstance(self.problem, str):
             return self.problem
         return "\n".join(message_text(message) for message in self.problem)
+
+    @property
+    def asked(self) -> str:
+        """All that the model is told."""
+        return f"{self.text}\n{self.added}"
+
+    def final(self, reply: str) -> str:
+        """What a task reads of a reply: what follows its thought. A given start counts if it is markup, like a tag."""
+        begun = self.ending.begun
+        return self.thinking.split(begun + reply if any(sign in begun for sign in "<{[") else reply)[1]
 
 
 def message_text(message: dict[str, Any]) -> str:
@@ -123,6 +163,7 @@ class Oracle:
     mask: np.ndarray | None = None  # [R], 0 on what tools and the template wrote; None is all ones
     episode: Episode | None = None
     written: str = ""  # the final turn, before it was tokenised
+    taught: tuple[tuple[int, int], ...] = ()  # where the prompt has earlier turns that supervised steps train on too
 
 
 @dataclass(frozen=True, slots=True, eq=False)

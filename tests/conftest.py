@@ -1,3 +1,5 @@
+import functools
+import importlib.util
 import itertools
 import json
 import logging
@@ -79,6 +81,14 @@ def rewards(*names):
     """The override for these functions of user_rewards.py."""
     references = (name if name == "task" else f"{ROOT}/tests/user_rewards.py:{name}" for name in names)
     return f"reward.function=[{','.join(references)}]"
+
+
+@functools.cache
+def script(name):
+    """A file of scripts/, as a module."""
+    spec = importlib.util.spec_from_file_location(Path(name).stem, ROOT / "scripts" / name)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def make_worker(config, max_tokens=2000):

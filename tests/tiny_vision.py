@@ -92,17 +92,21 @@ def save_model(folder, kind, wide=False):
     return folder
 
 
-def write_clip(path, times, size=(64, 96), rotation=0):
-    """Frame n is shown at times[n]. Its top half is grey level 4 * n (mod 256), and its bottom half is red."""
+def write_clip(path, times, size=(64, 96), rotation=0, mirrored=False):
+    """Frame n is shown at times[n]. Its top half is grey level 4 * n (mod 256), and its bottom half is red.
+
+    A mirrored clip has a white mark at top left.
+    """
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=30, options={"crf": "5", "g": "12"})
         stream.height, stream.width = size
         stream.time_base = stream.codec_context.time_base = Fraction(1, 3000)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         for number, time in enumerate(times):
             pixels = np.full((*size, 3), 4 * number % 256, dtype=np.uint8)
             pixels[size[0] // 2 :] = (255, 0, 0)
+            pixels[:8, :8] = 255 if mirrored else pixels[0, 0]
             frame = av.VideoFrame.from_ndarray(pixels)
             frame.pts, frame.time_base = round(time * 3000), Fraction(1, 3000)
             container.mux(stream.encode(frame))

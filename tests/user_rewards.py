@@ -29,6 +29,11 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": float(solution_str == ground_truth), "index": extra_info["index"], "pred": data_source}
 
 
+def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
+    rows = zip(data_sources, solution_strs, ground_truths, extra_infos, strict=True)
+    return [compute_score(*row) | {"rows": len(solution_strs)} for row in rows]
+
+
 def trl_style(completions, answer, level, **kwargs):
     assert len(kwargs["prompts"]) == len(kwargs["completion_ids"]) == len(completions)
     texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]

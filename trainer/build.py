@@ -1,5 +1,6 @@
 """From a checked config to the parts of a job, cheapest check first. `method.py` makes its steps."""
 
+import datetime
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -16,7 +17,8 @@ from orarl.config.kept import kept_by
 from orarl.config.schema import KEYS, Config
 from orarl.data.samplers import choose_pool
 from orarl.errors import InputError
-from orarl.models.files import ModelFiles, locate
+from orarl.models.files import ModelFiles
+from orarl.models.hub import locate
 from orarl.prompting.prompts import PromptBuilder
 from orarl.prompting.reading import read_records
 from orarl.tasks import TASKS
@@ -47,11 +49,13 @@ from orarl.workers.orders import Setup
 from orarl.workers.planning import plan_dry_run
 from orarl.workers.rewards.pool import RewardPool
 from orarl.workers.weights.loading import load_model
+from orarl.workers.weights.lora import fused_experts
 
 logger = logging.getLogger(__name__)
 # Where these are unset, a run keeps what was chosen at its start.
-CHOSEN = "actor.lr", "trainer.sft_lr", "rollout.max_new_tokens"
-BY_CONTENT = "model.path", "teacher.path", "data.format_prompt", "data.encoding"  # a run knows what they lead to
+CHOSEN = "actor.lr", "trainer.sft_lr", "rollout.max_new_tokens", "data.date"
+# Of these, a run knows what they lead to.
+BY_CONTENT = "model.path", "model.revision", "model.adapter", "teacher.path", "data.format_prompt", "data.encoding"
 
 
 class Plan(NamedTuple):
@@ -75,7 +79,7 @@ def train(asked: Config) -> RunFolder:
         identity = _identity(config, files, training, validation)
         loop = Loop(phases, run, identity, config.trainer)
         stack.enter_context(run.claimed())
-        if state := state_to_resume(run, identity, training, files.codec, settings, kept_by(run), context.steps):
+        if state := state_to_resume(run, identity, training, files, settings, kept_by(run), context.steps):
             loop.restore(state)
         else:
             chosen = [key for key in CHOSEN if asked.settings()[key] != settings[key]]
@@ -141,6 +145,8 @@ def planned(config: Config) -> Iterator[Plan]:
     records, val_records = choose_pool(config.sampler, records_of(config, "train"), seed), records_of(config, "val")
     scored = [*(records if _method(config).uses_reward else ()), *val_records]
     with _scoring(config, scored, exports.own_base(run, config.model.path)) as (rewards, files):
+        if config.data.date is None and files.turns.template.tells_date:
+            config = config.with_settings({"data.date": datetime.date.today().isoformat()})
         predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
         with closing(example_builder(config, files, rewards, lenient=predates_checks)) as builder:
             training = builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
@@ -185,11 +191,11 @@ def generate(config: Config) -> list[str]:
     check_driver()
     records, files = (
         read_records(config.data, "val", own_reward=True),
-        ModelFiles(locate(config.model.path), config.model),
+        ModelFiles(locate(config.model.path, revision=config.model.revision), config.model),
     )
     config = _with_limit(config, records, files, [])
     prompts = PromptBuilder(files, config.data, config.tools.functions)
-    examples = list(map(Example, records, prompts.build(records, config.validation.media_limits(config.media))))
+    examples = prompts.examples(records, config.validation.media_limits(config.media))
     questions = ValidationSet(examples, _limits(config, examples, trained), lambda _: None)
     check_room(examples, questions.limits, files.context)
     with _answering(config, questions, files) as answerer:
@@ -207,7 +213,9 @@ def _method(config: Config) -> AlgorithmConfig:
 
 
 def example_builder(config: Config, files: ModelFiles, rewards: RewardPool, lenient: bool = False) -> ExampleBuilder:
-    return ExampleBuilder(config.data, config.tools, _method(config), files, rewards, lenient)
+    return ExampleBuilder(
+        config.data, config.tools, _method(config), files, rewards, lenient, bool(config.trainer.sft_steps)
+    )
 
 
 def worker_setup(
@@ -217,7 +225,11 @@ def worker_setup(
     load = load_of(examples, max([config.rollout.token_limit, *limits.values()]), files, step)
     folder, model = str(Path(files.folder).absolute()), config.model
     moves = config.reference.ema or bool(config.trainer.sft_steps)
-    known = {REFERENCE: FrozenSource(None if model.lora_rank and not moves else folder, model, follows=moves)}
+    known = {
+        REFERENCE: FrozenSource(
+            None if model.lora_rank and not (moves or model.adapter) else folder, model, follows=moves
+        )
+    }
     if step and TEACHER in step.models and (path := config.teacher.path):
         known[TEACHER] = FrozenSource(
             str(Path(locate(path, "teacher.path", not config.trainer.dry_run)).absolute()), model.plain(path)
@@ -263,6 +275,7 @@ def _identity(config: Config, files: ModelFiles, training: TrainingSet, validati
     }
     teacher = config.teacher.path if config.teacher.weight else None
     fixed["the teacher"] = teacher and weights_fingerprint(Path(locate(teacher, "teacher.path")))
+    fixed["the starting adapter"] = model.adapter and weights_fingerprint(Path(model.adapter))
     return run_identity(fixed, code, files, training, validation)
 
 
@@ -314,9 +327,14 @@ def _scoring(
     check_driver()
     with closing(RewardPool(config.reward)) as rewards:
         rewards.check(records)
-        files = ModelFiles(folder or locate(config.model.path, weights=not config.trainer.dry_run), config.model)
-        if config.model.freeze or config.model.lora_targets:
-            load_model(files.folder, config.model, weights=False)  # a wrong module name fails on the shapes alone
+        model = config.model
+        files = ModelFiles(
+            folder or locate(model.path, weights=not config.trainer.dry_run, revision=model.revision), model
+        )
+        if model.freeze or model.lora_rank:  # a wrong module name fails on the shapes alone
+            shapes = load_model(files.folder, model, weights=False)
+            if model.lora_rank and (fused := fused_experts(shapes)):
+                logger.warning("The experts stay frozen: LoRA has no adapter for fused tensors such as %s.", fused[0])
         yield rewards, files
 
 

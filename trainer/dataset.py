@@ -17,6 +17,7 @@ from orarl.data.settings import DataConfig, MediaLimits
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.process import collector_paused
+from orarl.prompting.earlier import earlier_turns
 from orarl.prompting.prompts import PromptBuilder
 from orarl.tasks import task_of
 from orarl.tools.settings import ToolsConfig
@@ -45,6 +46,7 @@ class TrainingSet:
     dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     without_oracle: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     refusals: list[str] = field(default_factory=list)  # what a new run would have been refused for
+    notes: dict[str, int] = field(default_factory=dict)  # of how many records something else is worth saying
     max_new_tokens: int = 0
 
     def report(self) -> str:
@@ -57,7 +59,7 @@ class TrainingSet:
                 f"Oracles: {kept - plain} of {kept} records have one.{others}",
                 *_listed("without", self.without_oracle),
             ]
-        return "\n".join(lines)
+        return "\n".join(lines + [f"{count} records {what}." for what, count in self.notes.items() if count])
 
 
 def _listed(what: str, records: dict[str, list[str]]) -> Iterator[str]:
@@ -88,7 +90,9 @@ class ExampleBuilder:
         files: ModelFiles,
         rewards: RewardPool,
         lenient: bool = False,
+        supervises: bool = False,
     ) -> None:
+        self.supervises = supervises or not method.samples
         self.data, self.method, self.files, self.rewards, self.lenient = data, method, files, rewards, lenient
         self.task_scores = "task" in rewards.config.function
         self.prompts = PromptBuilder(files, data, tools.functions)
@@ -125,6 +129,7 @@ class ExampleBuilder:
                 listed[problem.reason].append(f"{example.record.where}: {problem.detail}")
             if not problem or plain:
                 result.examples.append(replace(example, oracle=None) if problem else example)
+        result.notes = self._notes(result.examples)
         self._check_enough_left(records, result)
         return result
 
@@ -145,12 +150,23 @@ class ExampleBuilder:
         lengths = []
         for chunk in _chunks(exact, "Measuring labels"):
             labels = {number: text for number, record in enumerate(chunk) if (text := self.writer.label(record))}
-            lengths += [len(ids) + 1 for ids in self.prompts.encode([*labels.values()], [chunk[n] for n in labels])]
+            texts = [self.prompts.turns.write(label) + self.prompts.turns.ending for label in labels.values()]
+            lengths += [len(ids) + 1 for ids in self.prompts.encode_replies(texts, [chunk[n] for n in labels])]
         return lengths
+
+    def _notes(self, examples: Sequence[Example]) -> dict[str, int]:
+        short = (e.oracle and len(e.oracle.taught) < len(e.record.ending.taught) for e in examples if self.supervises)
+        return {
+            "end in an assistant turn that the reply goes on from": sum(bool(e.record.ending.begun) for e in examples),
+            "have reasoning that is left out, as the prompt has no place for it": self.writer.replies.thoughts_left_out,
+            "have an earlier turn that is not trained on, as media follow it or the template drops it": sum(
+                map(bool, short)
+            ),
+        }
 
     def _examples(self, records: Sequence[Record], media: MediaLimits, title: str) -> Iterator[list[Example]]:
         for chunk in _chunks(records, title):
-            yield list(map(Example, chunk, self.prompts.build(chunk, media)))
+            yield self.prompts.examples(chunk, media)
 
     def _write(self, records: Sequence[Record], media: MediaLimits, result: TrainingSet) -> dict[int, Problem]:
         """Fill in `result.written`, and say which of those have no oracle."""
@@ -169,6 +185,8 @@ class ExampleBuilder:
             oracles = self.writer(usable) if self.method.oracle else [None] * len(usable)
             for example, oracle in zip(usable, oracles, strict=True):
                 if isinstance(oracle, Oracle):
+                    if example.record.ending.taught and self.supervises:
+                        oracle = replace(oracle, taught=earlier_turns(example, self.prompts, media))
                     example = replace(example, oracle=oracle)
                     if len(oracle.ids) > (limit := self.data.max_oracle_tokens):
                         oracle = Problem(

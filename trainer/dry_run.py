@@ -8,6 +8,7 @@ import numpy as np
 
 from orarl.data.curriculum import Curriculum
 from orarl.errors import printable
+from orarl.prompting.unread import unread_columns
 from orarl.trainer.phases import Phases
 from orarl.trainer.settings import TrainerConfig, ValidationConfig
 from orarl.trainer.stage import Context
@@ -44,6 +45,7 @@ def describe(
         *(line for step in phases.steps for line in _phase(step)),
         *_plan(context, trainer, validating if validation else None),
         str(memory or "Memory: set memory.device_gb to the size of the ranks' cards, and it is planned."),
+        *_unread(context),
         *([_probe_reward(context)] if context.config.algorithm.uses_reward else []),
         "",
         f"Prompt of {first.record.where}:",
@@ -83,6 +85,16 @@ def _plan(context: Context, trainer: TrainerConfig, validating: ValidationConfig
             "Records by level: " + ", ".join(f"{level}: {len(rows)}" for level, rows in sampler.buckets.items())
         )
     return lines
+
+
+def _unread(context: Context) -> list[str]:
+    functions = context.rewards.functions if context.config.algorithm.uses_reward else []
+    asked = {name for function in functions for name in function.names} - {"response"}
+    unread = unread_columns([example.record for example in context.source.examples], context.config.data, asked)
+    unless = ", unless your reward does" * any(
+        f.takes_all or f.batched or "record" in f.names for f in functions if f.name != "task"
+    )
+    return [f"Columns that nothing reads{unless}: {', '.join(unread)}"] * bool(unread)
 
 
 def _when(every: int) -> str:

@@ -18,7 +18,7 @@ def load_of(answered: Sequence[Example], limit: int, files: ModelFiles, step: St
     if step is None:
         return Load(*longest, longest, media=media, tools=tools)
     source, method = step.context.source, step.context.config.algorithm
-    oracles = [len(example.oracle.ids) for example in source.examples if example.oracle]
+    oracles = [len(e.oracle.ids) + sum(b - a for a, b in e.oracle.taught) for e in source.examples if e.oracle]
     samples = source.samples_per_prompt * method.samples
     selects = any(stage.name == "selection" for stage in step.stages) and len(oracles) == len(source.examples)
     return Load(

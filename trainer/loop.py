@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from orarl import atomic
 from orarl.errors import saving
+from orarl.process import report_checkpoint
 from orarl.trainer import checkpoints, samples, state
 from orarl.trainer.identity import Identity
 from orarl.trainer.phases import Phases
@@ -157,6 +158,7 @@ class Loop:
         parts["metrics"] = snapshot.metrics
         self.run.checkpoints.save(parts, controllers, lambda folder: workers.broadcast("storage.save", folder))
         self.unsaved, self.saved_at = None, time.monotonic()
+        report_checkpoint()
         self.run.checkpoints.prune(trainer.keep_last, trainer.keep_best, trainer.export)
 
     def _write_samples(self, number: int) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orarl.errors import InputError
-from orarl.models.files import locate
+from orarl.models.hub import locate
 from orarl.tasks.segmentation import Segmentation
 from orarl.trainer.validation import Prediction
 from orarl.types import Record
@@ -35,7 +35,7 @@ def check_segmenter(name: str | None, records: Sequence[Record]) -> str | None:
 def with_masks(predictions: Sequence[Prediction], folder: str, workers: WorkerGroup) -> list[Prediction]:
     rows = [row for row, prediction in enumerate(predictions) if prediction.record.task == Segmentation.name]
     owned = [rows[rank :: workers.world_size] for rank in range(workers.world_size)]
-    shares = [[(Segmentation().parse(predictions[r].response), predictions[r].record) for r in own] for own in owned]
+    shares = [[(Segmentation().parse(predictions[r].final), predictions[r].record) for r in own] for own in owned]
     result = list(predictions)
     for own, overlaps in zip(owned, workers.scatter(segment_all, shares, folder), strict=True):
         for row, overlap in zip(own, overlaps, strict=True):

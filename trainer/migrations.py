@@ -5,14 +5,16 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
+from orarl.data import columns
 from orarl.data.columns import TASK_KEYS
 from orarl.data.sources import CANARY, expand
+from orarl.models.files import ModelFiles
 from orarl.models.text import TextCodec
-from orarl.tasks import find_task
+from orarl.tasks import find_task, task_of
 from orarl.trainer.dataset import EMPTY, UNITS, TrainingSet, fingerprint
 from orarl.trainer.identity import DATA, POOL, Identity, as_text, differences
 from orarl.trainer.run_folder import RunFolder
-from orarl.types import Example
+from orarl.types import Example, Record
 
 
 def upgrade_run(
@@ -20,12 +22,12 @@ def upgrade_run(
     state: dict[str, Any],
     identity: Identity,
     training: TrainingSet,
-    codec: TextCodec,
+    files: ModelFiles,
     sources: list[str],
     kept_pairs: dict[str, list[Any]],
 ) -> dict[str, Any]:
     """Check that the command is the run's own, rewrite its states, and record what today's checks change for it."""
-    marker = run.marker() | {"kept": kept_pairs}
+    marker, codec = run.marker() | {"kept": kept_pairs}, files.codec
     kept = {key: used for key, (_, used) in kept_pairs.items()}
     changes = [f"it keeps {', '.join(f'{key}={json.dumps(value)}' for key, value in kept.items())}"] * bool(kept)
     if state["format"] == 1:  # else an earlier try was killed after it had rewritten the states
@@ -33,7 +35,7 @@ def upgrade_run(
         settings = {key: json.loads(value) for key, value in saved.items() if " " not in key}
         before = _trained_before(run, training)
         same_rows = fingerprint(before) == saved[DATA]
-        fixes = [] if same_rows else _fixes(sources, training, codec)
+        fixes = [] if same_rows else _fixes(sources, training, codec, files.turns.template.tells_date)
         saved = saved | as_text(settings | kept) | ({DATA: identity.fixed[DATA]} if same_rows or fixes else {})
         run.refuse_changes(differences(saved, identity.fixed))
 
@@ -68,7 +70,7 @@ def _trained_before(run: RunFolder, training: TrainingSet) -> list[Example]:
     return [e for e in training.written if e.record.where not in exact and _place(e.record.where) not in moved]
 
 
-def _fixes(sources: list[str], training: TrainingSet, codec: TextCodec) -> list[str]:
+def _fixes(sources: list[str], training: TrainingSet, codec: TextCodec, dated: bool) -> list[str]:
     """Why the same files now give other examples. With none of these reasons, it is the files that changed."""
     files = [name for source in sources for name in expand(source, "data.train_files")]
     records = [example.record for example in training.written]
@@ -83,8 +85,38 @@ def _fixes(sources: list[str], training: TrainingSet, codec: TextCodec) -> list[
         "prompts that spell a control token now hold it as text": sum(
             bool(codec.pattern.search(f"{record.text} {record.fields.get('options')}")) for record in records
         ),
+        "prompts or oracles now follow the record's layout and the model's template": sum(
+            dated or _is_read_anew(record) for record in records
+        ),
         "files have rows in the wrong units or without a question, which are dropped": sum(
             len(training.dropped.get(reason, ())) for reason in (EMPTY, UNITS)
         ),
     }
     return [f"{reason} ({count})" for reason, count in counts.items() if count]
+
+
+def _is_read_anew(record: Record) -> bool:
+    """Whether it has something that format 1 left out or misread."""
+    fields = {name: value for name, value in columns.by_folded_name(record.fields).items() if value is not None}
+    unread = (
+        *columns.SYSTEM_KEYS,
+        *columns.CONTEXT_KEYS,
+        *columns.OPTION_KEYS,
+        *columns.LAYOUT_KEYS,
+        "tools",
+        "metadata",
+    )
+    if fields.keys() & {*unread} or len(fields.keys() & {*columns.PROBLEM_KEYS}) > 1:
+        return True
+    if any(isinstance(value, columns.ClassIndex) for value in fields.values()) or len(fields) < len(record.fields):
+        return True
+    instruction, label = task_of(record).instruct(record), str(record.answer)
+    if isinstance(record.problem, str):  # format 1 gave it the instruction, and messages none
+        worded = bool(record.added) and record.added != f"\n{instruction}"
+        prompt = worded or (record.task != "math" and bool(instruction) and not record.added)
+    else:
+        turns = [*record.problem, *filter(None, [record.ending.reply])]
+        prompt = bool(record.added) or any(len(turn) > 2 or not isinstance(turn["content"], str) for turn in turns)
+        prompt |= bool(record.ending.begun or (record.ending.reply and record.ending.reply["content"] != record.answer))
+    patterns = {"math": r"[^ -~\n]|\d[eE]|\*|(\\boxed|####).*(\\boxed|####)", "temporal_grounding": r"\d:\d"}
+    return prompt or bool(re.search(patterns.get(record.task, "(?!)"), f"{label} {fields.get('solution')}", re.S))

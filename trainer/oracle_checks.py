@@ -12,9 +12,9 @@ from orarl.data.settings import DataConfig
 from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
 from orarl.tasks import TASKS
-from orarl.tasks.math import final_answer
+from orarl.tasks.math_answers import final_answer
 from orarl.trainer.oracles import OracleWriter, Problem
-from orarl.types import Episode, Example, Turn
+from orarl.types import Episode, Example, Record, Turn
 from orarl.workers.rewards.functions import Answer, Failure
 from orarl.workers.rewards.pool import Outcome, RewardPool
 
@@ -39,10 +39,17 @@ def garbled(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9\s]", lambda match: "!" if match[0] == "?" else "?", shifted)
 
 
-def shows_working(text: str, task: str) -> bool:
-    if text.rpartition("</think>")[0].replace("<think>", "").strip():
+def _wrong(reply: str, record: Record) -> str:
+    """A thought that the prompt opened still ends."""
+    parts = reply.partition(record.thinking.closing) if record.thinking.opened else (reply, "", "")
+    return garbled(parts[0]) + parts[1] + garbled(parts[2])
+
+
+def shows_working(reply: str, record: Record) -> bool:
+    thought, text = record.thinking.split(reply)
+    if thought:
         return True
-    if task in TASKS and not TASKS[task].reasons:  # it writes nothing but the answer
+    if record.task in TASKS and not TASKS[record.task].reasons:  # it writes nothing but the answer
         return False
     rest = re.sub(r"</?\w+>|\\[a-zA-Z]+", " ", text.replace(final_answer(text) or "\0", " ")).strip()
     words = re.findall(r"[\u3040-\u9fff]|\w+", rest)  # Chinese and Japanese have no spaces
@@ -100,21 +107,20 @@ class OracleJudge:
                 alone = (number for number in kind if teacher_calls(examples[number].record) is None)
                 problems |= {number: Problem(NO_CALLS, brief(_text(examples[number]))) for number in alone}
                 continue
-            bare = [
-                number for number in kind if not shows_working(_text(examples[number]), examples[number].record.task)
-            ]
+            bare = [number for number in kind if not shows_working(_text(examples[number]), examples[number].record)]
             if not bare or not self._expects_working([examples[number] for number in _spread(bare, SAMPLE)]):
-                bare = [number for number in bare if "<think>" in examples[number].record.text]
+                bare = [number for number in bare if "<think>" in examples[number].record.asked]
             problems |= {number: Problem(BARE, brief(_text(examples[number]))) for number in bare}
         return problems
 
     def _expects_working(self, sample: Sequence[Example]) -> bool:
         """Whether the model is told to think, or the reward reads only a reply's ending."""
-        prompt = self.writer.prompts.render(sample[0].record)
-        opening, closing = self.writer.files.family.thinking
-        empty = rf"{re.escape(opening)}\s*{re.escape(closing)}"  # what a template writes when thinking is off
-        added = re.sub(empty, "", prompt.replace(sample[0].record.text, ""))
-        if self.data.template_kwargs["enable_thinking"] or opening in added:
+        record = sample[0].record
+        if (
+            self.data.template_kwargs["enable_thinking"]
+            or record.thinking.opened
+            or record.thinking.opening in record.added
+        ):
             return True
         alone, after_working = (self._margins(sample, opening) for opening in ("", WORKING))
         return bool(np.mean((alone > MARGIN) & (after_working >= 0.99 * alone)) >= 0.5)
@@ -133,7 +139,7 @@ class OracleJudge:
         if not pairs:
             return
         sample, scores = [example for example, _ in pairs], [outcome for _, outcome in pairs]
-        wrong = self._probe(sample, lambda e: garbled(_text(e))) + self._probe(sample[:1], lambda _: RAMBLING)
+        wrong = self._probe(sample, lambda e: _wrong(_text(e), e.record)) + self._probe(sample[:1], lambda _: RAMBLING)
         everything = [outcome for outcome in (*scores, *wrong) if not isinstance(outcome, Failure)]
         # A penalty also gives an oracle 0, but it gives a rambling reply less.
         parts = [*self.rewards.gains, *(name for name in scores[0] if "format" in name.rpartition("/")[2].lower())]
@@ -157,7 +163,7 @@ class OracleJudge:
         least, answers = self.data.min_oracle_reward, list(map(_answer, examples))
         floors = [-np.inf if least is None else MARGIN if least == "auto" else least] * len(examples)
         if least == "auto" and (self.own_reward or examples[0].record.own_task):  # our tasks give a wrong reply 0
-            wrong = [_with_text(answer, garbled(answer.text)) for answer in answers]
+            wrong = [_with_text(answer, _wrong(answer.text, answer.record)) for answer in answers]
             floors = [_total(outcome) + MARGIN for outcome in self.rewards.score(wrong, retry=False)]
         problems: list[Problem | None] = []
         for answer, outcome, floor in zip(answers, self.rewards.score(answers), floors, strict=True):
@@ -195,7 +201,7 @@ def _with_text(answer: Answer, text: str) -> Answer:
 
 def _in_tags(example: Example) -> str:
     """The oracle in the last pair of tags that the prompt shows, after some working in any others."""
-    *others, last = list(dict.fromkeys(re.findall(r"</(\w+)>", example.record.text))) or [""]
+    *others, last = list(dict.fromkeys(re.findall(r"</(\w+)>", example.record.asked))) or [""]
     if not last or f"</{last}>" in _text(example):
         return _text(example)
     return "".join(f"<{tag}>\nLet us see.\n</{tag}>\n" for tag in others) + f"<{last}>\n{_text(example)}\n</{last}>\n"

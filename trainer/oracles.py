@@ -10,9 +10,12 @@ import numpy as np
 from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
 from orarl.models.text import unescaped
-from orarl.prompting.prompts import PromptBuilder, compile_template
+from orarl.prompting.format_prompt import compile_template
+from orarl.prompting.messages import thought_of
+from orarl.prompting.prompts import PromptBuilder
+from orarl.prompting.replies import ReplyWriter
 from orarl.tasks import task_of
-from orarl.types import Example, Oracle, Record
+from orarl.types import THINK, Example, Oracle, Record
 from orarl.workers.rollout.episodes import Episodes
 
 
@@ -31,6 +34,7 @@ class OracleWriter:
 
     def __init__(self, prompts: PromptBuilder, episodes: Episodes, template: str | None) -> None:
         self.prompts, self.episodes, self.files = prompts, episodes, prompts.files
+        self.replies = ReplyWriter(prompts)
         try:
             self.template = None if template is None else compile_template(template, keep_trailing_newline=True)
         except jinja2.TemplateError as error:
@@ -42,10 +46,10 @@ class OracleWriter:
 
     def __call__(self, examples: Sequence[Example]) -> list[Oracle | Problem]:
         results: dict[int, Oracle | Problem] = {}
-        texts = {}
+        texts, labels = {}, {}
         for number, example in enumerate(examples):
             try:
-                final = self.final_turn(example.record)
+                labels[number] = final = self.final_turn(example.record)
             except ValueError as error:
                 results[number] = Problem(UNLABELLED, str(error))
                 continue
@@ -58,13 +62,15 @@ class OracleWriter:
 
         files, scripts, turn_limit = self.files, {}, self.episodes.settings.max_turn_tokens or sys.maxsize
         records = [examples[number].record for number, turns in texts.items() for _ in turns]
-        encoded = iter(self.prompts.encode([text for turns in texts.values() for text in turns], records))
+        encoded = iter(self.prompts.encode_replies([text for turns in texts.values() for text in turns], records))
         for number, turns in texts.items():
-            script = [np.append(next(encoded), np.int32(files.end_of_turn)) for _ in turns]
+            script = [self._ended(next(encoded)) for _ in turns]
             if files.vision and np.isin(np.concatenate(script), files.banned_ids).any():
                 results[number] = Problem(UNWRITTEN, f"{brief(turns[-1])} holds one of the model's media tokens")
             elif not examples[number].prompt.tools:  # the reward is shown what the model would have written
-                results[number] = Oracle(files.decode([script[0].tolist()])[0], script[0], written=unescaped(turns[0]))
+                results[number] = Oracle(
+                    files.decode([script[0].tolist()])[0], script[0], written=unescaped(labels[number])
+                )
             elif (longest := max(map(len, script))) > turn_limit:
                 results[number] = Problem(f"a turn is over tools.max_turn_tokens={turn_limit}", f"{longest} tokens")
             else:
@@ -74,11 +80,15 @@ class OracleWriter:
         for number, done in zip(scripts, self.episodes.replay(prompts, [*scripts.values()], sys.maxsize), strict=True):
             assert done.episode is not None
             ids, mask = np.array(done.ids, dtype=np.int32), np.array(done.mask, dtype=np.int8)
-            results[number] = Oracle(done.episode.turns[-1].text, ids, mask, done.episode, unescaped(texts[number][-1]))
+            results[number] = Oracle(done.episode.turns[-1].text, ids, mask, done.episode, unescaped(labels[number]))
             if failed := [call for call in done.episode.calls if call.failed]:
                 detail = f"the teacher's call of {failed[0].tool} gave {brief(failed[0].result)}"
                 results[number] = Problem(UNWRITTEN, detail)
         return [results[number] for number in range(len(examples))]
+
+    def _ended(self, ids: np.ndarray) -> np.ndarray:
+        """A turn that calls a tool may have an end token of its own."""
+        return ids if len(ids) and ids[-1] in self.files.eos_ids else np.append(ids, np.int32(self.files.end_of_turn))
 
     def label(self, record: Record) -> str | None:
         """`final_turn`, if the record gives one."""
@@ -112,5 +122,11 @@ class OracleWriter:
             raise ValueError(f"its {len(calls)} calls and its answer need more than tools.max_turns={max_turns}")
         if example.prompt.tools and family.read_call(final) is not None:
             raise ValueError("its final turn holds a call; list calls under tool_calls")
-        turns = [f"Call {call.name}.".join(family.thinking) + family.write_call(call) for call in calls]
-        return [*self.files.codec.escape(turns), final]
+        turns = [f"Call {call.name}.".join(THINK) + family.write_call(call) for call in calls]
+        turns = [self.replies.turn(example, text) for text in self.files.codec.escape(turns)]
+        closing = {} if self.is_users_own(record) else self.files.codec.escape(record.ending.reply or {})
+        if not closing.get("tool_calls"):
+            return [*turns, self.replies.turn(example, final, thought_of(closing))]
+        if example.prompt.tools:
+            raise ValueError("its closing turn is a call; list calls under tool_calls, and end with the answer")
+        return [self.replies.call(closing)]

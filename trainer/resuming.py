@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from orarl.errors import InputError
-from orarl.models.text import TextCodec
+from orarl.models.files import ModelFiles
 from orarl.trainer.checkpoints import VALIDATION
 from orarl.trainer.dataset import TrainingSet
 from orarl.trainer.identity import POOL, Identity, as_text, differences
@@ -16,7 +16,7 @@ def state_to_resume(
     run: RunFolder,
     identity: Identity,
     training: TrainingSet,
-    codec: TextCodec,
+    model: ModelFiles,
     settings: Mapping[str, Any],
     kept: dict[str, list[Any]],
     steps: int,
@@ -33,7 +33,7 @@ def state_to_resume(
             f"as many; trainer.export=N exports an earlier checkpoint, of steps {run.checkpoints.steps()}."
         )
     if run.marker()["format"] == 1:
-        state = upgrade_run(run, state, identity, training, codec, files or [], kept)
+        state = upgrade_run(run, state, identity, training, model, files or [], kept)
     run.refuse_changes(differences(state["identity"], identity.fixed))
 
     changes = differences(state["watched"], identity.watched)

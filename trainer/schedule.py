@@ -31,11 +31,13 @@ def planned_steps(trainer: TrainerConfig, data: DataConfig, records: int, superv
 
 def lr_scale(actor: ActorConfig, step: int, steps: int) -> float:
     """The factor on `actor.lr` at `step`, counted from 1."""
-    if step <= actor.warmup_steps:
-        return step / actor.warmup_steps
+    length = actor.schedule_steps or steps
+    warmup = actor.warmup_steps or math.ceil(round(actor.warmup_ratio * length, 6))
+    if step <= warmup:
+        return step / warmup
     if actor.lr_schedule == "constant":
         return 1.0
-    progress = min(1.0, (step - 1 - actor.warmup_steps) / max(1, (actor.schedule_steps or steps) - actor.warmup_steps))
+    progress = min(1.0, (step - 1 - warmup) / max(1, length - warmup))
     left = 1 - progress if actor.lr_schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return actor.min_lr_ratio + (1 - actor.min_lr_ratio) * left
 

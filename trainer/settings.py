@@ -63,8 +63,11 @@ class TrainerConfig:
     trackers: list[str] = option(
         [], "Also log metrics to any of tensorboard, wandb, mlflow and file.py:Class.", free=True
     )
-    project: str = option(
-        "orarl", "The W&B project, and the MLflow experiment.", free=True, needs="the tracker wandb or mlflow"
+    project: str | None = option(
+        None,
+        "The W&B project, and the MLflow experiment; unset is their own variable, or orarl.",
+        free=True,
+        needs="the tracker wandb or mlflow",
     )
     sidecar: bool = option(False, "Also write each step's rows as a table in rich_completions/.", free=True)
 

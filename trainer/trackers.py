@@ -46,8 +46,12 @@ class Wandb:
     ) -> None:
         import wandb
 
-        self.id = run_id or uuid.uuid4().hex[:12]
-        where: dict[str, Any] = {"project": project, "name": folder.name, "dir": str(folder)}
+        self.id = run_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+        where: dict[str, Any] = {"project": project}
+        where |= {
+            key: os.environ.get(f"WANDB_{key.upper()}") or ours
+            for key, ours in (("name", folder.name), ("dir", str(folder)))
+        }
         # It would also send the command line, and the changes in the user's checkout. Either may hold a key.
         private = wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False)
         self.run = wandb.init(id=self.id, resume="allow", settings=private, **where)
@@ -95,6 +99,7 @@ class Mlflow:
 
 
 TRACKERS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": Wandb, "mlflow": Mlflow}
+PROJECT_VARIABLES = {"wandb": "WANDB_PROJECT", "mlflow": "MLFLOW_EXPERIMENT_NAME"}
 
 
 @contextmanager
@@ -122,7 +127,8 @@ def tracking(trainer: TrainerConfig, settings: Mapping[str, Any], folder: Path, 
             kind = kind or components.load(reference, "trainer.trackers")
             try:
                 ids = json.loads(path.read_bytes()) if path.exists() else {}
-                trackers[name] = kind(trainer.project, shown, folder, first_step, ids.get(name))
+                project = trainer.project or os.environ.get(PROJECT_VARIABLES.get(reference, "")) or "orarl"
+                trackers[name] = kind(project, shown, folder, first_step, ids.get(name))
             except Exception as error:
                 raise InputError(
                     f"trainer.trackers: {name} cannot start: {error}. Check its login and address, or delete {path} "

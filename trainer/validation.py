@@ -59,6 +59,10 @@ class Prediction:
     length: int = 0  # in tokens
     overlap: Overlap | None = None  # of a segmenter's mask with the true one
 
+    @property
+    def final(self) -> str:
+        return self.record.final(self.response)
+
     def as_json(self) -> dict[str, Any]:
         record = self.record
         row: dict[str, Any] = {"row": record.where, "task": record.task, "source": record.source, "prompt": record.text}
@@ -187,7 +191,7 @@ def summarise(predictions: Sequence[Prediction]) -> Metrics:
     metrics = {
         "rows": len(predictions),
         "score": mean(p.components["overall"] for p in predictions if p.components),
-        "parsed": mean(task_of(p.record).parse(p.response) is not None for p in predictions),
+        "parsed": mean(task_of(p.record).parse(p.final) is not None for p in predictions),
         "truncated_share": mean(p.truncated for p in predictions),
         "length_mean": mean(p.length for p in predictions),
     }
@@ -203,7 +207,7 @@ def benchmark_metrics(predictions: Sequence[Prediction]) -> Metrics:
     """The lenient metrics of the records' task, if they have one task and their labels are in its form."""
     tasks = {prediction.record.task for prediction in predictions}
     try:
-        responses, records = [p.response for p in predictions], [p.record for p in predictions]
+        responses, records = [p.final for p in predictions], [p.record for p in predictions]
         masks = mask_metrics([p.overlap for p in predictions if p.overlap])
         return task_of(records[0]).benchmark(responses, records) | masks if len(tasks) == 1 else {}
     except ValueError:  # only where the user's own reward reads the labels; the task's labels are checked at the start

@@ -14,6 +14,7 @@ class ActorConfig:
     lr: float | None = option(None, "AdamW learning rate; unset follows the model's size, LoRA and the method.", ge=0)
     lr_schedule: str = option("constant", "Its shape after warm-up.", choices=("constant", "linear", "cosine"))
     warmup_steps: int = option(0, "Steps of linear warm-up.", ge=0)
+    warmup_ratio: float = option(0.0, "The same, as a share of the run or of schedule_steps; rounded up.", ge=0, le=1)
     min_lr_ratio: float = option(
         0.0, "Where a decay ends, relative to lr.", ge=0, le=1, needs="a decaying actor.lr_schedule"
     )
@@ -47,6 +48,8 @@ class ActorConfig:
     max_skipped_updates: int = option(10, "Non-finite gradients in a row that end the run.", ge=1, free=True)
 
     def problems(self) -> Iterator[str]:
+        if self.warmup_steps and self.warmup_ratio:
+            yield "actor.warmup_steps and actor.warmup_ratio both set the warm-up. Unset one."
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             yield f"actor.betas={self.betas} must be two numbers from 0 to below 1, such as [0.9,0.999]."
         if (bounds := self.importance_bounds) and not (len(bounds) == 2 and 0 <= bounds[0] < 1 < bounds[1]):

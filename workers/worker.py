@@ -17,7 +17,9 @@ from orarl.workers.frozen import FrozenModel, FrozenSource
 from orarl.workers.meter import Meter, Usage
 from orarl.workers.model.building import make_policy
 from orarl.workers.model.head import Distribution
+from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Policy
+from orarl.workers.model.probe import PROBE, check_is_causal
 from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.orders import Setup
 from orarl.workers.planning import plan_rank
@@ -40,7 +42,9 @@ class Worker:
         redaction.remember(setup.secrets)
         self.setup, self.sharded, rollout = setup, node_ranks > 0, setup.rollout
         self.files, self.device = ModelFiles(setup.folder, setup.model), choose_device()
-        self.distribution = Distribution(rollout.temperature, rollout.top_p, self.files.banned_ids)
+        self.distribution = Distribution(
+            rollout.temperature, rollout.top_p, self.files.banned_ids, max(0, rollout.top_k)
+        )
         self.media = MediaStore(setup.feature_cache_gb * 1e9)
         self.stores = [self.media]
         engine = ENGINES[rollout.name]
@@ -73,7 +77,7 @@ class Worker:
             *(self.weights, self.prefills, self.files, rollout, self.memory),
             *(setup.max_tokens, setup.seed, setup.model.trust_remote_code),
         )
-        episodes = Episodes(setup.tools, Dialogue(self.files, setup.template_kwargs))
+        episodes = Episodes(setup.tools, Dialogue(self.files, self.files.turn_format(setup.template_kwargs)))
         self.replier = Replier(
             engine(given), episodes, self.media, self.distribution, self.files.eos_ids, rollout.stop, self.meter
         )
@@ -91,7 +95,11 @@ class Worker:
             return policy
 
         placing: Any = {"shards": held.shards * self.sharded, "cpu_offload": held.offload}
-        return load_weights(folder, settings, policy_of, trainable=trainable, seed=self.setup.seed, **placing)
+        weights = load_weights(folder, settings, policy_of, trainable=trainable, seed=self.setup.seed, **placing)
+        if isinstance(weights.policy, PaddedPolicy) and not files.family.can_share_prefix(files.config):
+            with weights.gathered():
+                check_is_causal(weights.policy, files.codec.encode([PROBE])[0].tolist(), weights.dtype, settings.path)
+        return weights
 
     def _frozen(self, source: FrozenSource) -> FrozenModel:
         files, media, weights = self.files, self.media, self.weights

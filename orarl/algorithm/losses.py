@@ -57,8 +57,8 @@ def listwise_loss(
 
 
 def token_kl(log_probs: Tensor, ref_log_probs: Tensor) -> Tensor:
-    """The non-negative KL estimate exp(x) - x - 1, with x clipped so that its gradient stays finite."""
-    x = (ref_log_probs - log_probs).clamp(-5, 5)
+    """The non-negative KL estimate exp(x) - x - 1, with x clipped from above so that its gradient stays finite."""
+    x = (ref_log_probs - log_probs).clamp(max=5)
     return x.expm1() - x
 
 

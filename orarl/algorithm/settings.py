@@ -190,11 +190,17 @@ class MaxEntConfig:
     )
     token_reweight: bool = option(False, "Multiply each weight by the row's length.", needs="maxent.enabled")
     target_entropy: float | None = option(
-        None, "Target of the normalised weight entropy.", gt=0, le=1, needs="maxent.enabled"
+        None,
+        "Target entropy of a group's K weights, as a share of ln K; divide nats by ln K.",
+        gt=0,
+        le=1,
+        needs="maxent.enabled",
     )
-    target_entropy_start: float | None = option(None, "That target at the start.", gt=0, le=1, needs="maxent.enabled")
+    target_entropy_start: float | None = option(
+        None, "That target at the start, as nats / ln K.", gt=0, le=1, needs="maxent.enabled"
+    )
     target_entropy_final: float | None = option(
-        None, "That target after the horizon.", gt=0, le=1, needs="maxent.enabled"
+        None, "That target after the horizon, as nats / ln K.", gt=0, le=1, needs="maxent.enabled"
     )
     target_entropy_horizon: int = option(0, "Updates over which it moves.", needs="maxent.enabled")
     tau_lr: float = option(0.0, "Step size of the tau controller.", ge=0, needs="maxent.enabled")

@@ -19,7 +19,7 @@ from orarl.trainer.exports import SETTINGS, TEMPLATE
 
 FORMAT = 2
 PLAIN_KEYS = (
-    *("rollout.stop", "rollout.temperature", "rollout.top_p"),
+    *("data.date", "data.preformatted", "rollout.stop", "rollout.temperature", "rollout.top_p", "rollout.top_k"),
     *("tools.max_turns", "tools.max_turn_tokens", "tools.max_output_tokens"),
 )
 # Settings that may name code, each with those that go with it. The first two shape the prompt.

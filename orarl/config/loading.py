@@ -20,6 +20,7 @@ from orarl.config.recipes import SCHEMA, as_choices, group_settings, store_recip
 from orarl.config.reference import groups
 from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError, brief, suggest
+from orarl.models.adapters import adapter_settings
 from orarl.options import walk
 from orarl.tasks import TASKS, find_task
 from orarl.trainer.run_folder import RunFolder
@@ -152,7 +153,7 @@ def _normalised(settings: dict[str, Any]) -> dict[str, Any]:
         raise InputError("data.train_files=[] names no file. Name one, or use null for the generated timelines.")
     for key in ("data.train_files", "data.val_files"):
         result[key] = [_source(path) for path in _as_list(settings[key], key)] or None
-    for key in ("data.format_prompt", "data.media_root"):
+    for key in ("data.format_prompt", "data.media_root", "data.release", "model.adapter"):
         result[key] = settings[key] and _absolute(settings[key])
     for key in PART_LISTS:
         result[key] = [components.absolute(name) for name in _as_list(settings[key], key)]
@@ -161,6 +162,7 @@ def _normalised(settings: dict[str, Any]) -> dict[str, Any]:
     for key in ("model.path", "teacher.path"):
         if settings[key] and Path(settings[key]).expanduser().is_dir():
             result[key] = _absolute(settings[key])
+    result |= adapter_settings(result)
     if (task := settings["data.task"]) is not None and not components.is_reference(task):
         result["data.task"] = find_task(task)
         if result["data.task"] is None:

@@ -66,6 +66,18 @@ def _file(folder: Path, name: str) -> Path | None:
     return next((path for path in paths if path.is_file()), None)
 
 
+def own_groups(folder: str | None, words: Sequence[str]) -> dict[str, set[str]]:
+    """The words, such as `+experiment=small`, that choose among a user's own configs, and the keys they set."""
+    found = {}
+    for word in words if folder else ():
+        group, _, choices = word.lstrip("+~").partition("=")
+        place = Path(folder or "", group.partition("@")[0]).expanduser()
+        if choices and group and group not in groups() and place.is_dir():
+            paths = filter(None, (_file(place, name) for name in choices.strip("[]").split(",")))
+            found[word] = {key for path in paths for key in _leaves(OmegaConf.load(path))} - {"defaults"}
+    return found
+
+
 def store_recipe(path: Path | None) -> tuple[str, set[str]]:
     """The name under which Hydra finds the recipe, and the keys that it sets."""
     if path is None:

@@ -9,7 +9,8 @@ from typing import Any
 from orarl.data import media_fields
 from orarl.errors import InputError
 
-PROBLEM_KEYS = ("problem", "question", "prompt", "messages")
+CHAT_KEYS = ("messages", "conversations", "conversation")
+PROBLEM_KEYS = ("problem", "question", "prompt", *CHAT_KEYS)
 ANSWER_KEYS = ("answer", "ground_truth", "oracle_label", "oracle_labels", "solution")
 TASK_KEYS = ("task", "task_name", "problem_type", "task_source", "scoring_family", "question_type")
 TEACHER_KEYS = ("tool_calls", "teacher_calls")
@@ -19,6 +20,28 @@ STRUCTURED = {"messages", "options", "reward_model", "extra_info", *TEACHER_KEYS
 KNOWN = STRUCTURED.union(
     *ALIASES, ["oracle", "level", "data_type", "problem_id", "segmentation_output", "task_payload"]
 )
+# These keep the file's spelling, since users' rewards and templates may name them.
+OTHER_ANSWER_KEYS = ("output", "response", "answers")
+SYSTEM_KEYS, CONTEXT_KEYS, OPTION_KEYS = ("system", "system_prompt"), ("context",), ("options", "choices")
+LAYOUT_KEYS = {"instruction", "input", "completion", *OTHER_ANSWER_KEYS}
+# Under `metadata`, these count where the record lacks them.
+METADATA_KEYS = ("problem_type", "question_type", "original_question_type", "data_type", *OPTION_KEYS)
+
+
+class Row(dict[str, Any]):
+    """A table's row, without its blank cells. `columns` are all of the table's."""
+
+    __slots__ = ("columns",)
+
+    def __init__(self, cells: dict[str, Any], columns: tuple[str, ...] = ()) -> None:
+        super().__init__(cells)
+        self.columns = columns
+
+
+class ClassIndex(int):
+    """A value of a column of classes. Reward functions get the number, and a label is its name."""
+
+    name: str | None
 
 
 def folded(name: object) -> str:
@@ -26,10 +49,25 @@ def folded(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip("\ufeff\u200b").strip().casefold())
 
 
+def field_names(columns: Mapping[str, Any]) -> set[str]:
+    """By which a table's header is known."""
+    return {*KNOWN, *LAYOUT_KEYS, *map(folded, filter(None, columns.values()))}
+
+
 @lru_cache(maxsize=256)
 def _spelled(names: tuple[str, ...]) -> tuple[str, ...]:
     """The fields that we read get our spelling. Users' own keep theirs, for their rewards and templates."""
     return tuple(folded(name) if folded(name) in KNOWN else name.strip() for name in names)
+
+
+@lru_cache(maxsize=256)
+def _folded(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(folded, names))
+
+
+def by_folded_name(row: dict[str, Any]) -> dict[str, Any]:
+    names = _folded(own := tuple(row))
+    return row if names == own else dict(zip(names, row.values(), strict=True)) | row
 
 
 def spelled(where: str, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -42,14 +80,15 @@ def spelled(where: str, names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def renamed(where: str, row: dict[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
-    """A column that `columns` names keeps its own name too, and wins over the field's other names."""
+    """A column that `columns` names keeps its own name too, and wins over the field's other names. Null drops one."""
     names = spelled(where, tuple(row))
     own = row if names == tuple(row) else dict(zip(names, row.values(), strict=True))
     if not columns:
         return own
     result, by_folded = dict(own), {folded(name): value for name, value in own.items()}
     for field in columns:
+        result = {name: value for name, value in result.items() if folded(name) != field}
         for alias in next((names for names in ALIASES if field in names), (field,)):
             result.pop(alias, None)
-    found = {field: own.get(name, by_folded.get(folded(name))) for field, name in columns.items()}
+    found = {field: own.get(name, by_folded.get(folded(name))) for field, name in columns.items() if name is not None}
     return result | {field: value for field, value in found.items() if value is not None}

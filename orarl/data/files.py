@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from orarl.data import limits
+from orarl.data.columns import field_names, folded
 from orarl.data.parquet import parquet_rows
 from orarl.data.settings import DataConfig
-from orarl.data.tables import table_rows
+from orarl.data.tables import table_rows, workbook_rows
+from orarl.data.text_files import kind_of, open_text, unpacked_size
 from orarl.errors import InputError, brief
 
 Rows = Iterator[tuple[str, Any]]  # where the row is, and the row
@@ -19,7 +21,7 @@ def file_rows(path: Path, key: str, config: DataConfig) -> Rows:
     """`key` is the setting that named the file."""
     if not path.is_file():
         raise InputError(f"{key}: there is no file {path}. Check the path.")
-    if (reader := READERS.get(path.suffix.lower())) is None:
+    if (reader := READERS.get(kind_of(path))) is None:
         raise InputError(f"{key}: cannot tell the format of {path}. Save it as one of {', '.join(READERS)}.")
     try:
         yield from reader(path, config)
@@ -46,28 +48,52 @@ def _parse(text: str, path: Path, first_line: int, fix: str) -> Any:
 
 
 def _jsonl(path: Path, config: DataConfig) -> Rows:
-    with path.open(encoding=config.encoding) as file:
+    with open_text(path, config.encoding) as file:
         for number, line in enumerate(limits.lines(file, path), 1):
+            if number == 1 and line.lstrip().startswith("["):
+                raise InputError(
+                    f"{path} line 1 starts a JSON array. Name the file .json, or write one object per line."
+                )
             if line.strip():
-                yield f"{path} line {number}", _parse(line.strip(), path, number, "Write one object per line.")
+                row = _parse(line.strip(), path, number, "Write one object per line.")
+                if number == 1 and _from_pandas(row, config) is not None:
+                    raise InputError(f"{path} is a table as pandas' to_json writes it. Name the file .json.")
+                yield f"{path} line {number}", row
 
 
 def _json(path: Path, config: DataConfig) -> Rows:
-    if path.stat().st_size > limits.JSON_FILE_BYTES:
+    if unpacked_size(path) > limits.JSON_FILE_BYTES:
         raise InputError(f"{path} is over the limit of {limits.JSON_FILE_BYTES:,} bytes for .json. Save it as .jsonl.")
-    fix = "If the file has one object per line, name it .jsonl."
-    document = _parse(path.read_text(encoding=config.encoding), path, 1, fix)
+    with open_text(path, config.encoding) as file:
+        document = _parse(file.read(), path, 1, "If the file has one object per line, name it .jsonl.")
     if isinstance(document, dict):
-        document = next((document[key] for key in LIST_KEYS if isinstance(document.get(key), list)), [document])
+        listed = (document[key] for key in LIST_KEYS if isinstance(document.get(key), list))
+        document = _from_pandas(document, config) or next(listed, [document])
     for number, row in enumerate(document if isinstance(document, list) else [document], 1):
         yield f"{path} row {number}", row
 
 
-READERS: dict[str, Callable[[Path, DataConfig], Rows]] = {
+def _from_pandas(document: Any, config: DataConfig) -> list[Any] | None:
+    """The rows of a table that `to_json` wrote by columns, which is its default, by index, or split."""
+    if not isinstance(document, dict) or not document:
+        return None
+    if document.keys() == {"columns", "index", "data"}:
+        return [dict(zip(document["columns"], cells, strict=False)) for cells in document["data"]]
+    if not all(isinstance(part, dict) and part for part in document.values()):
+        return None
+    known, inner = field_names(config.columns), next(iter(document.values())).keys()
+    if known.intersection(map(folded, document)) and all(column.keys() == inner for column in document.values()):
+        return [{name: column[key] for name, column in document.items()} for key in inner]
+    by_index = known.intersection(map(folded, inner)) and not known.intersection(map(folded, document))
+    return list(document.values()) if by_index else None
+
+
+_TEXT: dict[str, Callable[[Path, DataConfig], Rows]] = {
     ".jsonl": _jsonl,
     ".ndjson": _jsonl,
     ".json": _json,
     ".csv": table_rows,
     ".tsv": table_rows,
-    ".parquet": lambda path, _: parquet_rows(path),
 }
+READERS = _TEXT | {".xlsx": workbook_rows, ".parquet": lambda path, _: parquet_rows(path)}
+READERS |= {f"{kind}.gz": reader for kind, reader in _TEXT.items()}

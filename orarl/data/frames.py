@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,10 @@ def _video(source: str | bytes) -> Iterator[tuple[Any, Any]]:
     except ImportError as error:
         raise InputError('A video file needs the video extra. In the checkout: pip install ".[video]"') from error
 
-    with _reading(source) as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
+    with (
+        _reading(source) as file,
+        av.open(file, options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+    ):
         if not container.streams.video:
             raise ValueError("it has no video stream")
         stream = container.streams.video[0]
@@ -85,7 +89,7 @@ def video_index(source: str | bytes) -> tuple[tuple[int, int], np.ndarray, float
         if first is None or not stamps:
             raise ValueError("it has no frames with times")
         times = np.unique(stamps) - min(stamps)
-        size = (first.width, first.height) if round(first.rotation / 90) % 2 else (first.height, first.width)
+        size = (first.height, first.width) if _display(first)[0] else (first.width, first.height)
         return size, times, float(times[-1]) + (last_length or 1 / float(stream.average_rate or 1))
 
 
@@ -117,10 +121,41 @@ def _frames(source: str | bytes, times: Sequence[float]) -> Iterator[Any]:
         origin, now = _stamp(frame) or 0, 0.0
         for wanted in times:
             if wanted - now > SEEK_GAP_S:
-                container.seek(origin + int(wanted / stream.time_base), stream=stream)  # to the keyframe before
-                frames, now = container.decode(stream), -1.0
+                frames, now = _from_before(container, stream, origin, wanted), -1.0
             while now < wanted - 1e-4 and (following := next(frames, None)) is not None:
                 frame, now = following, float(((_stamp(following) or 0) - origin) * stream.time_base)
             if now < wanted - 1:
                 raise ValueError(f"it ends at {max(now, 0):.1f} s, before the frame at {wanted:.1f} s")
-            yield frame.to_image().rotate(round(frame.rotation / 90) * 90, expand=True)
+            yield _upright(frame)
+
+
+def _from_before(container: Any, stream: Any, origin: int, wanted: float) -> Iterator[Any]:
+    """The frames from a keyframe at or before that time. In a file with no index, a seek can land past it."""
+    back = 0.0
+    while True:
+        container.seek(origin + int((wanted - back) / stream.time_base) if back < wanted else 0, stream=stream)
+        frames = container.decode(stream)
+        first = next(frames, None)
+        if first is not None and ((_stamp(first) or 0) - origin) * stream.time_base <= wanted + 1e-4:
+            return chain([first], frames)
+        if back >= wanted:
+            return chain([first] if first else [], frames)
+        back = max(4.0, 3 * back)
+
+
+def _display(frame: Any) -> tuple[int, int, int, int]:
+    """The signs in its display matrix. A point (x, y) is shown at (ax + cy, bx + dy)."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1, 0, 0, 1
+    a, b, _, c, d = map(int, np.frombuffer(bytes(matrix), np.int32)[:5])
+    return (np.sign(a), 0, 0, np.sign(d)) if abs(a) >= abs(b) else (0, np.sign(b), np.sign(c), 0)
+
+
+def _upright(frame: Any) -> Any:
+    from PIL import Image
+
+    (a, b, c, d), picture = _display(frame), frame.to_image()
+    steps = {"TRANSPOSE": not a, "FLIP_LEFT_RIGHT": a + c < 0, "FLIP_TOP_BOTTOM": b + d < 0}
+    for name in filter(steps.get, steps):
+        picture = picture.transpose(Image.Transpose[name])
+    return picture

@@ -1,6 +1,7 @@
 """Hugging Face data sets, by hub name or folder, and the folders in which their media may lie."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def open_dataset(source: str, key: str, split: str) -> Any:
     """`hf:NAME`, `hf:NAME:SPLIT` or `hf:NAME:CONFIG:SPLIT`, where NAME is a hub name or a folder."""
     import datasets
 
-    name, *rest = source.removeprefix(HUB).split(":")
+    name, *rest = re.split(r":(?![^[]*\])", source.removeprefix(HUB))  # not at the colon of a slice
     if len(rest) > 2:
         raise InputError(f"{key}={source}: write hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT.")
     try:
@@ -38,17 +39,23 @@ def open_dataset(source: str, key: str, split: str) -> Any:
         found = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, *rest[:-1])
     except Exception as error:  # its own, Arrow's, the hub client's and the system's
         raise InputError(f"{key}={source} cannot be loaded: {brief(str(error.__cause__ or error), 300)}") from error
-    if not isinstance(found, dict):
-        if rest and rest[-1] != str(found.split or "train"):
+    whole = not isinstance(found, dict)
+    splits = {str(found.split or "train"): found} if whole else found
+    usual = [*splits] if whole else ["train"] if split == "train" else ["validation", "test"]
+    wanted = rest[-1] if rest else next((part for part in usual if part in splits), usual[0])
+    try:
+        parts = datasets.ReadInstruction.from_spec(wanted).to_absolute({key: len(rows) for key, rows in splits.items()})
+    except (ValueError, AssertionError) as error:
+        if whole:
             raise InputError(
-                f"{key}={source}: {name} is one saved Dataset, and has no split {rest[-1]}. Split it with "
+                f"{key}={source}: {name} is one saved Dataset, and has no split {wanted}. Split it with "
                 f"train_test_split and save that, or write hf:{name} for all its rows."
-            )
-        return found
-    for wanted in rest[-1:] or (["train"] if split == "train" else ["validation", "test"]):
-        if wanted in found:
-            return found[wanted]
-    raise InputError(f"{key}={source} has only the splits {', '.join(found)}. Name one, as in hf:NAME:SPLIT.")
+            ) from error
+        raise InputError(
+            f"{key}={source} has only the splits {', '.join(found)}. Name one, as in hf:NAME:train[:99]."
+        ) from error
+    chosen = [splits[part.splitname].select(range(part.from_, part.to)) for part in parts]
+    return chosen[0] if len(chosen) == 1 else datasets.concatenate_datasets(chosen)
 
 
 def dataset_rows(source: str, key: str, split: str, only: Collection[int] | None = None) -> Iterator[tuple[str, Any]]:

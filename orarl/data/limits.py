@@ -1,6 +1,7 @@
 """What no real row, image or clip comes near. Input past these is refused before it can exhaust time or memory."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from orarl.errors import InputError
@@ -10,6 +11,7 @@ TEXT_CHARACTERS = 4_000_000  # of one prompt, answer or oracle
 JSON_FILE_BYTES = 1_000_000_000  # it is read whole
 ROW_GROUP_BYTES = 8_000_000_000  # of Parquet, unpacked
 EXPANSION = 100  # times its size on disk that a whole Parquet file may unpack to, once it is past that limit
+PACKED_BYTES = 500_000_000  # the same limit for gzip and for a workbook
 NESTING = 100
 PIXELS = 250_000_000  # of an image, a frame or a mask
 CLIP_SECONDS = 24 * 3600
@@ -21,6 +23,14 @@ def lines(file: IO[str], name: object) -> Iterator[str]:
         if len(line) > ROW_CHARACTERS:
             raise InputError(f"{name} line {number} is over the limit of {ROW_CHARACTERS:,} characters. Split it.")
         yield line
+
+
+def check_unpacked(path: Path, size: int) -> None:
+    if size > max(PACKED_BYTES, EXPANSION * path.stat().st_size):
+        raise InputError(
+            f"{path} unpacks to more than {EXPANSION} times its size, and is over the limit of {PACKED_BYTES:,} bytes "
+            "for such a file. Unpack it yourself."
+        )
 
 
 def too_deep(where: str) -> InputError:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from orarl.components import Inline
+from orarl.data.columns import Row
 from orarl.data.parquet import BATCH, arrow_rows
 from orarl.errors import InputError, brief
 
@@ -29,7 +30,8 @@ def _rows(records: Any, key: str) -> Iterable[Any]:
         return (row for _, row in arrow_rows(key, records.with_format("arrow").iter(BATCH)))
     if hasattr(records, "to_dict") and hasattr(records, "columns"):  # a DataFrame, whose empty cells are NaN or None
         rows = records.astype(object).where(records.notna(), None).to_dict("records")
-        return ({str(name): _plain(cell) for name, cell in row.items() if cell is not None} for row in rows)
+        names = tuple(map(str, records.columns))
+        return (Row({str(name): _plain(cell) for name, cell in row.items() if cell is not None}, names) for row in rows)
     if isinstance(records, dict) or not isinstance(records, Iterable):
         raise InputError(f"{key} is {brief(records)}. Give a path, a list of dicts, one Dataset or a DataFrame.")
     return map(_plain, records)

@@ -1,10 +1,14 @@
 """Parquet files: their rows, and their size once unpacked, which the file itself does not state."""
 
-from collections.abc import Collection, Iterable, Iterator
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from orarl.data import limits
+from orarl.data.columns import ClassIndex, Row
 from orarl.errors import InputError
 
 BATCH = 64
@@ -44,7 +48,38 @@ def arrow_rows(
             rows = zip(
                 wanted, (batch.slice(number - numbers.start, 1).to_pylist()[0] for number in wanted), strict=True
             )
-        yield from ((f"{name} row {number}", _without_nulls(row)) for number, row in rows)
+        columns, readers = tuple(batch.schema.names), _readers(batch.schema)
+        for number, row in rows:
+            row |= {key: read(row[key]) for key, read in readers.items() if row[key] is not None}
+            yield f"{name} row {number}", Row(_without_nulls(row), columns)
+
+
+def _readers(schema: Any) -> dict[str, Callable[[Any], Any]]:
+    """For the columns that do not store what they mean: JSON as its text, and a class as its number."""
+    readers: dict[str, Callable[[Any], Any]] = {
+        field.name: partial(_from_json, field.type) for field in schema if "arrow.json" in str(field.type)
+    }
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    for key, feature in described.items():
+        if key in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            readers[key] = partial(_class_index, feature["names"])
+    return readers
+
+
+def _from_json(kind: Any, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _from_json(kind.field(key).type, item) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_from_json(kind.value_type, item) for item in value]
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if value and getattr(kind, "extension_name", "") == "arrow.json" else value
+    return value
+
+
+def _class_index(names: list[str], number: int) -> ClassIndex:
+    index = ClassIndex(number)
+    index.name = names[number] if 0 <= number < len(names) else None  # -1 marks a row without a label
+    return index
 
 
 def _without_nulls(value: Any) -> Any:

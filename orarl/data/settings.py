@@ -1,5 +1,6 @@
 """The settings under `data.`, `media.` and `sampler.`."""
 
+import datetime
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,6 +37,15 @@ class DataConfig:
         None, "Jinja text over a record's fields, which writes its oracle.", needs="a method that uses labels"
     )
     format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")
+    release: str | None = option(
+        None, "A clone of the OraRL authors' release, whose code then words the prompts.", free=True
+    )
+    preformatted: bool | None = option(
+        None, "Whether text prompts are already in the chat template; unset refuses those that look so."
+    )
+    date: str | None = option(
+        None, "The date for chat templates that print one, as 2026-01-31; unset is the first day."
+    )
     chat_template_kwargs: dict[str, Any] = option({}, "Passed to the chat template. Thinking is off unless set here.")
 
     @property
@@ -47,6 +57,14 @@ class DataConfig:
             "".encode(self.encoding)
         except LookupError:
             yield f"data.encoding={self.encoding} is unknown. Use a name such as utf-16 or cp1252."
+        try:
+            datetime.date.fromisoformat(self.date or "2026-01-31")
+        except ValueError:
+            yield f"data.date={self.date} is not a date. Write it as 2026-01-31."
+        if self.release and (self.format_prompt or self.preformatted):
+            yield "data.release words the whole prompt. Unset data.format_prompt and data.preformatted."
+        if self.preformatted and self.format_prompt:
+            yield "data.preformatted passes a prompt as it is, so data.format_prompt does nothing. Unset one."
         weights, files = self.file_weights, self.train_files or []
         if weights and (len(weights) != len(files) or not all(0 < weight < inf for weight in weights)):
             yield f"data.file_weights={weights} must have one positive weight for each of {len(files)} training files."

@@ -9,15 +9,16 @@ from typing import Any
 
 from orarl.components import INLINE, Inline
 from orarl.data import generated, limits
-from orarl.data.columns import renamed
+from orarl.data.columns import Row, renamed
 from orarl.data.files import READERS, file_rows
 from orarl.data.hub import HUB, dataset_name, dataset_rows, has_no_splits, is_saved_dataset
 from orarl.data.memory import memory_rows
 from orarl.data.settings import DataConfig
+from orarl.data.text_files import kind_of
 from orarl.errors import InputError, brief
 
 CANARY = "*.canary.jsonl"  # what orarl.prepare holds out
-UNREAD = {".xlsx", ".xls", ".ods", ".arrow", ".feather", ".pkl"}  # tables in formats that we have no reader for
+UNREAD = {".xls", ".ods", ".arrow", ".feather", ".pkl"}  # tables in formats that we have no reader for
 PACKED = {".gz", ".bz2", ".xz", ".zst", ".zip"}
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval|held_?out)(?![a-z])", re.I)
 
@@ -34,7 +35,7 @@ def expand(source: str, key: str) -> list[str]:
     found = _visible(path.iterdir() if path.is_dir() else map(Path, glob.glob(source, recursive=True)))
     files = {file for file in found if _is_data(file)}
     for file in sorted(files):
-        if file.suffix.lower() not in READERS:
+        if kind_of(file) not in READERS:
             raise InputError(
                 f"{key}={source} includes {file}, which we cannot read. Save it as one of {', '.join(READERS)}, or "
                 "name only the files that you mean."
@@ -70,7 +71,9 @@ def training_files(source: str, validation: Iterable[str]) -> list[str]:
     names = expand(source, key)
     held_out = [name for other in validation for name in expand(other, "data.val_files")]
     for name in filter(has_no_splits, names):
-        if any(has_no_splits(other) and _same(dataset_name(name), dataset_name(other)) for other in held_out):
+        if any(
+            has_no_splits(o) and _same(dataset_name(name), dataset_name(o)) and not _sliced(name, o) for o in held_out
+        ):
             raise InputError(
                 f"{key} and data.val_files both name {dataset_name(name)}, which is one saved Dataset with no splits. "
                 "Split it with train_test_split, and save that."
@@ -88,6 +91,10 @@ def training_files(source: str, validation: Iterable[str]) -> list[str]:
                 "file, list it by name."
             )
     return names
+
+
+def _sliced(first: str, second: str) -> bool:
+    return first != second and first.endswith("]") and second.endswith("]")
 
 
 def _same(first: str, second: str) -> bool:
@@ -110,12 +117,16 @@ def read_rows(name: str, key: str, config: DataConfig, split: str = "train") -> 
         raise InputError(f"{key}={name} were records in a Python call. Pass them again, or name a file.")
     else:
         rows = dataset_rows(name, key, split) if name.startswith(HUB) else file_rows(Path(name), key, config)
-    unseen, row = dict(config.columns), None
+    unseen, row = {field: column for field, column in config.columns.items() if column is not None}, None
     for where, row in rows:
         if not isinstance(row, dict):
             raise InputError(f"{where}: {brief(row)} is not a row. Write an object with named fields.")
         limits.check_nesting(where, row)
         result = renamed(where, row, config.columns)
+        if any(value != value for value in result.values()):  # NaN, which pandas writes for a missing value
+            result = {name: value if value == value else None for name, value in result.items()}
+        if isinstance(row, Row) and not isinstance(result, Row):
+            result = Row(result, row.columns)
         unseen = {field: column for field, column in unseen.items() if field not in result}
         yield where, result
     if row is None:

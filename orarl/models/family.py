@@ -4,7 +4,7 @@ from typing import Any
 
 from orarl import calls
 from orarl.models.vision import VisionFormat
-from orarl.types import Call
+from orarl.types import THINK, Call
 
 # Options with which even a known model mixes tokens, or makes its logits, in a way of its own.
 _UNUSUAL = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "auto_map"
@@ -21,7 +21,7 @@ class Family:
     vllm_takes_adapters = False  # whether vLLM can apply LoRA to all of its linear layers, by their names here
     recurrent_layer: str | None = None  # the class of its gated delta-rule layers
     vision: type[VisionFormat] | None = None  # how it takes images and video
-    thinking = "<think>", "</think>"
+    thinking = THINK  # where its chat template does not say
     call_instruction = calls.INSTRUCTION
 
     def can_share_prefix(self, config: Any) -> bool:

@@ -1,8 +1,7 @@
-"""A model's small files: finding its folder, and what its config and tokenizer say. No weights are read here."""
+"""A model's small files: what its config and tokenizer say. No weights are read here."""
 
 import json
-import os
-import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,59 +9,9 @@ from typing import Any
 from orarl.errors import InputError
 from orarl.models import find_family
 from orarl.models.settings import ModelConfig
+from orarl.models.template import ChatTemplate
 from orarl.models.text import TextCodec
-from orarl.redaction import hide
-
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
-_DEFAULTS = re.compile(r"^\{% set .*\{# orarl #\}\n", re.M)
-OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "coreml/*", "consolidated*"]
-
-
-def locate(path: str, key: str = "model.path", weights: bool = True, tokenizer: bool = True) -> str:
-    """The folder that holds the model. A hub model is downloaded, unless the cache already has all of it."""
-    if Path(path).is_dir():
-        if not (Path(path) / "config.json").is_file():
-            inside = f" Did you mean {Path(path) / 'model'}?" if (Path(path) / "model").is_dir() else ""
-            raise InputError(f"{key}={path} has no config.json, so it is not a transformers model.{inside}")
-        return path
-    if Path(path).is_absolute() or path.startswith(".") or path.count("/") > 1:
-        raise InputError(f"{key}={path}: there is no such folder. Check the path.")
-
-    from huggingface_hub import constants, snapshot_download
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
-    patterns: dict[str, Any] = {
-        "allow_patterns": SMALL_FILES + ["*.safetensors"] * weights,
-        "ignore_patterns": OTHER_FORMATS,
-    }
-    try:  # the cache first: a run must not change models because the hub's copy did
-        folder = snapshot_download(path, local_files_only=True, **patterns)
-        if _is_complete(Path(folder), weights, tokenizer):
-            return folder
-    except (LocalEntryNotFoundError, ValueError, OSError):
-        pass
-    if constants.HF_HUB_OFFLINE:
-        raise InputError(
-            f"{key}={path} is not a folder and is not in the cache, and this job is offline. On a machine with "
-            f"internet that shares the cache, run: python -m orarl.fetch {key}={path}"
-        )
-    try:
-        folder = snapshot_download(path, **patterns)
-    except Exception as error:  # the hub's client raises its own, httpx's and the system's
-        raise InputError(
-            f"{key}={path} is not a folder, and cannot be downloaded ({str(error).strip()[:200]!r}). Check the "
-            f"name. Without internet, first run this where there is: python -m orarl.fetch {key}={path}"
-        ) from error
-    if not _is_complete(Path(folder), weights, tokenizer):
-        raise InputError(f"{key}={path} has no config, tokenizer or safetensors weights. Use a model that has.")
-    return folder
-
-
-def _is_complete(folder: Path, weights: bool, tokenizer: bool) -> bool:
-    needed, index = ["config.json"] + ["tokenizer_config.json"] * tokenizer, folder / "model.safetensors.index.json"
-    if weights:
-        needed += json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return all(os.path.exists(folder / name) for name in needed)
+from orarl.models.turns import TurnFormat
 
 
 class ModelFiles:
@@ -77,6 +26,8 @@ class ModelFiles:
         try:
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+            if not self.tokenizer.chat_template and (path := Path(folder) / "chat_template.json").is_file():
+                self.tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]  # its processor's
             saved = (Path(folder) / "generation_config.json").is_file()
             self.generation = GenerationConfig.from_pretrained(folder) if saved else self.config.get_text_config()
         except Exception as error:
@@ -86,10 +37,15 @@ class ModelFiles:
                     "model.trust_remote_code=true."
                 ) from error
             raise InputError(f"{key}={settings.path}: cannot read its config or tokenizer: {error}") from error
+        if any(getattr(part, "quantization_config", None) for part in (self.config, self.config.get_text_config())):
+            raise InputError(
+                f"{key}={settings.path} is stored quantised, and such weights can be neither trained nor exported. "
+                "Use the model that it was made from. To save memory, set model.lora_rank=16 model.quantize=nf4."
+            )
         self.family = find_family(self.config, settings.family)
         self.vision, self.codec = self._vision(settings, key), TextCodec(self.tokenizer)
         self.vocabulary: int = self.config.get_text_config().vocab_size  # the embedding's rows
-        if not self.eos_ids or not self.tokenizer.encode("a", add_special_tokens=False):
+        if not self._declared_ends or not self.tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{key}={settings.path} has no tokenizer with an EOS token. Save one beside it.")
 
     def _vision(self, settings: ModelConfig, key: str) -> Any:
@@ -109,22 +65,35 @@ class ModelFiles:
         except (OSError, ValueError, AttributeError) as error:
             raise InputError(f"{key}={settings.path}: cannot read its processor: {error}") from error
 
+    def turn_format(self, options: Mapping[str, Any], date: str | None = None) -> TurnFormat:
+        """With these arguments of the chat template."""
+        owner = self.vision.processor if self.vision else self.tokenizer
+        template = ChatTemplate(owner, self.family.write_call, options, date, parts=self.vision is not None)
+        return TurnFormat(template, self.codec, self._declared_ends, self.family.thinking)
+
     @cached_property
-    def eos_ids(self) -> tuple[int, ...]:
-        """Every id that ends a reply."""
+    def turns(self) -> TurnFormat:
+        """For reading replies, with or without a thought."""
+        return self.turn_format({"enable_thinking": True})
+
+    @cached_property
+    def _declared_ends(self) -> dict[str, int]:
         declared = getattr(self.generation, "eos_token_id", None)
         ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-        return tuple(dict.fromkeys(token for token in ids if token is not None and token < len(self.tokenizer)))
+        known = (id for id in ids if id is not None and 0 <= id < len(self.tokenizer))
+        return {self.tokenizer.convert_ids_to_tokens(id): id for id in known}
+
+    @cached_property
+    def eos_ids(self) -> tuple[int, ...]:
+        """Every id that ends a reply: those that the model declares, and its template's if that is none of them."""
+        closing = [] if self.turns.end else self.tokenizer.encode(self.turns.after, add_special_tokens=False)
+        own = [id for id in closing if id in self.codec.controls and id < self.vocabulary]
+        return (*self._declared_ends.values(), *own[:1])
 
     @cached_property
     def end_of_turn(self) -> int:
-        """The EOS id that the chat template puts after a reply, which is what an oracle must end with."""
-        closing: list[int] = []
-        if self.tokenizer.chat_template and len(self.eos_ids) > 1:
-            chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
-            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
-            closing = self.tokenizer.encode(text.rpartition("REPLY")[2], add_special_tokens=False)
-        return next((token for token in closing if token in self.eos_ids), self.eos_ids[0])
+        """The id that ends an oracle. A base model has not learned its template's, and does not declare it."""
+        return self._declared_ends.get(self.turns.end or "", self.eos_ids[0])
 
     @cached_property
     def banned_ids(self) -> tuple[int, ...]:
@@ -140,15 +109,4 @@ class ModelFiles:
     def decode(self, rows: list[list[int]]) -> list[str]:
         """Replies as text, without their EOS or other special tokens."""
         trimmed = [ids[:-1] if ids and ids[-1] in self.eos_ids else ids for ids in rows]
-        return list(map(self.codec.decode, trimmed))
-
-    def save(self, folder: Path, template_kwargs: dict[str, Any]) -> None:
-        """With the chat template's arguments as its defaults, so that any server prompts the model as training did."""
-        (self.vision.processor if self.vision else self.tokenizer).save_pretrained(folder)
-        for path in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
-            template = _DEFAULTS.sub("", path.read_text(encoding="utf-8"))  # those of an earlier run
-            used = {name: value for name, value in template_kwargs.items() if name.isidentifier() and name in template}
-            lines = [
-                f"{{% set {name} = {name} | default({hide(value)!r}) %}}{{# orarl #}}\n" for name, value in used.items()
-            ]
-            path.write_text("".join(lines) + template, encoding="utf-8")
+        return list(map(self.turns.read, trimmed))

@@ -11,7 +11,9 @@ from orarl.options import option
 class ModelConfig:
     """Which model is trained, which of its weights move, and how it computes."""
 
-    path: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder.")
+    path: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder, also of a LoRA adapter.")
+    revision: str | None = option(None, "A hub model's branch, tag or commit; unset is the cache's, else the newest.")
+    adapter: str | None = option(None, "A folder with a LoRA adapter of that model, from which training goes on.")
     dtype: str = option(
         "auto",
         "Compute type; auto is bfloat16 on a GPU that has it, else float32. Master weights are always float32.",
@@ -34,7 +36,7 @@ class ModelConfig:
 
     def plain(self, path: str) -> "ModelConfig":
         """For a model that only computes, such as a teacher: in the same type, with no adapters."""
-        return ModelConfig(path, self.dtype, backend=self.backend, trust_remote_code=self.trust_remote_code)
+        return ModelConfig(path, dtype=self.dtype, backend=self.backend, trust_remote_code=self.trust_remote_code)
 
     def problems(self) -> Iterator[str]:
         if not self.lora_rank and (self.lora_alpha or self.lora_targets):

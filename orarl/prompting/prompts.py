@@ -1,30 +1,27 @@
 """The one way from a record to prompt ids."""
 
 import re
+import sys
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import jinja2
 import numpy as np
-from jinja2.sandbox import SandboxedEnvironment
 
-from orarl.data import limits
 from orarl.data.media_plan import MediaPlanner
 from orarl.data.settings import DataConfig, MediaLimits
-from orarl.errors import InputError
+from orarl.errors import InputError, brief
 from orarl.models import FAMILIES
 from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
+from orarl.models.template import QUESTION
+from orarl.models.text import unescaped
+from orarl.prompting.conversation import conversation, described_tools
+from orarl.prompting.format_prompt import FormatPrompt
 from orarl.tasks import task_of
 from orarl.tools.functions import schemas_of
-from orarl.types import Media, Messages, Prompt, Record
-
-MARKERS = "<image>", "<video>"  # where a prompt places its media
-
-
-def compile_template(source: str, **options: Any) -> jinja2.Template:
-    return SandboxedEnvironment(undefined=jinja2.StrictUndefined, **options).from_string(source)
+from orarl.types import Example, Media, Messages, Prompt, Record
 
 
 class PromptBuilder:
@@ -34,58 +31,91 @@ class PromptBuilder:
         self, files: ModelFiles, config: DataConfig, tools: Sequence[str] = (), described: Sequence[Any] = ()
     ) -> None:
         """`tools` are references to functions. `described` are the schemas of further tools, which are not run here."""
-        self.described = described
-        self.files, self.tokenizer = files, files.tokenizer
-        self.template_kwargs = config.template_kwargs
-        self.dialogue = Dialogue(files, self.template_kwargs)
-        self.offered = tools
-        self.templated = bool(files.vision or self.tokenizer.chat_template)
-        self.format_prompt = None
-        if config.format_prompt is not None:
-            try:
-                source = Path(config.format_prompt).read_text(encoding="utf-8-sig")
-                self.format_prompt = compile_template(source)
-            except (OSError, UnicodeError, jinja2.TemplateError) as error:
-                raise InputError(f"data.format_prompt={config.format_prompt} is not a Jinja file: {error}") from error
+        self.files, self.tokenizer, self.config = files, files.tokenizer, config
+        self.offered, self.described = tools, described
+        self.turns = files.turn_format(config.template_kwargs, config.date)
+        self.template, self.dialogue = self.turns.template, Dialogue(files, self.turns)
+        self.format_prompt = None if config.format_prompt is None else FormatPrompt(config.format_prompt)
+        if self.turns.problem:
+            raise InputError(f"model.path cannot be trained, as {self.turns.problem}. Mend its chat_template.jinja.")
 
     def tools(self, record: Record) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*task_of(record).tools, *self.offered)))
 
     def messages(self, record: Record) -> Messages:
-        """Chat messages pass as they are; text becomes one user turn, with the task's instruction. Both are escaped."""
-        if not isinstance(record.problem, str):
-            return self._escape(record.problem, record)
-        if self.format_prompt is not None:
-            content = self.format_prompt.render(self._escape({**record.fields, "content": record.problem}, record))
-        else:
-            content = self._escape(task_of(record).prompt(record), record)
-        limits.check_text(record.where, "prompt", content)
-        return [{"role": "user", "content": content}]
-
-    def _escape(self, value: Any, record: Record) -> Any:
-        return self.files.codec.escape(value, MARKERS if record.media else ())
+        return conversation(record, self.files.codec, self.format_prompt)
 
     def render(self, record: Record) -> str:
         """The prompt as text, with one placeholder for each image or video."""
-        if not self.templated and not isinstance(record.problem, str) and len(record.problem) > 1:
-            raise InputError(f"{record.where} has several messages, but the model has no chat template. Write text.")
-        try:
-            messages, options = self.messages(record), self.template_kwargs
-            if tools := [*schemas_of(self.tools(record)), *self.described]:
-                self.dialogue.check()
-                messages, offered = self.dialogue.offer(messages, tools)
-                options = options | offered
-            if self.files.vision is not None:
-                return self.files.vision.processor.apply_chat_template(
-                    _with_parts(messages, record), tokenize=False, add_generation_prompt=True, **options
-                )
-            if not self.templated:
-                return str(messages[0]["content"])
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise InputError(f"{record.where}: the chat template or data.format_prompt fails on it: {error}") from error
+        return self._rendered(record)[0]
+
+    def examples(self, records: Sequence[Record], media_limits: MediaLimits) -> list[Example]:
+        """Their records also say what the prompt added to them, and whether it ends in a block of thought."""
+        rendered = list(map(self._rendered, records))
+        prompts = self._tokenised(records, [text for text, _ in rendered], media_limits)
+        return [Example(record, prompt) for (_, record), prompt in zip(rendered, prompts, strict=True)]
 
     def build(self, records: Sequence[Record], media_limits: MediaLimits) -> list[Prompt]:
+        return [example.prompt for example in self.examples(records, media_limits)]
+
+    def _rendered(self, record: Record) -> tuple[str, Record]:
+        if self._is_preformatted(record):
+            text, added = record.text, ""
+            tail = text.rpartition(self.turns.header or text)[2]
+        else:
+            messages, begun = self.messages(record), self._begun(record)
+            text, tail = self._in_template(messages, record) + begun, self.turns.prompt + begun
+            added = unescaped("\n".join(message["content"] for message in messages)).replace(record.text, "", 1)
+        return text, replace(record, added=sys.intern(added), thinking=self.turns.thinking(tail))
+
+    def _in_template(self, messages: Messages, record: Record) -> str:
+        run = [*schemas_of(self.tools(record)), *self.described]
+        shown = [schema for schema in described_tools(record) if schema["name"] not in {s["name"] for s in run}]
+        if run or shown:
+            self.dialogue.check()
+        elif not self.template.source:
+            if len(messages) > 1:
+                raise InputError(
+                    f"{record.where} has several messages, but the model has no chat template. Write text."
+                )
+            return str(messages[0]["content"])
+        messages, options = self.dialogue.offer(messages, run, self.files.codec.escape(shown))
+        try:
+            return self.template.render(messages, [file.kind for file in record.media], **options)
+        except Exception as error:  # Jinja's own, and those of the operations that a template applies to a message
+            raise InputError(f"{record.where} cannot be written in the chat template: {error}.") from error
+
+    def _begun(self, record: Record) -> str:
+        """The start of the reply that the record gives, as the template would have it."""
+        if not (begun := self.files.codec.escape(record.ending.begun)):
+            return ""
+        opening, around = self.turns.shown_tags[0], self.turns.around_thought
+        if around and begun.lstrip().startswith(opening):
+            return around[0] + begun.lstrip().removeprefix(opening).lstrip()
+        return self.turns.write(begun)
+
+    def _is_preformatted(self, record: Record) -> bool:
+        if not isinstance(text := record.problem, str) or self.config.preformatted is False:
+            return False
+        if self.config.preformatted:
+            if record.media or self.tools(record):
+                raise InputError(f"{record.where} has media or tools, which data.preformatted cannot place. Unset it.")
+            return True
+        if text.lstrip().startswith(self._first_tokens) and self.turns.header and self.turns.header in text:
+            raise InputError(
+                f"{record.where}: its prompt {brief(text)} is already in the model's chat template. Set "
+                "data.preformatted=true to pass such text as it is, or false to have it read as a user's words."
+            )
+        return False
+
+    @cached_property
+    def _first_tokens(self) -> tuple[str, ...]:
+        """With which a text in the template starts, with or without its BOS."""
+        ids = self.tokenizer.encode(self.template.probe([QUESTION]), add_special_tokens=False)
+        words = [word for id in ids[:9] if (word := self.tokenizer.decode([id]).strip())]
+        return tuple(words[: 2 if ids[:1] == [self.tokenizer.bos_token_id] else 1])
+
+    def _tokenised(self, records: Sequence[Record], texts: Sequence[str], media_limits: MediaLimits) -> list[Prompt]:
         vision, with_media = self.files.vision, [record for record in records if record.media]
         if with_media and vision is None:
             raise InputError(
@@ -97,9 +127,9 @@ class PromptBuilder:
             if with_media
             else [()] * len(records)
         )
-        expanded = [self._expand(record, media) for record, media in zip(records, planned, strict=True)]
+        expanded = list(map(self._expand, records, texts, planned))
         # A chat template writes its own BOS; raw text gets the tokenizer's.
-        rows = self.encode([text for text, _ in expanded], records, special=not self.templated)
+        rows = self.encode([text for text, _ in expanded], records, special=not self.template.source)
         prompts = []
         for record, tokens, media, (_, runs) in zip(records, rows, planned, expanded, strict=True):
             repeats = np.ones_like(tokens) if media else None
@@ -108,11 +138,11 @@ class PromptBuilder:
             prompts.append(Prompt(tokens, media, repeats, self.tools(record)))
         return prompts
 
-    def _expand(self, record: Record, media: Sequence[Media]) -> tuple[str, list[int]]:
+    def _expand(self, record: Record, text: str, media: Sequence[Media]) -> tuple[str, list[int]]:
         """The text with its media written out, each run of feature tokens as one; and the lengths of those runs."""
-        text, vision = self.render(record), self.files.vision
         if not media:
             return text, []
+        vision = self.files.vision
         pieces = text.split(vision.placeholder(media[0].kind))
         if len(pieces) != len(media) + 1 or any(token in piece for piece in pieces for token in vision.feature_tokens):
             raise InputError(f"{record.where}: data.format_prompt holds the model's own media tokens. Remove them.")
@@ -136,26 +166,11 @@ class PromptBuilder:
                 )
         return rows
 
-
-def _with_parts(messages: Messages, record: Record) -> Messages:
-    """Every content as a list of parts. Markers become media parts; with no marker, the media go first."""
-    kind = record.media[0].kind if record.media else None
-    result = []
-    for message in messages:
-        content, parts = message.get("content") or "", []
-        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-            if kind and "text" in part:  # in a row without media, markers are text
-                pieces = filter(None, re.split("(<image>|<video>)", part["text"]))
-                parts += [{"type": p[1:-1]} if p in MARKERS else {"type": "text", "text": p} for p in pieces]
-            else:
-                parts.append(part if "text" in part else {"type": part.get("type")})
-        result.append({**message, "content": parts})
-    marked = [part["type"] for message in result for part in message["content"] if "text" not in part]
-    if not marked:
-        next(m for m in result if m["role"] == "user")["content"][:0] = [{"type": kind}] * len(record.media)
-    elif marked != [kind] * len(record.media):
-        raise InputError(
-            f"{record.where} has {len(record.media)} {kind or 'media'} files, but its prompt marks {marked}. "
-            "Give each file one marker, or use none."
-        )
-    return result
+    def encode_replies(self, texts: Sequence[str], records: Sequence[Record]) -> list[np.ndarray]:
+        """As they are tokenised after a prompt. Alone, some tokenizers would put a space before each."""
+        (lead,) = self.files.codec.encode([self.turns.prompt])
+        rows = self.encode([self.turns.prompt + text for text in texts], records)
+        return [
+            ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else self.files.codec.encode([text])[0]
+            for ids, text in zip(rows, texts, strict=True)
+        ]

@@ -5,13 +5,14 @@ from typing import Any
 
 from orarl import components
 from orarl.data import limits
-from orarl.data.columns import ANSWER_KEYS, PROBLEM_KEYS, TASK_KEYS
+from orarl.data.columns import ANSWER_KEYS, METADATA_KEYS, PROBLEM_KEYS, TASK_KEYS
 from orarl.data.media_fields import media_files
 from orarl.errors import InputError, brief, suggest
+from orarl.prompting.layouts import read_layout
 from orarl.tasks import CUSTOM, TASKS, find_task, get_task
 from orarl.tasks.masks import stored_mask
 from orarl.tasks.parsing import canonical
-from orarl.types import Messages, Record, message_text
+from orarl.types import Record
 
 CATEGORIES = ("temporal", "spatial", "spatial_reasoning", "object_counting", "route_planning")  # also tasks' aliases
 
@@ -24,23 +25,21 @@ def make_record(
     where: str, fields: dict[str, Any], default_task: str | None, own_reward: bool, media_root: Path, file: int = 0
 ) -> Record:
     """With `own_reward`, the user's functions do all the scoring, so a record needs neither task nor answer."""
-    problem, answer = first(fields, PROBLEM_KEYS), first(fields, ANSWER_KEYS)
-    if answer is None and isinstance(fields.get("reward_model"), dict):  # verl's layout
-        answer = fields["reward_model"].get("ground_truth")
+    if isinstance(metadata := fields.get("metadata"), dict):
+        fields = fields | {key: metadata[key] for key in METADATA_KEYS if key in metadata and fields.get(key) is None}
+    layout = read_layout(where, fields)
+    problem, answer = layout.problem, layout.answer
     if problem is None:
-        raise _missing(where, fields, "prompt", PROBLEM_KEYS)
-    if isinstance(problem, list):
-        problem, reply = _split_messages(where, problem)
-        answer = reply if answer is None else answer
-    elif not isinstance(problem, str) or not problem.strip():
+        raise _missing(where, fields, "prompt", (*PROBLEM_KEYS, "instruction"))
+    if not isinstance(problem, list) and not (isinstance(problem, str) and problem.strip()):
         raise InputError(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
-    if answer is None and isinstance(fields.get("messages"), list):
-        answer = _split_messages(where, fields["messages"])[1]
+    if isinstance(problem, list) and not any(message["role"] == "user" for message in problem):
+        raise InputError(f"{where}: no user turn comes before its reply. Add one.")
     if answer is None and not own_reward and stored_mask(fields) is None:
         raise _missing(where, fields, "answer", ANSWER_KEYS)
     task = _task(where, fields, answer, default_task, own_reward)
     media, own = media_files(where, fields, problem, media_root), task if components.is_reference(task) else None
-    record = Record(where, problem, answer, get_task(task).name, fields, media, file, own)
+    record = Record(where, problem, answer, get_task(task).name, fields, media, file, own, layout.ending)
     for name, value in (("prompt", record.text), ("answer", answer), ("oracle", fields.get("oracle"))):
         limits.check_text(where, name, value)
     return record
@@ -52,20 +51,6 @@ def _missing(where: str, fields: dict[str, Any], field: str, keys: tuple[str, ..
         f"{where} has no {field}, only {brief(filled)}. Fill it in, name it one of {', '.join(keys)}, or point "
         f"data.columns.{field} at its column."
     )
-
-
-def _split_messages(where: str, messages: list[Any]) -> tuple[Messages, str | None]:
-    """The prompt's messages, and the closing assistant turn if there is one."""
-    for message in messages:
-        content = message.get("content", "" if "tool_calls" in message else None) if isinstance(message, dict) else None
-        parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
-        if not (isinstance(content, str) or parts) or not isinstance(message.get("role"), str):
-            raise InputError(f'{where}: {brief(message)} is not a message. Write {{"role": ..., "content": ...}}.')
-    if not any(message["role"] == "user" for message in messages):
-        raise InputError(f"{where}: the messages have no user turn. Add one.")
-    if messages[-1]["role"] == "assistant":
-        return messages[:-1], message_text(messages[-1])
-    return messages, None
 
 
 def _task(where: str, fields: dict[str, Any], answer: Any, default: str | None, own_reward: bool) -> str:

@@ -10,7 +10,7 @@ from orarl.tasks.math import Math
 from orarl.tasks.parsing import canonical
 from orarl.tasks.segmentation import Segmentation
 from orarl.tasks.spatial_grounding import SpatialGrounding
-from orarl.tasks.spatial_intelligence import SpatialIntelligence
+from orarl.tasks.spatial_intelligence import SpatialIntelligence, stem_of
 from orarl.tasks.spatial_temporal_grounding import SpatialTemporalGrounding
 from orarl.tasks.temporal_grounding import TemporalGrounding
 from orarl.tasks.tracking import Tracking
@@ -41,7 +41,7 @@ _NAMES = {alias: task.name for task in TASKS.values() for alias in (task.name, *
 def find_task(name: str) -> str | None:
     """The task that a name or alias stands for, however it is spelled."""
     key = canonical(name)
-    return SpatialIntelligence.name if key.startswith("object_rel_direction") else _NAMES.get(key)
+    return SpatialIntelligence.name if stem_of(key) else _NAMES.get(key)
 
 
 def task_of(record: Record) -> Task:

@@ -13,6 +13,7 @@ class Task:
     name = "custom"
     aliases: tuple[str, ...] = ()
     instruction = ""
+    reads: tuple[str, ...] = ()  # the fields that it looks at, besides the label
     max_new_tokens = 256
     tools: tuple[str, ...] = ()  # functions that its records offer, by import path. Their time must be bounded
     reasons = False  # whether a reply works its way to the answer, so that a label is only one of many right ones
@@ -25,8 +26,14 @@ class Task:
         """Whether a record that names no task is unmistakably of this one."""
         return False
 
-    def prompt(self, record: Record) -> str:
-        return f"{record.text}\n{self.instruction}" if self.instruction else record.text
+    def instruct(self, record: Record) -> str:
+        """The line that follows the question."""
+        return self.instruction
+
+    def is_instructed(self, text: str, record: Record) -> bool:
+        """Whether a conversation already asks for the reply's form, and so needs no instruction."""
+        instruction = self.instruct(record)
+        return instruction in text or ("<answer>" in instruction and "<answer>" in text)
 
     def truth(self, record: Record) -> Any:
         """The label in the form that scoring uses. Raises `ValueError` if it is unusable."""
@@ -47,7 +54,7 @@ class Task:
         return response.strip() or None
 
     def score(self, response: str, record: Record) -> dict[str, float]:
-        """The reward under `overall`, and its components."""
+        """The reward under `overall`, and its components. `response` is what follows any block of thought."""
         raise NotImplementedError
 
     def score_cut_off(self, response: str, record: Record) -> dict[str, float]:
@@ -56,7 +63,7 @@ class Task:
 
     def score_episode(self, episode: Episode, record: Record) -> dict[str, float]:
         """By default the final turn is the response, and an episode that was stopped has none."""
-        return self.score("" if episode.stopped else episode.turns[-1].text, record)
+        return self.score("" if episode.stopped else record.final(episode.turns[-1].text), record)
 
     def marks(self, response: str) -> dict[str, Any]:
         """What the report draws: a `span` in seconds, and `boxes` as (time or None, box)."""

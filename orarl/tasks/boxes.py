@@ -20,12 +20,11 @@ def box_iou(a: Box | None, b: Box) -> float:
 
 
 def read_track(value: Any, strict: bool = False) -> Track:
-    """The boxes by second. If `strict`, one bad key or box makes the whole track empty."""
+    """The boxes by second. If `strict`, a key or box that cannot be read makes the whole track empty."""
     items = value.items() if isinstance(value, dict) else ()
     second = r"-?[0-9]{1,9}" if strict else r"-?[0-9]{1,9}(\.0*)?"
     track = {int(float(k)): box for k, v in items if re.fullmatch(second, str(k)) and (box := numbers(v, 4))}
-    valid = len(track) == len(items) and all(x1 <= x2 and y1 <= y2 for x1, y1, x2, y2 in track.values())
-    return track if valid or not strict else {}
+    return track if len(track) == len(items) or not strict else {}
 
 
 def track_ious(predicted: Track, true: Track) -> list[float]:

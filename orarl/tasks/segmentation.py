@@ -11,7 +11,7 @@ from orarl.errors import InputError, brief
 from orarl.tasks import units
 from orarl.tasks.base import Task
 from orarl.tasks.boxes import Box, box_iou
-from orarl.tasks.masks import mask_at, stored_mask
+from orarl.tasks.masks import FPS_KEYS, LENGTH_KEYS, mask_at, stored_mask
 from orarl.tasks.parsing import canonical, lenient, mean, number, numbers, payload_of, strict_json, tagged
 from orarl.types import Record
 
@@ -85,6 +85,15 @@ class Segmentation(Task):
     name = "segmentation"
     aliases = tuple(f"{kind}_segmentation" for kind in ("image", "video", "referring", "mask"))
     max_new_tokens = 192
+    reads = (
+        "data_type",
+        "segmentation_output",
+        "segmentation_polygon",
+        "task_payload",
+        "video_metadata",
+        *FPS_KEYS,
+        *LENGTH_KEYS,
+    )
 
     def require(self) -> None:
         try:
@@ -92,11 +101,11 @@ class Segmentation(Task):
         except ImportError as error:
             raise InputError('Task segmentation needs pycocotools. In the checkout: pip install ".[video]"') from error
 
-    def prompt(self, record: Record) -> str:
+    def instruct(self, record: Record) -> str:
         video = kind_of(record) == "video"
         example = Hints((10, 20, 300, 400), ((90, 90), (150, 200), (200, 300)), ((5, 5), (400, 50), (50, 500)), 2.5)
         return (
-            f"{record.text}\nGive {'a time in seconds and, at that time, ' * video}its box, three points on it and "
+            f"Give {'a time in seconds and, at that time, ' * video}its box, three points on it and "
             f"three points off it, in 0-1000 coordinates, as in {_written(example, video)}."
         )
 

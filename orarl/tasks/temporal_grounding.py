@@ -13,6 +13,16 @@ from orarl.types import Record
 Span = tuple[float, float]
 _STRICT = re.compile(rf"({NUMBER})\s*(?:to|and)\s*({NUMBER})", re.I)
 _LOOSE = re.compile(rf"({NUMBER})\s{{0,9}}(?:s|sec|seconds?)?\s{{0,9}}(?:to|and|[-–—])\s{{0,9}}({NUMBER})", re.I)
+_CLOCK = re.compile(r"(?<![\d:.])(?:(\d{1,2}):)?(\d{1,3}):([0-5]\d(?:\.\d{1,9})?)(?![\d:])")
+
+
+def _in_seconds(value: Any) -> Any:
+    """With times such as 1:05 and 0:01:05 as 65."""
+    if isinstance(value, list):
+        return [_in_seconds(item) if isinstance(item, str) else item for item in value]
+    if not isinstance(value, str):
+        return value
+    return _CLOCK.sub(lambda time: written(3600 * int(time[1] or 0) + 60 * int(time[2]) + float(time[3])), value)
 
 
 def span_iou(a: Span, b: Span) -> float:
@@ -23,12 +33,12 @@ def span_iou(a: Span, b: Span) -> float:
 
 def read_span(value: Any) -> Span | None:
     """A span in any of the label forms, sorted."""
-    found = lenient(value)
+    found = lenient(value := _in_seconds(value))
     if isinstance(found, dict):
         found = found.get("time", [found.get("start"), found.get("end")])
     if isinstance(found, list) and len(found) == 1:
         found = found[0]
-    span = numbers(found, 2)
+    span = numbers(_in_seconds(found), 2)
     if span is None and isinstance(value, str) and (match := _LOOSE.search(payload_of(value))):
         span = numbers(match.groups(), 2)
     return None if span is None else (min(span), max(span))

@@ -71,7 +71,7 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from orarl.models.files import locate
+    from orarl.models.hub import locate
     from orarl.tasks import get_task
     from orarl.types import Record
 

@@ -85,3 +85,9 @@ def test_likelihoods_expected_gradient_is_that_of_the_labels_probability(n):
 def test_the_entropy_gate():
     assert [gated_entropy_coef(1, kl) for kl in (0, 0.02, 0.04, 0.06, 1)] == pytest.approx([2, 1.5, 1, 2 / 3, 0.5])
     assert (gated_entropy_coef(1, 0, gain=5), gated_entropy_coef(1, 0.05, trust=True)) == (2, 0)
+
+
+def test_kl_pulls_back_the_tokens_that_rose_most_and_stays_finite():
+    log_probs = torch.tensor([6.0, -3.0, -600.0], requires_grad=True)
+    token_kl(log_probs, torch.zeros(3)).sum().backward()
+    assert log_probs.grad.tolist() == pytest.approx([0.9975, -19.0855, 0], abs=1e-4)

@@ -94,7 +94,7 @@ def test_memory_and_the_object_store_stay_level_over_100_image_steps(train, tmp_
     monkeypatch.setattr(RunFolder, "log", measure)
     settings = f"model.path={tiny_vision.save_model(tmp_path / 'model', 'qwen3_vl')}", "media.feature_cache_gb=1e-4"
     settings += f"data.train_files={tmp_path / 'images.parquet'}", "data.val_files=null", "data.prompts_per_step=2"
-    train(*settings, *TWO_RANKS, "trainer.steps=100", "rollout.n=4", "rollout.max_new_tokens=2")
+    train(*settings, *TWO_RANKS, "trainer.steps=100", "rollout.n=4", "rollout.max_new_tokens=3")
     *growth, objects = np.max(readings[75:], 0) - np.max(readings[25:50], 0)
     print("growth in MB:", np.divide(growth, 1e6), "and in objects:", objects)
     assert len(growth) == 3 and max(growth) < 8e6 and objects <= 2  # 50 steps' frames alone are 11 MB

@@ -20,12 +20,22 @@ SLOW_STEPS = [
     "+algorithm.stage_args.pause.seconds=1",
     "trainer.steps=8",
 ]
+WARNED_AT_ONCE = """
+import os, signal, sys, time
+if "orarl.main" in sys.orig_argv:
+    print("started", flush=True)
+    if os.environ["SLURM_ARRAY_TASK_ID"] == "1":
+        time.sleep(1)
+        os.kill(os.getppid(), signal.SIGUSR1)
+    time.sleep(4)
+    os._exit(0)
+"""
 
 
 class Job:
-    def __init__(self, script, folder, overrides, **environment):
+    def __init__(self, script, folder, overrides, flags=(), **environment):
         self.run, self.log = RunFolder(folder), folder.with_suffix(".log")
-        command = ["sbatch", "--parsable", f"--output={self.log}", ROOT / "examples" / "slurm" / script]
+        command = ["sbatch", "--parsable", f"--output={self.log}", *flags, ROOT / "examples" / "slurm" / script]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_AUTH")} | environment
         command += [*overrides, f"trainer.output_dir={folder}"]
         self.id = subprocess.check_output(command, env=environment | {"PYTHON": sys.executable}, text=True).strip()
@@ -53,6 +63,7 @@ def test_a_two_node_job_that_is_signalled_requeues_and_finishes(base, train, tmp
     (saved,) = job.run.checkpoints.steps()
     assert 2 <= saved < 8 and len(list((job.run.checkpoints.path(saved) / "tensors").glob("*.distcp"))) == 2
     job.wait_for_state("COMPLETED")
+    assert not list(ROOT.glob(".orarl-attempts*"))
     assert job.state()["Restarts"] == "1" and series(job.run, "step") == list(range(9))
     assert_same_training(job.run, train("trainer.steps=8"))
 
@@ -82,3 +93,17 @@ def test_an_uncached_model_fails_at_once_naming_the_fetch_command(base, tmp_path
     job = Job("one_node.sbatch", tmp_path / "run", [*base, "model.path=nobody/nothing"])
     job.wait_for_state("FAILED")
     assert "python -m orarl.fetch model.path=nobody/nothing" in job.log.read_text()
+
+
+def test_a_task_of_an_array_requeues_only_itself_and_gives_up_if_it_never_saves(tmp_path, monkeypatch):
+    """The trainer is a stand-in that is warned as soon as it starts, but in task 0, which ends well."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sitecustomize.py").write_text(WARNED_AT_ONCE)
+    flags = ["--array=0-1", f"--output={tmp_path}/%a.log", "--open-mode=append"]
+    job = Job("one_node.sbatch", tmp_path / "run", [], flags, PYTHONPATH=str(tmp_path))
+    while subprocess.check_output(["squeue", "--noheader", f"--jobs={job.id}"]):
+        subprocess.run(["scontrol", "update", f"JobId={job.id}_1", "StartTime=now"], capture_output=True)
+        time.sleep(0.5)
+    first, last = ((tmp_path / f"{task}.log").read_text() for task in (0, 1))
+    assert (first.count("started"), last.count("started")) == (1, 3) and "Raise sbatch's --time" in last
+    assert not list(tmp_path.glob(".orarl-attempts*"))

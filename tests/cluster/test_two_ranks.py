@@ -93,7 +93,7 @@ def test_bf16_ranks_train_and_export_in_bf16(train):
 
 def test_long_answers_of_a_model_wide_enough_for_packed_weights(train, tmp_path):
     wide = {"hidden_size": 512, "intermediate_size": 512, "initializer_range": 0.01, "eos_token_id": tiny.EOS}
-    folder = tiny.save_model(tmp_path / "wide", **wide)
+    folder = tiny.save_model(tmp_path / "wide", template=tiny.TEMPLATE.replace("<eot>", "</s>"), **wide)
     run = train(f"model.path={folder}", "rollout.max_new_tokens=36", "actor.lr=1e-5", *TWO_RANKS)
     assert min(series(run, "rollout/truncated_share")) > 0
     assert max(series(run, "rollout/logprob_gap")) < 1e-5

@@ -53,7 +53,13 @@ def assert_in_step(run, distinct=4):
 
 
 def test_a_tied_head_and_its_export(launch, settings, tmp_path):
-    run, _ = launch(*settings(tied=True), "rollout.top_p=0.8", "actor.importance_cap=2", "reference.kl_loss_coef=0.01")
+    run, _ = launch(
+        *settings(tied=True),
+        "rollout.top_p=0.8",
+        "rollout.top_k=6",
+        "actor.importance_cap=2",
+        "reference.kl_loss_coef=0.01",
+    )
     assert_in_step(run)
     assert series(run, "actor/kl")[-1] > 0.01  # the updates were large
     assert series(run, "rollout/importance_weight") == pytest.approx([1] * 3, abs=1e-3)

@@ -120,6 +120,22 @@ def test_a_models_own_code_runs_only_when_asked_for(command, base, model_dir, tm
     assert (tmp_path / "ran").exists()
 
 
+def test_a_group_of_the_users_own_is_composed_and_checked(command, base, tmp_path):
+    (tmp_path / "conf" / "experiment").mkdir(parents=True)
+    top = "# @package _global_\ndefaults:\n  - override /algorithm: grpo\n"
+    (tmp_path / "conf" / "experiment" / "small.yaml").write_text(top + "rollout: {n: 3}")
+    (tmp_path / "conf" / "experiment" / "typo.yaml").write_text(top + "rollout: {nn: 3}")
+    code, output, _ = command("--config-dir", "conf", *base, "trainer.dry_run=true", "+experiment=small")
+    assert code == 0 and "x 3 samples" in output and "oracle" not in output
+    for word, cause in (("+experiment=typo", "no setting rollout.nn"), ("+experimnet=small", "no setting experimnet")):
+        code, _, errors = command("--config-dir", "conf", *base, word)
+        assert code == 2 and cause in errors
+
+
+def test_an_entropy_target_in_nats_is_refused_with_the_conversion(command):
+    assert "divide nats by ln K" in command("maxent.target_entropy=1.05")[2]
+
+
 def test_a_typo_in_a_recipe_is_refused(command, tmp_path):
     (tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\nactor: {lrr: 1}\n")
     code, _, errors = command("--config-dir", ".", "--config-name", "mine")
@@ -180,7 +196,7 @@ def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
     elif recipe.startswith(("video", "paper")):
         own = [f"model.path={tiny_vision.save_model(tmp_path / 'tiny', 'qwen3_5')}", "data.prompts_per_step=2"]
         own += ["data.train_files=generated:shapes:6", "data.val_files=null", "workers=local", "rollout=transformers"]
-        own += ["trainer.steps=1", "media.max_pixels=4096"]
+        own += ["trainer.steps=1", "media.max_pixels=4096", "rollout.max_new_tokens=10"]
     arguments = "--config-dir", "examples", "--config-name", recipe, *base, *own, f"trainer.output_dir={tmp_path}"
     code, _, errors = command(*arguments)
     assert code == 0, errors

@@ -15,6 +15,7 @@ from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
 from tests import tiny, tiny_agent, tiny_vision
 from tests.conftest import ROOT
+from tests.tasks.test_release import write_release
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -44,6 +45,8 @@ def workplace(tmp_path, monkeypatch):
     for name in "AB":
         shutil.copy("clips/17.mp4", f"Charades_v1/{name}.mp4")
     (tmp_path / "benchmarks" / "test.jsonl").write_text(video_row)
+    write_release(tmp_path / "OraRL")
+    (tmp_path / "annotations.jsonl").write_text(video_row)
     return tiny_agent.save_model(tmp_path / "text"), tiny_vision.save_model(tmp_path / "vision", "smolvlm")
 
 
@@ -70,6 +73,8 @@ def test_every_command_and_the_serving_code(workplace, monkeypatch):
             arguments += ["rollout.max_new_tokens=null", "tools.max_turn_tokens=null", "validation.max_new_tokens=4"]
             arguments += ["rollout=transformers"] * ("model.lora_rank=16" in words)  # tests/cluster runs vLLM
             arguments += ["trainer.dry_run=true"] * ("workers=ray" in words)  # too many ranks for a test
+        if "data.release" in line:
+            arguments += [f"model.path={workplace[1]}", "rollout=transformers", "data.media_root=."]
         monkeypatch.setattr(sys, "argv", [module, *arguments])
         print(line)
         runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -37,7 +37,7 @@ def video_run(train, tmp_path):
     rows = [{"problem": MARKUP, "answer": answer, "task": "stvg", "video": video} for video in videos]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     settings = f"model.path={tiny_vision.save_model(tmp_path / 'model', 'smolvlm')}", "data.prompts_per_step=2"
-    settings += ("rollout.max_new_tokens=80",)
+    settings += ("rollout.max_new_tokens=81",)
     run = train(*settings, f"data.train_files={tmp_path / 'rows.parquet'}", "data.val_files=null", folder="video")
     edited = groups(run)[-2:]  # a random model predicts nothing that could be drawn
     edited[0]["rows"][0]["response"] = '<answer>{"time":[0,1],"boxes":{"1":[100,200,300,400]}}</answer>'

@@ -59,6 +59,27 @@ def test_uneven_gaps_and_a_rotation_tag(tmp_path):
     assert frames.shape == (4, 96, 64, 3) and frames[0, 2, -2, 0] > 200  # the bottom has turned to the right
 
 
+@pytest.mark.parametrize(("rotation", "corner"), [(0, (2, -2)), (180, (-2, 2)), (90, (-2, -2)), (-90, (2, 2))])
+def test_a_display_matrix_that_mirrors(tmp_path, rotation, corner):
+    """It is turned counter-clockwise first, and then flipped."""
+    frames = decode(planned(write_clip(tmp_path / "clip.mp4", [0, 1], rotation=rotation, mirrored=True)))
+    assert frames[0][corner].min() > 200
+
+
+@pytest.mark.parametrize("ending", ["ts", "flv", "mkv"])
+def test_other_containers_give_the_frames_of_mp4(tmp_path, ending):
+    times = np.arange(60)
+    ours, mp4 = (decode(planned(write_clip(tmp_path / f"a.{end}", times), max_frames=4)) for end in (ending, "mp4"))
+    assert numbers(ours) == numbers(mp4) and len(set(numbers(mp4))) == 4
+
+
+@pytest.mark.parametrize("ending", ["mp4", "mkv"])
+def test_a_tag_that_is_not_utf_8_does_not_matter(tmp_path, ending):
+    path = write_clip(tmp_path / f"a.{ending}", [0, 1])
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"caf\xe9"))
+    assert numbers(decode(planned(path))) == [0, 1]
+
+
 def test_a_clip_shorter_than_the_temporal_patch_repeats_its_last_frame(tmp_path):
     media = planned(write_clip(tmp_path / "clip.mp4", [0]))
     assert media.times == (0, 0) and len(decode(media)) == 2

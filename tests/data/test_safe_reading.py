@@ -59,8 +59,8 @@ def test_a_folder_or_glob_leaves_the_canary_out_and_media_alone(folder):
 
 @pytest.mark.parametrize(
     ("name", "why"),
-    [("test.jsonl", "held out"), ("qa_val2.csv", "held out"), ("more.jsonl.gz", "cannot read")]
-    + [("More.XLSX", "cannot read"), ("part/deep/more.jsonl", "subfolder")],
+    [("test.jsonl", "held out"), ("qa_val2.csv", "held out"), ("more.jsonl.zst", "cannot read")]
+    + [("More.XLS", "cannot read"), ("part/deep/more.jsonl", "subfolder")],
 )
 @pytest.mark.parametrize("pattern", ["", "*"])
 def test_a_data_file_in_a_folder_is_read_or_refused_by_name(folder, name, why, pattern):

@@ -8,7 +8,7 @@ from pycocotools import mask as coco
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.models.files import locate
+from orarl.models.hub import locate
 from orarl.prompting.records import make_record
 from orarl.tasks.mask_metrics import boundary_f, mask_metrics, overlap
 from orarl.tasks.segmentation import Hints

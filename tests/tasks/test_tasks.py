@@ -1,5 +1,4 @@
 import random
-import runpy
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,7 +6,7 @@ import pytest
 
 from orarl.tasks import TASKS, get_task
 from orarl.types import Record
-from tests.conftest import ROOT
+from tests.conftest import script
 from tests.data.test_reading import read
 
 WORKED = "He has 2*3=<<2*3=6>>6 bags.\nThat is 6*200=<<6*200=1200>>1,200 nuts.\n#### 1,200"
@@ -104,7 +103,7 @@ def test_the_maths_oracle_is_the_worked_solution_in_the_asked_format(prompt, ans
     task, record = get_task("math"), Record("row", prompt, answer, "math")
     assert task.oracle(record) == expected
     assert task.score(expected, record)["overall"] == 1
-    assert (task.prompt(record) == prompt) == (prompt != "How many?")
+    assert task.is_instructed(prompt, record) == (prompt != "How many?")
 
 
 def test_verls_parquet_layout_loads_as_it_is(tmp_path):
@@ -129,9 +128,8 @@ def test_gsm8k_loads_as_it_is_and_every_oracle_scores_one(real_data):
 
 
 def test_the_maths_reward_agrees_with_published_verdicts(real_data):
-    disagreements = runpy.run_path(str(ROOT / "scripts" / "benchmarks" / "math_verdicts.py"))["disagreements"]
-    total, wrong = disagreements(real_data / "gsm8k" / "graded_solutions.jsonl")
-    assert total == 600 and len(wrong) <= 6
+    found = list(script("benchmarks/math_verdicts.py").verdicts(real_data / "gsm8k" / "graded_solutions.jsonl"))
+    assert len(found) == 600 and not [place for place, ours, others in found if {*others.values()} != {ours}]
 
 
 @pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)

@@ -126,7 +126,9 @@ def test_oracles_are_well_formed_and_score_one():
             task = get_task(row.task)
             oracle = task.oracle(row)
             assert task.score(oracle, row)["overall"] == pytest.approx(1) and ".0," not in oracle and " " not in oracle
-            assert task.score(task.prompt(row).rpartition("as in ")[2][:-1], row)["format"] == 1  # the prompt's example
+            assert (
+                task.score(task.instruct(row).rpartition("as in ")[2][:-1], row)["format"] == 1
+            )  # the prompt's example
 
 
 def test_benchmark_metrics_are_lenient():

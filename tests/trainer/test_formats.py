@@ -10,6 +10,7 @@ from orarl.errors import InputError
 from orarl.reporting.page import render
 from orarl.reporting.runs import find_runs
 from orarl.trainer import build
+from tests import tiny
 from tests.conftest import ROOT, responses, series
 
 FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("format_*"))
@@ -72,3 +73,13 @@ def test_a_run_that_was_grpo_under_the_name_orarl_stays_so_and_changed_rows_are_
 def test_the_same_command_finds_the_folder_that_format_1_named_after_its_key(old_runs):
     folder = shutil.copytree("bare", old_runs / "runs" / "orarl-seed42-b7d4aaf8")
     assert load_config(["actor.lr=3e-5", "++reward.kwargs.api_key=made-up-key-1"]).trainer.output_dir == str(folder)
+
+
+def test_a_run_whose_records_have_a_column_that_format_1_left_out_resumes_and_says_so(old_runs):
+    """Format 1 gave these records the same ids with and without the column."""
+    rows = [
+        json.loads(line) | {"system": "say one word"} for line in (old_runs / "plain.jsonl").read_text().splitlines()
+    ]
+    tiny.write_jsonl(old_runs / "plain.jsonl", rows)
+    run = build.train(load_config(["trainer.steps=3"], recipe=old_runs / "bare.yaml"))
+    assert len(series(run, "actor/rows")) == 3 and "now follow the record's layout" in str(run.changes())

@@ -98,7 +98,13 @@ def test_the_models_own_sampling_defaults_do_not_apply(train, tmp_path):
     folder = tiny.save_model(tmp_path / "opinionated")
     defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 2.0, "eos_token_id": [1, 2]}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
-    run = train(f"model.path={folder}", "rollout.top_p=0.8", "rollout.temperature=0.6", "actor.importance_cap=2")
+    run = train(
+        f"model.path={folder}",
+        "rollout.top_p=0.8",
+        "rollout.top_k=5",
+        "rollout.temperature=0.6",
+        "actor.importance_cap=2",
+    )
     assert len(set(responses(run)[0][1])) > 4 and max(series(run, "rollout/logprob_gap")) < 1e-5
     assert series(run, "rollout/importance_weight") == pytest.approx([1] * 3, abs=1e-5)
     assert json.loads((run.path / "model" / "generation_config.json").read_text())["top_k"] == 1

@@ -97,3 +97,9 @@ def test_auto_without_labels_is_grpo(train, tmp_path):
 @pytest.mark.parametrize(("labelled", "steps"), [(0, 0), (3, 8), (32, 60), (240, 60), (1001, 251)])
 def test_the_supervised_steps_that_auto_takes(labelled, steps):
     assert automatic_sft_steps(labelled, 4) == steps
+
+
+def test_a_warm_up_can_be_a_share_of_the_run(train):
+    assert series(train("actor.warmup_ratio=0.3", "trainer.steps=4"), "actor/lr") == pytest.approx(
+        [5e-3, 1e-2, 1e-2, 1e-2]
+    )

@@ -64,6 +64,27 @@ def test_wandb_offline(resumed, monkeypatch, tmp_path):
     assert repr(series(run, "actor/grad_norm")[-1]).encode() in files[1].read_bytes()
 
 
+def test_wandbs_variables_beat_our_defaults_but_not_a_key_or_a_resumed_id(train, monkeypatch, tmp_path):
+    import wandb
+
+    given = {"PROJECT": "theirs", "NAME": "named", "RUN_ID": "id1", "DIR": tmp_path, "MODE": "offline"}
+    given |= {"ERROR_REPORTING": "false"} | {f"{name}_DIR": tmp_path for name in ("CACHE", "CONFIG", "DATA")}
+    for name, value in given.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    seen = []
+    monkeypatch.setattr(
+        trackers.Wandb, "log", lambda self, *_: seen.append((self.run.project, self.run.name, self.run.id))
+    )
+    try:
+        train("trainer.trackers=[wandb]", "trainer.steps=1", folder="run")
+        monkeypatch.setenv("WANDB_RUN_ID", "id2")
+        train("trainer.trackers=[wandb]", "trainer.steps=2", "trainer.project=ours", folder="run")
+    finally:
+        wandb.teardown()
+    assert (seen[0], seen[-1]) == (("theirs", "named", "id1"), ("ours", "named", "id1"))
+    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 2
+
+
 def test_one_that_fails_later_costs_no_step_and_one_that_cannot_start_is_named(train, monkeypatch, caplog):
     monkeypatch.setattr(trackers.TensorBoard, "log", lambda *_: 1 / 0)
     assert series(train("trainer.trackers=[tensorboard]"), "step") == [0, 1, 2, 3]

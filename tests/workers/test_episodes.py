@@ -36,7 +36,7 @@ def replay(agent):
     files = ModelFiles(str(agent), ModelConfig())
 
     def run(*scripts, budget=2000, **settings):
-        episodes = Episodes(ToolsConfig(list(OFFERED), **settings), Dialogue(files, {}))
+        episodes = Episodes(ToolsConfig(list(OFFERED), **settings), Dialogue(files, files.turns))
         ids = [[[*(files.tokenizer.encode(t) if isinstance(t, str) else t), tiny.EOT] for t in s] for s in scripts]
         try:
             return episodes.replay([Prompt(None, tools=OFFERED)] * len(scripts), ids, budget)
@@ -87,7 +87,8 @@ def test_every_failure_is_an_observation_and_play_goes_on(replay):
 
 
 def test_a_long_result_is_cut_between_numbers_and_says_so(agent):
-    dialogue = Dialogue(ModelFiles(str(agent), ModelConfig()), {})
+    files = ModelFiles(str(agent), ModelConfig())
+    dialogue = Dialogue(files, files.turns)
     for limit in range(8, 30):
         result, _ = dialogue.observation("-1234.5 " * 9, tiny.EOT, limit)
         *kept, mark = result.split()

@@ -197,8 +197,8 @@ def test_the_kernels_of_a_pass_do_not_grow_with_its_prompts_and_rows(counts, sha
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Qwen3-4B, LoRA and `nf4`", "`paper_9b`, 8 ranks"])
-def test_the_plan_is_within_15_percent_of_the_tensors_that_a_step_makes(counts, name):
-    cells = counts["on_gpu"](counts["ON_GPU"][name]._replace(layers=4))
+@pytest.mark.parametrize(("name", "layers"), [("Qwen3-4B, LoRA and `nf4`", 36), ("`paper_9b`, 8 ranks", 4)])
+def test_the_plan_is_within_15_percent_of_the_tensors_that_a_step_makes(counts, name, layers):
+    cells = counts["on_gpu"](counts["ON_GPU"][name]._replace(layers=layers))
     pairs = [tuple(map(float, cell.split(" / "))) for cell in cells if " / " in cell]
     assert max(planned for planned, _ in pairs) == pytest.approx(max(counted for _, counted in pairs), rel=0.15)

@@ -111,3 +111,7 @@ def test_the_judge_example_against_a_local_server():
         outcomes = score([f"{ROOT}/examples/llm_judge.py:judge"], ["yes", "no", "crash", "?"], kwargs=arguments)
         server.shutdown()
     assert kinds(outcomes) == [1, 0, "error", "error"]
+
+
+def test_verls_batched_function_gets_one_call_with_four_lists():
+    assert [(found["overall"], found["rows"]) for found in score(["verl_batch"], ["yes", "no"])] == [(1, 2), (0, 2)]

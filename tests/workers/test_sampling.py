@@ -164,6 +164,8 @@ def test_samples_end_on_every_eos_a_stop_string_or_the_limit():
     ("distribution", "expected"),
     [
         (Distribution(), [0.4, 0.05, 0.25, 0.1, 0.2]),
+        (Distribution(top_k=2), [0.4 / 0.65, 0, 0.25 / 0.65, 0, 0]),
+        (Distribution(top_k=3, top_p=0.7), [0.4 / 0.65, 0, 0.25 / 0.65, 0, 0]),
         (Distribution(top_p=0.8), [0.4 / 0.85, 0, 0.25 / 0.85, 0, 0.2 / 0.85]),
         (Distribution(banned=(0, 3)), [0, 0.1, 0.5, 0, 0.4]),
     ],

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from orarl.batch import Metrics, on_last_token, token_lists, with_columns, with_rows
 from orarl.errors import InputError, brief
 from orarl.trainer.stage import Context, Stage
-from orarl.types import Example
+from orarl.types import Example, Thinking
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -63,8 +63,9 @@ class ForcedAnswer(Stage):
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         labels = [self.labels[example] for example in data.non_tensor_batch["example"]]
-        cuts = [self._cut(ids, label.marker) for ids, label in zip(token_lists(data), labels, strict=True)]
-        texts = [cut.bridge + label.rest for cut, label in zip(cuts, labels, strict=True)]
+        thinking = [example.record.thinking for example in data.non_tensor_batch["example"]]
+        cuts = list(map(self._cut, token_lists(data), [label.marker for label in labels], thinking))
+        texts = [cut.bridge + label.rest + self.files.turns.ending for cut, label in zip(cuts, labels, strict=True)]
         forced = [[*ids.tolist(), self.files.end_of_turn] for ids in self.files.codec.encode(texts)]
         pairs = [(cut.kept, tail) for cut, tail in zip(cuts, forced, strict=True)]
         ones = [[1] * len(kept + tail) for kept, tail in pairs]
@@ -84,14 +85,14 @@ class ForcedAnswer(Stage):
             "likelihood/unmarked_share": sum(not cut.marked for cut in cuts) / len(cuts),
         }
 
-    def _cut(self, ids: list[int], marker: str) -> Cut:
+    def _cut(self, ids: list[int], marker: str, thinking: Thinking) -> Cut:
         """Before the token that completes the first marker after any thinking, as it may also open the answer."""
-        decode, (opening, closing) = self.files.codec.decode, self.files.family.thinking
+        decode = self.files.turns.read
         ids = ids[:-1] if ids[-1] in self.files.eos_ids else ids
         text = decode(ids)
-        if opening in text and closing not in text:
-            return Cut(ids, closing + marker, False)
-        start = max(0, text.find(closing))
+        if (thinking.opened or thinking.opening in text) and thinking.closing not in text:
+            return Cut(ids, self.files.turns.tags[1] + marker, False)
+        start = max(0, text.find(thinking.closing))
         if (found := text.find(marker, start)) < 0:
             return Cut(ids, marker, False)
         count = bisect_left(range(len(ids)), True, key=lambda last: marker in decode(ids[: last + 1])[start:])

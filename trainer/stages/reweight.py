@@ -85,5 +85,5 @@ class Seed(Stage):
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         rows = zip(data.non_tensor_batch["example"], data.non_tensor_batch["response_text"], strict=True)
-        answers = [task_of(example.record).parse(text) for example, text in rows]
+        answers = [task_of(example.record).parse(example.record.final(text)) for example, text in rows]
         return apply_seed_weights(data, answers=answers, alpha=self.config.algorithm.seed_alpha)

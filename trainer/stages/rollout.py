@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,10 +16,10 @@ from orarl.algorithm.groups import group_rows
 from orarl.batch import Metrics, join, oracle_rows, take, token_lists, with_columns, with_meta, with_rows
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
-from orarl.tasks.math import boxed_spans
+from orarl.tasks.math_answers import boxed_spans
 from orarl.tasks.parsing import mean
 from orarl.trainer.stage import Stage
-from orarl.types import Episode
+from orarl.types import Episode, Example, Oracle, Prompt
 from orarl.workers.rollout.interface import Completion
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def _tool_metrics(episodes: Sequence[Episode]) -> Metrics:
 
 
 class AnswerCut(Stage):
-    """End each sample with the token that closes its first boxed answer."""
+    """End each sample with the token that closes its first boxed answer after any thought."""
 
     def enabled(self) -> bool:
         if self.config.rollout.answer_cut and any(example.prompt.tools for example in self.context.source.examples):
@@ -93,7 +94,7 @@ class AnswerCut(Stage):
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         decode, rows = self.context.files.decode, token_lists(data)
-        kept = [self._through_first_box(ids) for ids in rows]
+        kept = list(map(self._through_first_box, rows, data.non_tensor_batch["example"]))
         cut = np.array([len(short) < len(ids) for short, ids in zip(kept, rows, strict=True)])
         real = (
             torch.arange(data.batch["responses"].shape[1]) < torch.tensor([len(ids) for ids in kept])[:, None]
@@ -107,9 +108,9 @@ class AnswerCut(Stage):
         )
         return result, {"rollout/answer_cut_share": float(cut.mean())}
 
-    def _through_first_box(self, ids: list[int]) -> list[int]:
+    def _through_first_box(self, ids: list[int], example: Example) -> list[int]:
         def closes_a_box(length: int) -> bool:
-            return bool(boxed_spans(self.context.files.decode([ids[:length]])[0]))
+            return bool(boxed_spans(example.record.final(self.context.files.decode([ids[:length]])[0])))
 
         return ids[: bisect_left(range(len(ids)), True, key=closes_a_box)]
 
@@ -129,19 +130,39 @@ class OracleRows(Stage):
         groups = take(data.select(non_tensor_batch_keys=GROUP_COLUMNS), first_rows)
         groups.batch = None
         oracles = [example.oracle for example in groups.non_tensor_batch["example"]]
-        masks = [np.ones(len(oracle.ids)) for oracle in oracles]
+        # With no samples beside it, an oracle need not answer their prompt, and starts at its first trained turn.
+        prompts, responses, masks = zip(
+            *map(_row, groups.non_tensor_batch["prompt"], oracles, repeat(data.batch is None)), strict=True
+        )
         rows = with_rows(
             groups,
+            prompt=prompts,
             sample=[-1] * len(oracles),
             is_oracle_row=[True] * len(oracles),
             truncated=[False] * len(oracles),
             response_text=[oracle.text for oracle in oracles],
-            responses=[oracle.ids for oracle in oracles],
-            attention_mask=masks,
-            response_mask=[np.ones(len(o.ids)) if o.mask is None else o.mask for o in oracles],
+            responses=responses,
+            attention_mask=[np.ones(len(ids)) for ids in responses],
+            response_mask=masks,
             episode=[oracle.episode for oracle in oracles],
         )
         return (rows if data.batch is None else join([data, rows])), {"orarl/oracle_share": share}
+
+
+def _row(prompt: Prompt, oracle: Oracle, whole: bool) -> tuple[Prompt, np.ndarray, np.ndarray]:
+    """An oracle's prompt, response and mask."""
+    mask = np.ones(len(oracle.ids)) if oracle.mask is None else oracle.mask
+    if not (whole and oracle.taught):
+        return prompt, oracle.ids, mask
+    first, earlier = oracle.taught[0][0], np.zeros(len(prompt.tokens))
+    for start, end in oracle.taught:
+        earlier[start:end] = 1
+    shorter = replace(
+        prompt,
+        tokens=prompt.tokens[:first],
+        repeats=prompt.repeats if prompt.repeats is None else prompt.repeats[:first],
+    )
+    return shorter, np.concatenate([prompt.tokens[first:], oracle.ids]), np.concatenate([earlier[first:], mask])
 
 
 class Diversity(Stage):

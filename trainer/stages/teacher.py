@@ -11,9 +11,10 @@ import torch
 
 from orarl.batch import Metrics, sampled_tokens, take, with_columns, with_rows
 from orarl.errors import InputError, brief
-from orarl.models.files import ModelFiles, locate
+from orarl.models.files import ModelFiles
+from orarl.models.hub import locate
 from orarl.models.text import unescaped
-from orarl.prompting.prompts import compile_template
+from orarl.prompting.format_prompt import compile_template
 from orarl.trainer.stage import REFERENCE, TEACHER, Context, Stage
 from orarl.types import Example, Prompt, Record
 
@@ -69,14 +70,11 @@ class Teacher(Stage):
 
     def _with_hint(self, record: Record, hint: str) -> Record:
         """The hint follows the last user turn, and so also the task's instruction."""
-        messages = self.context.writer.prompts.messages(record) if isinstance(record.problem, str) else record.problem
-        last = max(place for place, message in enumerate(messages) if message["role"] == "user")
-        content = messages[last]["content"]
-        if isinstance(content, str):
-            content = f"{unescaped(content)}\n\n{hint}"
-        else:
-            content = [*content, {"type": "text", "text": f"\n\n{hint}"}]
-        return replace(record, problem=[*messages[:last], messages[last] | {"content": content}, *messages[last + 1 :]])
+        if self.config.data.preformatted:
+            raise InputError("A hint has no place in a prompt under data.preformatted. Unset it, or set teacher.path.")
+        messages = self.context.writer.prompts.messages(record)
+        next(message for message in reversed(messages) if message["role"] == "user")["content"] += f"\n\n{hint}"
+        return replace(record, problem=[m | {"content": unescaped(m["content"])} for m in messages], complete=True)
 
     def _checked_teacher(self, path: str) -> ModelFiles:
         """It is given the student's ids, so they must mean the same to it."""

@@ -21,6 +21,12 @@ class Distribution:
     temperature: float = 1.0
     top_p: float = 1.0
     banned: tuple[int, ...] = ()  # ids past the tokenizer's vocabulary, and media placeholders
+    top_k: int = 0  # 0 is no limit
+
+    @property
+    def cuts(self) -> bool:
+        """Whether sampling draws from a nucleus: the `top_k` likeliest tokens, and of their mass the share `top_p`."""
+        return self.top_p < 1 or self.top_k > 0
 
     def log_softmax(self, logits: Tensor) -> Tensor:  # [N, V] float32, with no top-p cut
         logits = logits.float()
@@ -31,17 +37,26 @@ class Distribution:
         return logits.log_softmax(-1)
 
     def nucleus(self, log_probs: Tensor) -> Tensor:  # [N, V]
-        """`log_probs`, with -inf outside the fewest tokens that hold `top_p`. Not renormalised."""
-        ordered, order = log_probs.sort(dim=-1, descending=True)
-        outside = ordered.exp().cumsum(-1) - ordered.exp() >= self.top_p
-        return log_probs.masked_fill(outside.scatter(-1, order, outside), -torch.inf)
+        """`log_probs`, with -inf outside it. Not renormalised."""
+        ordered, order = self._likeliest(log_probs) if self.top_k else log_probs.sort(dim=-1, descending=True)
+        kept = ordered.masked_fill(~self._inside(ordered.exp()), -torch.inf)
+        return torch.full_like(log_probs, -torch.inf).scatter(-1, order, kept)
+
+    def _likeliest(self, log_probs: Tensor) -> tuple[Tensor, Tensor]:
+        return log_probs.topk(min(self.top_k, log_probs.shape[1]))
+
+    def _inside(self, ordered: Tensor) -> Tensor:
+        total = ordered.sum(-1, keepdim=True) if self.top_k else 1
+        return ordered.cumsum(-1) - ordered < (self.top_p * total if self.top_p < 1 else torch.inf)
 
     def nucleus_mass(self, log_probs: Tensor) -> Tensor:  # [N, V] -> [N]
         """The probability that `nucleus` keeps. Only a row with a wide nucleus is sorted whole."""
 
         def mass(ordered: Tensor) -> Tensor:
-            return ordered.where(ordered.cumsum(-1) - ordered < self.top_p, 0).sum(-1)
+            return ordered.where(self._inside(ordered), 0).sum(-1)
 
+        if self.top_k:
+            return mass(self._likeliest(log_probs)[0].exp())
         masses = mass(log_probs.topk(min(NUCLEUS_GUESS, log_probs.shape[1])).values.exp())
         if len(wide := (masses < self.top_p).nonzero()[:, 0]):
             masses[wide] = mass(log_probs[wide].sort(descending=True).values.exp())
@@ -84,7 +99,7 @@ def score_tokens(
             spread = -chosen if entropy is Entropy.SAMPLE else -(log_probs.exp() * log_probs).sum(-1)
         # Last, because a recomputation stops after the last operation that has a gradient.
         cut = chosen.detach()
-        if distribution.top_p < 1:
+        if distribution.cuts:
             cut = cut - distribution.nucleus_mass(log_probs.detach()).log()
         return chosen, cut, spread
 

@@ -38,7 +38,7 @@ def task_reward(response: str, record: Record, episode: Episode | None, truncate
     task = task_of(record)
     if episode is not None:
         return task.score_episode(episode, record)
-    return task.score_cut_off(response, record) if truncated else task.score(response, record)
+    return (task.score_cut_off if truncated else task.score)(record.final(response), record)
 
 
 class RewardFunction:
@@ -57,7 +57,7 @@ class RewardFunction:
         self.is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
         first = self.parameters[0] if self.parameters else None
         takes_list = first is not None and (first.name in LIST_NAMES or "list[dict" in str(first.annotation).lower())
-        self.batched = "completions" in self.names or takes_list
+        self.batched = "completions" in self.names or "solution_strs" in self.names or takes_list
 
     def check(self, record: Record) -> None:
         """Fail early if a row cannot fill the function's arguments."""
@@ -79,16 +79,14 @@ class RewardFunction:
         text, _, record, episode, truncated = answers[0]
         if "completions" in self.names:
             offered = _trl_arguments(answers)
+        elif "solution_strs" in self.names:
+            each = list(map(_verl_arguments, answers))
+            offered = {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}
         elif self.batched or self.names[:1] == ["reward_input"]:
             items = [_easyr1_item(answer) for answer in answers]
             offered = {self.names[0]: items if self.batched else items[0]}
         elif "solution_str" in self.names:
-            offered = {
-                "data_source": record.fields.get("data_source", record.source),
-                "solution_str": text,
-                "ground_truth": record.answer,
-                "extra_info": record.fields.get("extra_info") or {},
-            }
+            offered = _verl_arguments(answers[0])
         else:
             offered = {**record.fields, "response": text, "prompt": record.problem, "record": record}
             offered |= {"answer": record.answer, "ground_truth": record.answer}
@@ -108,6 +106,15 @@ class RewardFunction:
             return [Failure("invalid", f"returned {brief(result)} for {count} responses")] * count
         optional = "completions" in self.names  # in TRL's convention None means "does not apply", here no components
         return [{} if optional and item is None else _components(item) for item in results]
+
+
+def _verl_arguments(answer: Answer) -> dict[str, Any]:
+    return {
+        "data_source": answer.record.fields.get("data_source", answer.record.source),
+        "solution_str": answer.text,
+        "ground_truth": answer.record.answer,
+        "extra_info": answer.record.fields.get("extra_info") or {},
+    }
 
 
 def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def draw(logits: Tensor, sampling: Sampling, generators: Sequence[np.random.Gene
     if sampling.greedy:
         best = log_probs.max(-1)
         return best.indices, best.values
-    if sampling.distribution.top_p < 1:
+    if sampling.distribution.cuts:
         log_probs = sampling.distribution.nucleus(log_probs).log_softmax(-1)
     rows, vocabulary = log_probs.shape
     side = math.isqrt(vocabulary - 1) + 1

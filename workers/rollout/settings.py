@@ -19,6 +19,7 @@ class RolloutConfig:
     )
     temperature: float = option(1.0, "Applies to sampling and to every log-prob.", gt=0)
     top_p: float = option(1.0, "Nucleus mass when sampling. The loss is never cut.", gt=0, le=1)
+    top_k: int = option(0, "Sample from only this many likeliest tokens, before top_p; 0 or -1 is all.", ge=-1)
     stop: list[str] = option([], "Strings that end a sample. They stay in it.")
     mask_truncated: bool = option(
         False, "Samples that hit the token limit carry no loss.", needs="a method that samples"

@@ -76,7 +76,7 @@ class VllmEngine(Engine):
         self.features: dict[Media, Tensor] = {}
         self.cuda = weights.policy.device.type == "cuda"
         self.tensor_parallel = settings.tensor_parallel
-        self.sender = sender_for(weights, setup.files.family)
+        self.sender = sender_for(weights, setup.files.family, self.tensor_parallel)
 
         options: dict[str, Any] = {
             "model": setup.files.folder,
@@ -227,6 +227,7 @@ class VllmEngine(Engine):
             max_tokens=request.limit or sampling.max_new_tokens,
             temperature=0.0 if sampling.greedy else distribution.temperature,
             top_p=distribution.top_p,
+            top_k=distribution.top_k,
             seed=_seed(request.seed) if self.seeds_rows else None,
             logprobs=0,
             logit_bias=dict.fromkeys(distribution.banned, -1e9) or None,

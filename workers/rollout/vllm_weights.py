@@ -85,11 +85,11 @@ class AdapterOnly(WholeWeights):
         self.folder.cleanup()
 
 
-def sender_for(weights: Weights, family: Family) -> WholeWeights:
-    """On a GPU, vLLM's kernels for adapters take no float32."""
+def sender_for(weights: Weights, family: Family, ranks: int) -> WholeWeights:
+    """For an engine of so many ranks. vLLM's adapters take no float32 on a GPU, and fail across ranks on a CPU."""
     rank = max((layer.r[lora.ADAPTER] for layer in lora.adapted_layers(weights.policy.model)), default=0)
     has_kernels = weights.policy.device.type == "cpu" or weights.dtype != torch.float32
-    fits = family.vllm_takes_adapters and has_kernels and 0 < rank <= LORA_RANKS[-1]
+    fits = family.vllm_takes_adapters and has_kernels and ranks == 1 and 0 < rank <= LORA_RANKS[-1]
     return AdapterOnly(weights, rank) if fits else WholeWeights(weights)
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from orarl.models.settings import ModelConfig
 from orarl.workers.backends.device import choose_device, compute_dtype
 from orarl.workers.model.policy import Policy
+from orarl.workers.weights.export import check_exportable
 from orarl.workers.weights.loading import load_model
 from orarl.workers.weights.local import Weights
 from orarl.workers.weights.quantized import quantize
@@ -31,6 +32,8 @@ def load_weights(
     device, dtype = choose_device(), compute_dtype(settings.dtype)
     read = "auto" if settings.quantize else torch.float32 if trainable and not settings.lora_rank else dtype
     model = load_model(folder, settings, read, weights=not shards or dist.get_rank() == 0, seed=seed)
+    if trainable and not next(model.parameters()).is_meta:
+        check_exportable(model, folder)
     if settings.quantize:
         quantize(model, device)
     if not trainable:

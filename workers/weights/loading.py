@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as CAUSAL_LM
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING as IMAGE_TEXT_TO_TEXT
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from orarl.errors import InputError, brief
@@ -20,7 +22,9 @@ def load_model(
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     vision = find_family(config, settings.family).vision
-    loader = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+    # A vision model that we cannot give media to still trains on text.
+    whole = vision is not None or (type(config) in IMAGE_TEXT_TO_TEXT and type(config) not in CAUSAL_LM)
+    loader = AutoModelForImageTextToText if whole else AutoModelForCausalLM
     torch.manual_seed(seed)
     if weights:
         try:
@@ -38,7 +42,7 @@ def load_model(
     for name in vision.tower if vision and not settings.train_vision else ():
         model.base_model.get_submodule(name).requires_grad_(False)
     if settings.lora_rank:
-        add_adapters(model, settings)
+        add_adapters(model, settings, whole)
     _freeze(model, settings.freeze)
     return model
 

@@ -1,20 +1,22 @@
 """LoRA through peft: adding adapters, switching them off, and folding them into the weights."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from orarl.errors import InputError
+from orarl.models.adapters import TENSORS
 from orarl.models.settings import ModelConfig
 
 ADAPTER = "default"
 
 
-def add_adapters(model: Any, settings: ModelConfig) -> None:
+def add_adapters(model: Any, settings: ModelConfig, vision: bool = False) -> None:
     from peft import LoraConfig, inject_adapter_in_model
     from transformers.pytorch_utils import Conv1D
 
@@ -25,10 +27,11 @@ def add_adapters(model: Any, settings: ModelConfig) -> None:
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             raise InputError(f"model.lora_targets: {target!r} is not a linear module of this model. Use {choices}.")
     endings = tuple(f".{target}" for target in settings.lora_targets)
+    saved = _saved(settings.adapter, linear) if settings.adapter else {}
     config = LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
-        target_modules=[name for name in linear if not endings or name.endswith(endings)],
+        target_modules=[*_owners(saved)] or [name for name in linear if not endings or name.endswith(endings)],
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         task_type="CAUSAL_LM",
     )
@@ -36,7 +39,38 @@ def add_adapters(model: Any, settings: ModelConfig) -> None:
     for parameter in model.parameters():  # peft gives them the type of their layers
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    config.base_model_name_or_path = settings.path
+    for name, tensor in saved.items():
+        if (parameter := model.get_parameter(name)).shape != tensor.shape:
+            raise InputError(f"{settings.adapter} does not fit {settings.path}: its {name} has another shape.")
+        parameter.data.copy_(tensor)
+    config.base_model_name_or_path, config.revision = settings.path, settings.revision
+    if vision:
+        config.task_type = None  # AutoPeftModel then loads the class that the adapter was trained on
+        config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
+
+
+def _saved(folder: str, linear: dict[str, nn.Module]) -> dict[str, Tensor]:
+    """An adapter's tensors, by their names in the model."""
+    tensors = {
+        re.sub(r"(lora_[AB])\.weight$", rf"\1.{ADAPTER}.weight", name.removeprefix("base_model.model.")): tensor
+        for name, tensor in load_file(Path(folder) / TENSORS).items()
+    }
+    owners = _owners(tensors)
+    if strange := [name for name in owners if name not in linear] or [*owners][:1] * (len(tensors) != 2 * len(owners)):
+        raise InputError(
+            f"{folder} adapts {strange[0]}, which is no linear layer of this language model, or only half of it. "
+            "Name the model that it was trained on, or merge it with peft."
+        )
+    return tensors
+
+
+def _owners(tensors: Iterable[str]) -> dict[str, None]:
+    return dict.fromkeys(name.partition(".lora_")[0] for name in tensors)
+
+
+def fused_experts(model: nn.Module) -> list[str]:
+    """The tensors that hold all of a layer's experts."""
+    return [name for name, parameter in model.named_parameters() if parameter.dim() == 3 and "expert" in name]
 
 
 def adapted_layers(model: nn.Module) -> list[Any]:
@@ -75,6 +109,7 @@ def plain(
 
 def save_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
     """In peft's layout, which `PeftModel.from_pretrained` reads."""
-    model.peft_config[ADAPTER].save_pretrained(str(folder))
+    config = model.peft_config[ADAPTER]
+    config.save_pretrained(str(folder), auto_mapping_dict=config.auto_mapping)
     named = {f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}": t.contiguous() for name, t in tensors.items()}
-    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_file(named, folder / TENSORS, metadata={"format": "pt"})

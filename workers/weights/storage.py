@@ -1,6 +1,5 @@
 """A rank's part in writing and reading checkpoints, and in exporting the model."""
 
-import copy
 import pickle
 import re
 import warnings
@@ -15,8 +14,8 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
+from orarl.workers.weights.export import export_model
 from orarl.workers.weights.local import Weights
-from orarl.workers.weights.lora import save_adapter
 from orarl.workers.weights.optimizer import Optimizer
 
 # Not BytesStorageMetadata: torch would unpickle such an entry too, and we store only tensors.
@@ -62,9 +61,7 @@ class Storage:
 
     def export(self, folder: Path, adapter_folder: Path) -> None:
         with _system_errors():
-            export_model(self.weights, folder, adapter_folder)
-            if self.weights.rank == 0:
-                self.files.save(folder, self.template_kwargs)
+            export_model(self.weights, self.files, self.template_kwargs, folder, adapter_folder)
 
     def _state(self) -> dict[str, Any]:
         state = {key: {name: p.detach() for name, p in own.trainable.items()} for key, own in self.owners.items()}
@@ -131,24 +128,3 @@ def _dcp_errors() -> Iterator[None]:
         while not isinstance(cause, OSError) and cause.__context__ is not None:
             cause = cause.__context__
         raise OSError(str(cause)) from error
-
-
-def export_model(weights: Weights, folder: Path, adapter_folder: Path) -> None:
-    """Write a plain transformers model, and the adapter by itself if there is one.
-
-    The model is in the compute type. With an adapter it is in float32, as bfloat16 would round most of that away.
-    """
-    writes, model = weights.rank == 0, weights.policy.model
-    dtype = torch.float32 if (adapter := weights.adapter()) else weights.dtype
-    state = {name: tensor.cpu() for name, tensor in weights.named_tensors(dtype) if writes}
-    if not writes:
-        return
-    stored = model.state_dict().keys()
-    state |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name in stored}
-    model.save_pretrained(folder, state_dict=state)
-    config = copy.deepcopy(model.config)  # save_pretrained noted the masters' type
-    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        part.dtype = dtype
-    config.save_pretrained(folder)
-    if adapter:
-        save_adapter(model, adapter, adapter_folder)

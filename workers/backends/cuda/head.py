@@ -62,7 +62,7 @@ class _Head(torch.autograd.Function):
         def scores(hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
             logits = hidden @ weight.T
             total, chosen, entropy = sweep(logits, scale, offsets, targets)
-            if distribution.top_p == 1:
+            if not distribution.cuts:
                 return total, chosen, chosen, entropy
             return total, chosen, chosen - distribution.nucleus_mass(distribution.log_softmax(logits)).log(), entropy
 

@@ -1,0 +1,105 @@
+"""A model's chat template, and what it takes: a system turn, tools, calls, and content as text or as parts."""
+
+import datetime
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from orarl.calls import as_call
+from orarl.types import Call, Messages
+
+MARKERS = "<image>", "<video>"  # where a prompt places its media
+ASKED, SOUGHT = "a-question-goes-here", "a-probe-goes-here"
+QUESTION = {"role": "user", "content": ASKED}
+
+
+class ChatTemplate:
+    """Writes messages whose content is text. What the template has no place for goes where it has one."""
+
+    def __init__(
+        self,
+        owner: Any,
+        write_call: Callable[[Call], str],
+        options: Mapping[str, Any],
+        date: str | None = None,
+        parts: bool = False,
+    ) -> None:
+        """`owner` is the tokenizer or, with `parts`, the processor. `date` stands for today."""
+        self.owner, self.write_call, self.options, self.parts = owner, write_call, dict(options), parts
+        self.source = str(owner.chat_template or "")
+        self.tells_date = "strftime_now" in self.source
+        if date and self.tells_date:
+            self.options["strftime_now"] = datetime.date.fromisoformat(date).strftime
+        self.parts = parts or ASKED not in self.probe([QUESTION])
+
+    def render(self, messages: Messages, media: Sequence[str] = (), generate: bool = True, **options: Any) -> str:
+        """`media` are the kinds of the prompt's files. With `generate`, the text ends where a reply starts."""
+        if any(message["role"] == "tool" or message.get("tool_calls") for message in messages) and not self.takes_calls:
+            messages = _joined([self._without_calls(message) for message in messages])
+        if any(message["role"] == "system" for message in messages) and not self.takes_system:
+            messages = _joined([m | {"role": "user"} if m["role"] == "system" else m for m in messages])
+        return self._apply(messages, media, generate, options)
+
+    def probe(self, messages: Messages, generate: bool = True, **options: Any) -> str:
+        """The template's own text for these messages; empty if it refuses them."""
+        try:
+            return self._apply(messages, (), generate, options)
+        except Exception:  # Jinja's own, and those of the operations that a template applies to a message
+            return ""
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return SOUGHT in self.probe([{"role": "system", "content": SOUGHT}, QUESTION])
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        schema = {"name": SOUGHT, "description": "?", "parameters": {"type": "object", "properties": {}}}
+        return SOUGHT in self.probe([QUESTION], tools=[{"type": "function", "function": schema}])
+
+    @cached_property
+    def takes_calls(self) -> bool:
+        call = {"type": "function", "id": "a" * 9, "function": {"name": SOUGHT, "arguments": {}}}
+        return SOUGHT in self.probe([QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], False)
+
+    def _apply(self, messages: Messages, media: Sequence[str], generate: bool, options: Mapping[str, Any]) -> str:
+        chat = _with_parts(messages, media) if self.parts else messages
+        given = {name: value for name, value in {**self.options, **options}.items() if name in self.source}
+        return self.owner.apply_chat_template(chat, tokenize=False, add_generation_prompt=generate, **given)
+
+    def _without_calls(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "tool":
+            return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+        calls = "".join(self.write_call(as_call(call)) for call in message.get("tool_calls") or ())
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {
+            "content": message["content"] + calls
+        }
+
+
+def _joined(messages: Messages) -> Messages:
+    """With user turns in a row as one, since such templates want the roles to alternate."""
+    result: Messages = []
+    for message in messages:
+        if result and result[-1]["role"] == message["role"] == "user":
+            result[-1] = result[-1] | {"content": f"{result[-1]['content']}\n\n{message['content']}"}
+        else:
+            result.append(message)
+    return result
+
+
+def _with_parts(messages: Messages, media: Sequence[str]) -> Messages:
+    """Every content as a list of parts. Markers become media parts; with no marker, the media go first."""
+    result = []
+    for message in messages:
+        text = message["content"]  # in a record without media, markers are text
+        pieces = list(filter(None, re.split(f"({'|'.join(MARKERS)})", text))) if media else [text]
+        parts = [{"type": p[1:-1]} if media and p in MARKERS else {"type": "text", "text": p} for p in pieces]
+        result.append(message | {"content": parts})
+    marked = [part["type"] for message in result for part in message["content"] if "text" not in part]
+    if media and not marked:
+        next(m for m in result if m["role"] == "user")["content"][:0] = [{"type": kind} for kind in media]
+    elif marked != list(media):
+        raise ValueError(
+            f"it has {len(media)} {media[0]} files, but its prompt marks {marked}. Give each one marker, or use none"
+        )
+    return result

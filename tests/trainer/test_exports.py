@@ -1,0 +1,163 @@
+"""An export works wherever its source did, and what cannot be exported is refused before the first step."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from orarl.config.loading import load_config
+from orarl.errors import InputError
+from orarl.models.hub import locate
+from orarl.trainer import build
+from tests import tiny, tiny_vision
+from tests.conftest import script, series, weights
+
+
+@pytest.fixture
+def source(model_dir, tmp_path):
+    return shutil.copytree(model_dir, tmp_path / "source")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def resave(folder, change):
+    save_file(change(load_file(path := folder / "model.safetensors")), path, metadata={"format": "pt"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3", "gpt_oss", "llama4", "mistral3"])
+def test_a_sample_of_the_sweep(kind):
+    sweep = script("sweeps/architectures.py")
+    assert sweep.verdict(kind) == sweep.WORKS
+
+
+def test_the_sources_files_are_kept_as_they_were_and_nothing_else_is(source, train):
+    edit(source / "generation_config.json", temperature=0.6, do_sample=False, pad_token_id=-1)
+    edit(source / "config.json", rope_theta=1e5)
+    for name in ("LICENSE", "preprocessor_config.json", "trainer_state.json", "keys.txt", "train.py"):
+        (source / name).write_text("{}")
+    (source / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("enable_thinking", "other"))
+    before = os.umask(0o027)
+    try:
+        run = train(f"model.path={source}", "trainer.steps=1", "model.lora_rank=2")
+    finally:
+        os.umask(before)
+    kept = {path.name: path.read_bytes() for path in (run.path / "model").iterdir()}
+    lost = {path.name for path in source.iterdir() if kept.get(path.name) != path.read_bytes()}
+    assert lost == {"model.safetensors", "trainer_state.json", "keys.txt", "train.py"}
+    assert {path.stat().st_mode & 0o777 for name in ("model", "adapter") for path in (run.path / name).iterdir()} == {
+        0o640
+    }
+
+
+def test_tensors_keep_their_names_and_those_that_are_not_loaded_their_values(source, train):
+    def change(tensors):
+        stripped = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+        return stripped | {
+            "lm_head.weight": stripped["embed_tokens.weight"].clone(),
+            "mtp.fc.weight": torch.rand(3).half(),
+        }
+
+    resave(source, change)
+    before, after = load_file(source / "model.safetensors"), weights(train(f"model.path={source}", "trainer.steps=1"))
+    assert after.keys() == before.keys() and torch.equal(after["lm_head.weight"], after["embed_tokens.weight"])
+    assert [name for name in after if torch.equal(after[name], before[name])] == ["mtp.fc.weight"]
+
+
+def test_a_source_in_pickled_shards_is_exported(source, train):
+    tensors = load_file(source / "model.safetensors")
+    (source / "model.safetensors").unlink()
+    places = {name: f"pytorch_model-{number % 2}.bin" for number, name in enumerate(tensors)}
+    for file in set(places.values()):
+        torch.save({name: tensors[name] for name in tensors if places[name] == file}, source / file)
+    (source / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    assert weights(train(f"model.path={source}", "trainer.steps=1")).keys() == tensors.keys()
+
+
+def test_what_cannot_be_exported_is_refused_before_the_first_step(source, train, tmp_path, monkeypatch):
+    monkeypatch.setattr("orarl.workers.weights.export._stored", lambda *_, **__: ())
+    with pytest.raises(InputError, match="could not be exported"):
+        train(f"model.path={source}", folder="run")
+    assert not (tmp_path / "run" / "checkpoints").exists()
+    edit(source / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    with pytest.raises(InputError, match="stored quantised.*model.quantize=nf4"):
+        train(f"model.path={source}")
+
+
+def test_frozen_experts_are_named(tmp_path, base, caplog):
+    folder = tiny.save_model(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
+    build.dry_run(load_config([*base, f"model.path={folder}", "model.lora_rank=2", "trainer.dry_run=true"]))
+    assert "experts stay frozen" in caplog.text and "gate_up_proj" in caplog.text
+
+
+def test_a_run_goes_on_from_an_adapter_which_is_also_its_reference(train):
+    first = train("model.lora_rank=2", "model.lora_alpha=3", "model.lora_targets=[q_proj,up_proj]")
+    start = f"model.path={first.path / 'adapter'}"
+    still = train(start, "actor.lr=0", "trainer.steps=1", "reference.kl_loss_coef=0.1")
+    torch.testing.assert_close(weights(still), weights(first), atol=0, rtol=0)
+    assert series(still, "actor/kl") == pytest.approx([0], abs=1e-6)
+    assert series(still, "val/score")[0] == series(first, "val/score")[-1]
+    with pytest.raises(InputError, match="model.lora_rank=4 does not fit"):
+        train(start, "model.lora_rank=4")
+    edit(first.path / "adapter" / "adapter_config.json", use_dora=True)
+    with pytest.raises(InputError, match="not a plain LoRA adapter; see use_dora"):
+        train(start)
+
+
+def test_an_auto_class_of_peft_loads_a_vision_models_adapter(train, tmp_path):
+    from peft import AutoPeftModel
+
+    tiny_vision.save_model(tmp_path / "vision", "qwen3_5")
+    run = train(
+        f"model.path={tmp_path / 'vision'}", "model.lora_rank=2", "trainer.steps=1", "rollout.max_new_tokens=20"
+    )
+    merged = AutoPeftModel.from_pretrained(run.path / "adapter").merge_and_unload()
+    torch.testing.assert_close(merged.state_dict(), type(merged).from_pretrained(run.path / "model").state_dict())
+
+
+OLD = """
+import sys, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], return_tensors="pt")
+torch.save((transformers.__version__, ids, model.float()(ids).logits.detach()), sys.argv[2])
+"""
+
+
+@pytest.mark.slow
+def test_transformers_4_57_opens_an_export_of_the_default_model(train, tmp_path):
+    install = [
+        Path(sys.executable).with_name("uv"),
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--python",
+        sys.executable,
+    ]
+    old = ["transformers==4.57.1", "huggingface-hub==0.36.0", "tokenizers==0.22.1"]
+    subprocess.run([*install, "--target", tmp_path / "old", *old], check=True)
+    folder = locate(load_config().model.path)
+    run = train(f"model.path={folder}", "algorithm=sft", "trainer.steps=1", "actor.lr=1e-4", "data.val_files=null")
+    command = [sys.executable, "-c", OLD, run.path / "model", tmp_path / "result"]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(tmp_path / "old")})
+    version, ids, logits = torch.load(tmp_path / "result")
+    ours = AutoModelForCausalLM.from_pretrained(run.path / "model")(ids).logits
+    assert version == "4.57.1" and torch.allclose(logits, ours, atol=1e-3)
+
+
+def test_a_model_that_looks_at_later_tokens_is_refused():
+    assert (
+        script("sweeps/architectures.py")
+        .verdict("roberta")
+        .startswith(("refused: it says other", "refused: it cannot"))
+    )
