@@ -71,9 +71,7 @@ def training_files(source: str, validation: Iterable[str]) -> list[str]:
     names = expand(source, key)
     held_out = [name for other in validation for name in expand(other, "data.val_files")]
     for name in filter(has_no_splits, names):
-        if any(
-            has_no_splits(o) and _same(dataset_name(name), dataset_name(o)) and not _sliced(name, o) for o in held_out
-        ):
+        if any(has_no_splits(other) and _same(dataset_name(name), dataset_name(other)) for other in held_out):
             raise InputError(
                 f"{key} and data.val_files both name {dataset_name(name)}, which is one saved Dataset with no splits. "
                 "Split it with train_test_split, and save that."
@@ -91,10 +89,6 @@ def training_files(source: str, validation: Iterable[str]) -> list[str]:
                 "file, list it by name."
             )
     return names
-
-
-def _sliced(first: str, second: str) -> bool:
-    return first != second and first.endswith("]") and second.endswith("]")
 
 
 def _same(first: str, second: str) -> bool:

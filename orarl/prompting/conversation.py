@@ -31,7 +31,7 @@ def conversation(record: Record, codec: TextCodec, template: FormatPrompt | None
         return "\n\n".join(part for part in parts if isinstance(part, str) and part.strip() not in said)
 
     options = [] if shown.intersection(OPTION_KEYS) else options_of(fields)
-    if all(option.text in said and option.letter in said for option in options):
+    if all(option.is_in(said) for option in options):
         options = []
     question = "\n".join([messages[last]["content"], *(option.line for option in options)])
     if context := missing(CONTEXT_KEYS):

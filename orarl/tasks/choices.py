@@ -16,6 +16,11 @@ class Option(NamedTuple):
     text: str
     line: str  # as the prompt shows it
 
+    def is_in(self, prompt: str) -> bool:
+        """Whether a prompt has its text right after its letter."""
+        lettered = rf"(?<!\w){re.escape(self.letter)}[.):：、]\s{{0,9}}{re.escape(self.text)}"
+        return self.line in prompt or re.search(lettered, prompt) is not None
+
 
 def options_of(fields: dict[str, Any]) -> list[Option]:
     """From a list, a map from letters, or ARC's labels and texts. They get letters unless all have theirs."""

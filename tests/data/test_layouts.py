@@ -98,6 +98,12 @@ def test_options_reach_text_and_messages_once(write, options):
     assert write({"prompt": "Which?", "answer": "blue", **options}, "video_qa") == expected
 
 
+def test_options_whose_words_a_question_only_mentions_are_still_added(write):
+    row = {"prompt": "Are they red or blue? Be brief.", "options": ["red", "blue"], "answer": "B"}
+    assert "\nA. red\nB. blue\n" in write(row, "video_qa")[0]
+    assert write(row | {"prompt": "Which? (A) red (B) blue"}, "video_qa")[0].count("red") == 1
+
+
 def test_a_prompt_beside_longer_messages_does_not_get_their_last_answer(write):
     later = [{"role": "user", "content": "And 3+3?"}, {"role": "assistant", "content": "6"}]
     assert write({"prompt": CHAT[:2], "messages": CHAT + later}) == write({"messages": CHAT + later})
@@ -132,6 +138,8 @@ def test_a_split_can_be_sliced(tmp_path):
     for name in ("files", "saved"):
         assert [record.text for record in records(f"hf:{tmp_path / name}:train[:2]")] == ["q0", "q1"]
         assert [record.text for record in records(f"hf:{tmp_path / name}:train[90%:]+train[1:2]")] == ["q9", "q1"]
+    with pytest.raises(InputError, match="one saved Dataset with no splits"):
+        records(f"hf:{tmp_path / 'saved'}:train[:8]", f"data.val_files='hf:{tmp_path / 'saved'}:train[5:]'")
     with pytest.raises(InputError, match="has only the splits train"):
         records(f"hf:{tmp_path / 'files'}:test[:2]")
 
