@@ -117,10 +117,10 @@ def generate(
     if not records:
         return []
     with _as_guest():
-        from orarl.trainer import build
+        from orarl.inference import jobs
 
         given = {"data.val_files": _source(records, "prompts")}
-        return build.generate(_config(model, task, None, None, given, settings, train=False))
+        return jobs.generate(_config(model, task, None, None, given, settings, train=False))
 
 
 def train_with(config: Config) -> Run:
@@ -130,9 +130,9 @@ def train_with(config: Config) -> Run:
 
 
 def score_with(config: Config) -> dict[str, Any]:
-    from orarl.trainer import build
+    from orarl.inference import jobs
 
-    return build.evaluate(config)
+    return jobs.evaluate(config)
 
 
 def _source(records: Any, name: str) -> Any:

@@ -47,7 +47,11 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
         parser.add_argument("--config-name", "-cn")
+        if train:
+            parser.add_argument("--resume")
         flags, words = parser.parse_known_args()
+        if resume := getattr(flags, "resume", None):
+            words.append(_resumed(resume, words))
         name, given = store_recipe(find_recipe(flags.config_dir, flags.config_name))
         own = own_groups(flags.config_dir, words)
         given = given.union(*own.values())
@@ -56,21 +60,36 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
         swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
         sys.argv[1:] = [*(["--config-dir", flags.config_dir] if flags.config_dir else []), *words]
 
+        given |= keys_of([word for word in words if word not in own])
+        failures: dict[str, int] = {}
+
         @hydra.main(config_path="pkg://orarl.config", config_name=name, version_base="1.3")
         def one_job(composed: DictConfig) -> None:
             sys.argv[1:] = []  # trackers record the command line, which may hold a key
-            with plain_errors():  # here too, or a multirun would go on to its next job
-                multirun = HydraConfig.get().mode == RunMode.MULTIRUN
-                job(
-                    finalize(
-                        composed,
-                        given | keys_of([word for word in words if word not in own]),
-                        train,
-                        swept if multirun else None,
-                    )
-                )
+            multirun = HydraConfig.get().mode == RunMode.MULTIRUN
+            try:
+                with plain_errors():
+                    job(finalize(composed, given, train, swept if multirun else None, resume=bool(resume)))
+            except SystemExit as end:
+                if not multirun or end.code not in (1, 2):  # a signal ends them all
+                    raise
+                chosen = (word for word in HydraConfig.get().overrides.task if keys_of([word]) <= {*swept})
+                failures[" ".join(chosen) or "the only job"] = int(end.code)
 
         one_job()
+        if failures:
+            _fail(
+                f"These jobs failed, as said above: {'; '.join(failures)}. The same command tries them again.",
+                min(failures.values()),
+            )
+
+
+def _resumed(folder: str, words: list[str]) -> str:
+    if not os.path.isfile(os.path.join(os.path.expanduser(folder), "run.json")):
+        raise InputError(f"--resume {folder} is not a run folder. Name a run's trainer.output_dir.")
+    if "trainer.output_dir" in keys_of(words) or {"-m", "--multirun"} & {*words}:
+        raise InputError(f"--resume goes on in that one folder. For new runs from it, use trainer.start_from={folder}.")
+    return f"trainer.output_dir={quoted(folder)}"
 
 
 def as_override(word: str) -> str:

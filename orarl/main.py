@@ -2,6 +2,7 @@
 
 Usage: python -m orarl.main [key=value ...]
        python -m orarl.main -m trainer.seed=1,2,3
+       python -m orarl.main --resume RUN
        python -m orarl.main --config-dir examples --config-name xquad
 
 With no settings it trains SmolLM2-135M-Instruct on generated timelines.

@@ -25,7 +25,8 @@ MOST_ATTEMPTS = 3  # in a row that save nothing
 def on_ray(arguments: list[str], address: str | None = None) -> list[str]:
     """The user's arguments, unchanged, after `workers=ray` and the address. Theirs win."""
     ours = [] if any(word.startswith("workers=") for word in arguments) else ["workers=ray"]
-    ours += [f"workers.address='{address}'"] * bool(address)
+    if address or any(word.startswith(("--resume", "trainer.start_from=")) for word in arguments):
+        ours.append(f"workers.address='{address}'" if address else "workers.address=null")  # not an earlier job's
     # Hydra wants its flags before the overrides, or after them, but not between.
     first = next((i for i, word in enumerate(arguments) if "=" in word and word[0] != "-"), len(arguments))
     return [*arguments[:first], *ours, *arguments[first:]]

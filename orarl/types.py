@@ -55,6 +55,17 @@ class Thinking(NamedTuple):
         ).strip(), rest.lstrip() if closed else ""
 
 
+class Own(NamedTuple):
+    """The settings that a record's source has in place of the run's."""
+
+    name: str | None = None
+    task: str | None = None
+    reward: tuple[str, ...] = ()
+    format_prompt: str | None = None
+    max_new_tokens: int | None = None
+    weight: float | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     """One line of the user's data, with its fields' aliases resolved."""
@@ -71,10 +82,16 @@ class Record:
     complete: bool = False  # whether its problem is the whole prompt, to which no field or instruction is added
     added: str = ""  # once its prompt is built: what that holds besides the problem
     thinking: Thinking = Thinking()  # likewise
+    own: Own = Own()
 
     @property
     def source(self) -> str:
-        return str(self.fields.get("source") or self.fields.get("data_source") or self.task)
+        return str(self.own.name or self.fields.get("source") or self.fields.get("data_source") or self.task)
+
+    @property
+    def origin(self) -> str:
+        """The file or data set that it was read from."""
+        return self.where.rsplit(" ", 2)[0]
 
     @property
     def text(self) -> str:

@@ -194,3 +194,23 @@ def _signal_once():
             threading.Timer(0.2, os.killpg, [os.getpgid(os.getppid()), signal.Signals[name]]).start()
             return True
     return False
+
+
+def cats(response):
+    return response.split().count("cat") / 6
+
+
+def few_cats(response):
+    return cats(response) / 4
+
+
+def no_cats(response):
+    return 1 - cats(response)
+
+
+def fewest_words(response):
+    return -len(response.split()) / 6
+
+
+def nothing(response):
+    return 0.0

@@ -7,33 +7,30 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orarl import redaction
 from orarl.algorithm.settings import AlgorithmConfig
 from orarl.config import exported
-from orarl.config.checks import check, check_world_size
+from orarl.config.checks import check_world_size
 from orarl.config.kept import kept_by
 from orarl.config.schema import KEYS, Config
 from orarl.data.samplers import choose_pool
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
-from orarl.prompting.prompts import PromptBuilder
 from orarl.prompting.reading import read_records
-from orarl.tasks import TASKS
-from orarl.trainer import exports
+from orarl.trainer import exports, points, provenance
+from orarl.trainer.branches import Branch
 from orarl.trainer.checkpoints import REWARD
 from orarl.trainer.dataset import ExampleBuilder, TrainingSet
 from orarl.trainer.dry_run import describe
-from orarl.trainer.evaluation import write_evaluation
-from orarl.trainer.identity import Identity, digest, run_identity, weights_fingerprint
+from orarl.trainer.identity import SOURCES, Identity, digest, run_identity, weights_fingerprint
 from orarl.trainer.load import load_of
 from orarl.trainer.loop import Loop
-from orarl.trainer.masks import check_segmenter, with_masks
 from orarl.trainer.method import phases_of, with_rates
 from orarl.trainer.phases import Phases
-from orarl.trainer.reply_limits import check_room, default_limit, limits_by_task
+from orarl.trainer.reply_limits import check_room, limits_by_task
 from orarl.trainer.resuming import state_to_resume
 from orarl.trainer.run_folder import RunFolder
 from orarl.trainer.stage import REFERENCE, TEACHER
@@ -47,7 +44,8 @@ from orarl.workers.frozen import FrozenSource
 from orarl.workers.group import LocalGroup, WorkerGroup
 from orarl.workers.orders import Setup
 from orarl.workers.planning import plan_dry_run
-from orarl.workers.rewards.pool import RewardPool
+from orarl.workers.rewards.classifier import is_classifier
+from orarl.workers.rewards.routing import Rewards
 from orarl.workers.weights.loading import load_model
 from orarl.workers.weights.lora import fused_experts
 
@@ -78,24 +76,29 @@ def train(asked: Config) -> RunFolder:
         context, files, settings = phases.method.context, phases.method.context.files, config.settings()
         identity = _identity(config, files, training, validation)
         loop = Loop(phases, run, identity, config.trainer)
+        branch = _branch(config, identity, phases)
         stack.enter_context(run.claimed())
-        if state := state_to_resume(run, identity, training, files, settings, kept_by(run), context.steps):
+        chosen = {key: [None, settings[key]] for key in CHOSEN if asked.settings()[key] != settings[key]}
+        if branch and not run.checkpoints.steps():
+            branch.start(run, settings, chosen)
+        state = state_to_resume(run, identity, training, files, settings, kept_by(run), context.steps, config.given)
+        if state:
             loop.restore(state)
-        else:
-            chosen = [key for key in CHOSEN if asked.settings()[key] != settings[key]]
-            run.write_marker({"kept": {key: [None, settings[key]] for key in chosen}})
+        run.write_marker((run.marker() if state else {"kept": chosen}) | {"steps": context.steps})
         run.write_config(settings)
+        code = [name for names in _code(config).values() for name in names]
+        provenance.record(run, state["step"] if state else 0, code, exported.templates(config).values())
         run.write_unused(training.dropped, training.without_oracle)
         loop.trackers = stack.enter_context(tracking(config.trainer, settings, run.path, state["step"] if state else 0))
 
         examples = [*training.examples, *validation.examples]
-        limits = _limits(config, examples)
+        limits = reply_limits(config, examples)
         described = exported.describe(config, limits, media=files.vision is not None)
-        files.folder = exports.keep_base(run, files.folder)
+        files.folder = exports.keep_base(run, files.folder, config.model.path)
         if Path(files.folder) == run.path / "base":  # an adapter names its base by this
             config = config.with_settings({"model.path": files.folder})
         setup = worker_setup(config, files, examples, limits, phases.method)
-        workers, *samplers = stack.enter_context(_workers(config, setup))
+        workers, *samplers = stack.enter_context(started(config, setup))
         phases.use(workers)
         context.source.overlap.samplers = samplers[0] if samplers else None
         logger.info("Training on %s. The learning rate is %g.", workers.broadcast("describe")[0], config.actor.lr)
@@ -106,9 +109,11 @@ def train(asked: Config) -> RunFolder:
                 "%d of the %d steps are supervised, at a rate of %g.", count, context.steps, config.trainer.sft_lr
             )
 
-        validator = Validator(_answerer(config, validation, files, workers), context.rewards)
-        template, which = config.data.format_prompt, config.trainer.export
-        export = partial(exports.export, run, workers, which, described, template)
+        validator = Validator(
+            Answerer(config.validation, config.trainer.seed, validation, files, workers), context.rewards
+        )
+        exports.describe(run, described, exported.templates(config), workers.broadcast("weights.dtype.__str__")[0])
+        export = partial(exports.export, run, workers, config.trainer.export)
         loop.fit(validator if validation.examples else None, config.validation.before_training, export)
     return run
 
@@ -119,7 +124,7 @@ def stepping(asked: Config) -> Iterator[Step]:
     with planned(asked) as (config, phases, training, _):
         step = phases.method
         setup = worker_setup(config, step.context.files, training.examples, {}, step)
-        with _workers(config, setup) as (step.context.workers,):
+        with started(config, setup) as (step.context.workers,):
             yield step
 
 
@@ -127,7 +132,9 @@ def dry_run(asked: Config) -> str:
     """Every check that `train` makes before it takes its folder, and a description of what it would then do."""
     with planned(asked) as (config, phases, training, validation):
         examples, step = [*training.examples, *validation.examples], phases.method
-        setup = worker_setup(config, step.context.files, examples, _limits(config, examples), step)
+        if config.trainer.start_from:
+            _branch(config, _identity(config, step.context.files, training, validation), phases)
+        setup = worker_setup(config, step.context.files, examples, reply_limits(config, examples), step)
         return describe(phases, validation.examples, config.trainer, config.validation, plan_dry_run(setup))
 
 
@@ -144,67 +151,34 @@ def planned(config: Config) -> Iterator[Plan]:
     run, seed = RunFolder(Path(str(config.trainer.output_dir))), config.trainer.seed
     records, val_records = choose_pool(config.sampler, records_of(config, "train"), seed), records_of(config, "val")
     scored = [*(records if _method(config).uses_reward else ()), *val_records]
-    with _scoring(config, scored, exports.own_base(run, config.model.path)) as (rewards, files):
+    holder = parent.run if (parent := _parent(config)) else run
+    with scoring(config, scored, exports.own_base(holder, config.model.path)) as (rewards, files):
         if config.data.date is None and files.turns.template.tells_date:
             config = config.with_settings({"data.date": datetime.date.today().isoformat()})
         predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
         with closing(example_builder(config, files, rewards, lenient=predates_checks)) as builder:
             training = builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
             config = config.with_settings({"rollout.max_new_tokens": training.max_new_tokens})
-            validation = _validation(config, builder, val_records, {})
+            validation = validation_set(config, builder, val_records, {})
         logger.info(training.report())
 
         config = with_rates(config, files)
         yield Plan(config, phases_of(config, files, rewards, builder.writer, training), training, validation)
 
 
-def evaluate(config: Config) -> dict[str, Any]:
-    """Write `evaluation.json` and `predictions.jsonl`, and return the first."""
-    config, trained = _as_validated(config)
-    if not (records := records_of(config, "val")):
-        raise InputError("data.val_files is not set. Name the file to evaluate on.")
-    with _scoring(config, records) as (rewards, files):
-        builder, folder = example_builder(config, files, rewards), Path(str(config.trainer.output_dir))
-        config = _with_limit(config, records, files, builder.label_lengths(records))
-        validation = _validation(config, builder, records, trained)
-        segmenter = check_segmenter(config.validation.segmenter, records)
-        if config.trainer.dry_run:
-            raise InputError(
-                "trainer.dry_run is for orarl.main. The records passed their checks; unset it to evaluate."
-            )
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"trainer.output_dir={folder} cannot be written: {error}. Choose another.") from error
-        with _answering(config, validation, files) as answerer:
-            predictions, metrics = Validator(answerer, rewards)()
-            if segmenter is not None:
-                predictions = with_masks(predictions, segmenter, answerer.workers)
-    return write_evaluation(folder, config.settings(), validation.limits, predictions, metrics)
+def _parent(config: Config) -> points.Point | None:
+    """The checkpoint that a branch has yet to start from."""
+    begun = RunFolder(Path(str(config.trainer.output_dir))).checkpoints.steps()
+    return points.start_of(name) if (name := config.trainer.start_from) and not begun else None
 
 
-def generate(config: Config) -> list[str]:
-    """The greedy reply to each record of `data.val_files`, which needs no label."""
-    config, trained = _as_validated(config, without=("reward.function",))
-    if config.data.task is None and len(trained) == 1 and (task := next(iter(trained))) in TASKS:
-        config = config.with_settings({"data.task": task})  # its records named it, and a bare prompt cannot
-    check_driver()
-    records, files = (
-        read_records(config.data, "val", own_reward=True),
-        ModelFiles(locate(config.model.path, revision=config.model.revision), config.model),
-    )
-    config = _with_limit(config, records, files, [])
-    prompts = PromptBuilder(files, config.data, config.tools.functions)
-    examples = prompts.examples(records, config.validation.media_limits(config.media))
-    questions = ValidationSet(examples, _limits(config, examples, trained), lambda _: None)
-    check_room(examples, questions.limits, files.context)
-    with _answering(config, questions, files) as answerer:
-        return [greedy.text for (greedy,) in answerer(k=0)]
+def _branch(config: Config, identity: Identity, phases: Phases) -> Branch | None:
+    return Branch(parent, identity, phases) if (parent := _parent(config)) else None
 
 
 def records_of(config: Config, split: str) -> list[Record]:
     unscored = split == "train" and not _method(config).uses_reward
-    return read_records(config.data, split, own_reward=unscored or "task" not in config.reward.function)
+    return read_records(config.data, split, None if unscored else config.reward.function)
 
 
 def _method(config: Config) -> AlgorithmConfig:
@@ -212,7 +186,7 @@ def _method(config: Config) -> AlgorithmConfig:
     return replace(config.algorithm, oracle=True) if config.trainer.sft_steps else config.algorithm
 
 
-def example_builder(config: Config, files: ModelFiles, rewards: RewardPool, lenient: bool = False) -> ExampleBuilder:
+def example_builder(config: Config, files: ModelFiles, rewards: Rewards, lenient: bool = False) -> ExampleBuilder:
     return ExampleBuilder(
         config.data, config.tools, _method(config), files, rewards, lenient, bool(config.trainer.sft_steps)
     )
@@ -222,9 +196,11 @@ def worker_setup(
     config: Config, files: ModelFiles, examples: Sequence[Example], limits: Mapping[str, int], step: Step | None = None
 ) -> Setup:
     """For these examples, with these token limits by task. Without a step, for ranks that only generate."""
-    load = load_of(examples, max([config.rollout.token_limit, *limits.values()]), files, step)
+    of_sources = (own.max_new_tokens or 0 for own in config.data.owns("train", "val"))
+    load = load_of(examples, max([config.rollout.token_limit, *limits.values(), *of_sources]), files, step)
     folder, model = str(Path(files.folder).absolute()), config.model
-    moves = config.reference.ema or bool(config.trainer.sft_steps)
+    marker = RunFolder(Path(str(config.trainer.output_dir))).marker()  # a branch keeps its parent's reference
+    moves = bool(config.reference.ema or config.trainer.sft_steps or marker.get("reference_moved"))
     known = {
         REFERENCE: FrozenSource(
             None if model.lora_rank and not (moves or model.adapter) else folder, model, follows=moves
@@ -256,76 +232,55 @@ def worker_setup(
     )
 
 
+def _code(config: Config) -> dict[str, Sequence[str]]:
+    """The parts that may be the user's code, by what they are."""
+    method, tasks = config.algorithm, [config.data.task, *(own.task for own in config.data.owns("train", "val"))]
+    parts = [*method.collect, *method.stages, method.estimator, method.loss, *method.terms, config.model.family or ""]
+    return {
+        REWARD: [*(name for name in config.rewards() if not is_classifier(name)), *filter(None, tasks)],
+        "the tools' code": config.tools.functions,
+        "the method's code": parts,
+    }
+
+
 def _identity(config: Config, files: ModelFiles, training: TrainingSet, validation: ValidationSet) -> Identity:
-    method, model = config.algorithm, config.model
+    model = config.model
     fixed = {
         key: value for key, value in config.settings().items() if not KEYS[key][1]["free"] and key not in BY_CONTENT
     }
-    code = {
-        REWARD: [*config.reward.function, config.data.task or ""],
-        "the tools' code": config.tools.functions,
-        "the method's code": [
-            *method.collect,
-            *method.stages,
-            method.estimator,
-            method.loss,
-            *method.terms,
-            model.family or "",
-        ],
-    }
+    trained = enumerate((own.reward, own.max_new_tokens, own.weight) for own in config.data.owns("train"))
+    fixed[SOURCES] = [(number, *own) for number, own in trained if any(own)]
     teacher = config.teacher.path if config.teacher.weight else None
     fixed["the teacher"] = teacher and weights_fingerprint(Path(locate(teacher, "teacher.path")))
     fixed["the starting adapter"] = model.adapter and weights_fingerprint(Path(model.adapter))
-    return run_identity(fixed, code, files, training, validation)
+    return run_identity(fixed, _code(config), files, training, validation)
 
 
-def _as_validated(config: Config, without: tuple[str, ...] = ()) -> tuple[Config, Mapping[str, int]]:
-    """Where `model.path` is an export: the settings of its validation, and its token limits by task."""
-    if not (saved := exported.read(Path(config.model.path))):
-        return config, {}
-    config = exported.adopted(config, saved, without)
-    check(config, train=False)
-    return config, {} if config.rollout.max_new_tokens else saved["max_new_tokens_by_task"]
-
-
-def _with_limit(config: Config, records: Sequence[Record], files: ModelFiles, labels: Sequence[int]) -> Config:
-    limit = config.rollout.max_new_tokens or default_limit(config.data, records, labels, files.context / 2)
-    return config.with_settings({"rollout.max_new_tokens": limit})
-
-
-def _limits(config: Config, examples: Sequence[Example], trained: Mapping[str, int] | None = None) -> dict[str, int]:
+def reply_limits(
+    config: Config, examples: Sequence[Example], trained: Mapping[str, int] | None = None
+) -> dict[str, int]:
     return limits_by_task(examples, config.validation.max_new_tokens, trained or {}, config.rollout.token_limit)
 
 
-def _validation(
+def validation_set(
     config: Config, builder: ExampleBuilder, records: Sequence[Record], trained: Mapping[str, int]
 ) -> ValidationSet:
     examples = builder.validation(records, config.validation.media_limits(config.media))
-    validation = ValidationSet(examples, _limits(config, examples, trained), builder.writer.label)
+    validation = ValidationSet(examples, reply_limits(config, examples, trained), builder.writer.label)
     check_room(examples, validation.limits, builder.files.context)
-    if examples and (answer := validation.label_answer(examples[0])):
-        builder.rewards.check_verdict(answer)
+    usual = next((example for example in examples if not example.record.own.reward), None)
+    if usual and (answer := validation.label_answer(usual)):
+        builder.rewards.of(answer.record).check_verdict(answer)
     return validation
 
 
-def _answerer(config: Config, data: ValidationSet, files: ModelFiles, workers: WorkerGroup) -> Answerer:
-    return Answerer(config.validation, config.trainer.seed, data, files, workers)
-
-
 @contextmanager
-def _answering(config: Config, data: ValidationSet, files: ModelFiles) -> Iterator[Answerer]:
-    with _workers(config, worker_setup(config, files, data.examples, data.limits)) as (workers,):
-        logger.info("Answering on %s.", workers.broadcast("describe")[0])
-        yield _answerer(config, data, files, workers)
-
-
-@contextmanager
-def _scoring(
+def scoring(
     config: Config, records: Sequence[Record], folder: str | None = None
-) -> Iterator[tuple[RewardPool, ModelFiles]]:
+) -> Iterator[tuple[Rewards, ModelFiles]]:
     """`folder` holds the model in place of `model.path`."""
     check_driver()
-    with closing(RewardPool(config.reward)) as rewards:
+    with closing(Rewards(config.reward, [own.reward for own in config.data.owns("train", "val")])) as rewards:
         rewards.check(records)
         model = config.model
         files = ModelFiles(
@@ -339,7 +294,7 @@ def _scoring(
 
 
 @contextmanager
-def _workers(config: Config, setup: Setup) -> Iterator[list[WorkerGroup]]:
+def started(config: Config, setup: Setup) -> Iterator[list[WorkerGroup]]:
     """The ranks that hold the actor, and then any that only sample."""
     if config.workers.name == "local":
         with closing(LocalGroup(setup)) as group:

@@ -40,19 +40,22 @@ class Checkpoints:
             if path.exists():  # the same weights; only what followed the update is new
                 if not self.state(state["step"]).get("settled", True):
                     atomic.write_text(path / CONTROLLERS, atomic.to_json(controllers, indent=1))
-                return _write_state(path, state, self.state(state["step"])["checksums"])
+                return self.write_state(path, state, self.state(state["step"])["checksums"])
             with atomic.new_folder(path) as partial:
                 partial.mkdir(parents=True)
                 write_tensors(partial / TENSORS)
                 atomic.write_text(partial / CONTROLLERS, atomic.to_json(controllers, indent=1))
-                _write_state(partial, state, _checksums(partial / TENSORS))
+                self.write_state(partial, state, _checksums(partial / TENSORS))
+
+    def write_state(self, folder: Path, state: dict[str, Any], checksums: dict[str, int]) -> None:
+        atomic.write_text(folder / STATE, atomic.to_json({**state, "format": FORMAT, "checksums": checksums}))
 
     def rewrite_states(self, changes: dict[str, Any]) -> None:
         """Bring every state up to today's format, the newest last. One that is damaged stays as it is."""
         for step in self.steps():
             with suppress(ValueError, KeyError, TypeError, FileNotFoundError):
                 state = self.state(step)
-                _write_state(self.path(step), state | changes, state["checksums"])
+                self.write_state(self.path(step), state | changes, state["checksums"])
 
     def state(self, step: int) -> dict[str, Any]:
         state = json.loads((self.path(step) / STATE).read_bytes())
@@ -132,10 +135,6 @@ class Checkpoints:
 
 def _yardstick(watched: Mapping[str, str]) -> tuple:
     return watched.get(VALIDATION), watched.get(REWARD)
-
-
-def _write_state(folder: Path, state: dict[str, Any], checksums: dict[str, int]) -> None:
-    atomic.write_text(folder / STATE, atomic.to_json({**state, "format": FORMAT, "checksums": checksums}))
 
 
 def _checksums(folder: Path) -> dict[str, int]:

@@ -3,7 +3,6 @@
 import gc
 import hashlib
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from orarl.algorithm.groups import group_rows
 from orarl.algorithm.settings import AlgorithmConfig
 from orarl.data.columns import TEACHER_KEYS
 from orarl.data.settings import DataConfig, MediaLimits
@@ -24,8 +24,8 @@ from orarl.tools.settings import ToolsConfig
 from orarl.trainer.oracle_checks import BARE, NO_CALLS, UNSCORED, OracleJudge
 from orarl.trainer.oracles import UNLABELLED, OracleWriter, Problem
 from orarl.trainer.reply_limits import default_limit
-from orarl.types import Example, Oracle, Record, message_text
-from orarl.workers.rewards.pool import RewardPool
+from orarl.types import Example, Oracle, Own, Record, message_text
+from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rollout.episodes import Episodes
 
 T = TypeVar("T")
@@ -88,13 +88,12 @@ class ExampleBuilder:
         tools: ToolsConfig,
         method: AlgorithmConfig,
         files: ModelFiles,
-        rewards: RewardPool,
+        rewards: Rewards,
         lenient: bool = False,
         supervises: bool = False,
     ) -> None:
         self.supervises = supervises or not method.samples
         self.data, self.method, self.files, self.rewards, self.lenient = data, method, files, rewards, lenient
-        self.task_scores = "task" in rewards.config.function
         self.prompts = PromptBuilder(files, data, tools.functions)
         self.episodes = Episodes(tools, self.prompts.dialogue)
         self.writer = OracleWriter(self.prompts, self.episodes, data.oracle_template)
@@ -114,14 +113,16 @@ class ExampleBuilder:
             self._judge(result.written, problems)
         lengths = {n: len(e.oracle.ids) for n, e in enumerate(result.written) if e.oracle and n not in problems}
         if limit is None:
-            labels = [*lengths.values(), *self.label_lengths(validation if lengths else [*records, *validation])]
+            usual = [record for record in (*records, *validation) if not record.own.max_new_tokens]
+            labels = [length for n, length in lengths.items() if not result.written[n].record.own.max_new_tokens]
+            labels += self.label_lengths([r for r in validation if not r.own.max_new_tokens] if labels else usual)
             room = self.files.context - max((example.prompt.length for example in result.written), default=0)
-            limit = default_limit(self.data, [*records, *validation], labels, room)
+            limit = default_limit(self.data, usual, labels, room)
         result.max_new_tokens = limit
-        problems |= self._out_of_reach(lengths, limit)
+        problems |= self._out_of_reach(result.written, lengths, limit)
 
         for number, example in enumerate(result.written):
-            dropped = self._context_problem(example.prompt.length, limit)
+            dropped = self._context_problem(example.prompt.length, example.record.own.max_new_tokens or limit)
             problem = dropped or problems.get(number)
             plain = not dropped and self.method.samples
             if problem:
@@ -146,7 +147,7 @@ class ExampleBuilder:
 
     def label_lengths(self, records: Sequence[Record]) -> list[int]:
         """The tokens of the labels that a task scores, written as replies. A worked solution is only one way there."""
-        exact = [r for r in records if self.task_scores and not task_of(r).reasons]
+        exact = [r for r in records if self.rewards.task_scores(r) and not task_of(r).reasons]
         lengths = []
         for chunk in _chunks(exact, "Measuring labels"):
             labels = {number: text for number, record in enumerate(chunk) if (text := self.writer.label(record))}
@@ -213,21 +214,28 @@ class ExampleBuilder:
 
     def _judge(self, written: Sequence[Example], problems: dict[int, Problem]) -> None:
         numbers = [number for number in range(len(written)) if number not in problems]
-        judge = OracleJudge(self.data, self.method.samples, self.writer, self.rewards, self._refuse)
-        found = judge([written[number] for number in numbers], lambda rows: _chunks(rows, "Scoring oracles"))
-        for place, problem in found.items():
-            if self.method.samples or problem.reason != UNSCORED:  # supervised steps do not need the reward
-                problems[numbers[place]] = problem
+        for pool, places in self.rewards.shares(written[number].record for number in numbers):
+            own = [numbers[place] for place in places]
+            judge = OracleJudge(self.data, self.method.samples, self.writer, pool, self._refuse)
+            found = judge([written[number] for number in own], lambda rows: _chunks(rows, "Scoring oracles"))
+            for place, problem in found.items():
+                if self.method.samples or problem.reason != UNSCORED:  # supervised steps do not need the reward
+                    problems[own[place]] = problem
 
-    def _out_of_reach(self, lengths: dict[int, int], limit: int) -> dict[int, Problem]:
-        over = {number: length for number, length in lengths.items() if length > limit}
-        if 2 * len(over) > len(lengths):
-            self._refuse(
-                f"{len(over)} of {len(lengths)} labels are longer than rollout.max_new_tokens={limit}, so no reply "
-                f"could match them. The longest has {max(over.values())} tokens. Raise the limit, or unset it."
-            )
-        reason = f"oracle longer than rollout.max_new_tokens={limit}"
-        return {number: Problem(reason, f"{length} tokens") for number, length in over.items()}
+    def _out_of_reach(self, written: Sequence[Example], lengths: dict[int, int], usual: int) -> dict[int, Problem]:
+        problems: dict[int, Problem] = {}
+        for own, places in group_rows(written[number].record.own for number in lengths).items():
+            assert isinstance(own, Own)
+            limit, numbers = own.max_new_tokens or usual, list(lengths)
+            key = f"max_new_tokens={limit} of {own.name}" if own.max_new_tokens else f"rollout.max_new_tokens={limit}"
+            over = {numbers[place]: length for place in places if (length := lengths[numbers[place]]) > limit}
+            if 2 * len(over) > len(places):
+                self._refuse(
+                    f"{len(over)} of {len(places)} labels are longer than {key}, so no reply could match them. The "
+                    f"longest has {max(over.values())} tokens. Raise the limit, or unset it."
+                )
+            problems |= {n: Problem(f"oracle longer than {key}", f"{length} tokens") for n, length in over.items()}
+        return problems
 
     def _check_form(self, example: Example) -> Problem | None:
         """Faults that cast doubt on a whole file, as its other records were made the same way."""
@@ -235,9 +243,9 @@ class ExampleBuilder:
         turns = [] if isinstance(record.problem, str) else [m for m in record.problem if m["role"] == "user"]
         if not example.prompt.length or (turns and not record.media and not message_text(turns[-1]).strip()):
             problem = Problem(EMPTY, "the user's message is empty. Write the question in it")
-        elif self.task_scores or self.method.oracle:
+        elif self.rewards.task_scores(record) or self.method.oracle:
             seconds = max((media.duration for media in example.prompt.media), default=0)
-            if not self.writer.is_users_own(record) or self.task_scores:
+            if not self.writer.is_users_own(record) or self.rewards.task_scores(record):
                 wrong = task_of(record).wrong_units(record, seconds)
                 problem = Problem(UNITS, wrong) if wrong else None
         if problem:
@@ -257,7 +265,7 @@ class ExampleBuilder:
 
     def _label_problem(self, record: Record) -> Problem | None:
         try:
-            if self.task_scores:
+            if self.rewards.task_scores(record):
                 task_of(record).truth(record)
         except ValueError as error:
             return Problem("unusable label", str(error))
@@ -266,8 +274,8 @@ class ExampleBuilder:
     def _check_enough_left(self, records: Sequence[Record], result: TrainingSet) -> None:
         if not result.examples:
             raise InputError(f"No record is left to train on. {result.report()}")
-        kept = Counter(_file(example.record) for example in result.examples)
-        for file, count in Counter(map(_file, records)).items():
+        kept = Counter(example.record.origin for example in result.examples)
+        for file, count in Counter(record.origin for record in records).items():
             if 2 * kept[file] < count:
                 self._refuse(
                     f"Most records of {file} would be dropped, {count - kept[file]} of {count}. Mend the cause below, "
@@ -278,10 +286,6 @@ class ExampleBuilder:
         if not self.lenient:
             raise InputError(message)
         self.refusals.append(message)
-
-
-def _file(record: Record) -> str:
-    return re.sub(r" (line|row) \d+$", "", record.where)
 
 
 def _chunks(items: Sequence[T], title: str) -> Iterator[Sequence[T]]:

@@ -62,7 +62,7 @@ def _phase(step: Step) -> list[str]:
     if steps < 1:
         return []
     stages = [inner.name for stage in step.stages for inner in (*stage.inner, stage)]
-    samples = f" x {source.samples_per_prompt} samples of at most {source.max_new_tokens} tokens"
+    samples = f" x {source.samples_per_prompt} samples of at most {source.longest_reply} tokens"
     return [
         f"{'Then' if source.draws.steps_before else 'Plan'}: {steps} steps of {prompts} prompts"
         f"{samples * ('rollout' in stages)}, which is {steps * prompts / len(source.examples):.2f} epochs",

@@ -22,7 +22,12 @@ from orarl.trainer.dataset import TrainingSet, fingerprint
 from orarl.trainer.validation import ValidationSet
 
 DATA, MODEL, MODEL_CONFIG = "the training rows", "the starting weights", "the starting model's config.json"
-POOL = "the rows that are drawn from"
+POOL, SOURCES = "the rows that are drawn from", "the training sources' own settings"
+# What a checkpoint's tensors build on, and so what a branch must share with its parent.
+WEIGHTS = (
+    *(MODEL, MODEL_CONFIG, "the starting adapter", "model.lora_rank", "model.lora_alpha", "model.lora_targets"),
+    *("model.freeze", "model.train_vision", "model.quantize"),
+)
 
 
 class Identity(NamedTuple):
@@ -53,7 +58,9 @@ def run_identity(
     watched |= {name: _code(references) for name, references in code.items()}
     if validation.examples:
         sizes = [media.size for example in validation.examples for media in example.prompt.media]
-        watched[VALIDATION] = digest([fingerprint(validation.examples), validation.limits, sizes])
+        owns = dict.fromkeys((e.record.own.reward, e.record.own.max_new_tokens) for e in validation.examples)
+        of_sources = [as_text({"": list(own)}) for own in owns if any(own)]
+        watched[VALIDATION] = digest([fingerprint(validation.examples), validation.limits, sizes, *of_sources])
     return Identity(fixed, watched)
 
 
@@ -63,12 +70,16 @@ def as_text(settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: re.sub(r'"[^"]*/([^"/]*\.py:)', r'"\1', text) for key, text in texts.items()}
 
 
+def changed_keys(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """What was not recorded then is taken to be the same."""
+    return [key for key, value in now.items() if saved.get(key, value) != value]
+
+
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """In words. What was not recorded then is taken to be the same."""
+    """The same, in words."""
     return [
-        f"{key} changed" if " " in key else f"{key} was {brief(saved[key])[1:-1]} and is now {brief(value)[1:-1]}"
-        for key, value in now.items()
-        if saved.get(key, value) != value
+        f"{key} changed" if " " in key else f"{key} was {brief(saved[key])[1:-1]} and is now {brief(now[key])[1:-1]}"
+        for key in changed_keys(saved, now)
     ]
 
 
@@ -87,19 +98,24 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _code(references: Sequence[str]) -> str:
-    """Of the files that hold these parts, and of their neighbours that they import. Comments and keys do not count."""
-    objects = [_behaviour(reference.part) for reference in references if isinstance(reference, Inline)]
+def code_files(references: Sequence[str]) -> dict[Path, ast.AST]:
+    """The files that hold these parts, and their neighbours that they import."""
     named = [name for name in references if components.is_reference(name) and not isinstance(name, Inline)]
     modules = (components.load_module(reference, "") for reference in named)
     waiting = [Path(file) for module in modules if str(file := getattr(module, "__file__", "")).endswith(".py")]
-    sources: dict[Path, str] = {}
+    trees: dict[Path, ast.AST] = {}
     while waiting:
-        if (path := waiting.pop()) not in sources:
-            tree = ast.parse(path.read_bytes())
-            sources[path] = redact(ast.unparse(tree), guess=True)
-            waiting += _neighbours(path, tree)
-    return digest(sorted(sources.values()) + [redact(text, guess=True) for text in objects])
+        if (path := waiting.pop()) not in trees:
+            trees[path] = ast.parse(path.read_bytes())
+            waiting += _neighbours(path, trees[path])
+    return trees
+
+
+def _code(references: Sequence[str]) -> str:
+    """Comments and keys do not count."""
+    objects = [_behaviour(reference.part) for reference in references if isinstance(reference, Inline)]
+    sources = [redact(ast.unparse(tree), guess=True) for tree in code_files(references).values()]
+    return digest(sorted(sources) + [redact(text, guess=True) for text in objects])
 
 
 def _behaviour(part: Any, depth: int = 3) -> str:

@@ -23,7 +23,7 @@ def load_of(answered: Sequence[Example], limit: int, files: ModelFiles, step: St
     selects = any(stage.name == "selection" for stage in step.stages) and len(oracles) == len(source.examples)
     return Load(
         prompt=max(example.prompt.length for example in source.examples),
-        reply=max([source.max_new_tokens * method.samples, *oracles]),
+        reply=max([source.longest_reply * method.samples, *oracles]),
         answered=longest,
         groups=source.prompts_per_step,
         samples=samples,

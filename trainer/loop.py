@@ -1,6 +1,7 @@
 """The loop around the step: validate, log, and save. Whatever ends it, its last whole step is saved first."""
 
 import logging
+import math
 import pickle
 import time
 from collections.abc import Callable, Iterator
@@ -13,11 +14,13 @@ from orarl import atomic
 from orarl.errors import saving
 from orarl.process import report_checkpoint
 from orarl.trainer import checkpoints, samples, state
+from orarl.trainer.diagnoses import Watch
 from orarl.trainer.identity import Identity
 from orarl.trainer.phases import Phases
 from orarl.trainer.run_folder import RunFolder
 from orarl.trainer.settings import TrainerConfig
 from orarl.trainer.signals import StopRequest
+from orarl.trainer.stage import REFERENCE
 from orarl.trainer.trackers import Log
 from orarl.trainer.validation import Validator
 
@@ -39,7 +42,8 @@ class Loop:
         self.phases, self.run, self.identity, self.settings = phases, run, identity, settings
         self.context, self.steps = phases.method.context, phases.method.context.steps
         self.stop = StopRequest()
-        self.trackers: Log = lambda metrics: None
+        self.trackers: Log = lambda metrics, replies: None
+        self.watch, self.replies = Watch(), ""
         self.resumed: dict[str, Any] | None = None
         self.unsaved: Snapshot | None = None
         self.saved_at = time.monotonic()
@@ -57,11 +61,13 @@ class Loop:
                 if not self.resumed["settled"]:
                     self.phases.at(done).context.begin(done, self.phases.lr_scale(done))
                     self._settle(self.resumed["metrics"])
-                self._close_step(self.resumed["metrics"], validate)
-            for number in range(done + 1, self.steps + 1):
-                metrics = {"step": number, **self.phases.train(number)}
+                parent = self.run.marker().get("parent", {})
+                anew = validate_first and parent.get("rescored") and parent["step"] == done
+                self._close_step(self.resumed["metrics"], validate, bool(anew))
+            while done < self.steps:
+                metrics = {"step": (done := done + 1), **self.phases.train(done)}
                 self._remember(metrics, settled=False)
-                self._write_samples(number)
+                self._write_samples(done)
                 self._settle(metrics)
                 self._close_step(metrics, validate)
                 self._show(bar, metrics)
@@ -87,8 +93,14 @@ class Loop:
         if self.resumed is not None:
             done = self.resumed["step"]
             logger.info("Resuming %s after step %d of %d.", self.run.path, done, self.steps)
-            self.context.workers.broadcast("storage.load", self.run.checkpoints.path(done) / checkpoints.TENSORS)
+            workers = self.context.workers
+            lacking = workers.broadcast("storage.load", self.run.checkpoints.path(done) / checkpoints.TENSORS)[0]
+            if REFERENCE in lacking and self.run.marker().get("reference_moved"):
+                self.run.record_changes(done, ["the reference is the model of this step, as the parent kept none"])
+                workers.broadcast(f"{REFERENCE}.follow", 0.0)
             self.run.rewind(done)
+            self.watch = Watch(history := self.run.history())
+            self.watch.findings = Watch([*history, self.resumed["metrics"]]).findings  # said before the stop
             return done
         self.run.rewind(-1)
         if validate:
@@ -99,16 +111,19 @@ class Loop:
         metrics |= self.phases.at(metrics["step"]).settle(metrics)
         self._remember(metrics)
 
-    def _close_step(self, metrics: dict[str, Any], validate: Validator | None) -> None:
+    def _close_step(self, metrics: dict[str, Any], validate: Validator | None, anyway: bool = False) -> None:
         trainer, number = self.settings, metrics["step"]
         ends_phase = self.phases.ends_at(number)
-        if validate and "val/score" not in metrics and (ends_phase or _due(number, trainer.val_every)):
+        if validate and "val/score" not in metrics and (anyway or ends_phase or _due(number, trainer.val_every)):
             scores = self._validate(number, validate)
             for name in [name for name in metrics if name.startswith("val/")]:  # of a try that gave no score
                 del metrics[name]
             metrics |= scores
             self._remember(metrics)
         self._log(metrics)
+        if trainer.patience and "val/score" in metrics and number < self.steps and self._is_flat():
+            self.steps, ends_phase = number, True
+            self.run.write_marker(self.run.marker() | {"steps": number})
         overdue = 0 < 60 * trainer.save_minutes < time.monotonic() - self.saved_at
         wanted = _due(number, trainer.save_every) or str(number) == trainer.export.lstrip("0")
         if ends_phase or overdue or wanted or self._is_best(metrics):
@@ -118,7 +133,26 @@ class Loop:
 
     def _log(self, metrics: dict[str, Any]) -> None:
         self.run.log(metrics)
-        self.trackers(metrics)
+        self.trackers(metrics, self.replies)
+        if self.replies:
+            logger.info("Replies in step %d:\n%s", metrics["step"], self.replies)
+        self.replies = ""
+        for finding in self.watch.hear(metrics):
+            logger.warning("Step %d: %s", finding.step, finding.text)
+
+    def _is_flat(self) -> bool:
+        """Only the method's own steps count, and in a branch only the branch's."""
+        start = max(self.context.source.draws.steps_before, self.run.marker().get("parent", {}).get("step", 0))
+        best, since = -math.inf, 0
+        for row in (row for row in self.run.scores() if row["step"] >= start):
+            best, since = (
+                (row["val/score"], 0) if row["val/score"] > best + self.settings.min_gain else (best, since + 1)
+            )
+        if flat := since >= self.settings.patience:
+            logger.info(
+                "The run ends early: %d validations have not beaten %.3f. Raise trainer.patience to go on.", since, best
+            )
+        return flat
 
     def _is_best(self, metrics: dict[str, Any]) -> bool:
         if not self.settings.keep_best or "val/score" not in metrics:
@@ -164,7 +198,9 @@ class Loop:
     def _write_samples(self, number: int) -> None:
         trainer = self.settings
         trace = self.phases.at(number).context.trace
-        groups = samples.trace_groups(trace) if trainer.sidecar or _due(number, trainer.samples_every) else []
+        shows = trainer.show_every > 0 and (number - 1) % trainer.show_every == 0
+        groups = samples.trace_groups(trace) if shows or trainer.sidecar or _due(number, trainer.samples_every) else []
+        self.replies = samples.glimpse(groups[0]) if shows and groups else ""
         if _due(number, trainer.samples_every):
             with saving(path := self.run.samples("train", number)):
                 atomic.write_lines(path, groups)

@@ -8,7 +8,7 @@ from pathlib import Path
 from orarl.errors import InputError
 from orarl.models.hub import locate
 from orarl.tasks.segmentation import Segmentation
-from orarl.trainer.validation import Prediction
+from orarl.trainer.predictions import Prediction
 from orarl.types import Record
 from orarl.workers.group import WorkerGroup
 from orarl.workers.segmenter import labelled_frames, segment_all

@@ -19,7 +19,7 @@ from orarl.trainer.source import PromptSource
 from orarl.trainer.stage import REFERENCE, Context
 from orarl.trainer.step import Step
 from orarl.types import Example
-from orarl.workers.rewards.pool import RewardPool
+from orarl.workers.rewards.routing import Rewards
 from orarl.workers.weights.loading import load_model
 
 
@@ -35,7 +35,7 @@ def with_rates(config: Config, files: ModelFiles) -> Config:
 
 
 def phases_of(
-    config: Config, files: ModelFiles, rewards: RewardPool, writer: OracleWriter, training: TrainingSet
+    config: Config, files: ModelFiles, rewards: Rewards, writer: OracleWriter, training: TrainingSet
 ) -> Phases:
     """With `auto`, a short run may end among its supervised steps."""
     parts, labelled = (files, rewards, writer), [example for example in training.examples if example.oracle]
@@ -51,7 +51,7 @@ def phases_of(
 def _phase(
     config: Config,
     files: ModelFiles,
-    rewards: RewardPool,
+    rewards: Rewards,
     writer: OracleWriter,
     examples: Sequence[Example],
     before: int,
@@ -62,7 +62,8 @@ def _phase(
     sampler = build_sampler(config.sampler, config.data, records, max(1, last - before), seed + (before << 32))
     draws, rollout = Draws(sampler, before), config.rollout
     source = PromptSource(examples, draws, config.data.prompts_per_step, rollout.n, rollout.token_limit, seed)
-    step = Step(Context(config, files, rewards, writer, source, _objective(config, files), last), config.algorithm)
+    objective = _objective(config, files, source.longest_reply)
+    step = Step(Context(config, files, rewards, writer, source, objective, last), config.algorithm)
     if config.reference.ema and REFERENCE not in step.models:
         raise InputError(
             "reference.ema is on, but nothing uses the reference. Set reference.kl_loss_coef or maxent.beta."
@@ -70,8 +71,8 @@ def _phase(
     return step
 
 
-def _objective(config: Config, files: ModelFiles) -> Objective:
-    terms = chosen_terms(config.algorithm, config.rollout.token_limit, config.teacher.weight)
+def _objective(config: Config, files: ModelFiles, token_limit: int) -> Objective:
+    terms = chosen_terms(config.algorithm, token_limit, config.teacher.weight)
     if config.reference.kl_loss_coef:
         terms.append(built_in(losses.kl_loss))
     if config.entropy.loss_coef:

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from orarl.data.generated import timelines
 from orarl.data.settings import DataConfig
 from orarl.errors import InputError
-from orarl.tasks import task_of
+from orarl.tasks import Task, task_of
 from orarl.types import Example, Record
 
 
 def default_limit(data: DataConfig, records: Sequence[Record], labels: Iterable[int], room: float) -> int:
     """The largest of the tasks' own limits, raised to the longest label that fits the model's `room` for a reply."""
-    by_task = max(task_of(record).max_new_tokens for record in {record.task: record for record in records}.values())
+    tasks = map(task_of, {record.task: record for record in records}.values())
+    by_task = max((task.max_new_tokens for task in tasks), default=Task.max_new_tokens)
     if not (data.train_files or data.val_files):
         by_task = timelines.MAX_NEW_TOKENS
     most = min(room, data.max_oracle_tokens)
@@ -26,9 +27,13 @@ def limits_by_task(
     return {task: asked or trained.get(task) or otherwise for task in tasks}
 
 
+def limit_of(example: Example, limits: Mapping[str, int]) -> int:
+    return example.record.own.max_new_tokens or limits[example.record.task]
+
+
 def check_room(examples: Sequence[Example], limits: Mapping[str, int], positions: float) -> None:
     for example in examples:
-        if example.prompt.length + (limit := limits[example.record.task]) > positions:
+        if example.prompt.length + (limit := limit_of(example, limits)) > positions:
             raise InputError(
                 f"{example.record.where}: its prompt and a reply, {example.prompt.length} + {limit} tokens, exceed the "
                 f"model's {positions} positions. Lower validation.max_new_tokens, or remove this validation record."

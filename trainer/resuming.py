@@ -1,13 +1,15 @@
 """Decide whether a command may start or go on in its run folder. Nothing is written before that is clear."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from orarl.data.entries import path_of
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.trainer.checkpoints import VALIDATION
 from orarl.trainer.dataset import TrainingSet
-from orarl.trainer.identity import POOL, Identity, as_text, differences
+from orarl.trainer.identity import POOL, WEIGHTS, Identity, as_text, changed_keys, differences
 from orarl.trainer.migrations import upgrade_run
 from orarl.trainer.run_folder import RunFolder
 
@@ -20,8 +22,12 @@ def state_to_resume(
     settings: Mapping[str, Any],
     kept: dict[str, list[Any]],
     steps: int,
+    given: Collection[str],
 ) -> dict[str, Any] | None:
-    """The newest sound checkpoint's state, or None if the run starts at step 1. `kept` is as in `run.json`."""
+    """The newest sound checkpoint's state, or None if the run starts at step 1.
+
+    `kept` is as in `run.json`, and `given` are the keys that the command sets.
+    """
     state, files = run.checkpoints.newest_sound(), settings["data.train_files"]
     _check_export(run, settings["trainer.export"], state["step"] if state else 0)
     if state is None:
@@ -33,8 +39,19 @@ def state_to_resume(
             f"as many; trainer.export=N exports an earlier checkpoint, of steps {run.checkpoints.steps()}."
         )
     if run.marker()["format"] == 1:
-        state = upgrade_run(run, state, identity, training, model, files or [], kept)
-    run.refuse_changes(differences(state["identity"], identity.fixed))
+        state = upgrade_run(run, state, identity, training, model, list(map(path_of, files or ())), kept)
+    changed = changed_keys(state["identity"], identity.fixed)
+    # A branch would take a key that the command no longer sets from this run, so it is spelled out.
+    unset = [
+        key
+        for key in changed
+        if " " not in key and not {key, key.partition(".")[0]} & {*given} and not isinstance(settings[key], dict)
+    ]
+    branch = [f"{key}={json.dumps(settings[key], separators=(',', ':'))}" for key in unset]
+    branch += [f"trainer.steps={2 * steps}", "trainer.epochs=null"][: 1 + ("trainer.epochs" in given)] * (
+        state["step"] == steps
+    )
+    run.refuse_changes(differences(state["identity"], identity.fixed), None if {*changed} & {*WEIGHTS} else branch)
 
     changes = differences(state["watched"], identity.watched)
     validated = "val/score" in state["metrics"] or VALIDATION not in identity.watched

@@ -2,29 +2,34 @@
 
 import json
 import logging
+import math
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import reduce
+from itertools import count
 from operator import getitem
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from orarl import atomic
 from orarl.errors import InputError, saving
 from orarl.redaction import hide, variable_holding
-from orarl.trainer.checkpoints import Checkpoints
+from orarl.trainer.checkpoints import REWARD, VALIDATION, Checkpoints
 
 logger = logging.getLogger(__name__)
 FORMAT = 2
+PLAIN = r"[A-Za-z0-9_./:+-]+"  # what Hydra reads without quotes
 OURS = (
     *("config.yaml", "metrics.jsonl", "samples", "checkpoints", "model", "adapter", "base", "rich_completions"),
-    *("dropped_rows.jsonl", "rows_without_oracle.jsonl", "changes.jsonl", "trackers.json"),
+    *("dropped_rows.jsonl", "rows_without_oracle.jsonl", "changes.jsonl", "trackers.json", "setup"),
 )
 
 
@@ -87,8 +92,8 @@ class RunFolder:
             )
         atomic.write_text(self.path / "config.yaml", OmegaConf.to_yaml(tree))
 
-    def settings(self, keys: Collection[str]) -> dict[str, Any]:
-        """What `config.yaml` holds of these dotted keys."""
+    def settings(self, keys: Collection[str], resolve: bool = False) -> dict[str, Any]:
+        """What `config.yaml` holds of these dotted keys. With `resolve`, as a command that reads it would have them."""
         path = self.path / "config.yaml"
         try:
             tree = yaml.safe_load(path.read_bytes()) if path.exists() else {}
@@ -98,19 +103,36 @@ class RunFolder:
         for key in keys:
             with suppress(KeyError, TypeError):
                 found[key] = reduce(getitem, key.split("."), tree)
-        return found
+        try:
+            return cast(dict, OmegaConf.to_container(OmegaConf.create(found), resolve=True)) if resolve else found
+        except OmegaConfBaseException as error:
+            raise InputError(
+                f"{path} takes a secret from the environment: {str(error).splitlines()[0]}. Set it."
+            ) from error
 
     def write_unused(self, dropped: Mapping[str, list[str]], without_oracle: Mapping[str, list[str]]) -> None:
         for name, listed in (("dropped_rows", dropped), ("rows_without_oracle", without_oracle)):
             lines = ({"reason": reason, "row": record} for reason, records in listed.items() for record in records)
             atomic.write_lines(self.path / f"{name}.jsonl", lines)
 
-    def refuse_changes(self, changes: list[str]) -> None:
-        if changes:
-            raise InputError(
-                f"{self.path} holds a different run: {'; '.join(changes[:6])}. Undo that to resume it, or choose "
-                f"another trainer.output_dir. To go on from its weights, also set model.path={self.path / 'model'}."
-            )
+    def refuse_changes(self, changes: list[str], branch: Sequence[str] | None = None) -> None:
+        """`branch` are the further settings with which the same command could start from this run's last step."""
+        if not changes:
+            return
+        message = f"{self.path} holds a different run: {'; '.join(changes[:6])}. Undo that to resume it, or choose "
+        message += "another trainer.output_dir."
+        if branch is not None and (steps := self.checkpoints.steps()):
+            free = next(path for n in count(1) if not (path := Path(f"{self.path}-branch{n}")).exists())
+            places = {"start_from": f"{self.path}:{steps[-1]}", "output_dir": str(free)}
+            words = [
+                f"trainer.{key}={text if re.fullmatch(PLAIN, text) else json.dumps(text, ensure_ascii=False)}"
+                for key, text in places.items()
+            ]
+            message += f" To go on from step {steps[-1]} with that change, add to this command: "
+            message += shlex.join([*words, *branch])
+        elif (self.path / "model").exists():
+            message += f" To go on from its weights, also set model.path={self.path / 'model'}."
+        raise InputError(message)
 
     def changes(self) -> list[dict[str, Any]]:
         path = self.path / "changes.jsonl"
@@ -132,6 +154,22 @@ class RunFolder:
             return [json.loads(line) for line in lines if line.strip()]
         except ValueError as error:
             raise InputError(f"{self.metrics_file} has a line that is not JSON ({error}). Remove it.") from error
+
+    def scores(self, until: float = math.inf) -> list[dict[str, Any]]:
+        """The steps up to `until` whose `val/score` compare, as they came after any change of reward or records."""
+        changed = (entry["step"] for entry in self.changes() if entry["change"].startswith((VALIDATION, REWARD)))
+        rows = [row for row in self.history() if row.get("val/score") is not None and row["step"] <= until]
+        since = max((step for step in changed if rows and step < rows[-1]["step"]), default=-1)
+        return [row for row in rows if row["step"] > since]
+
+    def answers(self, step: int) -> list[dict[str, Any]]:
+        """Those of that step's validation, if it has any."""
+        try:
+            return list(map(json.loads, self.samples("val", step).read_bytes().splitlines()))
+        except FileNotFoundError:
+            return []
+        except ValueError as error:
+            raise InputError(f"{self.samples('val', step)} is damaged ({error}). Remove it.") from error
 
     def samples(self, split: str, step: int) -> Path:
         return self.path / "samples" / f"{split}_step_{step:06d}.jsonl"

@@ -7,6 +7,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from orarl.algorithm.groups import row_means
+from orarl.errors import brief, printable
+from orarl.redaction import redact
 from orarl.types import Source
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ def trace_groups(trace: Sequence[tuple[str, DataProto]]) -> list[dict[str, Any]]
                 groups[uid]["rows"].append(rows[key])
             # A stage after which the next is a new rollout ended a round of a refill.
             dropped_by = "refill" if following == trace[0][0] else following
+            if following == "selection":
+                rows[key]["advantage_at_selection"] = values["advantage"][row] if "advantage" in values else None
             rows[key] |= {name: column[row] for name, column in values.items()}
             rows[key] |= {
                 "response": columns["response_text"][row],
@@ -54,6 +58,22 @@ def trace_groups(trace: Sequence[tuple[str, DataProto]]) -> list[dict[str, Any]]
                 "dropped_by": dropped_by,
             }
     return list(groups.values())
+
+
+def glimpse(group: dict[str, Any]) -> str:
+    """A group's best and worst sample. `repr` keeps a reply's control codes inert."""
+    sampled = sorted((row for row in group["rows"] if not row["oracle"]), key=lambda row: row.get("reward", 0.0))
+    shown = {"best": sampled[-1], "worst": sampled[0]} if sampled else {"taught": group["rows"][0]}
+    lines = [f"prompt: {_ends(group['prompt'])!r}", f"label:  {brief(group['answer'], 200)}"]
+    for name, row in shown.items():
+        reward = f" (reward {row['reward']:.2f})" if "reward" in row else ""
+        lines.append(f"{name + ':':7} {_ends(row['response'])!r}{reward}")
+    return printable("\n".join(f"    {line}" for line in lines))
+
+
+def _ends(text: str) -> str:
+    text = redact(text, guess=True)  # before a key could be cut in two
+    return text if len(text) <= 300 else f"{text[:100]} ... {text[-200:]}"
 
 
 def _on_disk(source: Source) -> Source | None:

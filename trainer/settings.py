@@ -50,15 +50,27 @@ class TrainerConfig:
     )
     seed: int = option(42, "Seeds the draws, the samples and new weights.", ge=0)
     output_dir: str | None = option(None, "The run folder; unset names one in runs/ after the settings.", free=True)
+    start_from: str | None = option(
+        None, "RUN:STEP: a new run from that checkpoint, with its settings where you give no others.", free=True
+    )
     save_every: int = option(50, "Steps between checkpoints; 0 saves only at the end.", ge=0, free=True)
     save_minutes: float = option(
         30.0, "Also save after so long, which is all that a kill can cost; 0 is off.", ge=0, free=True
     )
     val_every: int = option(0, "Steps between validations; 0 is only at the start and end.", ge=0, free=True)
+    patience: int = option(
+        0, "End the run after so many validations in a row without a gain; 0 never does.", ge=0, free=True
+    )
+    min_gain: float = option(
+        0.0, "A gain is more than this over the best val/score.", ge=0, free=True, needs="trainer.patience"
+    )
     keep_last: int = option(2, "Newest checkpoints that are kept.", ge=1, free=True)
     keep_best: bool = option(True, "Also save and keep the checkpoint with the best val/score.", free=True)
     export: str = option("last", "Which checkpoint model/ holds: last, best or a step number.", free=True)
     samples_every: int = option(1, "Steps between files in samples/; 0 writes none for training.", ge=0, free=True)
+    show_every: int = option(
+        10, "Steps between a few replies in the terminal and the trackers; 0 shows none.", ge=0, free=True
+    )
     dry_run: bool = option(False, "Check everything and print the plan; load no weights, write no run.", free=True)
     trackers: list[str] = option(
         [], "Also log metrics to any of tensorboard, wandb, mlflow and file.py:Class.", free=True
@@ -78,6 +90,8 @@ class TrainerConfig:
             yield f"trainer.sft_steps={self.sft_steps} is not a number of steps, or auto."
         elif self.sft_steps != "auto" and self.steps is not None and self.sft_steps >= self.steps:
             yield f"trainer.sft_steps={self.sft_steps} is all of trainer.steps={self.steps}. Raise the second."
+        if self.patience and not self.val_every:
+            yield f"trainer.patience={self.patience} counts validations. Set trainer.val_every."
         for name in self.trackers:
             if components.is_reference(name):
                 continue

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -26,20 +29,29 @@ class PromptSource:
     draws: Draws
     prompts_per_step: int
     samples_per_prompt: int
-    max_new_tokens: int
+    max_new_tokens: int  # where a source has no limit of its own
     seed: int
     overlap: Overlap = field(default_factory=Overlap)
     drawn: int = 0  # groups, in the step in progress
+    times_drawn: Counter[str] = field(default_factory=Counter)  # by content, for a branch with other records
 
     @cached_property
     def has_media(self) -> bool:
         return any(example.prompt.media for example in self.examples)
+
+    @cached_property
+    def longest_reply(self) -> int:
+        return max(map(self.limit, self.examples))
+
+    def limit(self, example: Example) -> int:
+        return example.record.own.max_new_tokens or self.max_new_tokens
 
     def draw(self, step: int, workers: WorkerGroup) -> DataProto:
         """One row for each new group, with no response yet."""
         examples = [self.examples[index] for index in self.draws.take(self.prompts_per_step, step)]
         numbers = range(self.drawn, self.drawn + len(examples))
         self.drawn += len(examples)
+        self.times_drawn.update(map(_key, examples))
         return make_batch(
             {"policy_version": step - 1},
             uid=[_uid(step, number) for number in numbers],
@@ -50,27 +62,50 @@ class PromptSource:
             rank=workers.assign([example.prompt.length for example in examples]),
         )
 
-    def requests(self, step: int, draw: int, prompt: Prompt) -> list[Request]:
+    def requests(self, step: int, draw: int, prompt: Prompt, example: Example) -> list[Request]:
         """The samples of one group."""
-        return [Request(prompt, (self.seed, step, draw, sample)) for sample in range(self.samples_per_prompt)]
+        seeds = ((self.seed, step, draw, sample) for sample in range(self.samples_per_prompt))
+        return [Request(prompt, seed, limit=self.limit(example)) for seed in seeds]
 
     def look_ahead(self, step: int, workers: WorkerGroup, last: bool) -> None:
         """Have the ranks start on the step after `step`: decode its media, and where some only sample, sample it."""
         overlaps = self.overlap.samplers is not None  # also in the last step, as the run may be extended
         if not overlaps and (last or not self.has_media):
             return
-        prompts = [self.examples[index].prompt for index in self.draws.look_ahead(self.prompts_per_step, step + 1)]
+        examples = [self.examples[index] for index in self.draws.look_ahead(self.prompts_per_step, step + 1)]
+        prompts = [example.prompt for example in examples]
         workers.prefetch_media(prompts, workers.assign([prompt.length for prompt in prompts]))
         if overlaps:
-            groups = {_uid(step + 1, n): self.requests(step + 1, n, prompt) for n, prompt in enumerate(prompts)}
-            self.overlap.start(workers, groups, self.max_new_tokens)
+            groups = {_uid(step + 1, n): self.requests(step + 1, n, e.prompt, e) for n, e in enumerate(examples)}
+            self.overlap.start(workers, groups, self.longest_reply)
+
+    def go_on_from(self, times_drawn: Mapping[str, int]) -> None:
+        """From another run's draws: what its epoch has not reached comes first, and so do records that it lacked."""
+        keys, self.times_drawn = list(map(_key, self.examples)), Counter(times_drawn)
+        copies = Counter(keys)
+        times = [self.times_drawn[key] // copies[key] for key in keys]
+        for bag in self.draws.sampler.bags:
+            bag.pass_over(times)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"draws": self.draws.state_dict(), "sampled_ahead": self.overlap.state_dict()}
+        return {
+            "draws": self.draws.state_dict(),
+            "sampled_ahead": self.overlap.state_dict(),
+            "times_drawn": dict(self.times_drawn),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.draws.load_state_dict(state["draws"])
         self.overlap.load_state_dict(state["sampled_ahead"])
+        self.times_drawn = Counter(state.get("times_drawn", {}))
+
+
+def _key(example: Example) -> str:
+    record = example.record
+    text = ascii(
+        [record.text, record.answer, [os.path.basename(m.source) for m in record.media if isinstance(m.source, str)]]
+    )
+    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
 
 def _uid(step: int, draw: int) -> str:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from orarl.trainer.oracles import OracleWriter
     from orarl.trainer.source import PromptSource
     from orarl.workers.group import WorkerGroup
-    from orarl.workers.rewards.pool import RewardPool
+    from orarl.workers.rewards.routing import Rewards
 
 REFERENCE = "reference"  # the name of the frozen model that the method started from
 TEACHER = "teacher"  # that of `teacher.path`
@@ -33,7 +33,7 @@ class Context:
 
     config: Config  # for `Stage.config`
     files: ModelFiles
-    rewards: RewardPool
+    rewards: Rewards
     writer: OracleWriter  # of labels, and through it of prompts
     source: PromptSource
     objective: Objective
@@ -84,6 +84,7 @@ class Stage:
     models: Sequence[str] = ()  # the frozen models that it asks for. One that no stage names is not loaded
     inner: Sequence[Stage] = ()  # stages that it runs itself
     is_controller = False  # whether its state has a file of its own in a checkpoint, for users to edit or delete
+    starts_from: tuple[str, ...] = ()  # keys, or their starts. A branch that changes one gives it no state
 
     def __init__(self, context: Context) -> None:
         self.context, self.config = context, context.config

@@ -1,5 +1,6 @@
 """Send each step's metrics to TensorBoard, Weights & Biases or MLflow. A resumed run goes on in the same one."""
 
+import html
 import json
 import logging
 import math
@@ -19,7 +20,7 @@ from orarl.redaction import hide
 from orarl.trainer.settings import TrainerConfig
 
 logger = logging.getLogger(__name__)
-Log = Callable[[dict[str, Any]], None]
+Log = Callable[[dict[str, Any], str], None]  # a step's metrics, and any replies to show
 
 
 class TensorBoard:
@@ -35,6 +36,9 @@ class TensorBoard:
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, step)
         self.writer.flush()
+
+    def log_text(self, step: int, text: str) -> None:
+        self.writer.add_text("replies", text, step)  # it is indented, so Markdown shows it as it is
 
     def close(self, failed: bool) -> None:
         self.writer.close()
@@ -61,6 +65,11 @@ class Wandb:
     def log(self, step: int, metrics: Metrics) -> None:
         self.run.log({"step": step, **metrics})
 
+    def log_text(self, step: int, text: str) -> None:
+        import wandb
+
+        self.run.log({"step": step, "replies": wandb.Html(f"<pre>{html.escape(text)}</pre>")})
+
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
 
@@ -77,7 +86,8 @@ class Mlflow:
         self.sent: dict[str, int] = {}  # each metric's last step; MLflow would keep a redone step twice
         if run_id is None:
             found = self.client.get_experiment_by_name(project)
-            experiment = found.experiment_id if found else self.client.create_experiment(project)
+            files = None if os.environ.get("MLFLOW_TRACKING_URI") else (folder / "mlflow").absolute().as_uri()
+            experiment = found.experiment_id if found else self.client.create_experiment(project, files)
             run_id = self.client.create_run(experiment, run_name=folder.name).info.run_id
             self.client.log_batch(run_id, params=[Param(k, str(v)[:500]) for k, v in settings.items()])
         else:
@@ -93,6 +103,9 @@ class Mlflow:
         now = int(time.time() * 1000)
         points = [Metric(name, value, now, step) for name, value in named.items() if step > self.sent.get(name, -1)]
         self.client.log_batch(self.id, metrics=points)
+
+    def log_text(self, step: int, text: str) -> None:
+        self.client.log_text(self.id, text, f"replies/step_{step:06d}.txt")
 
     def close(self, failed: bool) -> None:
         self.client.set_terminated(self.id, "KILLED" if failed else "FINISHED")
@@ -110,15 +123,16 @@ def tracking(trainer: TrainerConfig, settings: Mapping[str, Any], folder: Path, 
     # Not the free-form arguments, where keys to services are usually given.
     shown = {key: hide(value) for key, value in settings.items() if not isinstance(value, dict)}
 
-    def each(action: Callable[[Any], None]) -> None:
+    def each(action: Callable[[Any], object]) -> None:
         for name, tracker in trackers.items():
             try:
                 action(tracker)
             except Exception as error:
                 logger.warning("The tracker %s failed: %s", name, error)
 
-    def log(row: dict[str, Any]) -> None:
+    def log(row: dict[str, Any], text: str) -> None:
         metrics = {k: v for k, v in row.items() if k != "step" and isinstance(v, int | float) and math.isfinite(v)}
+        each(lambda tracker: text and hasattr(tracker, "log_text") and tracker.log_text(row["step"], text))
         each(lambda tracker: tracker.log(row["step"], metrics))
 
     try:

@@ -20,8 +20,10 @@ def apply_kl_penalty(data: DataProto, *, coef: float) -> tuple[DataProto, Metric
     return with_columns(data, token_level_rewards=rewards), {"reward/kl_penalty": coef * penalty.sum(1).mean().item()}
 
 
-def apply_overlong_penalty(data: DataProto, *, token_limit: int, share: float) -> tuple[DataProto, Metrics]:
-    """Take up to 1 off the reward, rising evenly over the last `share` of the token limit."""
+def apply_overlong_penalty(
+    data: DataProto, *, token_limit: int | torch.Tensor, share: float
+) -> tuple[DataProto, Metrics]:
+    """Take up to 1 off the reward, rising evenly over the last `share` of the token limit, or of each row's."""
     margin = share * token_limit
     penalty = ((data.batch["attention_mask"].sum(1) - (token_limit - margin)) / margin).clamp(0, 1)
     rewards = data.batch["token_level_rewards"] - on_last_token(data, penalty)

@@ -86,12 +86,16 @@ def _between_parts(config: Config) -> Iterator[str]:
         yield f"algorithm={algorithm.name} is supervised throughout. Unset trainer.sft_steps, or name the next method."
     if maxent.active and maxent.q_epsilon * config.rollout.n >= 1:
         yield f"maxent.q_epsilon={maxent.q_epsilon} must be below 1 / rollout.n, {1 / config.rollout.n:g}."
-    if config.sampler.name != "shuffle" and (data.file_weights or data.group_by_task):
+    if config.sampler.name != "shuffle" and (data.weights or data.group_by_task):
         yield f"sampler={config.sampler.name} decides what is drawn. Unset data.file_weights and data.group_by_task."
     if config.actor.mini_batches > data.prompts_per_step:
         yield f"actor.mini_batches={config.actor.mini_batches} exceeds data.prompts_per_step={data.prompts_per_step}."
     if trainer.export == "best" and (not trainer.keep_best or (data.train_files and not data.val_files)):
         yield "trainer.export=best needs data.val_files and trainer.keep_best=true."
+    if trainer.patience and data.train_files and not data.val_files:
+        yield "trainer.patience needs data.val_files."
+    if trainer.patience and trainer.export.isdecimal():
+        yield f"trainer.patience may end the run before trainer.export={trainer.export}. Export last or best."
     if config.model.quantize and not config.model.lora_rank:
         yield "model.quantize freezes the weights, so only adapters can train. Set model.lora_rank=16."
     if config.reference.ema and config.model.lora_rank:

@@ -1,6 +1,5 @@
 """From overrides, a recipe or a Python call's settings to a checked `Config` whose paths hold from any directory."""
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -15,15 +14,18 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from orarl import components, redaction
 from orarl.components import Inline
 from orarl.config.checks import check
+from orarl.config.folders import default_folder
+from orarl.config.inherited import inherited
 from orarl.config.kept import with_kept_settings
 from orarl.config.recipes import SCHEMA, as_choices, group_settings, store_recipe
 from orarl.config.reference import groups
 from orarl.config.schema import KEYS, Config
+from orarl.data import entries
 from orarl.errors import InputError, brief, suggest
 from orarl.models.adapters import adapter_settings
 from orarl.options import walk
 from orarl.tasks import TASKS, find_task
-from orarl.trainer.run_folder import RunFolder
+from orarl.workers.rewards import classifier
 
 ConfigStore.instance().store("schema", SCHEMA)
 # The keys that name parts, as a list of them or as one.
@@ -66,11 +68,19 @@ def config_from(settings: Mapping[str, Any], train: bool = True) -> Config:
 
 
 def _named(key: str, value: Any) -> Any:
+    if isinstance(value, Mapping) and key.endswith("_files"):
+        return {name: _own_setting(f"{key}: {name}", item) for name, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if not (value is None or isinstance(value, str) or callable(value)):
         raise InputError(f"{key}={brief(value)} is neither a name nor a function or class. Give one of those.")
     return Inline(value) if callable(value) else value
+
+
+def _own_setting(key: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_named(key, item) for item in value]
+    return value if isinstance(value, int | float) else _named(key, value)
 
 
 def is_argument(key: str) -> bool:
@@ -88,10 +98,11 @@ def finalize(
     train: bool = True,
     swept: Sequence[str] | None = None,
     objects: Mapping[str, Any] | None = None,
+    resume: bool = False,
 ) -> Config:
     """`given` are the keys that the user set, and `swept` those that a multirun varies, each job in its own folder.
 
-    `objects` are further values, which OmegaConf could not hold.
+    `objects` are further values, which OmegaConf could not hold. With `resume`, the run folder gives the rest.
     """
     try:  # merging again catches the keys that Hydra's + let in
         _learn_secrets(composed)
@@ -102,8 +113,12 @@ def finalize(
     config = Config(given=frozenset(given)).with_settings(_normalised(settings))
     folder = config.trainer.output_dir
     if folder is None or swept is not None:
-        folder = str(_default_folder(Path(folder or "runs"), config, train, swept or ()))
+        folder = str(default_folder(Path(folder or "runs"), config, train, swept or ()))
     config = config.with_settings({"trainer.output_dir": _absolute(folder)})
+    if train and (resume or config.trainer.start_from):
+        taken = inherited(config, resume)
+        redaction.learn([value for value in taken.values() if isinstance(value, dict)])
+        config = config.with_settings(_normalised(config.settings() | taken))
     config = with_kept_settings(config) if train else config
     check(config, train)
     return config
@@ -152,40 +167,30 @@ def _normalised(settings: dict[str, Any]) -> dict[str, Any]:
     if settings["data.train_files"] == []:
         raise InputError("data.train_files=[] names no file. Name one, or use null for the generated timelines.")
     for key in ("data.train_files", "data.val_files"):
-        result[key] = [_source(path) for path in _as_list(settings[key], key)] or None
-    for key in ("data.format_prompt", "data.media_root", "data.release", "model.adapter"):
+        listed = settings[key] if isinstance(settings[key], list) else [settings[key]] * (settings[key] is not None)
+        forms: Any = {"path": _source, "task": _task, "format_prompt": _absolute, "reward": _rewards}
+        result[key] = [entries.checked(entry, key, forms) for entry in listed] or None
+    for key in ("data.format_prompt", "data.media_root", "data.release", "model.adapter", "trainer.start_from"):
         result[key] = settings[key] and _absolute(settings[key])
     for key in PART_LISTS:
         result[key] = [components.absolute(name) for name in _as_list(settings[key], key)]
+    result["reward.function"] = _rewards(settings["reward.function"])
     for key in PARTS:
         result[key] = settings[key] and components.absolute(settings[key])
     for key in ("model.path", "teacher.path"):
         if settings[key] and Path(settings[key]).expanduser().is_dir():
             result[key] = _absolute(settings[key])
     result |= adapter_settings(result)
-    if (task := settings["data.task"]) is not None and not components.is_reference(task):
-        result["data.task"] = find_task(task)
-        if result["data.task"] is None:
-            raise InputError(f"data.task={task} is not one of {', '.join(TASKS)}.{suggest(task, TASKS)}")
-    return result
+    return result | {"data.task": settings["data.task"] and _task(settings["data.task"])}
 
 
-def _default_folder(parent: Path, config: Config, train: bool, swept: Sequence[str]) -> Path:
-    """The same settings give the same name, so the same command resumes; other settings get another folder."""
-    named = {"data.train_files", *swept, *(f"{group}.name" for group in swept)}
-    changed = [
-        (key, value)
-        for key, value, limits in walk(config)
-        if value != KEYS[key][0] and (key in named or not limits["free"] or not train)
-    ]
+def _task(name: str) -> str:
+    if components.is_reference(name):
+        return components.absolute(name)
+    if (task := find_task(name)) is None:
+        raise InputError(f"data.task={name} is not one of {', '.join(TASKS)}.{suggest(name, TASKS)}")
+    return task
 
-    def folder(settings: list[tuple[str, Any]]) -> Path:
-        digest = hashlib.sha256(repr(sorted(settings)).encode()).hexdigest()[:8]
-        method = re.sub(r"\W+", "_", config.algorithm.name)
-        return parent / (f"{method}-seed{config.trainer.seed}-{digest}" if train else f"evaluation-{digest}")
 
-    # Format 1 named a run after its secrets too, and had these two defaults.
-    earlier = folder([pair for pair in changed if pair not in (("actor.lr", 3e-5), ("data.min_oracle_reward", 1e-6))])
-    if RunFolder(earlier).marker().get("began_in_format") == 1:
-        return earlier
-    return folder([(key, redaction.hide(value)) for key, value in changed])
+def _rewards(value: Any) -> list[str]:
+    return [classifier.absolute(components.absolute(name)) for name in _as_list(value, "reward.function")]

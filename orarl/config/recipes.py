@@ -42,6 +42,7 @@ def supervised(config: Config) -> Config:
         "actor.schedule_steps": None,
         "actor.importance_cap": None,
         "actor.importance_bounds": [],
+        "data.train_files": config.data.paths("train") or None,  # without their weights
         "data.file_weights": [],
         "data.group_by_task": False,
         "workers.sampler_ranks": 0,
@@ -86,7 +87,7 @@ def store_recipe(path: Path | None) -> tuple[str, set[str]]:
     entries: list[Any] = []
     body = _flatten(path, choices, entries, ())
     overrides = [{f"override {group}": choice} for group, choice in choices.items()]
-    given = set(_leaves(OmegaConf.to_container(body)))
+    given = {*_leaves(OmegaConf.to_container(body)), *choices}
     body.defaults = [PACKAGED, *entries, *overrides, "_self_"]
     ConfigStore.instance().store(STORED, body)
     return STORED, given

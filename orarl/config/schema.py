@@ -43,6 +43,10 @@ class Config:
         """Each value, by dotted key."""
         return {key: value for key, value, _ in walk(self)}
 
+    def rewards(self) -> list[str]:
+        """The run's reward functions, and then those of single sources."""
+        return [*self.reward.function, *(name for own in self.data.owns("train", "val") for name in own.reward)]
+
     def with_settings(self, settings: Mapping[str, Any]) -> "Config":
         return changed(self, settings)
 

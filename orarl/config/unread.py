@@ -32,6 +32,7 @@ def parts_in_use(config: Config) -> dict[str | None, object]:
         "a built-in loss on tokens": ppo or algorithm.loss in ("gspo", "cispo", "luffy", "cross_entropy"),
         "distillation without teacher.path": config.teacher.weight and not config.teacher.path,
         "trainer.sft_steps": config.trainer.sft_steps,
+        "trainer.patience": config.trainer.patience,
         "the variance filter": algorithm.variance_filter or algorithm.dynamic_sampling,
         "dynamic sampling": algorithm.dynamic_sampling,
         "a method that samples": algorithm.samples,

@@ -15,6 +15,10 @@ class ShuffleBag:
         self.remaining: list[int] = []  # drawn from the end
         self.entered: list[int] = []  # during this cycle; they come up at random places among the remaining
 
+    @property
+    def bags(self) -> list["ShuffleBag"]:
+        return [self]
+
     def expose(self, sizes: Sequence[int]) -> None:
         """Change how much of each bucket is in the pool. What enters joins the current cycle; what leaves goes now."""
         changes, self.sizes = list(zip(self.buckets, self.sizes, sizes, strict=True)), list(sizes)
@@ -25,6 +29,12 @@ class ShuffleBag:
         if gone := {index for bucket, old, new in changes for index in bucket[new:old]}:
             self.remaining = [index for index in self.remaining if index not in gone]
             self.entered = [index for index in self.entered if index not in gone]
+
+    def pass_over(self, times: Sequence[float]) -> None:
+        """Begin within a cycle, from how often each index has been drawn. Those drawn most often wait for the next."""
+        pool = [index for bucket, size in zip(self.buckets, self.sizes, strict=True) for index in bucket[:size]]
+        most = max((times[index] for index in pool), default=0)
+        self.remaining = [index for index in reversed(pool) if times[index] < most]
 
     def draw(self, count: int, step: int = 0) -> list[int]:
         if count > 0 and not any(self.sizes):

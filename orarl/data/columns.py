@@ -29,13 +29,13 @@ METADATA_KEYS = ("problem_type", "question_type", "original_question_type", "dat
 
 
 class Row(dict[str, Any]):
-    """A table's row, without its blank cells. `columns` are all of the table's."""
+    """A table's row, without its blank cells. `columns` are all of the table's, and `header` is how it spells them."""
 
-    __slots__ = ("columns",)
+    __slots__ = ("columns", "header")
 
-    def __init__(self, cells: dict[str, Any], columns: tuple[str, ...] = ()) -> None:
+    def __init__(self, cells: dict[str, Any], columns: tuple[str, ...] = (), header: tuple[str, ...] = ()) -> None:
         super().__init__(cells)
-        self.columns = columns
+        self.columns, self.header = columns, header or columns
 
 
 class ClassIndex(int):

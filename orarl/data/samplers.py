@@ -14,6 +14,9 @@ from orarl.types import Record
 class Sampler(Protocol):
     """Picks the records of a step, by their numbers."""
 
+    @property
+    def bags(self) -> Sequence[ShuffleBag]: ...
+
     def draw(self, count: int, step: int) -> list[int]:
         """`step` counts from 0."""
 
@@ -49,11 +52,11 @@ def build_sampler(
     if data.group_by_task:
         names = [str(record.fields.get("problem_type") or record.task) for record in records]
         return ByTask(_bags(names, seed, data.shuffle), data.prompts_per_step)
-    if data.file_weights:
+    if data.weights:
         bags = _bags([record.file for record in records], seed, data.shuffle)
-        if empty := [path for number, path in enumerate(data.train_files) if number not in bags]:
+        if empty := [path for number, path in enumerate(data.paths("train")) if number not in bags]:
             raise InputError(f"data.file_weights: no record of {empty[0]} was kept. Remove it and its weight.")
-        return ByWeight(bags, data.file_weights)
+        return ByWeight(bags, data.weights)
     return ShuffleBag([range(len(records))], seed, data.shuffle)
 
 

@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from orarl.data.entries import own_of, path_of
 from orarl.options import option, walk
+from orarl.types import Own
 
 
 @dataclass(frozen=True)
 class DataConfig:
     """Where the records are, and how they become prompts and oracles."""
 
-    train_files: Any = option(None, "Files, globs, folders or hf:NAME; unset is generated timelines.", free=True)
+    train_files: Any = option(
+        None, "Files, globs, folders or hf:NAME, each alone or with settings; unset is generated timelines.", free=True
+    )
     val_files: Any = option(None, "The same; with your own training files, unset is no validation.", free=True)
     columns: dict[str, Any] = option({}, "Your column for each field, as in data.columns.prompt=Text.", free=True)
     task: str | None = option(
@@ -52,6 +56,18 @@ class DataConfig:
     def template_kwargs(self) -> dict[str, Any]:
         return {"enable_thinking": False, **self.chat_template_kwargs}
 
+    def paths(self, split: str) -> list[str]:
+        return list(map(path_of, getattr(self, f"{split}_files") or ()))
+
+    def owns(self, *splits: str) -> list[Own]:
+        """Each source's own settings."""
+        return [own_of(entry) for split in splits for entry in getattr(self, f"{split}_files") or ()]
+
+    @property
+    def weights(self) -> list[float]:
+        """Of the training sources; empty where all records are drawn alike."""
+        return [own.weight for own in self.owns("train") if own.weight] or self.file_weights
+
     def problems(self) -> Iterator[str]:
         try:
             "".encode(self.encoding)
@@ -61,11 +77,16 @@ class DataConfig:
             datetime.date.fromisoformat(self.date or "2026-01-31")
         except ValueError:
             yield f"data.date={self.date} is not a date. Write it as 2026-01-31."
-        if self.release and (self.format_prompt or self.preformatted):
+        worded = self.format_prompt or any(own.format_prompt for own in self.owns("train", "val"))
+        if self.release and (worded or self.preformatted):
             yield "data.release words the whole prompt. Unset data.format_prompt and data.preformatted."
-        if self.preformatted and self.format_prompt:
+        if self.preformatted and worded:
             yield "data.preformatted passes a prompt as it is, so data.format_prompt does nothing. Unset one."
-        weights, files = self.file_weights, self.train_files or []
+        if len({own.weight is None for own in self.owns("train")}) > 1:
+            yield "data.train_files: only some sources have a weight. Give each one, as in {path: NAME, weight: 2}."
+        weights, files = self.weights, self.train_files or []
+        if self.file_weights and weights is not self.file_weights:
+            yield "data.file_weights and the sources' own weights both say what is drawn. Remove one."
         if weights and (len(weights) != len(files) or not all(0 < weight < inf for weight in weights)):
             yield f"data.file_weights={weights} must have one positive weight for each of {len(files)} training files."
         if weights and self.group_by_task:

@@ -100,22 +100,30 @@ def _fixed_part(source: str) -> Path:
     return next(path for path in (Path(source), *Path(source).parents) if path.is_dir())
 
 
-def read_rows(name: str, key: str, config: DataConfig, split: str = "train") -> Iterator[tuple[str, dict[str, Any]]]:
-    """The rows of one thing that `expand` gave, with our field names. `key` is the setting that named it."""
+def raw_rows(name: str, key: str, config: DataConfig, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The rows of one thing that `expand` gave. `key` is the setting that named it."""
     if name.startswith(generated.PREFIX):
-        yield from generated.generated_rows(name, split)
-        return
-    if isinstance(name, Inline):
+        rows = generated.generated_rows(name, split)
+    elif isinstance(name, Inline):
         rows = memory_rows(name, key)
     elif name.startswith(INLINE):
         raise InputError(f"{key}={name} were records in a Python call. Pass them again, or name a file.")
     else:
         rows = dataset_rows(name, key, split) if name.startswith(HUB) else file_rows(Path(name), key, config)
-    unseen, row = {field: column for field, column in config.columns.items() if column is not None}, None
     for where, row in rows:
         if not isinstance(row, dict):
             raise InputError(f"{where}: {brief(row)} is not a row. Write an object with named fields.")
         limits.check_nesting(where, row)
+        yield where, row
+
+
+def read_rows(name: str, key: str, config: DataConfig, split: str = "train") -> Iterator[tuple[str, dict[str, Any]]]:
+    """The same, with our field names."""
+    if name.startswith(generated.PREFIX):
+        yield from raw_rows(name, key, config, split)
+        return
+    unseen, row = {field: column for field, column in config.columns.items() if column is not None}, None
+    for where, row in raw_rows(name, key, config, split):
         result = renamed(where, row, config.columns)
         if any(value != value for value in result.values()):  # NaN, which pandas writes for a missing value
             result = {name: value if value == value else None for name, value in result.items()}

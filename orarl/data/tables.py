@@ -91,7 +91,7 @@ def _rows(
     place: str, found: Header, lines: Iterable[tuple[int, list[str]]], config: DataConfig
 ) -> Iterator[tuple[str, Row]]:
     number, delimiter, header = found
-    names = spelled(f"{place} {number}", tuple(filter(None, header)))
+    names = spelled(f"{place} {number}", named := tuple(filter(None, header)))
     meanings = {folded(name): field for field, name in config.columns.items()}
     fields = [meanings.get(folded(name), folded(name)) for name in header]
     for number, cells in lines:
@@ -103,7 +103,7 @@ def _rows(
             )
         filled = [column for column in zip(header, fields, cells, strict=False) if column[0] and column[2].strip()]
         if any(cell.strip() != name for name, _, cell in filled):  # neither blank, nor the header again
-            yield where, Row({name: _value(where, field, cell) for name, field, cell in filled}, names)
+            yield where, Row({name: _value(where, field, cell) for name, field, cell in filled}, names, named)
 
 
 def _reader(lines: Any, delimiter: str, strict: bool = False) -> Any:

@@ -35,7 +35,8 @@ class PromptBuilder:
         self.offered, self.described = tools, described
         self.turns = files.turn_format(config.template_kwargs, config.date)
         self.template, self.dialogue = self.turns.template, Dialogue(files, self.turns)
-        self.format_prompt = None if config.format_prompt is None else FormatPrompt(config.format_prompt)
+        paths = config.format_prompt, *(own.format_prompt for own in config.owns("train", "val"))
+        self.format_prompts = {path: FormatPrompt(path) if path else None for path in paths}
         if self.turns.problem:
             raise InputError(f"model.path cannot be trained, as {self.turns.problem}. Mend its chat_template.jinja.")
 
@@ -43,7 +44,8 @@ class PromptBuilder:
         return tuple(dict.fromkeys((*task_of(record).tools, *self.offered)))
 
     def messages(self, record: Record) -> Messages:
-        return conversation(record, self.files.codec, self.format_prompt)
+        template = self.format_prompts[record.own.format_prompt or self.config.format_prompt]
+        return conversation(record, self.files.codec, template)
 
     def render(self, record: Record) -> str:
         """The prompt as text, with one placeholder for each image or video."""

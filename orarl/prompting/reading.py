@@ -1,5 +1,6 @@
 """From the settings that name data to a split's records."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
@@ -11,32 +12,38 @@ from orarl.process import collector_paused
 from orarl.prompting.format_prompt import FormatPrompt
 from orarl.prompting.records import make_record
 from orarl.prompting.release import worded
-from orarl.types import Record
+from orarl.types import Own, Record
 
 
 @collector_paused()
-def read_records(data: DataConfig, split: str, own_reward: bool = False) -> list[Record]:
+def read_records(data: DataConfig, split: str, rewards: Sequence[str] | None) -> list[Record]:
+    """All that `stream_records` gives."""
+    records = stream_records(data, split, rewards)
+    return list(tqdm(records, f"Reading {split} records", unit="record", delay=2, leave=False, disable=None))
+
+
+def stream_records(data: DataConfig, split: str, rewards: Sequence[str] | None) -> Iterator[Record]:
     """The `train` or `val` records. With no training files, both are generated timelines.
 
-    With `own_reward`, the user's functions do all the scoring, so a record needs neither task nor answer.
+    `rewards` are the run's reward functions, or None if nothing is scored. A record needs a task and an answer only
+    where its task scores it.
     """
-    paths, records = getattr(data, f"{split}_files"), []
-    if not paths and data.train_files:
-        return []
-    key, columns = f"data.{split}_files", set(data.columns)
-    with tqdm(desc=f"Reading {split} records", unit="record", delay=2, leave=False, disable=None) as bar:
-        for number, source in enumerate(paths or [generated.DEFAULT]):
-            for name in training_files(source, data.val_files or ()) if split == "train" else expand(source, key):
-                downloaded = hub.download_folders(name)
-                root = Path(data.media_root or (downloaded[0] if name.startswith(hub.HUB) else Path(name).parent))
-                allowed = [folder.resolve() for folder in (*downloaded, root)]
-                for where, row in read_rows(name, key, data, split):
-                    record = make_record(where, row, data.task, own_reward, root, number)
-                    records.append(worded(record, data.release, root) if data.release else record)
-                    columns.update(row, getattr(row, "columns", ()))
-                    if downloaded:
-                        hub.check_media_inside(records[-1], allowed)
-                    bar.update()
-    if data.format_prompt is not None and (split == "train" or not data.train_files):
-        FormatPrompt(data.format_prompt).render(records[0], records[0].text, lambda value: value, columns)
-    return records
+    sources = list(zip(data.paths(split), data.owns(split), strict=True))
+    key, columns, firsts = f"data.{split}_files", set(data.columns), dict[str | None, Record]()
+    for number, (source, own) in enumerate(sources or [(generated.DEFAULT, Own())] * (not data.train_files)):
+        unlabelled = rewards is None or "task" not in (own.reward or rewards)
+        for name in training_files(source, data.paths("val")) if split == "train" else expand(source, key):
+            downloaded = hub.download_folders(name)
+            root = Path(data.media_root or (downloaded[0] if name.startswith(hub.HUB) else Path(name).parent))
+            allowed = [folder.resolve() for folder in (*downloaded, root)]
+            for where, row in read_rows(name, key, data, split):
+                record = make_record(where, row, own.task or data.task, unlabelled, root, number, own)
+                record = worded(record, data.release, root) if data.release else record
+                columns.update(row, getattr(row, "columns", ()))
+                if downloaded:
+                    hub.check_media_inside(record, allowed)
+                firsts.setdefault(own.format_prompt or data.format_prompt, record)
+                yield record
+    for template, record in firsts.items():
+        if template and (split == "train" or not data.train_files):
+            FormatPrompt(template).render(record, record.text, lambda value: value, columns)

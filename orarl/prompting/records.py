@@ -12,8 +12,9 @@ from orarl.prompting.layouts import read_layout
 from orarl.tasks import CUSTOM, TASKS, find_task, get_task
 from orarl.tasks.masks import stored_mask
 from orarl.tasks.parsing import canonical
-from orarl.types import Record
+from orarl.types import Own, Record
 
+NOTHING_OWN = Own()
 CATEGORIES = ("temporal", "spatial", "spatial_reasoning", "object_counting", "route_planning")  # also tasks' aliases
 
 
@@ -22,7 +23,13 @@ def first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def make_record(
-    where: str, fields: dict[str, Any], default_task: str | None, own_reward: bool, media_root: Path, file: int = 0
+    where: str,
+    fields: dict[str, Any],
+    default_task: str | None,
+    own_reward: bool,
+    media_root: Path,
+    file: int = 0,
+    own: Own = NOTHING_OWN,
 ) -> Record:
     """With `own_reward`, the user's functions do all the scoring, so a record needs neither task nor answer."""
     if isinstance(metadata := fields.get("metadata"), dict):
@@ -38,8 +45,8 @@ def make_record(
     if answer is None and not own_reward and stored_mask(fields) is None:
         raise _missing(where, fields, "answer", ANSWER_KEYS)
     task = _task(where, fields, answer, default_task, own_reward)
-    media, own = media_files(where, fields, problem, media_root), task if components.is_reference(task) else None
-    record = Record(where, problem, answer, get_task(task).name, fields, media, file, own, layout.ending)
+    media, users = media_files(where, fields, problem, media_root), task if components.is_reference(task) else None
+    record = Record(where, problem, answer, get_task(task).name, fields, media, file, users, layout.ending, own=own)
     for name, value in (("prompt", record.text), ("answer", answer), ("oracle", fields.get("oracle"))):
         limits.check_text(where, name, value)
     return record

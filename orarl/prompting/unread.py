@@ -16,7 +16,8 @@ _ALWAYS -= {*columns.PROBLEM_KEYS, *columns.ANSWER_KEYS, "problem_id"}
 
 def unread_columns(records: Sequence[Record], data: DataConfig, by_rewards: Collection[str]) -> list[str]:
     named = {*by_rewards, *filter(None, data.columns.values()), *names_in(data.oracle_template or "")}
-    named |= FormatPrompt(data.format_prompt).names if data.format_prompt else set()
+    for path in filter(None, (data.format_prompt, *(own.format_prompt for own in data.owns("train")))):
+        named |= FormatPrompt(path).names
     read, found = _ALWAYS | set(map(columns.folded, named)), dict[str, None]()
     for record in {(record.task, tuple(record.fields)): record for record in records}.values():
         read.update(read_layout(record.where, record.fields).read, task_of(record).reads)

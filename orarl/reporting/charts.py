@@ -1,5 +1,6 @@
 """Plotly figures, as plain data: a curve for each metric, and where the step's time goes."""
 
+import math
 from collections.abc import Sequence
 from html import escape  # Plotly reads tags and links in its labels
 from typing import Any
@@ -15,7 +16,10 @@ MARGIN = {"l": 50, "r": 10, "t": 10, "b": 35}
 
 
 def colour(number: int) -> str:
-    return COLOURS[number % len(COLOURS)]
+    """Past the palette, hues a golden angle apart."""
+    return (
+        COLOURS[number] if number < len(COLOURS) else f"hsl({number * 137.508 % 360:.1f}, 70%, {28 + number % 3 * 12}%)"
+    )
 
 
 def series(run: Run, metric: str) -> dict[int, float]:
@@ -23,26 +27,45 @@ def series(run: Run, metric: str) -> dict[int, float]:
 
 
 def curve(metric: str, families: dict[str, list[Run]]) -> dict[str, Any]:
-    """Several seeds give their mean and standard deviation, at the steps that all have reached."""
+    """At each step, the mean and spread of the seeds that have reached it. A cross marks what was not finite."""
     traces = []
     for number, (label, runs) in enumerate(families.items()):
-        values = [series(run, metric) for run in runs]
-        if not (steps := sorted(set(values[0]).intersection(*values))):
+        at: dict[int, list[float]] = {}
+        for row in (row for run in runs for row in run.history if metric in row):
+            at.setdefault(row["step"], []).append(row[metric] if isinstance(row[metric], int | float) else math.nan)
+        if not at:
             continue
-        table = np.array([steps, *([own[step] for step in steps] for own in values)], dtype=float)
-        x, *seeds = np.array([part.mean(1) for part in np.array_split(table, min(len(steps), MAX_POINTS), 1)]).T
-        mean, line = np.mean(seeds, 0), {"color": colour(number)}
+        steps = np.array(sorted(at))
+        mean = np.array([sum(at[step]) / len(at[step]) for step in steps])
+        shown, line = _telling(mean), {"color": colour(number)}
+        x, y, name = steps[shown], mean[shown], escape(label, False)
         if len(runs) > 1:
-            spread = np.std(seeds, 0, ddof=1)
-            band = {"x": [*x, *x[::-1]], "y": [*(mean + spread), *(mean - spread)[::-1]], "line": {"width": 0}}
+            spread = np.array([np.std(at[step], ddof=1) if len(at[step]) > 1 else 0.0 for step in x])
+            sound = np.isfinite(y)
+            edge, upper, lower = x[sound], (y + spread)[sound], (y - spread)[sound]
+            band = {"x": [*edge, *edge[::-1]], "y": [*upper, *lower[::-1]], "line": {"width": 0}, "mode": "lines"}
+            traces.append(band | {"fill": "toself", "fillcolor": colour(number), "opacity": 0.2, "hoverinfo": "skip"})
+        seeds = {"text": [f"seeds: {len(at[step])}" for step in x]} if len(runs) > 1 else {}
+        gaps = x[np.isnan(y)]
+        mode = "lines+markers" if len(x) < 20 or len(gaps) else "lines"
+        traces.append({"x": x, "y": y, "name": name, "line": line, "mode": mode, "marker": {"size": 4}, **seeds})
+        if len(gaps):
+            crosses = {"x": gaps, "y": [np.nanmin(y) if len(gaps) < len(y) else 0] * len(gaps), "mode": "markers"}
             traces.append(
-                band
-                | {"mode": "lines", "fill": "toself", "fillcolor": colour(number), "opacity": 0.2, "hoverinfo": "skip"}
+                crosses
+                | {"marker": line | {"symbol": "x", "size": 9}, "hovertemplate": "step %{x}: not finite", "name": name}
             )
-        mode = "lines+markers" if len(x) < 20 else "lines"
-        traces.append({"x": x, "y": mean, "name": escape(label, False), "line": line, "mode": mode})
     layout = {"margin": MARGIN, "showlegend": False, "xaxis": {"title": {"text": "step", "standoff": 0}}}
     return {"data": traces, "layout": layout | {"hoverlabel": {"namelength": -1}}}
+
+
+def _telling(values: np.ndarray) -> list[int]:
+    """The places that a long curve is drawn from: its ends, and each stretch's least, greatest and first gap."""
+    places = {0, len(values) - 1}
+    for part in np.array_split(np.arange(len(values)), min(len(values), MAX_POINTS // 2)):
+        sound, gaps = part[np.isfinite(values[part])], part[~np.isfinite(values[part])]
+        places |= {*gaps[:1], *((sound[values[sound].argmin()], sound[values[sound].argmax()]) if len(sound) else ())}
+    return sorted(places)
 
 
 def step_time(runs: Sequence[Run]) -> dict[str, Any]:
@@ -67,7 +90,8 @@ def step_time(runs: Sequence[Run]) -> dict[str, Any]:
         "xaxis": {"title": {"text": "seconds per step"}},
         "yaxis": {"automargin": True, "type": "category", "autorange": "reversed"},
     }
-    layout = {"barmode": "stack", "margin": MARGIN, "height": 90 + 36 * len(runs), "legend": {"traceorder": "normal"}}
+    layout = {"barmode": "stack", "margin": MARGIN, "height": 150 + 36 * len(runs)}
+    layout["legend"] = {"traceorder": "normal", "orientation": "h", "y": 1, "yanchor": "bottom", "xref": "container"}
     return {
         "data": traces,
         "layout": layout | axes | {"colorway": STAGE_COLOURS},

@@ -20,20 +20,25 @@ from orarl.reporting.runs import Run
 from orarl.tasks import TASKS
 from orarl.types import Media, Record, Source
 
-FRAMES, SIDE, MAX_TEXT = 6, 192, 6000
+FRAMES, SIDE = 6, 192
 
 
-def explore(run: Run, steps: int, groups: int) -> dict[int, list[dict[str, Any]]]:
-    """Evenly spaced steps, the last among them."""
-    files, found = sorted(run.path.glob("samples/train_step_??????.jsonl")), {}
+def explore(run: Run, steps: int, groups: int) -> dict[str, Any]:
+    """Evenly spaced steps, the last among them; and how many steps, and groups in each, the run folder has."""
+    files, found, counts = sorted(run.path.glob("samples/train_step_??????.jsonl")), {}, {}
     for place in np.linspace(len(files) - 1, 0, min(steps, len(files))).round().astype(int)[::-1]:
-        with _reading(files[place]):
-            found[files[place]] = list(map(json.loads, files[place].read_bytes().splitlines()[:groups]))
+        with _reading(path := files[place]):
+            lines = path.read_bytes().splitlines()
+            found[path], counts[_step(path)] = list(map(json.loads, lines[:groups])), len(lines)
     embedded, shown = _Embedded(run, [group for listed in found.values() for group in listed]), {}
     for path, listed in found.items():
         with _reading(path):
-            shown[int(path.stem.rpartition("_")[2])] = [_group(group, embedded) for group in listed]
-    return shown
+            shown[_step(path)] = [_group(group, embedded) for group in listed]
+    return {"steps": shown, "step_count": len(files), "group_counts": counts}
+
+
+def _step(path: Path) -> int:
+    return int(path.stem.rpartition("_")[2])
 
 
 @contextmanager
@@ -85,10 +90,6 @@ def _group(group: dict[str, Any], embedded: _Embedded) -> dict[str, Any]:
             group["truth"] = task.marks(task.oracle(Record(group["row"], "", group["answer"], task.name)))
         except ValueError:  # a label that is a mask, or that only the user's reward reads
             group["truth"] = {}
-    if len(text := group["prompt"]) > MAX_TEXT:
-        group["prompt"] = (
-            f"{text[: MAX_TEXT // 2]}\n[... {len(text) - MAX_TEXT} characters ...]\n{text[-MAX_TEXT // 2 :]}"
-        )
     group["duration"] = max((item["duration"] for item in media), default=0)
     try:
         group["frames"] = [

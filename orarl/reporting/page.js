@@ -9,8 +9,38 @@ function make(tag, properties, ...children) {
   return node;
 }
 
+// A drag zooms only with a mouse. A finger must scroll the page.
 function plot(node, figure) {
-  Plotly.newPlot(node, structuredClone(figure.data), structuredClone(figure.layout), { displayModeBar: false, responsive: true });
+  const touch = matchMedia("(pointer: coarse), (max-width: 700px)").matches;
+  const layout = { ...structuredClone(figure.layout), dragmode: touch ? false : "zoom" };
+  Plotly.newPlot(node, structuredClone(figure.data), layout, { displayModeBar: false, responsive: true });
+}
+
+const muted = (...children) => make("div", { className: "muted" }, ...children);
+const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+const rounded = (value) => (typeof value === "number" ? value.toFixed(3) : "–");
+
+// Its two ends, with a button for the rest.
+function folded(text, className = "", limit = 1200) {
+  const node = make("div", { className: `text ${className}` }, text);
+  const letters = [...text];
+  if (letters.length > 1.5 * limit) {
+    const more = make("button", { onclick: () => node.replaceChildren(text) }, `Show ${letters.length - limit} more characters`);
+    node.replaceChildren(letters.slice(0, limit / 2).join(""), "\n", more, "\n", letters.slice(-limit / 2).join(""));
+  }
+  return node;
+}
+
+// Each column is [title, class, a row's content].
+function table(id, columns, rows, properties = () => ({})) {
+  const cell = ([title, className, content], row) => {
+    const node = make("td", { className }, content(row));
+    node.dataset.title = title;
+    return node;
+  };
+  return make("table", { id, className: "replies" },
+    make("thead", {}, make("tr", {}, ...columns.map(([title, className]) => make("th", { className }, title)))),
+    make("tbody", {}, ...rows.map((row, n) => make("tr", properties(row, n), ...columns.map((column) => cell(column, row))))));
 }
 
 function plotCurves(parent) {
@@ -41,17 +71,34 @@ function frames(group) {
     make("figcaption", {}, frame.time === null ? "" : `${frame.time.toFixed(1)} s`))));
 }
 
+// All of a group's bars have one scale, which holds the clip and every span.
 function spans(group, row) {
-  const end = group.duration || 1.25 * group.truth.span[1] || 1;
+  const end = Math.max(group.duration, group.truth.span[1], ...group.rows.map((own) => own.marks?.span?.[1] ?? 0)) || 1;
   const bar = (span, kind) => span && placed(`span ${kind}`, { left: span[0] / end, right: 1 - span[1] / end });
-  return make("div", { className: "track" }, bar(group.truth.span, "true"), bar(row.marks?.span, ""));
+  return make("div", {}, make("div", { className: "track" }, bar(group.truth.span, "true"), bar(row.marks?.span, "")),
+    make("div", { className: "axis" }, make("span", {}, "0"), make("span", {}, `${+end.toPrecision(4)} s`)));
 }
 
 function reply(row) {
-  const turns = row.episode?.turns ?? [{ text: row.response, result: null }];
-  return make("td", { className: "text" }, ...turns.flatMap((turn) => [
-    make("div", {}, turn.text), turn.result !== null && make("div", { className: "result" }, `→ ${turn.result}`),
-  ]), row.episode?.stopped && make("div", { className: "muted" }, "(stopped by a limit)"));
+  if (!row.episode) return folded(row.response);
+  const turn = (title, text, className) => make("div", { className: "turn" }, muted(title), folded(text, className));
+  return make("div", {}, ...row.episode.turns.flatMap((own, number) => [
+    turn(`Turn ${number + 1}`, own.text), own.result !== null && turn("Result", own.result, "result"),
+  ]), row.episode.stopped && muted("(stopped by a limit)"));
+}
+
+function showAnswers() {
+  const { first, last, count, wrong, answers = [] } = data.explorer[runs.value].validation;
+  const left = wrong > answers.length ? ` These are the ${answers.length} with the lowest reward.` : "";
+  document.getElementById("wrong").textContent = count ? `${wrong} of ${count} are wrong at step ${last}.${left}` : "This run has no validation.";
+  const scored = (row) => make("div", {}, reply(row), muted(`reward ${rounded(row.reward?.overall)}${row.truncated ? ", cut off" : ""}`));
+  const columns = [
+    ["Prompt", "whole", (row) => make("div", {}, folded(row.prompt, "", 200), muted(row.row.split("/").pop()))],
+    ["Label", "whole", (row) => folded(shown(row.answer), "", 400)],
+    answers[0]?.before && [first ? `Step ${first}` : "Before training", "whole", (row) => scored(row.before)],
+    [`Step ${last}`, "whole", scored],
+  ];
+  document.getElementById("answers").replaceChildren(answers.length ? table("", columns.filter(Boolean), answers) : "");
 }
 
 const REASONS = {
@@ -61,36 +108,40 @@ const REASONS = {
   refill: "the batch was filled without it",
 };
 
-function line(group, row, number) {
-  const cell = (value) => make("td", { className: "number" }, typeof value === "number" ? value.toFixed(3) : "–");
-  const reason = REASONS[row.dropped_by];
-  const fate = row.kept ? "kept" : `dropped by ${row.dropped_by}${reason ? `: ${reason}` : ""}`;
-  const mark = (on) => document.querySelectorAll(`.row${number}`).forEach((box) => box.classList.toggle("shown", on));
-  return make("tr", {
-    className: `${row.oracle ? "oracle" : ""} ${row.kept ? "" : "dropped"}`,
-    onmouseenter: () => mark(true),
-    onmouseleave: () => mark(false),
-  }, make("td", {}, row.oracle ? "oracle" : `${row.sample}`), reply(row),
-  group.truth?.span && make("td", {}, spans(group, row)),
-  cell(row.reward), cell(row.advantage), cell(row.maxent_factor), make("td", {}, fate));
+function fate(row) {
+  if (row.kept) return row.advantage === 0 ? "kept, but its advantage is 0" : "kept";
+  return `dropped by ${row.dropped_by}${REASONS[row.dropped_by] ? `: ${REASONS[row.dropped_by]}` : ""}`;
 }
 
 function showGroup() {
   const group = data.explorer[runs.value].steps[steps.value]?.[groups.value];
   const explorer = document.getElementById("explorer");
-  if (!group) return explorer.replaceChildren(make("p", { className: "muted" }, "This run has no samples."));
-  const label = typeof group.answer === "string" ? group.answer : JSON.stringify(group.answer);
-  const head = (title, className = "") => make("th", { className }, title);
+  if (!group) return explorer.replaceChildren(muted("This run has no samples."));
   const drawn = group.truth?.span || (group.truth?.boxes && group.frames?.length);
+  const selects = group.rows.some((row) => "advantage_at_selection" in row);
+  const flat = group.rows.length > 1 && group.rows.every((row) => "reward" in row && row.reward === group.rows[0].reward);
+  const columns = [
+    ["Row", "", (row) => (row.oracle ? "oracle" : `${row.sample}`)],
+    ["Response", "whole", reply],
+    group.truth?.span && ["Span", "whole", (row) => spans(group, row)],
+    ["Reward", "number", (row) => rounded(row.reward)],
+    selects && ["Advantage at selection", "number", (row) => rounded(row.advantage_at_selection)],
+    ["Final advantage", "number", (row) => rounded(row.kept ? row.advantage : null)],
+    ["MaxEnt factor", "number", (row) => rounded(row.maxent_factor)],
+    ["Fate", "", fate],
+  ];
+  const mark = (number, on) => document.querySelectorAll(`.row${number}`).forEach((box) => box.classList.toggle("shown", on));
   explorer.replaceChildren(
-    make("div", { id: "prompt", className: "text" }, group.prompt),
-    make("p", {}, "Label: ", make("span", { className: "text" }, label), make("span", { className: "muted" }, ` · ${group.row}`)),
+    Object.assign(folded(group.prompt, "prompt"), { id: "prompt" }),
+    make("p", {}, "Label: ", make("bdi", { className: "text" }, shown(group.answer)), make("span", { className: "muted" }, ` · ${group.row}`)),
     frames(group),
     make("p", { className: "muted" }, group.note, drawn && "Green is the label, and orange a prediction."),
-    make("div", { className: "wide" }, make("table", { id: "rows" },
-      make("thead", {}, make("tr", {}, head("Row"), head("Response"), group.truth?.span && head("Span"),
-        ...["Reward", "Advantage", "MaxEnt factor"].map((title) => head(title, "number")), head("Fate"))),
-      make("tbody", {}, ...group.rows.map((row, number) => line(group, row, number))))));
+    flat ? make("p", { id: "flat", className: "finding" }, "This group carries no signal: all its rows have the same reward.") : "",
+    make("div", { className: "wide" }, table("rows", columns.filter(Boolean), group.rows, (row, number) => ({
+      className: `${row.oracle ? "oracle" : ""} ${row.kept ? "" : "dropped"}`,
+      onmouseenter: () => mark(number, true),
+      onmouseleave: () => mark(number, false),
+    }))));
 }
 
 function fill(select, entries) {
@@ -98,14 +149,23 @@ function fill(select, entries) {
 }
 
 function showStep() {
-  const listed = data.explorer[runs.value].steps[steps.value] ?? [];
+  const run = data.explorer[runs.value];
+  const [listed, chosen] = [run.steps[steps.value] ?? [], groups.selectedIndex];
   fill(groups, listed.map((group, number) => [number, `${number + 1}: ${group.prompt.slice(0, 70)}`]));
+  groups.selectedIndex = Math.max(0, Math.min(chosen, listed.length - 1));
+  document.getElementById("left-out").textContent = `This page holds ${steps.length} of the run's ${run.step_count} steps with `
+    + `samples, and ${listed.length} of this step's ${run.group_counts[steps.value] ?? 0} groups. --steps and --groups set that.`;
   showGroup();
 }
 
+// The step that the reader chose stays, or the nearest that this run has; at first it is the last.
+let wanted = Number.MAX_SAFE_INTEGER;
+
 function showRun() {
-  fill(steps, Object.keys(data.explorer[runs.value].steps).map((step) => [step, step]));
-  steps.selectedIndex = steps.length - 1;
+  const own = Object.keys(data.explorer[runs.value].steps);
+  fill(steps, own.map((step) => [step, step]));
+  steps.value = own.sort((a, b) => Math.abs(a - wanted) - Math.abs(b - wanted))[0];
+  showAnswers();
   showStep();
 }
 
@@ -114,5 +174,9 @@ for (const section of document.querySelectorAll(".more")) section.ontoggle = () 
 if (data.comparison) plot(document.getElementById("against-time"), data.comparison);
 plot(document.getElementById("time"), data.time);
 fill(runs, data.explorer.map((run, number) => [number, run.name]));
-[runs.onchange, steps.onchange, groups.onchange] = [showRun, showStep, showGroup];
+[runs.onchange, groups.onchange] = [showRun, showGroup];
+steps.onchange = () => {
+  wanted = Number(steps.value);
+  showStep();
+};
 showRun();

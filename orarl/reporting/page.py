@@ -12,6 +12,7 @@ from orarl.errors import InputError
 from orarl.reporting import charts
 from orarl.reporting.comparison import Summary
 from orarl.reporting.groups import explore
+from orarl.reporting.outcome import outcome, wrong_answers
 from orarl.reporting.runs import Run, differences, families, find_runs
 
 HEADLINE = ("val/score", "reward/mean", "actor/loss", "actor/grad_norm", "actor/entropy", "rollout/length_mean")
@@ -37,12 +38,16 @@ def render(runs: Sequence[Run], steps: int, groups: int, comparison: Summary | N
         "curves": {metric: charts.curve(metric, by_label) for metric in metrics},
         "time": charts.step_time(runs),
         "comparison": comparison and comparison.curve,
-        "explorer": [{"name": run.name, "steps": explore(run, steps, groups)} for run in runs],
+        "explorer": [
+            {"name": run.name, "validation": wrong_answers(run), **explore(run, steps, groups)} for run in runs
+        ],
     }
     colours = {run.name: charts.colour(number) for number, family in enumerate(by_label.values()) for run in family}
     templates = jinja2.Environment(loader=jinja2.PackageLoader("orarl.reporting", ""), autoescape=True)
     return templates.get_template("page.html").render(
         runs=runs,
+        outcomes={run.name: atomic.plain(outcome(run)) for run in runs},
+        keys=list(dict.fromkeys(key for run in runs for key in run.settings)),
         comparison=comparison,
         colours=colours,
         legend={label: colours[family[0].name] for label, family in by_label.items()},

@@ -32,7 +32,10 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
         found = [path] if (path / "run.json").is_file() else sorted(marker.parent for marker in path.glob("*/run.json"))
         if not found:
             raise InputError(f"{path} is not a run folder, and holds none. Name a run's trainer.output_dir.")
-        folders += [folder.resolve() for folder in found]
+        # Of a sweep, a job that has only just taken its folder has nothing to show.
+        folders += [folder.resolve() for folder in found if len(found) == 1 or (folder / "config.yaml").exists()]
+    if not folders:
+        raise InputError(f"No run in {paths[0]} has started yet. Try again in a moment.")
     common = os.path.commonpath([folder.parent for folder in folders])
     return [read_run(folder, str(folder.relative_to(common))) for folder in dict.fromkeys(folders)]
 

@@ -1,4 +1,4 @@
-"""How time and memory grow: .venv/bin/python scripts/benchmarks/scale.py [draws loading steps limits prompts]
+"""How time and memory grow: .venv/bin/python scripts/benchmarks/scale.py [draws loading steps limits prompts predict]
 
 Each figure comes from a fresh process. Linux only. `loading` needs ORARL_DATA.
 """
@@ -95,6 +95,21 @@ def prompts(folder: Path, length: str) -> str:
     return f"{peaks[1] - peaks[0]:.0f} MiB"
 
 
+def predict(folder: Path, count: str) -> str:
+    from orarl.inference import prediction
+
+    tiny = runpy.run_path(str(TESTS / "tiny.py"))
+    with (folder / "in.jsonl").open("w") as file:
+        for number in range(int(count)):
+            file.write(json.dumps({"id": number, "prompt": " ".join(random.choices(tiny["WORDS"], k=8))}) + "\n")
+    settings = f"model.path={tiny['save_model'](folder / 'model')}", f"data.val_files={folder}/in.jsonl"
+    start = time.perf_counter()
+    prediction.predict(
+        load_config([*settings, "rollout.max_new_tokens=2"], train=False), folder / "out.csv", "response"
+    )
+    return f"{memory('VmHWM'):.0f} MiB at the peak, {time.perf_counter() - start:.0f} s"
+
+
 def limits(folder: Path, _: str) -> str:
     """With 1 GiB of address space to spare."""
     import pyarrow as pa
@@ -138,6 +153,7 @@ PARTS: dict[str, tuple[Callable[[Path, str], str], list[Any]]] = {
     "steps": (steps, [300]),
     "limits": (limits, ["all"]),
     "prompts": (prompts, [1600, 16000]),
+    "predict": (predict, [10_000, 100_000]),
 }
 
 if __name__ == "__main__":

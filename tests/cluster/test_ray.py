@@ -98,3 +98,9 @@ def test_memory_and_the_object_store_stay_level_over_100_image_steps(train, tmp_
     *growth, objects = np.max(readings[75:], 0) - np.max(readings[25:50], 0)
     print("growth in MB:", np.divide(growth, 1e6), "and in objects:", objects)
     assert len(growth) == 3 and max(growth) < 8e6 and objects <= 2  # 50 steps' frames alone are 11 MB
+
+
+def test_a_sampler_that_falls_behind_a_rising_rate_is_reported(train, caplog):
+    rising = "algorithm=grpo", "trainer.steps=12", "actor.warmup_steps=12", "actor.lr=0.03", "data.val_files=null"
+    train(*rising, *TWO_RANKS, "workers.sampler_ranks=1")
+    assert caplog.text.count("The sampler's gap grows") == 1

@@ -20,3 +20,19 @@ def command(monkeypatch, tmp_path, capsys):
         return 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def script_command(monkeypatch, tmp_path, capsys):
+    """The same, for a command that has a `main` of its own."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(module, *arguments):
+        monkeypatch.setattr(sys, "argv", ["orarl", *map(str, arguments)])
+        try:
+            module.main()
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run

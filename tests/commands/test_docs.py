@@ -68,6 +68,7 @@ def test_every_command_and_the_serving_code(workplace, monkeypatch):
         module, *arguments = ["orarl.main", *words[1:]] if words[0] == "scripts/quickstart.sh" else words[2:]
         if module in ("orarl.main", "orarl.fetch", "orarl.compare"):
             length = ["trainer.sft_steps=1", "trainer.steps=2"] if "sft_steps" in line else ["trainer.steps=1"]
+            length = ["trainer.steps=2"] if "start_from" in line else length
             arguments += [f"model.path={workplace['video' in line]}", *length, "reward.processes=0"]
             arguments += ["sampler.end=13", "data.prompts_per_step=8" if "workers=ray" in words else "rollout.n=4"]
             arguments += ["rollout.max_new_tokens=null", "tools.max_turn_tokens=null", "validation.max_new_tokens=4"]
@@ -79,7 +80,9 @@ def test_every_command_and_the_serving_code(workplace, monkeypatch):
         print(line)
         runpy.run_module(module, run_name="__main__", alter_sys=True)
         ran.add(module)
-    assert ran == {f"orarl.{name}" for name in ("main", "compare", "evaluate", "prepare", "report", "fetch")}
+    assert ran == {
+        f"orarl.{name}" for name in ("main", "compare", "evaluate", "prepare", "report", "fetch", "export", "predict")
+    }
     (serving,) = (block for block in blocks("python") if "model_inputs" in block)
     exec(serving, names := {})
     assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]

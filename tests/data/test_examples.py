@@ -4,7 +4,7 @@ from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.trainer.build import example_builder, records_of
-from orarl.workers.rewards.pool import RewardPool
+from orarl.workers.rewards.routing import Rewards
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -15,7 +15,7 @@ ROW = {"prompt": "say red", "answer": "red", "task": "extractive_qa"}
 def build(base, tmp_path):
     def run(rows, *overrides, validation=False):
         config = load_config([*base, f"data.train_files={tiny.write_jsonl(tmp_path / 'rows.jsonl', rows)}", *overrides])
-        builder = example_builder(config, ModelFiles(config.model.path, config.model), RewardPool(config.reward))
+        builder = example_builder(config, ModelFiles(config.model.path, config.model), Rewards(config.reward))
         records = records_of(config, "train")
         return builder.validation(records, config.media) if validation else builder.training(records, config.media, 6)
 

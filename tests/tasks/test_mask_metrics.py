@@ -8,11 +8,12 @@ from pycocotools import mask as coco
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
+from orarl.inference import jobs
 from orarl.models.hub import locate
 from orarl.prompting.records import make_record
 from orarl.tasks.mask_metrics import boundary_f, mask_metrics, overlap
 from orarl.tasks.segmentation import Hints
-from orarl.trainer import build, validation
+from orarl.trainer import validation
 from orarl.workers.segmenter import Segmenter, labelled_frames
 from tests import tiny, tiny_vision
 
@@ -82,13 +83,13 @@ def test_evaluation_reports_them_and_scores_an_unread_reply_zero(segmenter, rows
     monkeypatch.setattr(validation, "reply_texts", lambda done, files: [reply, reply, "no idea"])
     settings = [f"model.path={tiny_vision.save_model(tmp_path / 'model', 'smolvlm')}", "rollout.max_new_tokens=2"]
     settings += [f"data.val_files={tiny.write_jsonl(tmp_path / 'val.jsonl', rows)}", f"trainer.output_dir={tmp_path}"]
-    result = build.evaluate(load_config([*settings, f"validation.segmenter={segmenter}"], train=False))["benchmark"]
+    result = jobs.evaluate(load_config([*settings, f"validation.segmenter={segmenter}"], train=False))["benchmark"]
     image, video, unread = (json.loads(line)["mask"] for line in (tmp_path / "predictions.jsonl").open())
     assert (unread["j"], unread["union"]) == (0, 2000) and image["intersection"] > 0
     assert result["ciou"] == image["intersection"] / (image["union"] + 2000) and result["giou"] == image["j"] / 2
     assert result["j&f"] == (video["j"] + video["f"]) / 2
     with pytest.raises(InputError, match="is not a SAM2 model"):
-        build.evaluate(load_config([*settings, f"validation.segmenter={tmp_path / 'model'}"], train=False))
+        jobs.evaluate(load_config([*settings, f"validation.segmenter={tmp_path / 'model'}"], train=False))
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError, RunError, Stopped
-from orarl.trainer import build, validation
+from orarl.inference import jobs
+from orarl.trainer import validation
 from orarl.types import Record
 from orarl.workers.weights import storage
 from tests import tiny
@@ -162,6 +163,6 @@ def test_the_export_answers_in_plain_transformers_as_validation_did(train, base,
         assert tokenizer.decode(reply, skip_special_tokens=True) == line["response"]
 
     overrides = [f"model.path={run.path / 'model'}", "rollout.max_new_tokens=null", f"trainer.output_dir={tmp_path}"]
-    build.evaluate(load_config([*base, *overrides], train=False))
+    jobs.evaluate(load_config([*base, *overrides], train=False))
     result = json.loads((tmp_path / "evaluation.json").read_text())
     assert (result["rows"], result["score"]) == (7, series(run, "val/score")[-1])

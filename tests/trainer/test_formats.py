@@ -7,6 +7,7 @@ import pytest
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
+from orarl.inference import jobs
 from orarl.reporting.page import render
 from orarl.reporting.runs import find_runs
 from orarl.trainer import build
@@ -22,7 +23,7 @@ def test_a_released_run_folder_resumes_evaluates_and_reports(fixture, tmp_path, 
     monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "copy"))
     expected = json.loads((fixture / "expected.json").read_text())
     evaluation = ["model.path=run/model", "data.val_files=rows.jsonl", "trainer.output_dir=evaluation"]
-    assert build.evaluate(load_config(evaluation, train=False))["score"] == pytest.approx(expected["val/score"])
+    assert jobs.evaluate(load_config(evaluation, train=False))["score"] == pytest.approx(expected["val/score"])
     assert "val/score" in render(find_runs([tmp_path / "copy" / "run"]), 2, 2)
     run = build.train(load_config([*expected["settings"], "trainer.steps=4"]))
     assert [rows for _, rows in responses(run)] == expected["responses"]

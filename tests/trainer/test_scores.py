@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError, RunError
+from orarl.inference import jobs
 from orarl.serving import model_inputs
-from orarl.trainer import build
 from orarl.trainer.summary import evaluation_summary, run_summary
 from orarl.types import Record
 from orarl.workers.rewards.functions import task_reward
@@ -30,7 +30,7 @@ def evaluate(tmp_path):
     def run(model, rows, *overrides):
         path = rows if not isinstance(rows, list) else tiny.write_jsonl(tmp_path / "eval.jsonl", rows)
         own = [f"model.path={model}", f"data.val_files={path}", f"trainer.output_dir={tmp_path / 'eval'}"]
-        return build.evaluate(load_config([*own, "reward.processes=0", *overrides], train=False))
+        return jobs.evaluate(load_config([*own, "reward.processes=0", *overrides], train=False))
 
     return run
 

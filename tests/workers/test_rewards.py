@@ -9,7 +9,7 @@ import pytest
 from orarl.errors import InputError
 from orarl.types import Record
 from orarl.workers.rewards.functions import Answer, Failure
-from orarl.workers.rewards.pool import RewardPool
+from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rewards.settings import RewardConfig
 from tests.conftest import ROOT
 
@@ -19,7 +19,7 @@ RECORD = Record("quiz.jsonl line 1", "Say yes.", "yes", "extractive_qa", FIELDS)
 
 def score(names, texts, record=RECORD, **settings):
     references = [name if ":" in name or name == "task" else f"{ROOT}/tests/user_rewards.py:{name}" for name in names]
-    with closing(RewardPool(RewardConfig(function=references, **{"processes": 0} | settings))) as pool:
+    with closing(Rewards(RewardConfig(function=references, **{"processes": 0} | settings))) as pool:
         pool.check([record])
         return pool.score([Answer(text, [1], record) for text in texts])
 

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from orarl.algorithm.advantages import filter_by_reward_variance
-from orarl.algorithm.groups import group_rows
+from orarl.algorithm.groups import group_rows, is_flat
 from orarl.algorithm.shaping import apply_entropy_reward, apply_kl_penalty, apply_overlong_penalty
 from orarl.batch import Metrics, join, on_last_token, oracle_rows, take, token_lists, with_columns
 from orarl.errors import RunError
+from orarl.trainer.by_source import logged_sources, metric_suffixes
 from orarl.trainer.stage import REFERENCE, Context, Stage, run_stages
 from orarl.workers.rewards.functions import Answer, Failure
 from orarl.workers.rewards.pool import Outcome
@@ -56,6 +57,11 @@ def last_place(outcomes: Sequence[Outcome]) -> float:
 class Reward(Stage):
     """Scores every row, and deals with those that could not be scored."""
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        suffixes = metric_suffixes(logged_sources(example.record for example in context.source.examples))
+        self.suffixes = suffixes if len(suffixes) > 1 else {}
+
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         columns, policy, on_failure = data.non_tensor_batch, ~oracle_rows(data), self.config.reward.on_failure
         records = [example.record for example in columns["example"]]
@@ -66,19 +72,26 @@ class Reward(Stage):
         sampled = [outcomes[row] for row in np.flatnonzero(policy)]
         if report := failure_report(answers, outcomes):
             nothing_left = on_failure != "last" and not scored[policy].any()
-            if on_failure == "stop" or nothing_left or self.context.rewards.is_down():
+            if on_failure == "stop" or nothing_left or self.context.rewards.is_down(records):
                 raise RunError(f"{report}. Mend the reward, and run the same command to go on.")
             logger.warning(report)
 
         keep = scored | (policy & (on_failure != "skip"))  # an oracle never gets a made-up score
         alive = set(columns["uid"][keep & policy])
         keep &= np.array([uid in alive for uid in columns["uid"]])
-        made_up = last_place(outcomes) if on_failure == "last" else 0.0
-        scores = np.array([made_up if isinstance(outcome, Failure) else outcome["overall"] for outcome in outcomes])
+        scores = np.array([0.0 if isinstance(outcome, Failure) else outcome["overall"] for outcome in outcomes])
+        for _, rows in self.context.rewards.shares(records) if on_failure == "last" else ():
+            scores[[row for row in rows if not scored[row]]] = last_place([outcomes[row] for row in rows])
         rewards = on_last_token(data, torch.from_numpy(scores))
         metrics = component_means([outcomes[row] for row in np.flatnonzero(keep & policy)], "reward")
         metrics |= failure_counts(sampled, "reward")
         metrics |= {f"reward/{how}": float(getattr(np, how)(scores[keep & policy])) for how in ("mean", "std", "max")}
+        for source, rows in group_rows((record.source for record in records), keep & policy).items():
+            if suffix := self.suffixes.get(str(source)):
+                metrics[f"reward/mean/{suffix}"] = float(scores[rows].mean())
+        if groups := [rows for rows in group_rows(columns["uid"], keep).values() if len(rows) > 1]:
+            flat = (is_flat(torch.from_numpy(scores[rows])[None]).item() for rows in groups)
+            metrics["reward/flat_share"] = sum(flat) / len(groups)
         if (~policy & scored).any():
             metrics["reward/oracle_mean"] = float(scores[~policy & scored].mean())
         if lost := int((~policy & ~scored).sum()):
@@ -143,7 +156,8 @@ class Refill(Stage):
 
     def load_state_dict(self, state: dict) -> None:
         for stage in self.inner:
-            stage.load_state_dict(state[stage.name])
+            if stage.name in state:
+                stage.load_state_dict(state[stage.name])
 
 
 class RewardShaping(Stage):
@@ -162,7 +176,8 @@ class RewardShaping(Stage):
         bonus: Metrics = {}
         penalty: Metrics = {}
         if share := self.config.algorithm.overlong_share:
-            data, overlong = apply_overlong_penalty(data, token_limit=self.config.rollout.token_limit, share=share)
+            limits = torch.tensor(list(map(self.context.source.limit, data.non_tensor_batch["example"])))
+            data, overlong = apply_overlong_penalty(data, token_limit=limits, share=share)
         if coef := self.config.entropy.reward_coef:
             data, bonus = apply_entropy_reward(self.context.with_log_probs(data, entropy=True), coef=coef)
         if coef := self.config.reference.kl_reward_coef:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class MaxEnt(Stage):
     """Moves a group's advantage toward its better rows, with a tau and a beta that controllers may steer."""
 
-    is_controller = True
+    is_controller, starts_from = True, ("maxent.",)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -76,7 +76,7 @@ class Xdr(Stage):
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         return apply_xdr_weights(
-            data, max_new_tokens=self.config.rollout.token_limit, tau=self.config.algorithm.xdr_tau
+            data, max_new_tokens=self.context.source.longest_reply, tau=self.config.algorithm.xdr_tau
         )
 
 

@@ -34,14 +34,12 @@ class Rollout(Stage):
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         context, settings = self.context, self.config.rollout
         columns, ahead = data.non_tensor_batch, context.source.overlap.ready
-        groups = [
-            context.source.requests(context.step, int(d), p)
-            for d, p in zip(columns["draw"], columns["prompt"], strict=True)
-        ]
+        drawn = zip(columns["draw"].tolist(), columns["prompt"], columns["example"], strict=True)
+        groups, limit = [context.source.requests(context.step, *group) for group in drawn], context.source.longest_reply
         stale = np.array([uid in ahead for uid in columns["uid"]])
         requests = [request for group, early in zip(groups, stale, strict=True) if not early for request in group]
         ranks = np.repeat(columns["rank"][~stale], settings.n).tolist()
-        fresh = iter(context.workers.generate(requests, ranks, settings.token_limit, for_update=True) if ranks else ())
+        fresh = iter(context.workers.generate(requests, ranks, limit, for_update=True) if ranks else ())
         done = [c for uid in columns["uid"] for c in ahead.get(uid) or islice(fresh, settings.n)]
         samples = list(range(settings.n)) * len(data)
         data = with_meta(
@@ -64,6 +62,7 @@ class Rollout(Stage):
             "rollout/length_mean": float(np.mean(lengths)),
             "rollout/length_max": float(max(lengths)),
             "rollout/truncated_share": float(np.mean(rows.non_tensor_batch["truncated"])),
+            "rollout/empty_share": mean(not text.strip() for text in rows.non_tensor_batch["response_text"]),
             "rollout/prompt_length_mean": float(np.mean([prompt.length for prompt in columns["prompt"]])),
             "rollout/stale_share": float(stale.mean()),
         }

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 class KlLoss(Stage):
     """Sets the KL term's coefficient, and steers it toward a target."""
 
-    models = (REFERENCE,)
+    models, starts_from = (REFERENCE,), ("reference.kl_",)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

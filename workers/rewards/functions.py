@@ -10,6 +10,7 @@ from orarl import components
 from orarl.errors import InputError, brief
 from orarl.tasks import task_of
 from orarl.types import Episode, Record
+from orarl.workers.rewards.classifier import Classifier, is_classifier
 
 Components = dict[str, float]  # always with "overall"
 
@@ -44,12 +45,14 @@ def task_reward(response: str, record: Record, episode: Episode | None, truncate
 class RewardFunction:
     """The signature says which convention a function follows; docs/rewards.md lists them."""
 
-    def __init__(self, reference: str, kwargs: Mapping[str, Any]) -> None:
-        self.reference, self.kwargs = reference, kwargs
-        self.name = components.short_name(reference)
-        self.function: Callable[..., Any] = (
-            task_reward if reference == "task" else components.load(reference, "reward.function")
-        )
+    def __init__(self, reference: str, kwargs: Mapping[str, Any], device: str = "cpu") -> None:
+        self.reference, self.kwargs, self.is_model = reference, kwargs, is_classifier(reference)
+        self.function: Callable[..., Any]
+        if self.is_model:
+            self.function = Classifier(reference, device)
+        else:
+            self.function = task_reward if reference == "task" else components.load(reference, "reward.function")
+        self.name = self.function.__name__ if self.is_model else components.short_name(reference)
         parameters = inspect.signature(self.function).parameters.values()
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.parameters = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]

@@ -24,15 +24,12 @@ FIRST_WAIT_S = 1.0  # before a failed call is tried again; each later wait is fo
 
 
 class RewardPool:
-    """The run's reward functions, and the processes that they run in."""
+    """Reward functions whose scores are summed, and the processes that they run in."""
 
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
-        self.functions = [RewardFunction(reference, config.kwargs) for reference in config.function]
+        self.functions = [RewardFunction(reference, config.kwargs, config.device) for reference in config.function]
         self.weights = config.weights or [1.0] * len(self.functions)
-        for name in config.kwargs:
-            if not any(function.takes_all or name in function.names for function in self.functions):
-                raise InputError(f"reward.kwargs.{name}: no reward function takes that argument. Remove or rename it.")
         names = [function.name for function in self.functions]
         numbered = (f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1))
         self.prefixes = [f"{name}/" for name in numbered] if len(names) > 1 else [""]
@@ -45,7 +42,7 @@ class RewardPool:
                 function.reference.pickled  # noqa: B018
         self.witnesses: dict[str, Answer] = {}  # by function, an answer that it has scored
         self.tasks: set[str] = set()
-        references = [function.reference for function in self.functions if not function.is_async]
+        references = [function.reference for function in self.functions if not (function.is_async or function.is_model)]
         limits = config.processes, config.concurrency, config.timeout_s
         # `check` fills in the tasks before a process starts.
         self.runner = Runner(*limits, process.start, references, config.kwargs, self.tasks, redaction.known())
@@ -131,7 +128,7 @@ class RewardPool:
         )
         if function.is_async:
             results = [done.result() for done in [self.runner.in_the_loop(self._awaited, function, c) for c in calls]]
-        elif quick or self.config.processes == 0:
+        elif quick or function.is_model or self.config.processes == 0:
             results = [process.guarded(function, call) for call in calls]
         else:
             results = self._in_processes(function, calls)

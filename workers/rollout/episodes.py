@@ -18,6 +18,7 @@ class _Play:
     """An episode in progress. Ids are only ever appended."""
 
     request: Request
+    budget: int
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
@@ -60,10 +61,10 @@ class Episodes:
         self.settings, self.dialogue, self.toolbox = settings, dialogue, Toolbox(settings)
 
     def play(self, requests: Sequence[Request], budget: int, speaker: Speaker) -> list[Completion]:
-        """`budget` is an episode's tokens, tool output included."""
-        plays = [_Play(request) for request in requests]
+        """`budget` is an episode's tokens, tool output included, where its request has no limit."""
+        plays = [_Play(request, request.limit or budget) for request in requests]
         for ticket, play in enumerate(plays):
-            speaker.submit(ticket, self._next_request(play, budget))
+            speaker.submit(ticket, self._next_request(play))
         calls: dict[Future[Result], int] = {}
         while (ended := speaker.collect(expecting=bool(calls))) is not None:
             for ticket, turn in ended:
@@ -73,17 +74,17 @@ class Episodes:
                 wait(calls, return_when=FIRST_COMPLETED)
             for future in [future for future in calls if future.done()]:
                 play = plays[ticket := calls.pop(future)]
-                self._observe(play, future.result(), budget)
+                self._observe(play, future.result())
                 if not play.stopped:
-                    speaker.submit(ticket, self._next_request(play, budget))
+                    speaker.submit(ticket, self._next_request(play))
         return [play.completion() for play in plays]
 
     def replay(self, prompts: Sequence[Prompt], scripts: Sequence[list[list[int]]], budget: int) -> list[Completion]:
         """Episodes whose turns are given, with the real tools answering. A script ends with a turn without a call."""
         return self.play([Request(prompt, ()) for prompt in prompts], budget, _Script(scripts))
 
-    def _next_request(self, play: _Play, budget: int) -> Request:
-        request, left = play.request, budget - len(play.ids)
+    def _next_request(self, play: _Play) -> Request:
+        request, left = play.request, play.budget - len(play.ids)
         limit = min(left, self.settings.max_turn_tokens or left) if request.prompt.tools else left
         seed = (*request.seed, len(play.turns)) if play.turns else request.seed
         return replace(request, seed=seed, begun=tuple(play.ids), state=play.state, limit=limit)
@@ -101,9 +102,9 @@ class Episodes:
         play.turns.append(Turn(text, call.name if isinstance(call, Call) else None))
         return call
 
-    def _observe(self, play: _Play, result: Result, budget: int) -> None:
+    def _observe(self, play: _Play, result: Result) -> None:
         text, ids = self.dialogue.observation(result.text, play.ids[-1], self.settings.max_output_tokens)
         play.turns[-1] = replace(play.turns[-1], result=text, failed=result.failed)
-        play.stopped = len(play.ids) + len(ids) >= budget
+        play.stopped = len(play.ids) + len(ids) >= play.budget
         if not play.stopped:
             play.append(ids)

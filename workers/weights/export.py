@@ -30,14 +30,26 @@ def export_model(
     state = {name: tensor.cpu() for name, tensor in weights.named_tensors(dtype) if writes}
     if not writes:
         return
+    write_model(model, state, files, template_kwargs, folder, dtype)
+    if adapter:
+        lora.save_adapter(model, adapter, adapter_folder)
+
+
+def write_model(
+    model: Any,
+    state: dict[str, Tensor],
+    files: ModelFiles,
+    template_kwargs: Mapping[str, Any],
+    folder: Path,
+    dtype: torch.dtype,
+) -> None:
+    """`state` holds the plain model's weights, in `dtype`."""
     state = as_in_source(model, state, files.folder)
     state |= dict(_stored(files.folder, but=state))  # buffers, and what transformers does not load
     folder.mkdir(parents=True, exist_ok=True)
     save_torch_state_dict(_unshared(state), folder, max_shard_size="50GB", metadata={"format": "pt"})
     copy_small_files(files, folder, str(dtype).removeprefix("torch."), template_kwargs)
-    if adapter:
-        lora.save_adapter(model, adapter, adapter_folder)
-    for path in (*folder.glob("*.safetensors"), *adapter_folder.glob("*.safetensors")):
+    for path in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask
 
 

@@ -1,6 +1,6 @@
 """Weights that one process holds whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -71,13 +71,7 @@ class Weights:
 
     def named_tensors(self, dtype: torch.dtype | None = None, merged: bool = True) -> Iterator[tuple[str, Tensor]]:
         """The plain model's weights, a whole tensor at a time, by default in the compute type. All ranks take part."""
-        model = self.policy.model
-        packed = {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, Nf4Linear)}
-
-        def fetch(name: str) -> Tensor:
-            return packed[name].unpacked(self.dtype) if name in packed else self.full(name)
-
-        for name, tensor in lora.plain(model, [*self.masters, *packed], fetch, merged):
+        for name, tensor in plain_tensors(self.policy.model, self.masters, self.full, self.dtype, merged):
             yield name, tensor.to(dtype or self.dtype)
 
     def adapter(self) -> dict[str, Tensor]:
@@ -87,6 +81,18 @@ class Weights:
     def clear_gradients(self) -> None:
         for tensor in (*self.masters.values(), *(parameter for parameter, _ in self._copies)):
             tensor.grad = None
+
+
+def plain_tensors(
+    model: Any, names: Iterable[str], full: Callable[[str], Tensor], compute: torch.dtype, merged: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """The parameters of these names, and the 4-bit matrices as they are in the type `compute`."""
+    packed = {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, Nf4Linear)}
+
+    def fetch(name: str) -> Tensor:
+        return packed[name].unpacked(compute) if name in packed else full(name)
+
+    return lora.plain(model, [*names, *packed], fetch, merged)
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:

@@ -1,6 +1,7 @@
 """LoRA through peft: adding adapters, switching them off, and folding them into the weights."""
 
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from orarl.errors import InputError
-from orarl.models.adapters import TENSORS
+from orarl.models.adapters import CONFIG, TENSORS
 from orarl.models.settings import ModelConfig
 
 ADAPTER = "default"
@@ -113,3 +114,4 @@ def save_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
     config.save_pretrained(str(folder), auto_mapping_dict=config.auto_mapping)
     named = {f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}": t.contiguous() for name, t in tensors.items()}
     save_file(named, folder / TENSORS, metadata={"format": "pt"})
+    shutil.copymode(folder / CONFIG, folder / TENSORS)  # safetensors ignores the umask

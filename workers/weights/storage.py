@@ -53,14 +53,19 @@ class Storage:
     def save(self, folder: Path) -> None:
         save_tensors(self._state(), folder, self.weights.sharded)
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path) -> list[str]:
+        """Returns the further models that the checkpoint lacks, as a branch's first may. Those stay as they are."""
+        stored = {name.partition(".")[0] for name in _Reader(folder).index.state_dict_metadata}
+        lacking = [name for name in self.owners if name != "model" and name not in stored]
         with ExitStack() as stack:
             for weights in self.owners.values():
                 stack.enter_context(weights.changing())
-            load_tensors(self._state(), folder, self.weights.sharded)
+            state = {name: part for name, part in self._state().items() if name not in lacking}
+            load_tensors(state, folder, self.weights.sharded)
+        return lacking
 
     def export(self, folder: Path, adapter_folder: Path) -> None:
-        with _system_errors():
+        with system_errors():
             export_model(self.weights, self.files, self.template_kwargs, folder, adapter_folder)
 
     def _state(self) -> dict[str, Any]:
@@ -107,7 +112,7 @@ class _Reader(dcp.FileSystemReader):
 
 
 @contextmanager
-def _system_errors() -> Iterator[None]:
+def system_errors() -> Iterator[None]:
     """safetensors and tokenizers report a full disk in errors of their own."""
     try:
         yield

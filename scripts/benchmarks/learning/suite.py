@@ -16,7 +16,7 @@ from methods import METHODS, SEEDS, arm
 from problems import PROBLEMS
 from runs import Runs
 
-from orarl.reporting.intervals import Interval, paired_difference
+from orarl.intervals import Interval, paired_difference
 
 STUDIES = {study.__name__: study for study in (studies.slowness, studies.maxent, studies.distillation)}
 

@@ -1,11 +1,11 @@
-"""What a few seeds can show."""
+"""What a few seeds, or some records, can show."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from scipy.stats import t as student
+from scipy.special import stdtrit
 
 
 class Interval(NamedTuple):
@@ -17,7 +17,7 @@ class Interval(NamedTuple):
     @classmethod
     def of(cls, values: Sequence[float]) -> "Interval":
         count = len(values)
-        margin = student.ppf(0.975, count - 1) * stdev(values) / math.sqrt(count) if count > 1 else math.inf
+        margin = stdtrit(count - 1, 0.975) * stdev(values) / math.sqrt(count) if count > 1 else math.inf
         return cls(fmean(values), float(margin))
 
     @property
@@ -30,6 +30,6 @@ class Interval(NamedTuple):
 
 
 def paired_difference(scores: Mapping[Hashable, float], baseline: Mapping[Hashable, float]) -> Interval | None:
-    """Seed by seed, over the seeds that both have: a seed fixes the order of records, which both then share."""
+    """Over the seeds or records that both have. A seed fixes the order of records, which both then share."""
     differences = [score - baseline[seed] for seed, score in scores.items() if seed in baseline]
     return Interval.of(differences) if differences else None

@@ -9,7 +9,7 @@ from typing import Any
 from orarl import atomic
 from orarl.errors import RunError
 from orarl.redaction import hide
-from orarl.trainer.validation import Prediction, benchmark_metrics, by_source, split_by, summarise
+from orarl.trainer.predictions import Prediction, benchmark_metrics, by_source, split_by, summarise
 
 FORMAT = 1
 SECTIONS = "model", "data", "media", "rollout", "reward", "tools", "validation"  # the settings that it reads
@@ -41,6 +41,7 @@ def write_evaluation(
     }
     result["tasks"] = {task: table(part) for task, part in split_by(predictions, "task").items()}
     result["sources"] = {source: table(part) for source, part in by_source(predictions).items()}
+    result["files"] = {file: table(part) for file, part in split_by(predictions, "origin").items()}
     result["max_new_tokens_by_task"] = dict(limits)
     result["settings"] = {key: hide(value) for key, value in settings.items() if key.partition(".")[0] in SECTIONS}
     result["settings"]["trainer.seed"] = settings["trainer.seed"]

@@ -1,0 +1,62 @@
+"""The name of a job's folder. The same settings give the same name, so the same command resumes."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+from orarl import redaction
+from orarl.config.schema import KEYS, Config
+from orarl.options import walk
+from orarl.trainer import points
+from orarl.trainer.run_folder import RunFolder
+
+
+def default_folder(parent: Path, config: Config, train: bool, swept: Sequence[str]) -> Path:
+    """`swept` are the keys that a multirun varies. The name ends in a digest of the settings, by which it is found."""
+    named = {"data.train_files", "trainer.start_from", *swept, *(f"{group}.name" for group in swept)}
+    own = config.given if config.trainer.start_from else ()  # in a branch, a default may be a change
+    changed = [
+        (key, value)
+        for key, value, limits in walk(config)
+        if (value != KEYS[key][0] or key in own) and (key in named or not limits["free"] or not train)
+    ]
+    start = _start(config, train)
+    # Format 1 named a run after its secrets too, and had these two defaults.
+    earlier = _digest([pair for pair in changed if pair not in (("actor.lr", 3e-5), ("data.min_oracle_reward", 1e-6))])
+    if RunFolder(parent / f"{start}-{earlier}").marker().get("began_in_format") == 1:
+        return parent / f"{start}-{earlier}"
+    digest = _digest([(key, redaction.hide(value)) for key, value in changed])
+    varied = [
+        _label(key, config) for key in swept if config.trainer.start_from or key not in ("algorithm", "trainer.seed")
+    ]
+    name = "-".join([start, *filter(None, varied)]).encode()[:160].decode(errors="ignore")
+    return min(parent.expanduser().glob(f"{start}*-{digest}"), default=parent / f"{name}-{digest}")
+
+
+def _start(config: Config, train: bool) -> str:
+    if not train:
+        return "evaluation"
+    if config.trainer.start_from:
+        folder, which = points.split(config.trainer.start_from)
+        return _slug(f"{folder.name[:80]}-from-{which or 'last'}")
+    return re.sub(r"\W+", "_", config.algorithm.name) + f"-seed{config.trainer.seed}"
+
+
+def _digest(settings: list[tuple[str, Any]]) -> str:
+    return hashlib.sha256(repr(sorted(settings)).encode()).hexdigest()[:8]
+
+
+def _label(key: str, config: Config) -> str:
+    """As in `lr_1e-05`."""
+    settings, (section, _, name) = config.settings(), key.rpartition(".")
+    value = settings.get(key, settings.get(f"{key}.name", ""))
+    if isinstance(settings.get(section), dict):  # a free-form argument
+        value = redaction.hide(settings[section]).get(name, "")
+    parts = (PurePath(str(part)).name for part in redaction.hide(value if isinstance(value, list) else [value]))
+    return _slug("_".join([name, *parts]))[:48]
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^\w.+-]+", "_", text).strip("_")

@@ -1,0 +1,57 @@
+"""The settings that a command takes from a run folder: its own with `--resume`, or its parent's in a branch."""
+
+from pathlib import Path
+from typing import Any
+
+from orarl.config.kept import kept_by
+from orarl.config.recipes import method_settings
+from orarl.config.reference import groups
+from orarl.config.schema import KEYS, Config
+from orarl.errors import InputError
+from orarl.trainer import points
+from orarl.trainer.provenance import with_recorded_files
+from orarl.trainer.run_folder import RunFolder
+
+OF_ONE_COMMAND = "trainer.output_dir", "trainer.dry_run"
+NOT_IN_A_BRANCH = "trainer.start_from", "trainer.export"
+LENGTH = {"trainer.steps", "trainer.epochs"}
+
+
+def saved_settings(run: RunFolder, keys: list[str]) -> dict[str, Any]:
+    """What the run trained with. Secrets are read from the environment again."""
+    if not (run.path / "config.yaml").is_file():
+        raise InputError(f"{run.path} has no config.yaml. Name the folder of a run that has started.")
+    saved = run.settings(keys, resolve=True)
+    if (method := run.settings(["algorithm.name"]).get("algorithm.name")) in groups()["algorithm"]:
+        saved = {key: value for key, value in method_settings(method).items() if key in keys} | saved
+    return saved | {key: used for key, (asked, used) in kept_by(run).items() if saved.get(key, ...) == asked}
+
+
+def inherited(config: Config, resume: bool) -> dict[str, Any]:
+    """For the keys that the command does not set. A branch that has begun needs its parent no more."""
+    run, asked, own = RunFolder(Path(str(config.trainer.output_dir))), config.trainer.start_from, config.settings()
+    left_out = {*OF_ONE_COMMAND}
+    if asked and run.checkpoints.steps():
+        _check_same_branch(run, asked)
+    elif asked and not resume:
+        run, left_out = points.start_of(asked).run, {*OF_ONE_COMMAND, *NOT_IN_A_BRANCH}
+    given, names = set(config.given), run.settings([f"{group}.name" for group in groups()])
+    for group in given & groups().keys():
+        if own[key := f"{group}.name"] != names.get(key):
+            given |= {key, *(method_settings(own[key]) if group == "algorithm" else ())}
+    left_out |= given | (LENGTH if given & LENGTH else set())
+    saved = with_recorded_files(saved_settings(run, [key for key in KEYS if key not in left_out]), run)
+    return {key: value | own[key] if isinstance(KEYS[key][0], dict) else value for key, value in saved.items()}
+
+
+def _check_same_branch(run: RunFolder, asked: str) -> None:
+    (folder, which), parent = points.split(asked), run.marker().get("parent")
+    if (
+        not parent
+        or folder.name != Path(parent["run"]).name
+        or (str(which).isdecimal() and int(str(which)) != parent["step"])
+    ):
+        raise InputError(
+            f"trainer.output_dir={run.path} holds a run that did not start from {asked}. A branch is a new run: "
+            "choose another folder for it."
+        )

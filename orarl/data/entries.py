@@ -1,0 +1,55 @@
+"""An entry of `data.train_files` or `data.val_files`: a name, or a mapping with that `path` and settings of its own."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from orarl.errors import InputError, brief, suggest
+from orarl.types import Own
+
+Entry = str | dict[str, Any]
+KEYS = "path", *Own._fields
+
+
+def checked(entry: Any, key: str, forms: Mapping[str, Callable[[Any], Any]]) -> Entry:
+    """`forms` gives the value of each of these keys its usual form."""
+    if isinstance(entry, str) and entry:
+        return forms["path"](entry)
+    if not isinstance(entry, dict) or entry.get("path") is None:
+        raise InputError(f"{key}: {brief(entry)} names no file. Write a name, or {{path: NAME, task: ...}}.")
+    own = {name: value for name, value in entry.items() if value is not None}
+    for name, value in own.items():
+        if name not in KEYS:
+            raise InputError(f"{key}: a source has no setting {name}.{suggest(str(name), KEYS)} Use {', '.join(KEYS)}.")
+        if wanted := _wanted(name, value):
+            raise InputError(f"{key}: the {name} of {own['path']} is {brief(value)}. Use {wanted}.")
+    if "weight" in own and key == "data.val_files":
+        raise InputError(f"{key}: {own['path']} has a weight, but every validation record counts once. Remove it.")
+    return {name: forms[name](own[name]) if name in forms else own[name] for name in KEYS if name in own}
+
+
+def _wanted(name: str, value: Any) -> str | None:
+    if name == "weight":
+        return None if type(value) in (int, float) and 0 < value < math.inf else "a number above 0"
+    if name == "max_new_tokens":
+        return None if type(value) is int and value > 0 else "a whole number above 0"
+    texts = value if name == "reward" and isinstance(value, list) and value else [value]
+    return None if all(isinstance(text, str) and text for text in texts) else "text"
+
+
+def path_of(entry: Entry) -> str:
+    return entry if isinstance(entry, str) else entry["path"]
+
+
+def own_of(entry: Entry) -> Own:
+    """A source with settings is named after its file, unless it has a name."""
+    if isinstance(entry, str):
+        return Own()
+    own = Own(**{name: value for name, value in entry.items() if name != "path"})
+    return own._replace(name=name_of(entry), reward=tuple(own.reward))
+
+
+def name_of(entry: Entry) -> str:
+    named = entry.get("name") if isinstance(entry, dict) else None
+    return named or PurePath(path_of(entry).removesuffix(".gz")).stem

@@ -1,0 +1,90 @@
+import csv
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import orarl
+from orarl import predict
+from orarl.data.settings import DataConfig
+from orarl.inference.tables import Table
+from orarl.trainer.validation import Answerer
+from tests import tiny
+
+QUESTIONS = [row["prompt"] for row in tiny.rows(7)]
+
+
+def test_a_csv_keeps_its_columns_and_gets_the_replies_of_validation(train, script_command, tmp_path):
+    run = train()
+    lines = ["ID;Question;Notes", *(f"00{n};{question};{'é' * (n % 2)}" for n, question in enumerate(QUESTIONS))]
+    (tmp_path / "in é.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    assert script_command(predict, f"{run.path}:last", "in é.csv", "out.csv")[0] == 0
+    replies = ["response", *(answer["response"] for answer in run.answers(3))]
+    assert list(csv.reader((tmp_path / "out.csv").open())) == [
+        [*line.split(";"), reply] for line, reply in zip(lines, replies, strict=True)
+    ]
+    assert sorted(path.name for path in tmp_path.glob("*out*")) == ["out.csv"]
+    for arguments, message in [
+        (["in é.csv", "out.csv"], "is already there"),
+        (["out.csv", "again.csv"], "--column prediction"),
+        (["in é.csv", "out.txt"], "End it in one of"),
+        (["none.csv", "again.csv"], "there is no file"),
+    ]:
+        code, _, errors = script_command(predict, run.path / "model", *arguments)
+        assert code == 2 and message in errors
+
+
+def test_parquet_keeps_its_types(model_dir, script_command, tmp_path):
+    table = pa.table({"text": QUESTIONS, "id": pa.array(range(7), pa.int8()), "extra": [None, *[{"a": b"\0"}] * 6]})
+    pq.write_table(table, tmp_path / "in.parquet")
+    assert (
+        script_command(
+            predict, model_dir, "in.parquet", "out.parquet", "data.columns.prompt=text", "rollout.max_new_tokens=3"
+        )[0]
+        == 0
+    )
+    written = pq.read_table(tmp_path / "out.parquet")
+    assert written.drop_columns("response").equals(table)
+    assert written["response"].to_pylist() == orarl.generate(
+        model_dir, QUESTIONS, settings={"rollout.max_new_tokens": 3}
+    )
+
+
+def test_it_goes_on_where_it_stopped_and_only_with_the_same_job(model_dir, script_command, tmp_path, monkeypatch):
+    rows = [{"prompt": question, "Nested": {"n": [number, None]}} for number, question in enumerate(QUESTIONS)]
+    tiny.write_jsonl(tmp_path / "in.jsonl", rows)
+    settings, asked, answer = ("rollout.max_new_tokens=3", "validation.batch_size=2"), [], Answerer.__call__
+
+    def counted(self, **options):
+        asked.append(len(self.data.examples))
+        if len(asked) == 3:
+            raise KeyboardInterrupt
+        return answer(self, **options)
+
+    assert script_command(predict, model_dir, "in.jsonl", "whole.jsonl", *settings)[0] == 0
+    monkeypatch.setattr(Answerer, "__call__", counted)
+    assert script_command(predict, model_dir, "in.jsonl", "out.jsonl", *settings)[0] == 130
+    with (tmp_path / "out.jsonl.progress").open("a") as file:
+        file.write('"cut sho')
+    assert (
+        "holds 4 replies from another"
+        in script_command(predict, model_dir, "in.jsonl", "out.jsonl", "rollout.max_new_tokens=4")[2]
+    )
+    assert script_command(predict, model_dir, "in.jsonl", "out.jsonl", *settings)[0] == 0 and asked[3:] == [2, 1]
+    assert (tmp_path / "out.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
+    written = map(json.loads, (tmp_path / "out.jsonl").open())
+    assert [{key: value for key, value in row.items() if key != "response"} for row in written] == rows
+
+
+@pytest.mark.parametrize("kind", ["csv", "tsv"])
+def test_what_a_spreadsheet_would_run_stays_text(tmp_path, kind):
+    texts = ["=1+1", " @SUM(A1)", "-2+3", "+cmd", "\t=1", "-5", "a;=1\n=2"]
+    source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"=prompt": text} for text in texts])
+    Table(DataConfig(val_files=[str(source)]), tmp_path / f"out.{kind}", "response").write(iter(texts))
+    rows = csv.reader((tmp_path / f"out.{kind}").open(newline=""), delimiter="," if kind == "csv" else "\t")
+    assert list(rows) == [
+        ["'=prompt", "response"],
+        *([f"'{text}"] * 2 for text in texts[:5]),
+        *([text] * 2 for text in texts[5:]),
+    ]

@@ -1,0 +1,109 @@
+"""Start a run from another's checkpoint. The new folder gets that as its own first one, and is then simply resumed."""
+
+import json
+import shutil
+from typing import Any
+
+from orarl import atomic
+from orarl.errors import InputError, saving
+from orarl.trainer import state
+from orarl.trainer.checkpoints import CONTROLLERS, REWARD, TENSORS, VALIDATION
+from orarl.trainer.exports import link
+from orarl.trainer.identity import DATA, POOL, SOURCES, WEIGHTS, Identity, as_text, changed_keys, differences
+from orarl.trainer.phases import Phases
+from orarl.trainer.points import Point
+from orarl.trainer.run_folder import RunFolder
+
+# With any of these changed, the parent's place in its order of draws means nothing here.
+DRAWS = (
+    *(DATA, POOL, SOURCES, "sampler.", "trainer.seed", "trainer.sft_steps"),
+    *("data.shuffle", "data.file_weights", "data.group_by_task", "data.prompts_per_step"),
+)
+
+
+class Branch:
+    """Making one checks that the checkpoint fits the new run. The parent's folder is only read."""
+
+    def __init__(self, parent: Point, identity: Identity, phases: Phases) -> None:
+        self.parent, self.identity, self.phases, self.saved = parent, identity, phases, parent.state()
+        self.before = before = self.saved["identity"] | self.saved.get("watched", {})
+        if self.saved["format"] == 1:  # it wrote its settings another way, and drew from other records
+            before |= as_text({key: json.loads(value) for key, value in before.items() if " " not in key}) | {POOL: ""}
+        now = identity.fixed | identity.watched
+        self.changed, self.changes = changed_keys(before, now), differences(before, now)
+        if other := differences(before, {key: now[key] for key in WEIGHTS}):
+            raise InputError(
+                f"trainer.start_from={parent} builds on its run's model, but {other[0]}. Undo that. For other adapters "
+                "or frozen parts, export the step with orarl.export, and name the result as model.path."
+            )
+        if parent.step >= (steps := phases.method.context.steps):
+            raise InputError(
+                f"trainer.start_from={parent} leaves none of the run's {steps} steps to take. They count from the "
+                f"parent's start, so set trainer.steps above {parent.step}."
+            )
+        self.rescored = self._changes(VALIDATION, REWARD, "reward.function", "reward.weights", "reward.kwargs")
+
+    def _changes(self, *keys: str) -> bool:
+        return any(key.startswith(keys) for key in self.changed)
+
+    def start(self, run: RunFolder, settings: dict[str, Any], kept: dict[str, list[Any]]) -> None:
+        """The checkpoint comes last, so that a start that is cut short is made again."""
+        parent, step = self.parent
+        if "parent" not in run.marker() and (run.history() or (run.path / "model").exists()):
+            raise InputError(f"trainer.output_dir={run.path} holds another run. Choose a new folder for the branch.")
+        moved = self.before.get("reference.ema") == "true" or self.before.get("trainer.sft_steps", "0") != "0"
+        origin = {"run": str(parent.path), "step": step, "changes": self.changes, "rescored": self.rescored}
+        with saving(run.path):
+            run.write_config(settings)
+            run.write_marker(
+                {
+                    "kept": kept,
+                    "parent": origin,
+                    "reference_moved": moved or bool(parent.marker().get("reference_moved")),
+                }
+            )
+            atomic.write_lines(
+                run.metrics_file,
+                [self._own(row) for row in parent.history() if row["step"] < step and len(self._own(row)) > 1],
+            )
+            atomic.write_lines(
+                run.path / "changes.jsonl", [entry for entry in parent.changes() if entry["step"] < step]
+            )
+            run.record_changes(
+                step, [f"this run branched from {parent.path}", *(f"in this branch, {text}" for text in self.changes)]
+            )
+            with atomic.new_folder(run.path / "samples") as samples:
+                samples.mkdir()
+                for split in ("train", *["val"] * (not self.rescored)):
+                    for path in filter(lambda path: path.exists(), (parent.samples(split, n) for n in range(step + 1))):
+                        link(path, samples / path.name)
+            with atomic.new_folder(run.checkpoints.folder) as folder:
+                shutil.copytree(
+                    self.parent.folder / TENSORS,
+                    (own := folder / self.parent.folder.name) / TENSORS,
+                    copy_function=link,
+                )
+                steered = [stage for stage in self.phases.method.stages if stage.is_controller]
+                if (self.parent.folder / CONTROLLERS).exists() and not any(
+                    self._changes(*s.starts_from) for s in steered
+                ):
+                    shutil.copyfile(self.parent.folder / CONTROLLERS, own / CONTROLLERS)
+                run.checkpoints.write_state(own, self._state(), self.saved["checksums"])
+
+    def _own(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in metrics.items() if not (self.rescored and key.startswith("val/"))}
+
+    def _state(self) -> dict[str, Any]:
+        saved: dict[str, Any] = self.saved | {"identity": self.identity.fixed, "watched": self.identity.watched}
+        saved |= {"metrics": self._own(saved["metrics"]), "settled": saved.get("settled", True) or bool(self.changed)}
+        if self.changed:
+            saved["sampled_ahead"] = {}
+        if self._changes(*DRAWS):
+            times = next(
+                filter(None, (own.get("times_drawn") for own in (saved, *saved.get("earlier_phases", ())))), {}
+            )
+            if not self.phases.ends_at(self.parent.step):
+                self.phases.at(self.parent.step).context.source.go_on_from(times)
+            saved |= {key: value for key, value in state.capture(self.phases).parts.items() if key != "stages"}
+        anew = [stage.name for stage in self.phases.method.stages if self._changes(*stage.starts_from)]
+        return saved | {"stages": {name: own for name, own in saved["stages"].items() if name not in anew}}
