@@ -40,6 +40,9 @@ setup(
         "psutil>=5.9",
         "openpyxl>=3.1",
         "regex",
+        "httpx",
+        "websockets>=15",
+        "jsonschema>=4.18",
     ],
     extras_require={
         "vllm": ["vllm==0.24.0"],
@@ -60,6 +63,7 @@ setup(
             "import-linter>=2.18",
             "nbclient",
             "ipykernel",
+            "openenv==0.10.0",
             "fla-core>=0.6; sys_platform == 'linux'",
         ],
     },

@@ -40,7 +40,7 @@ COLUMNS = {
     "truncated": Column(np.bool_, "B", "rollout, oracle", "sampling stopped at the token limit"),
     "response_text": Column(object, "B", "rollout, oracle", "the decoded response; of an episode, its last turn"),
     "episode": Column(object, "B", "rollout, oracle", "the turns, where the prompt offers tools; else None"),
-    "response_media": Column(object, "B", "a user's stage", "the media that feature tokens in a response stand for"),
+    "response_media": Column(object, "B", "rollout, oracle", "the media that feature tokens in a response stand for"),
     "responses": Column(torch.int64, "B R", "rollout, oracle", "token ids, padded on the right"),
     "attention_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on real tokens"),
     "response_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on the real tokens that carry loss"),

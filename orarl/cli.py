@@ -29,6 +29,7 @@ from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError, RunError, Stopped, printable
 from orarl.process import prepare_process
 
+TEXTS = "data.oracle_template", "data.instruction", "data.system_prompt", "teacher.hint"
 MEMORY_ADVICE = (
     "Set memory.device_gb below what the device has, and the run plans for less; the same command then resumes. "
     "Unset any token budgets of your own. model.lora_rank=16 or more ranks save more."
@@ -104,10 +105,8 @@ def as_override(word: str) -> str:
         raise unknown_key(name)
     elif name == "trainer.trackers" and re.fullmatch(r"\w+", value):
         value = f"[{value}]"
-    elif (
-        name in ("data.oracle_template", "teacher.hint") and not value.startswith(("'", '"', "${")) and value != "null"
-    ):
-        value = quoted(value)  # Jinja's braces are never Hydra's
+    elif name in TEXTS and not value.startswith(("'", '"', "${")) and value != "null":
+        value = quoted(value)  # its braces and commas are never Hydra's
     try:
         OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException as error:

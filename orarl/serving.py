@@ -23,7 +23,7 @@ def model_inputs(model: str | Path, row: dict[str, Any]) -> dict[str, Any]:
     from orarl.tasks import CUSTOM, task_of
 
     config, builder, saved = _opened(str(model))
-    record, files = make_record("The row", row, config.data.task, True, Path()), builder.files
+    record, files = make_record("The row", config.data.fields | row, config.data.task, True, Path()), builder.files
     (prompt,) = builder.build([record], config.media)
     ids = torch.tensor(prompt.ids, dtype=torch.long)[None]
     inputs: dict[str, Any] = {}
@@ -67,6 +67,8 @@ def _opened(folder: str) -> tuple[Config, Any, dict[str, Any]]:
     if not (saved := exported.read(Path(folder))):
         raise InputError(f"{folder} has no {exported.SETTINGS}. Name the model/ folder of a run.")
     config = exported.adopted(
-        Config().with_settings({"model.path": folder}), saved, ("reward.function", "tools.functions")
+        Config().with_settings({"model.path": folder}),
+        saved,
+        ("reward.function", "tools.functions", "env.factory", "env.url"),
     )
     return config, PromptBuilder(ModelFiles(folder, config.model), config.data, described=saved["tools"]), saved

@@ -1,11 +1,12 @@
 """The nouns of the data path. A record is a line of the user's file; a row is one response in a batch."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 THINK = "<think>", "</think>"
+MEDIA_MARK = "\ufdd2"  # where a tool's result has an image. Unicode keeps this character for a program's own use
 Messages = list[dict[str, Any]]
 Source = str | bytes | tuple[str | bytes, ...]  # a path, a file's bytes, or a video's frames
 
@@ -36,6 +37,7 @@ class Ending(NamedTuple):
     reply: dict[str, Any] | None = None  # the closing turn, where that is the label
     taught: tuple[int, ...] = ()  # the places of earlier turns that supervised steps train on too
     begun: str = ""  # the closing turn, where the reply goes on from it
+    demonstration: tuple[dict[str, Any], ...] = ()  # where tools are offered: the recorded turns and their results
 
 
 class Thinking(NamedTuple):
@@ -116,6 +118,20 @@ def message_text(message: dict[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
+class Scene(NamedTuple):
+    """How an episode in an environment begins. Its prompt breaks off in the user's turn, which `reset` completes.
+
+    What `reset` says is thus the start of the response, without loss, and rows share it only where it is equal.
+    """
+
+    schemas: tuple[dict[str, Any], ...]  # of the environment's actions
+    row: dict[str, Any]  # for `reset`
+    seed: int | None  # None is a new one for each group
+    said: str  # the user's turn so far
+    gap: str  # between that and an observation
+    held: str = ""  # the prompt's last token, which an observation may join
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
     """What a worker needs of a prompt. Two that hold the same are equal, and are computed once."""
@@ -124,6 +140,7 @@ class Prompt:
     media: tuple[Media, ...] = ()
     repeats: np.ndarray | None = None  # how often each token stands: a video is thousands of one placeholder
     tools: tuple[str, ...] = ()  # the functions that it offers, by reference
+    scene: Scene | None = None
 
     def __hash__(self) -> int:
         return hash((self.tokens.tobytes(), self.media))
@@ -132,6 +149,11 @@ class Prompt:
         if not isinstance(other, Prompt) or (self.media, self.tools) != (other.media, other.tools):
             return False
         return np.array_equal(self.ids, other.ids)
+
+    @property
+    def acts(self) -> bool:
+        """Whether its reply is an episode of several turns."""
+        return bool(self.tools or self.scene)
 
     @property
     def length(self) -> int:
@@ -157,18 +179,31 @@ class Turn:
     tool: str | None = None  # None too where the call could not be read
     result: str | None = None  # None where nothing was called
     failed: bool = False
+    more: tuple["Turn", ...] = ()  # its further calls
 
 
 @dataclass(frozen=True, slots=True)
 class Episode:
-    """The turns of a reply that could call tools."""
+    """The turns of a reply that could call tools, or act in an environment."""
 
     turns: tuple[Turn, ...]
     stopped: bool = False  # by a limit on turns or tokens, before a final turn
+    opening: str = ""  # what the environment said first
+    reward: float | None = None  # the environment's own
+    failure: str | None = None  # why the environment could not go on
+    environment: Any = field(default=None, repr=False)  # a snapshot of it at the end
 
     @property
     def calls(self) -> list[Turn]:
-        return [turn for turn in self.turns if turn.result is not None]
+        return [call for turn in self.turns if turn.result is not None for call in (turn, *turn.more)]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(replace(self, environment=None))
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Episode":
+        turns = (Turn(**turn | {"more": tuple(Turn(**c) for c in turn.get("more", ()))}) for turn in saved["turns"])
+        return replace(cls(**saved), turns=tuple(turns))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -181,6 +216,7 @@ class Oracle:
     episode: Episode | None = None
     written: str = ""  # the final turn, before it was tokenised
     taught: tuple[tuple[int, int], ...] = ()  # where the prompt has earlier turns that supervised steps train on too
+    media: tuple[Media, ...] = ()  # what its tools returned
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -59,7 +59,9 @@ class Writer:
         self.config = config = load_config([f"model.path={folder}", *overrides])
         self.files = ModelFiles(str(folder), config.model)
         self.prompts = PromptBuilder(self.files, config.data, config.tools.functions)
-        self.oracles = OracleWriter(self.prompts, Episodes(config.tools, self.prompts.dialogue), None)
+        self.oracles = OracleWriter(
+            self.prompts, Episodes(config.tools, self.prompts.dialogue, config.env, config.media), None
+        )
 
     def example(self, row, task="extractive_qa"):
         return self.prompts.examples([make_record("row 1", row, task, False, Path())], self.config.media)[0]

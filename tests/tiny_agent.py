@@ -1,15 +1,22 @@
 """A tiny random model that calls tools: whole calls are single tokens, and few other tokens are ever likely."""
 
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from orarl.calls import write_call
+from orarl.process import poll
 from orarl.types import Call
 from tests import tiny
 from tests.conftest import ROOT
 
 TOOLS = ROOT / "tests" / "user_tools.py"
+ENVS = ROOT / "tests" / "user_envs.py"
 CALLS = [write_call(Call("echo", {"times": 1})), write_call(Call("echo", {"times": 3})), "<tool_call>{</tool_call>"]
 TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<eot>\n{% endfor %}"
@@ -17,23 +24,23 @@ TEMPLATE = (
 )
 
 
-def make_tokenizer(template=TEMPLATE):
+def make_tokenizer(template=TEMPLATE, calls=CALLS):
     tokens = ["<start>", "</s>", "<eot>", "ho", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, [("h", "o")]))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(tokens[:3])
-    core.add_tokens(CALLS)
+    core.add_tokens(calls)
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=template)
 
 
-def save_model(folder, kind="llama", template=TEMPLATE, **changes):
-    tokenizer = make_tokenizer(template)
+def save_model(folder, kind="llama", template=TEMPLATE, calls=CALLS, **changes):
+    tokenizer = make_tokenizer(template, calls)
     shape = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.05, "max_position_embeddings": 4096}
     model = tiny.make_model(kind, vocab_size=len(tokenizer), **shape | changes)
     with torch.no_grad():  # one feature that every position has, and that the head reads as a bias
         model.get_input_embeddings().weight[:, 0] = 3
         model.lm_head.weight[:, 0] = -0.5
-        model.lm_head.weight[tokenizer.convert_tokens_to_ids([*CALLS, "h", "o", "<eot>"]), 0] = 0.6
+        model.lm_head.weight[tokenizer.convert_tokens_to_ids([*calls, "h", "o", "<eot>"]), 0] = 0.6
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -55,3 +62,26 @@ def settings(folder, model):
         *("rollout.max_new_tokens=200", "tools.max_turn_tokens=26", "tools.max_turns=4", "rollout.n=4"),
         "trainer.steps=2",
     )
+
+
+def in_environment(model, *choice):
+    own = f"model.path={model}", "data.train_files=generated:episodes:8", "data.val_files=generated:episodes:3"
+    limits = "rollout.max_new_tokens=300", "tools.max_turn_tokens=26", "tools.max_turns=3", "rollout.n=4"
+    return *own, *limits, "actor.lr=1e-4", "trainer.steps=2", *(choice or [f"env.factory={ENVS}:Counter"])
+
+
+@contextmanager
+def openenv_server(kind, capacity):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def is_up():
+        with socket.socket() as line:
+            return line.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen([sys.executable, ROOT / "tests/openenv_server.py", kind, str(port), str(capacity)]) as server:
+        try:
+            assert poll(is_up, lambda up: up or server.poll() is not None, 120)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()

@@ -1,6 +1,8 @@
 """Tiny real vision-language models with their real processors, and clips whose frames show their own number."""
 
 from fractions import Fraction
+from pathlib import Path
+from string import ascii_letters
 
 import av
 import numpy as np
@@ -14,6 +16,7 @@ from tests.tiny import with_slow_decay, write_jsonl
 KINDS = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 QWEN = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 SMOL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+TESTS = Path(__file__).parent
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}"
     "{% elif part.type == 'image' %}IMAGE{% else %}VIDEO{% endif %}{% endfor %}</s>{% endfor %}"
@@ -149,3 +152,15 @@ def save_segmenter(folder):
     size = {"size": {"height": 64, "width": 64}}
     hf.Sam2VideoProcessor(hf.Sam2ImageProcessor(**size), hf.Sam2VideoVideoProcessor(**size)).save_pretrained(folder)
     return folder
+
+
+def painting(folder, kind, wide=False):
+    """Settings for episodes in which an environment shows images, after prompts with and without media."""
+    model, stops = save_model(folder / "model", kind, wide), ",".join(f"'{letter}'" for letter in ascii_letters)
+    own = f"model.path={model}", f"model.family={TESTS}/own_parts/eager.py:{kind}", f"rollout.stop=[{stops}]"
+    rows = write_rows(folder)
+    if kind == "smolvlm":  # for a video, its processor puts its own template in the place of this one
+        rows.write_text("".join(line for line in rows.open().readlines() if '"video' not in line))
+    data = f"data.train_files={rows}", "data.val_files=null", "media.min_pixels=1024"
+    limits = "rollout.max_new_tokens=600", "tools.max_turns=3", "rollout.n=3", "trainer.steps=1", "actor.lr=1e-4"
+    return *own, *data, *limits, "algorithm=grpo", f"env.factory={TESTS}/user_envs.py:Painter"

@@ -37,3 +37,8 @@ def undocumented(word: str) -> str:
 
 def reward(response, episode):
     return 1 / (1 + len(response)) + len(episode.calls) - episode.stopped / 2 + 1
+
+
+def typed(word: str, count: int, exact: bool, items: list, note: str | None) -> str:
+    """Say what came."""
+    return repr((word, count, exact, items, note))

@@ -99,7 +99,7 @@ class Branch:
         if self.changed:
             saved["sampled_ahead"] = {}
         if self._changes(*DRAWS):
-            times = next(
+            times: dict[str, int] = next(
                 filter(None, (own.get("times_drawn") for own in (saved, *saved.get("earlier_phases", ())))), {}
             )
             if not self.phases.ends_at(self.parent.step):

@@ -7,9 +7,10 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from orarl import redaction
+from orarl.algorithm.groups import group_rows
 from orarl.algorithm.settings import AlgorithmConfig
 from orarl.config import exported
 from orarl.config.checks import check_world_size
@@ -20,6 +21,7 @@ from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
 from orarl.prompting.reading import read_records
+from orarl.tasks import task_of
 from orarl.trainer import exports, points, provenance
 from orarl.trainer.branches import Branch
 from orarl.trainer.checkpoints import REWARD
@@ -53,7 +55,15 @@ logger = logging.getLogger(__name__)
 # Where these are unset, a run keeps what was chosen at its start.
 CHOSEN = "actor.lr", "trainer.sft_lr", "rollout.max_new_tokens", "data.date"
 # Of these, a run knows what they lead to.
-BY_CONTENT = "model.path", "model.revision", "model.adapter", "teacher.path", "data.format_prompt", "data.encoding"
+BY_CONTENT = (
+    "model.path",
+    "model.revision",
+    "model.adapter",
+    "teacher.path",
+    "data.format_prompt",
+    "data.encoding",
+    "data.fields",
+)
 
 
 class Plan(NamedTuple):
@@ -93,7 +103,7 @@ def train(asked: Config) -> RunFolder:
 
         examples = [*training.examples, *validation.examples]
         limits = reply_limits(config, examples)
-        described = exported.describe(config, limits, media=files.vision is not None)
+        described = exported.describe(config, limits, files.vision is not None, context.writer.prompts.described)
         files.folder = exports.keep_base(run, files.folder, config.model.path)
         if Path(files.folder) == run.path / "base":  # an adapter names its base by this
             config = config.with_settings({"model.path": files.folder})
@@ -149,7 +159,8 @@ def fingerprints(asked: Config) -> tuple[Identity, int, str]:
 @contextmanager
 def planned(config: Config) -> Iterator[Plan]:
     run, seed = RunFolder(Path(str(config.trainer.output_dir))), config.trainer.seed
-    records, val_records = choose_pool(config.sampler, records_of(config, "train"), seed), records_of(config, "val")
+    config, records = surveyed(config, records_of(config, "train"))
+    records, val_records = choose_pool(config.sampler, records, seed), records_of(config, "val")
     scored = [*(records if _method(config).uses_reward else ()), *val_records]
     holder = parent.run if (parent := _parent(config)) else run
     with scoring(config, scored, exports.own_base(holder, config.model.path)) as (rewards, files):
@@ -178,7 +189,19 @@ def _branch(config: Config, identity: Identity, phases: Phases) -> Branch | None
 
 def records_of(config: Config, split: str) -> list[Record]:
     unscored = split == "train" and not _method(config).uses_reward
-    return read_records(config.data, split, None if unscored else config.reward.function)
+    return read_records(config.data, split, None if unscored else config.reward.function, bool(config.env.name))
+
+
+def surveyed(config: Config, records: Sequence[Record]) -> tuple[Config, Sequence[Record]]:
+    """With what the tasks learn from all records, such as the classes, in `data.fields` and in each record."""
+    found: dict[str, Any] = {}
+    for places in group_rows(record.own_task or record.task for record in records).values():
+        found |= task_of(records[places[0]]).survey([records[place] for place in places])
+    if not found:
+        return config, records
+    return config.with_settings({"data.fields": found | config.data.fields}), [
+        replace(r, fields=found | r.fields) for r in records
+    ]
 
 
 def _method(config: Config) -> AlgorithmConfig:
@@ -188,7 +211,15 @@ def _method(config: Config) -> AlgorithmConfig:
 
 def example_builder(config: Config, files: ModelFiles, rewards: Rewards, lenient: bool = False) -> ExampleBuilder:
     return ExampleBuilder(
-        config.data, config.tools, _method(config), files, rewards, lenient, bool(config.trainer.sft_steps)
+        config.data,
+        config.tools,
+        config.env,
+        config.media,
+        _method(config),
+        files,
+        rewards,
+        lenient,
+        bool(config.trainer.sft_steps),
     )
 
 
@@ -218,11 +249,12 @@ def worker_setup(
         actor=config.actor,
         rollout=config.rollout,
         tools=config.tools,
+        env=config.env,
+        media=config.media,
         workers=config.workers,
         memory=config.memory,
         load=load,
         template_kwargs=config.data.template_kwargs,
-        feature_cache_gb=config.media.feature_cache_gb,
         seed=config.trainer.seed,
         max_tokens=int(min(sum(load.answered) + 1, files.context)),
         objective=step.context.objective if step else None,
@@ -238,7 +270,7 @@ def _code(config: Config) -> dict[str, Sequence[str]]:
     parts = [*method.collect, *method.stages, method.estimator, method.loss, *method.terms, config.model.family or ""]
     return {
         REWARD: [*(name for name in config.rewards() if not is_classifier(name)), *filter(None, tasks)],
-        "the tools' code": config.tools.functions,
+        "the tools' code": [*config.tools.functions, *filter(None, [config.env.factory])],
         "the method's code": parts,
     }
 

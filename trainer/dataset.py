@@ -14,6 +14,8 @@ from orarl.algorithm.groups import group_rows
 from orarl.algorithm.settings import AlgorithmConfig
 from orarl.data.columns import TEACHER_KEYS
 from orarl.data.settings import DataConfig, MediaLimits
+from orarl.envs.settings import REWARD as ENV
+from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.process import collector_paused
@@ -86,6 +88,8 @@ class ExampleBuilder:
         self,
         data: DataConfig,
         tools: ToolsConfig,
+        env: EnvConfig,
+        media: MediaLimits,
         method: AlgorithmConfig,
         files: ModelFiles,
         rewards: Rewards,
@@ -94,13 +98,20 @@ class ExampleBuilder:
     ) -> None:
         self.supervises = supervises or not method.samples
         self.data, self.method, self.files, self.rewards, self.lenient = data, method, files, rewards, lenient
-        self.prompts = PromptBuilder(files, data, tools.functions)
-        self.episodes = Episodes(tools, self.prompts.dialogue)
+        self.prompts = PromptBuilder(files, data, tools.functions, env)
+        if (
+            self.prompts.environment
+            and not self.prompts.environment.rewards
+            and rewards.config.function == [ENV]
+            and method.uses_reward
+        ):
+            raise InputError(f"{env.name} gives no reward. Add a method get_reward(self), or set reward.function.")
+        self.episodes = Episodes(tools, self.prompts.dialogue, env, media)
         self.writer = OracleWriter(self.prompts, self.episodes, data.oracle_template)
         self.refusals: list[str] = []
 
     def close(self) -> None:
-        self.episodes.toolbox.close()
+        self.episodes.close()
 
     @collector_paused()
     def training(
@@ -117,7 +128,7 @@ class ExampleBuilder:
             labels = [length for n, length in lengths.items() if not result.written[n].record.own.max_new_tokens]
             labels += self.label_lengths([r for r in validation if not r.own.max_new_tokens] if labels else usual)
             room = self.files.context - max((example.prompt.length for example in result.written), default=0)
-            limit = default_limit(self.data, usual, labels, room)
+            limit = default_limit(self.data, usual, labels, room, bool(self.prompts.environment))
         result.max_new_tokens = limit
         problems |= self._out_of_reach(result.written, lengths, limit)
 
@@ -241,7 +252,8 @@ class ExampleBuilder:
         """Faults that cast doubt on a whole file, as its other records were made the same way."""
         record, problem = example.record, None
         turns = [] if isinstance(record.problem, str) else [m for m in record.problem if m["role"] == "user"]
-        if not example.prompt.length or (turns and not record.media and not message_text(turns[-1]).strip()):
+        silent = turns and not (record.media or example.prompt.scene or message_text(turns[-1]).strip())
+        if not example.prompt.length or silent:
             problem = Problem(EMPTY, "the user's message is empty. Write the question in it")
         elif self.rewards.task_scores(record) or self.method.oracle:
             seconds = max((media.duration for media in example.prompt.media), default=0)

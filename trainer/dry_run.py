@@ -46,7 +46,7 @@ def describe(
         *_plan(context, trainer, validating if validation else None),
         str(memory or "Memory: set memory.device_gb to the size of the ranks' cards, and it is planned."),
         *_unread(context),
-        *([_probe_reward(context)] if context.config.algorithm.uses_reward else []),
+        *([_probe_reward(context)] if context.config.algorithm.uses_reward and not first.prompt.scene else []),
         "",
         f"Prompt of {first.record.where}:",
     ]
@@ -92,9 +92,9 @@ def _unread(context: Context) -> list[str]:
     asked = {name for function in functions for name in function.names} - {"response"}
     unread = unread_columns([example.record for example in context.source.examples], context.config.data, asked)
     unless = ", unless your reward does" * any(
-        f.takes_all or f.batched or "record" in f.names for f in functions if f.name != "task"
+        f.takes_all or f.batched or "record" in f.names for f in functions if f.name not in ("task", "env")
     )
-    return [f"Columns that nothing reads{unless}: {', '.join(unread)}"] * bool(unread)
+    return [f"Columns that nothing reads{unless}: {', '.join(unread)}"] * bool(unread and not context.config.env.name)
 
 
 def _when(every: int) -> str:
@@ -104,7 +104,7 @@ def _when(every: int) -> str:
 def _probe_reward(context: Context) -> str:
     """Oracles were scored when the records were checked. This shows what a wrong answer gets."""
     ids, examples = context.files.tokenizer.encode(PROBE, add_special_tokens=False), context.source.examples[:8]
-    answers = [Answer(PROBE, ids, e.record, Episode((Turn(PROBE),)) if e.prompt.tools else None) for e in examples]
+    answers = [Answer(PROBE, ids, e.record, Episode((Turn(PROBE),)) if e.prompt.acts else None) for e in examples]
     scores = []
     for example, outcome in zip(examples, context.rewards.score(answers, retry=False), strict=True):
         if isinstance(outcome, Failure):

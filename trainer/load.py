@@ -14,7 +14,7 @@ def load_of(answered: Sequence[Example], limit: int, files: ModelFiles, step: St
     longest = max(example.prompt.length for example in answered), limit
     sizes = {(item.kind, item.size, len(item.times)): item for e in answered for item in e.prompt.media}
     media = max(map(files.vision.feature_count, sizes.values())) if sizes else 0
-    tools = any(example.prompt.tools for example in answered)
+    tools = any(example.prompt.acts for example in answered)
     if step is None:
         return Load(*longest, longest, media=media, tools=tools)
     source, method = step.context.source, step.context.config.algorithm

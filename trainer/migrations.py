@@ -9,6 +9,7 @@ from orarl.data import columns
 from orarl.data.columns import TASK_KEYS
 from orarl.data.sources import CANARY, expand
 from orarl.models.files import ModelFiles
+from orarl.models.template import ChatTemplate
 from orarl.models.text import TextCodec
 from orarl.tasks import find_task, task_of
 from orarl.trainer.dataset import EMPTY, UNITS, TrainingSet, fingerprint
@@ -35,7 +36,7 @@ def upgrade_run(
         settings = {key: json.loads(value) for key, value in saved.items() if " " not in key}
         before = _trained_before(run, training)
         same_rows = fingerprint(before) == saved[DATA]
-        fixes = [] if same_rows else _fixes(sources, training, codec, files.turns.template.tells_date)
+        fixes = [] if same_rows else _fixes(sources, training, codec, files.turns.template)
         saved = saved | as_text(settings | kept) | ({DATA: identity.fixed[DATA]} if same_rows or fixes else {})
         run.refuse_changes(differences(saved, identity.fixed))
 
@@ -70,7 +71,7 @@ def _trained_before(run: RunFolder, training: TrainingSet) -> list[Example]:
     return [e for e in training.written if e.record.where not in exact and _place(e.record.where) not in moved]
 
 
-def _fixes(sources: list[str], training: TrainingSet, codec: TextCodec, dated: bool) -> list[str]:
+def _fixes(sources: list[str], training: TrainingSet, codec: TextCodec, template: ChatTemplate) -> list[str]:
     """Why the same files now give other examples. With none of these reasons, it is the files that changed."""
     files = [name for source in sources for name in expand(source, "data.train_files")]
     records = [example.record for example in training.written]
@@ -86,8 +87,13 @@ def _fixes(sources: list[str], training: TrainingSet, codec: TextCodec, dated: b
             bool(codec.pattern.search(f"{record.text} {record.fields.get('options')}")) for record in records
         ),
         "prompts or oracles now follow the record's layout and the model's template": sum(
-            dated or _is_read_anew(record) for record in records
+            template.tells_date or _is_read_anew(record) for record in records
         ),
+        "tools are now offered and called as the model's template does": sum(
+            bool(e.prompt.tools) for e in training.written
+        )
+        * template.takes_calls,
+        "records without media now have the task multiple_choice": sum(r.task == "multiple_choice" for r in records),
         "files have rows in the wrong units or without a question, which are dropped": sum(
             len(training.dropped.get(reason, ())) for reason in (EMPTY, UNITS)
         ),

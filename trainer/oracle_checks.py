@@ -13,7 +13,7 @@ from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
 from orarl.tasks import TASKS
 from orarl.tasks.math_answers import final_answer
-from orarl.trainer.oracles import OracleWriter, Problem
+from orarl.trainer.oracles import STALE, OracleWriter, Problem
 from orarl.types import Episode, Example, Record, Turn
 from orarl.workers.rewards.functions import Answer, Failure
 from orarl.workers.rewards.pool import Outcome, RewardPool
@@ -30,6 +30,10 @@ NO_BETTER = "oracle scores no better than a wrong reply"
 ADVICE = (
     "Write oracles in the reward's format with data.oracle_template, as in '<answer>{{ answer }}</answer>', or in an "
     "oracle field; those are taken as you wrote them. algorithm=grpo trains without oracles."
+)
+IN_ENVIRONMENT = (
+    "Give each record the seed or the fields that its demonstration was recorded with. If success scores 0 or less, "
+    "set data.min_oracle_reward."
 )
 
 
@@ -58,6 +62,10 @@ def shows_working(reply: str, record: Record) -> bool:
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
     return [items[index] for index in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
+
+
+def _has_calls(record: Record) -> bool:
+    return bool(record.ending.demonstration) or teacher_calls(record) is not None
 
 
 def _total(outcome: Outcome) -> float:
@@ -90,7 +98,8 @@ class OracleJudge:
                 f"or if the oracles' form is the cause: {ADVICE}"
             )
         if 2 * len(self.worthless) > len(judged):
-            self.refuse(f"{len(self.worthless)} of {len(judged)} oracles earn nothing. {self.worthless[0]}. {ADVICE}")
+            advice = IN_ENVIRONMENT if examples[0].prompt.scene else ADVICE
+            self.refuse(f"{len(self.worthless)} of {len(judged)} oracles earn nothing. {self.worthless[0]}. {advice}")
         return {number: problem for number, problem in problems.items() if problem}
 
     def _misleading(self, examples: Sequence[Example]) -> dict[int, Problem]:
@@ -99,12 +108,12 @@ class OracleJudge:
         keys = ((e.record.file, e.record.task, str(e.record.fields.get("data_source"))) for e in examples)
         kinds = list(group_rows(keys, ours).values())
         problems: dict[int, Problem] = {}
-        if kinds and self.own_reward:
+        if kinds and self.own_reward and not examples[0].prompt.scene:  # a made-up reply was played in no environment
             sample = _spread([number for kind in kinds for number in _spread(kind, SAMPLE)], 4 * SAMPLE)
             self._check_format([examples[number] for number in sample])
         for kind in kinds:
-            if examples[kind[0]].prompt.tools:
-                alone = (number for number in kind if teacher_calls(examples[number].record) is None)
+            if examples[kind[0]].prompt.acts:
+                alone = (number for number in kind if not _has_calls(examples[number].record))
                 problems |= {number: Problem(NO_CALLS, brief(_text(examples[number]))) for number in alone}
                 continue
             bare = [number for number in kind if not shows_working(_text(examples[number]), examples[number].record)]
@@ -162,7 +171,8 @@ class OracleJudge:
     def _score(self, examples: Sequence[Example]) -> list[Problem | None]:
         least, answers = self.data.min_oracle_reward, list(map(_answer, examples))
         floors = [-np.inf if least is None else MARGIN if least == "auto" else least] * len(examples)
-        if least == "auto" and (self.own_reward or examples[0].record.own_task):  # our tasks give a wrong reply 0
+        # Our tasks give a wrong reply 0, and so is an environment taken to.
+        if least == "auto" and (self.own_reward or examples[0].record.own_task) and not examples[0].prompt.scene:
             wrong = [_with_text(answer, _wrong(answer.text, answer.record)) for answer in answers]
             floors = [_total(outcome) + MARGIN for outcome in self.rewards.score(wrong, retry=False)]
         problems: list[Problem | None] = []
@@ -173,6 +183,7 @@ class OracleJudge:
                 problems.append(None)
             else:
                 reason = NO_BETTER if least == "auto" else f"oracle scores below data.min_oracle_reward={least:g}"
+                reason = STALE if answer.record.ending.demonstration else reason
                 problems.append(Problem(reason, detail := f"{brief(answer.text)} scores {outcome['overall']:g}"))
                 self.worthless += [f"On {answer.record.where}, {detail}"] * (outcome["overall"] < MARGIN)
         return problems

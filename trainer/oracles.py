@@ -2,20 +2,22 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
 from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
+from orarl.models.dialogue import calling
 from orarl.models.text import unescaped
+from orarl.models.turns import with_thought
 from orarl.prompting.format_prompt import compile_template
 from orarl.prompting.messages import thought_of
 from orarl.prompting.prompts import PromptBuilder
 from orarl.prompting.replies import ReplyWriter
 from orarl.tasks import task_of
-from orarl.types import THINK, Example, Oracle, Record
+from orarl.types import THINK, Call, Episode, Example, Oracle, Record, message_text
 from orarl.workers.rollout.episodes import Episodes
 
 
@@ -27,6 +29,7 @@ class Problem(NamedTuple):
 
 
 UNLABELLED, UNWRITTEN = "no label to write an oracle from", "oracle cannot be built"
+STALE = "the demonstration no longer succeeds"
 
 
 class OracleWriter:
@@ -49,12 +52,13 @@ class OracleWriter:
         texts, labels = {}, {}
         for number, example in enumerate(examples):
             try:
-                labels[number] = final = self.final_turn(example.record)
+                labels[number] = final = "" if example.record.ending.demonstration else self.final_turn(example.record)
             except ValueError as error:
                 results[number] = Problem(UNLABELLED, str(error))
                 continue
             try:
                 texts[number] = self._turns(example, final)
+                labels[number] = final or "".join(texts[number])
             except InputError:
                 raise
             except ValueError as error:
@@ -67,7 +71,7 @@ class OracleWriter:
             script = [self._ended(next(encoded)) for _ in turns]
             if files.vision and np.isin(np.concatenate(script), files.banned_ids).any():
                 results[number] = Problem(UNWRITTEN, f"{brief(turns[-1])} holds one of the model's media tokens")
-            elif not examples[number].prompt.tools:  # the reward is shown what the model would have written
+            elif not examples[number].prompt.acts:  # the reward is shown what the model would have written
                 results[number] = Oracle(
                     files.decode([script[0].tolist()])[0], script[0], written=unescaped(labels[number])
                 )
@@ -78,12 +82,11 @@ class OracleWriter:
 
         prompts = [examples[number].prompt for number in scripts]
         for number, done in zip(scripts, self.episodes.replay(prompts, [*scripts.values()], sys.maxsize), strict=True):
-            assert done.episode is not None
+            episode = done.episode
+            assert episode is not None
             ids, mask = np.array(done.ids, dtype=np.int32), np.array(done.mask, dtype=np.int8)
-            results[number] = Oracle(done.episode.turns[-1].text, ids, mask, done.episode, unescaped(labels[number]))
-            if failed := [call for call in done.episode.calls if call.failed]:
-                detail = f"the teacher's call of {failed[0].tool} gave {brief(failed[0].result)}"
-                results[number] = Problem(UNWRITTEN, detail)
+            oracle = Oracle(episode.turns[-1].text, ids, mask, episode, unescaped(labels[number]), media=done.media)
+            results[number] = _replay_problem(examples[number].record, episode) or oracle
         return [results[number] for number in range(len(examples))]
 
     def _ended(self, ids: np.ndarray) -> np.ndarray:
@@ -114,19 +117,40 @@ class OracleWriter:
         return final
 
     def _turns(self, example: Example, final: str) -> list[str]:
-        record, max_turns = example.record, self.episodes.settings.max_turns
-        calls, family = teacher_calls(record) or [], self.files.family
-        if calls and not example.prompt.tools:
+        record, max_turns, escape = example.record, self.episodes.settings.max_turns, self.files.codec.escape
+        if recorded := [turn for turn in record.ending.demonstration if turn["role"] == "assistant"]:
+            if len(recorded) > max_turns:
+                raise ValueError(f"its demonstration has {len(recorded)} turns, more than tools.max_turns={max_turns}")
+            return [self.replies.acted(example, turn) for turn in escape(recorded)]
+        calls, dialogue = teacher_calls(record) or [], self.prompts.dialogue
+        if calls and not example.prompt.acts:
             raise InputError(f"{record.where} has tool_calls, but no tools are offered. Name them in tools.functions.")
         if len(calls) >= max_turns:
             raise ValueError(f"its {len(calls)} calls and its answer need more than tools.max_turns={max_turns}")
-        if example.prompt.tools and family.read_call(final) is not None:
+        if example.prompt.acts and dialogue.calls.read(final, {}):
             raise ValueError("its final turn holds a call; list calls under tool_calls")
-        turns = [f"Call {call.name}.".join(THINK) + family.write_call(call) for call in calls]
-        turns = [self.replies.turn(example, text) for text in self.files.codec.escape(turns)]
+        turns = [self.replies.acted(example, escape(self._teachers_turn(record, call))) for call in calls]
         closing = {} if self.is_users_own(record) else self.files.codec.escape(record.ending.reply or {})
         if not closing.get("tool_calls"):
             return [*turns, self.replies.turn(example, final, thought_of(closing))]
-        if example.prompt.tools:
+        if example.prompt.acts:
             raise ValueError("its closing turn is a call; list calls under tool_calls, and end with the answer")
         return [self.replies.call(closing)]
+
+    def _teachers_turn(self, record: Record, call: Call) -> dict[str, Any]:
+        """With a short thought, where the model is asked for one."""
+        thought = f"Call {call.name}."
+        if self.prompts.turns.around_thought:
+            return with_thought(calling([call]), thought)
+        return calling(
+            [call], thought.join(THINK) * (not self.prompts.dialogue.template_calls or THINK[0] in record.asked)
+        )
+
+
+def _replay_problem(record: Record, episode: Episode) -> Problem | None:
+    """A demonstration may have as many failed calls as it recorded errors."""
+    reason = STALE if (recorded := record.ending.demonstration) else UNWRITTEN
+    errors = sum(turn["role"] == "tool" and "error" in message_text(turn).lower() for turn in recorded)
+    if len(failed := [call for call in episode.calls if call.failed]) > errors:
+        return Problem(reason, f"the teacher's call of {failed[0].tool} gave {brief(failed[0].result)}")
+    return Problem(reason, episode.failure) if episode.failure else None

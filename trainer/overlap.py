@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
-from orarl.types import Episode, Turn
+from orarl.types import Episode
 from orarl.workers.group import WorkerGroup
 from orarl.workers.rollout.interface import Completion, Request
 
@@ -42,13 +42,16 @@ class Overlap:
             self.ready, self._job = self._job.result(), None
 
     def state_dict(self) -> dict[str, Any]:
-        return {str(uid): list(map(asdict, group)) for uid, group in self.ready.items()}
+        """Without the groups that hold images or an environment's objects. A resumed run samples those anew."""
+        return {
+            str(uid): [vars(done) | {"episode": done.episode and done.episode.as_json()} for done in group]
+            for uid, group in self.ready.items()
+            if not any(done.media or (done.episode and done.episode.environment) for done in group)
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        def episode(saved: Any) -> Episode | None:
-            return saved and Episode(tuple(Turn(**turn) for turn in saved["turns"]), saved["stopped"])
+        def completion(saved: dict[str, Any]) -> Completion:
+            episode = saved["episode"] and Episode.from_json(saved["episode"])
+            return replace(Completion(**saved), episode=episode, media=())
 
-        self.ready = {
-            uid: [Completion(**done | {"episode": episode(done["episode"])}) for done in group]
-            for uid, group in state.items()
-        }
+        self.ready = {uid: list(map(completion, group)) for uid, group in state.items()}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from orarl.algorithm.groups import group_rows
@@ -48,7 +48,7 @@ class Prediction:
         row |= {"answer": record.answer, "response": self.response, "reward": self.components}
         row |= {"right": self.right, "truncated": self.truncated}
         row |= {"mask": self.overlap._asdict()} if self.overlap else {}
-        return row | ({"episode": asdict(self.episode)} if self.episode else {})
+        return row | ({"episode": self.episode.as_json()} if self.episode else {})
 
 
 def split_by(predictions: Sequence[Prediction], attribute: str) -> dict[str, list[Prediction]]:
@@ -89,3 +89,9 @@ def benchmark_metrics(predictions: Sequence[Prediction]) -> Metrics:
         return task_of(records[0]).benchmark(responses, records) | masks if len(tasks) == 1 else {}
     except ValueError:  # only where the user's own reward reads the labels; the task's labels are checked at the start
         return {}
+
+
+def logged_metrics(predictions: Sequence[Prediction]) -> Metrics:
+    """Those of them that a task wants to have at every validation."""
+    names = task_of(predictions[0].record).logged
+    return {name: value for name, value in (benchmark_metrics(predictions) if names else {}).items() if name in names}

@@ -8,13 +8,19 @@ from orarl.errors import InputError
 from orarl.tasks import Task, task_of
 from orarl.types import Example, Record
 
+EPISODE_TOKENS = 1024  # in an environment, whose observations count too
 
-def default_limit(data: DataConfig, records: Sequence[Record], labels: Iterable[int], room: float) -> int:
+
+def default_limit(
+    data: DataConfig, records: Sequence[Record], labels: Iterable[int], room: float, in_environment: bool
+) -> int:
     """The largest of the tasks' own limits, raised to the longest label that fits the model's `room` for a reply."""
     tasks = map(task_of, {record.task: record for record in records}.values())
     by_task = max((task.max_new_tokens for task in tasks), default=Task.max_new_tokens)
     if not (data.train_files or data.val_files):
         by_task = timelines.MAX_NEW_TOKENS
+    if in_environment:
+        by_task = max(by_task, int(min(room, EPISODE_TOKENS)))
     most = min(room, data.max_oracle_tokens)
     return max([by_task, *(length for length in labels if length <= most)])
 

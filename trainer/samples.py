@@ -45,7 +45,7 @@ def trace_groups(trace: Sequence[tuple[str, DataProto]]) -> list[dict[str, Any]]
             if key not in rows:
                 rows[key] = {"sample": sample, "oracle": bool(columns["is_oracle_row"][row])}
                 if "episode" in columns and columns["episode"][row] is not None:
-                    rows[key]["episode"] = asdict(columns["episode"][row])
+                    rows[key]["episode"] = columns["episode"][row].as_json()
                 groups[uid]["rows"].append(rows[key])
             # A stage after which the next is a new rollout ended a round of a refill.
             dropped_by = "refill" if following == trace[0][0] else following

@@ -12,14 +12,14 @@ from orarl.errors import RunError
 from orarl.models.files import ModelFiles
 from orarl.models.text import unescaped
 from orarl.trainer.by_source import metric_suffixes
-from orarl.trainer.predictions import Prediction, by_source, summarise
+from orarl.trainer.predictions import Prediction, by_source, logged_metrics, summarise
 from orarl.trainer.reply_limits import limit_of
 from orarl.trainer.settings import ValidationConfig
 from orarl.trainer.stages.reward import component_means, failure_counts, failure_report, last_place
 from orarl.trainer.stages.rollout import reply_texts
 from orarl.types import Episode, Example, Record, Turn
 from orarl.workers.group import WorkerGroup
-from orarl.workers.rewards.functions import Answer, Failure
+from orarl.workers.rewards.functions import BROKEN, Answer, Failure
 from orarl.workers.rewards.pool import Outcome
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rollout.interface import Request
@@ -35,9 +35,9 @@ class ValidationSet(NamedTuple):
     label: Callable[[Record], str | None] = lambda record: None  # its label as a reply, if it can be written as one
 
     def label_answer(self, example: Example) -> Answer | None:
-        if (label := self.label(example.record)) is None:
+        if example.prompt.scene or (label := self.label(example.record)) is None:
             return None
-        episode = Episode((Turn(unescaped(label)),)) if example.prompt.tools else None
+        episode = Episode((Turn(unescaped(label)),)) if example.prompt.acts else None
         return Answer(unescaped(label), [], example.record, episode)
 
 
@@ -115,6 +115,7 @@ class Validator:
             return predictions, metrics
         metrics = component_means(outcomes[:count], "val") | metrics
         metrics |= {f"val/{name}": value for name, value in summarise(predictions).items()}
+        metrics |= {f"val/{name}": value for name, value in logged_metrics(predictions).items()}
         parts = by_source(predictions)
         for source, suffix in metric_suffixes(parts).items():
             metrics |= {f"val/{name}/{suffix}": value for name, value in summarise(parts[source]).items()}
@@ -133,6 +134,8 @@ class Validator:
         sound = {index: control for index, control in controls if not isinstance(control, Failure)}
         wrong = {"overall": last_place([*outcomes, *sound.values()])}
         return [
-            (wrong if outcome.parsing and index in sound else None) if isinstance(outcome, Failure) else outcome
+            (wrong if outcome.kind == BROKEN or (outcome.parsing and index in sound) else None)
+            if isinstance(outcome, Failure)
+            else outcome
             for index, outcome in zip(indices, outcomes, strict=True)
         ]

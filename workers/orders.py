@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orarl.algorithm.objective import Objective
+from orarl.data.settings import MediaConfig
+from orarl.envs.settings import EnvConfig
 from orarl.models.settings import ModelConfig
 from orarl.tools.settings import ToolsConfig
 from orarl.workers.frozen import FrozenSource
@@ -23,11 +25,12 @@ class Setup:
     actor: ActorConfig
     rollout: RolloutConfig
     tools: ToolsConfig
+    env: EnvConfig
+    media: MediaConfig
     workers: WorkersConfig
     memory: MemoryConfig
     load: Load
     template_kwargs: dict[str, Any]
-    feature_cache_gb: float
     seed: int
     max_tokens: int  # the longest prompt with its response
     objective: Objective | None = None  # None on a rank that only generates

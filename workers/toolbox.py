@@ -13,12 +13,12 @@ from orarl import redaction
 from orarl.process import serve_parent
 from orarl.tools.functions import Result, Tool, failure, load_tool, tools_by_name
 from orarl.tools.settings import ToolsConfig
-from orarl.types import Call
+from orarl.types import Call, Prompt
 from orarl.workers.runner import Runner
 
 
 class Toolbox:
-    """Every call gets a result. What goes wrong with one is text for the model."""
+    """The environment that keeps no state. What goes wrong with a call is text for the model."""
 
     def __init__(self, settings: ToolsConfig) -> None:
         self.settings = settings
@@ -26,12 +26,14 @@ class Toolbox:
         limits = settings.processes, settings.concurrency, settings.timeout_s
         self.runner = Runner(*limits, _start, settings.functions, redaction.known())
 
-    def start(self, call: Call | ValueError, offered: Sequence[str]) -> Future[Result]:
-        """`offered` are the tools of the call's prompt."""
+    def start(self, call: Call | ValueError, prompt: Prompt) -> Future[Result]:
         result: Future[Result] = Future()
+        tool = tools_by_name(prompt.tools).get(call.name) if isinstance(call, Call) else None
+        if isinstance(call, Call) and tool and tool.media_argument:
+            call = Call(call.name, call.arguments | {tool.media_argument: next(iter(prompt.media), None)})
         if isinstance(call, ValueError):
             result.set_result(failure(call))
-        elif (tool := tools_by_name(offered).get(call.name)) is None:
+        elif tool is None:
             result.set_result(Result(f"Unknown action {call.name}", failed=True))
         elif tool.is_async:
             return self.runner.in_the_loop(self._awaited, tool, call.arguments)

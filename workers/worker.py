@@ -45,7 +45,7 @@ class Worker:
         self.distribution = Distribution(
             rollout.temperature, rollout.top_p, self.files.banned_ids, max(0, rollout.top_k)
         )
-        self.media = MediaStore(setup.feature_cache_gb * 1e9)
+        self.media = MediaStore(setup.media.feature_cache_gb * 1e9)
         self.stores = [self.media]
         engine = ENGINES[rollout.name]
         engine.check(self.files.config, setup.model.dtype)
@@ -77,7 +77,8 @@ class Worker:
             *(self.weights, self.prefills, self.files, rollout, self.memory),
             *(setup.max_tokens, setup.seed, setup.model.trust_remote_code),
         )
-        episodes = Episodes(setup.tools, Dialogue(self.files, self.files.turn_format(setup.template_kwargs)))
+        dialogue = Dialogue(self.files, self.files.turn_format(setup.template_kwargs))
+        episodes = Episodes(setup.tools, dialogue, setup.env, setup.media)
         self.replier = Replier(
             engine(given), episodes, self.media, self.distribution, self.files.eos_ids, rollout.stop, self.meter
         )

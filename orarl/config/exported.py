@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -24,6 +24,7 @@ FORMAT = 2
 SOURCES = "sources"  # among the settings: those that single sources had, by their names
 PLAIN_KEYS = (
     *("data.date", "data.preformatted", "rollout.stop", "rollout.temperature", "rollout.top_p", "rollout.top_k"),
+    *("data.instruction", "data.system_prompt", "data.fields"),
     *("tools.max_turns", "tools.max_turn_tokens", "tools.max_output_tokens"),
 )
 GENERAL = {  # for each setting of a source, the run's
@@ -37,12 +38,17 @@ CODE_KEYS = {
     "data.task": (),
     "model.family": (),
     "tools.functions": (),
+    "env.factory": (),
+    "env.url": (),
     "reward.function": ("reward.weights", "reward.kwargs", "reward.verdict"),
 }
 
 
-def describe(config: Config, limits: Mapping[str, int], media: bool) -> dict[str, Any]:
-    """What `orarl.json` holds, besides the step. `limits` are the tokens of a reply, by task."""
+def describe(config: Config, limits: Mapping[str, int], media: bool, actions: Sequence[Any]) -> dict[str, Any]:
+    """What `orarl.json` holds, besides the step. `limits` are the tokens of a reply, by task.
+
+    `actions` are the schemas of the environment's tools.
+    """
     settings = config.settings()
     saved: dict[str, Any] = {
         "format": FORMAT,
@@ -50,7 +56,7 @@ def describe(config: Config, limits: Mapping[str, int], media: bool) -> dict[str
         "max_new_tokens_by_task": dict(limits),
         "chat_template_kwargs": hide(config.data.template_kwargs),
         "media": asdict(config.validation.media_limits(config.media)) if media else None,
-        "tools": schemas_of(config.tools.functions),
+        "tools": [*schemas_of(config.tools.functions), *actions],
         "merged_adapter": config.model.lora_rank > 0,
         "settings": {key: hide(settings[key]) for key in (*PLAIN_KEYS, *CODE_KEYS, *CODE_KEYS["reward.function"])},
     }
@@ -96,6 +102,8 @@ def adopted(config: Config, saved: Mapping[str, Any], without: tuple[str, ...] =
     settings |= {key: value for name, value in (saved["media"] or {}).items() if (key := f"media.{name}") in KEYS}
     if (template := Path(config.model.path) / TEMPLATE).is_file():
         settings["data.format_prompt"] = str(template)
+    if config.env.name:  # in place of the export's, however that was named
+        without += ("env.factory", "env.url")
     if saved["merged_adapter"]:
         settings["model.dtype"] = "float32"
     for key in CODE_KEYS:
@@ -103,6 +111,7 @@ def adopted(config: Config, saved: Mapping[str, Any], without: tuple[str, ...] =
             settings |= _code_settings(config, saved, key)
     settings = {key: value for key, value in settings.items() if key not in config.given}
     settings["data.chat_template_kwargs"] = saved["chat_template_kwargs"] | config.data.chat_template_kwargs
+    settings["data.fields"] = settings.get("data.fields", {}) | config.data.fields
     if config.data.val_files and SOURCES in saved["settings"]:
         settings["data.val_files"] = [_as_source(config, saved, entry, without) for entry in config.data.val_files]
     if "reward.kwargs" in settings:

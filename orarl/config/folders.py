@@ -23,8 +23,11 @@ def default_folder(parent: Path, config: Config, train: bool, swept: Sequence[st
         if (value != KEYS[key][0] or key in own) and (key in named or not limits["free"] or not train)
     ]
     start = _start(config, train)
-    # Format 1 named a run after its secrets too, and had these two defaults.
-    earlier = _digest([pair for pair in changed if pair not in (("actor.lr", 3e-5), ("data.min_oracle_reward", 1e-6))])
+    # Format 1 named a run after its secrets too, had two other defaults, and one name for two tasks.
+    own_then = [pair for pair in changed if pair not in (("actor.lr", 3e-5), ("data.min_oracle_reward", 1e-6))]
+    earlier = _digest(
+        [("data.task", "video_qa") if pair == ("data.task", "multiple_choice") else pair for pair in own_then]
+    )
     if RunFolder(parent / f"{start}-{earlier}").marker().get("began_in_format") == 1:
         return parent / f"{start}-{earlier}"
     digest = _digest([(key, redaction.hide(value)) for key, value in changed])

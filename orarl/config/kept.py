@@ -37,6 +37,8 @@ def _kept_from_format_1(saved: dict[str, Any]) -> Kept:
         named = method_settings(saved["algorithm.name"])
         parts = "oracle", "estimator", "collect", "stages", "loss", "scale_rewards"
         kept |= {key: [named[key], saved[key]] for key in (*(f"algorithm.{part}" for part in parts), "maxent.enabled")}
+    if saved["data.task"] == "video_qa":  # multiple_choice was another name for it
+        kept["data.task"] = ["multiple_choice", "video_qa"]
     if saved["model.lora_rank"]:
         kept["reference.ema"] = [saved["reference.ema"], False]
     if saved["sampler.task_ids"]:

@@ -1,5 +1,6 @@
 """From overrides, a recipe or a Python call's settings to a checked `Config` whose paths hold from any directory."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -33,7 +34,7 @@ PART_LISTS = (
     *("reward.function", "tools.functions", "trainer.trackers"),
     *("algorithm.collect", "algorithm.stages", "algorithm.terms"),
 )
-PARTS = "algorithm.estimator", "algorithm.loss", "data.task", "model.family"
+PARTS = "algorithm.estimator", "algorithm.loss", "data.task", "model.family", "env.factory"
 
 
 def load_config(overrides: Sequence[str] = (), train: bool = True, recipe: Path | None = None) -> Config:
@@ -119,7 +120,7 @@ def finalize(
         taken = inherited(config, resume)
         redaction.learn([value for value in taken.values() if isinstance(value, dict)])
         config = config.with_settings(_normalised(config.settings() | taken))
-    config = with_kept_settings(config) if train else config
+    config = (with_kept_settings(config) if train else config).with_environment(train)
     check(config, train)
     return config
 
@@ -180,8 +181,19 @@ def _normalised(settings: dict[str, Any]) -> dict[str, Any]:
     for key in ("model.path", "teacher.path"):
         if settings[key] and Path(settings[key]).expanduser().is_dir():
             result[key] = _absolute(settings[key])
+    result["data.fields"] = {key: _shared(key, value) for key, value in settings["data.fields"].items()}
     result |= adapter_settings(result)
     return result | {"data.task": settings["data.task"] and _task(settings["data.task"])}
+
+
+def _shared(field: str, value: Any) -> Any:
+    """A schema's file is read now, so that the run and its export hold the schema itself."""
+    if field == "schema" and isinstance(value, str):
+        try:
+            return json.loads(value if value.lstrip().startswith("{") else Path(value).expanduser().read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"data.fields.schema={brief(value)} cannot be read: {error}. Name a JSON file.") from error
+    return _absolute(value) if field == "database" and isinstance(value, str) else value
 
 
 def _task(name: str) -> str:

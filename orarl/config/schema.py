@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orarl.algorithm.settings import AlgorithmConfig, EntropyConfig, MaxEntConfig, ReferenceConfig, TeacherConfig
+from orarl.data.generated import EPISODES
 from orarl.data.settings import DataConfig, MediaConfig, SamplerConfig
+from orarl.envs.settings import REWARD, EnvConfig
 from orarl.models.settings import ModelConfig
 from orarl.options import changed, section, walk
 from orarl.tools.settings import ToolsConfig
@@ -35,6 +37,7 @@ class Config:
     memory: MemoryConfig = section(MemoryConfig)
     sampler: SamplerConfig = section(SamplerConfig)
     tools: ToolsConfig = section(ToolsConfig)
+    env: EnvConfig = section(EnvConfig)
     validation: ValidationConfig = section(ValidationConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     given: frozenset[str] = field(default=frozenset(), compare=False)  # the keys that the user set
@@ -46,6 +49,22 @@ class Config:
     def rewards(self) -> list[str]:
         """The run's reward functions, and then those of single sources."""
         return [*self.reward.function, *(name for own in self.data.owns("train", "val") for name in own.reward)]
+
+    def with_environment(self, train: bool) -> "Config":
+        """An environment's reward joins the others, as in TRL, and it needs neither a task nor records."""
+        if not self.env.name:
+            return self
+        functions, weights, data = self.reward.function, self.reward.weights, self.data
+        if functions == ["task"] and "reward.function" not in self.given and not data.task:
+            functions = []
+        own: dict[str, Any] = {}
+        if REWARD not in functions:
+            own = {"reward.function": [*functions, REWARD], "reward.weights": weights and [*weights, 1.0]}
+        if not (data.train_files if train else data.val_files):
+            own |= {"data.val_files": data.val_files or [EPISODES]} | (
+                {"data.train_files": [EPISODES]} if train else {}
+            )
+        return self.with_settings(own)
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Config":
         return changed(self, settings)

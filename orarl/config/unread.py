@@ -33,6 +33,7 @@ def parts_in_use(config: Config) -> dict[str | None, object]:
         "distillation without teacher.path": config.teacher.weight and not config.teacher.path,
         "trainer.sft_steps": config.trainer.sft_steps,
         "trainer.patience": config.trainer.patience,
+        "an environment": config.env.name,
         "the variance filter": algorithm.variance_filter or algorithm.dynamic_sampling,
         "dynamic sampling": algorithm.dynamic_sampling,
         "a method that samples": algorithm.samples,

@@ -16,7 +16,9 @@ TASK_KEYS = ("task", "task_name", "problem_type", "task_source", "scoring_family
 TEACHER_KEYS = ("tool_calls", "teacher_calls")
 ALIASES = (PROBLEM_KEYS, ANSWER_KEYS, TASK_KEYS, TEACHER_KEYS, *media_fields.KEYS.values(), ("source", "data_source"))
 # In a table, a cell of these columns that opens with a bracket is JSON.
-STRUCTURED = {"messages", "options", "reward_model", "extra_info", *TEACHER_KEYS}.union(*media_fields.KEYS.values())
+STRUCTURED = {"messages", "demonstration", "options", "reward_model", "extra_info", *TEACHER_KEYS}.union(
+    *media_fields.KEYS.values()
+)
 KNOWN = STRUCTURED.union(
     *ALIASES, ["oracle", "level", "data_type", "problem_id", "segmentation_output", "task_payload"]
 )
@@ -24,6 +26,7 @@ KNOWN = STRUCTURED.union(
 OTHER_ANSWER_KEYS = ("output", "response", "answers")
 SYSTEM_KEYS, CONTEXT_KEYS, OPTION_KEYS = ("system", "system_prompt"), ("context",), ("options", "choices")
 LAYOUT_KEYS = {"instruction", "input", "completion", *OTHER_ANSWER_KEYS}
+TEXT_KEYS = ("text", "sentence", "review", "content", "message", "comment", "tweet", "document")  # of some tasks
 # Under `metadata`, these count where the record lacks them.
 METADATA_KEYS = ("problem_type", "question_type", "original_question_type", "data_type", *OPTION_KEYS)
 
@@ -51,7 +54,7 @@ def folded(name: object) -> str:
 
 def field_names(columns: Mapping[str, Any]) -> set[str]:
     """By which a table's header is known."""
-    return {*KNOWN, *LAYOUT_KEYS, *map(folded, filter(None, columns.values()))}
+    return {*KNOWN, *LAYOUT_KEYS, *TEXT_KEYS, "label", "seed", *map(folded, filter(None, columns.values()))}
 
 
 @lru_cache(maxsize=256)

@@ -40,6 +40,9 @@ class DataConfig:
     oracle_template: str | None = option(
         None, "Jinja text over a record's fields, which writes its oracle.", needs="a method that uses labels"
     )
+    instruction: str | None = option(None, "The line after each question, in place of the task's; empty is none.")
+    system_prompt: str | None = option(None, "The system prompt of records that have none.")
+    fields: dict[str, Any] = option({}, "Fields for every record that lacks them, such as classes, schema or database.")
     format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")
     release: str | None = option(
         None, "A clone of the OraRL authors' release, whose code then words the prompts.", free=True
@@ -78,10 +81,13 @@ class DataConfig:
         except ValueError:
             yield f"data.date={self.date} is not a date. Write it as 2026-01-31."
         worded = self.format_prompt or any(own.format_prompt for own in self.owns("train", "val"))
+        if self.instruction is not None and self.format_prompt:
+            yield "data.format_prompt and data.instruction each replace the task's instruction. Unset one."
+        worded = bool(worded or self.instruction or self.system_prompt)
         if self.release and (worded or self.preformatted):
-            yield "data.release words the whole prompt. Unset data.format_prompt and data.preformatted."
+            yield "data.release words the whole prompt. Unset data.preformatted, and any template or instruction."
         if self.preformatted and worded:
-            yield "data.preformatted passes a prompt as it is, so data.format_prompt does nothing. Unset one."
+            yield "data.preformatted passes a prompt as it is, so a template or instruction does nothing. Unset one."
         if len({own.weight is None for own in self.owns("train")}) > 1:
             yield "data.train_files: only some sources have a weight. Give each one, as in {path: NAME, weight: 2}."
         weights, files = self.weights, self.train_files or []

@@ -12,7 +12,7 @@ from orarl.redaction import hide
 from orarl.trainer.predictions import Prediction, benchmark_metrics, by_source, split_by, summarise
 
 FORMAT = 1
-SECTIONS = "model", "data", "media", "rollout", "reward", "tools", "validation"  # the settings that it reads
+SECTIONS = "model", "data", "media", "rollout", "reward", "tools", "env", "validation"  # the settings that it reads
 
 
 def write_evaluation(

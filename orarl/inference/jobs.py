@@ -19,7 +19,8 @@ def evaluate(asked: Config) -> dict[str, Any]:
     """Write `evaluation.json` and `predictions.jsonl`, and return the first."""
     folder = Path(str(asked.trainer.output_dir))
     with opened(asked) as model:
-        if not (records := build.records_of(model.config, "val")):
+        model.config, records = build.surveyed(model.config, build.records_of(model.config, "val"))
+        if not records:
             raise InputError("data.val_files is not set. Name the file to evaluate on.")
         with build.scoring(model.config, records) as (rewards, model.files):
             builder = build.example_builder(model.config, model.files, rewards)
@@ -46,9 +47,9 @@ def evaluate(asked: Config) -> dict[str, Any]:
 def generate(asked: Config) -> list[str]:
     """The greedy reply to each record of `data.val_files`, which needs no label."""
     with opened(asked, scores=False) as model:
-        model.choose_limit(records := read_records(model.config.data, "val", None))
+        model.choose_limit(records := read_records(model.config.data, "val", None, bool(model.config.env.name)))
         config = model.config
-        prompts = PromptBuilder(model.files, config.data, config.tools.functions)
+        prompts = PromptBuilder(model.files, config.data, config.tools.functions, config.env)
         examples = prompts.examples(records, config.validation.media_limits(config.media))
         questions = ValidationSet(examples, build.reply_limits(config, examples, model.trained))
         check_room(examples, questions.limits, model.files.context)

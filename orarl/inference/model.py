@@ -51,7 +51,7 @@ class Model:
     def choose_limit(self, records: Sequence[Record], labels: Sequence[int] = ()) -> None:
         """Where `rollout.max_new_tokens` is unset. `labels` are the lengths that it should cover."""
         if not self.config.rollout.max_new_tokens:
-            limit = default_limit(self.config.data, records, labels, self.files.context / 2)
+            limit = default_limit(self.config.data, records, labels, self.files.context / 2, bool(self.config.env.name))
             self.config = self.config.with_settings({"rollout.max_new_tokens": limit})
 
     @contextmanager
@@ -83,7 +83,7 @@ def opened(config: Config, scores: bool = True) -> Iterator[Model]:
 def _adopted(config: Config, name: str, scores: bool) -> Model:
     if not (saved := exported.read(Path(config.model.path))):
         return Model(config, name, {})
-    config = exported.adopted(config, saved, () if scores else ("reward.function",))
+    config = exported.adopted(config, saved, () if scores else ("reward.function",)).with_environment(train=False)
     check(config, train=False)
     trained = saved["max_new_tokens_by_task"]
     if not scores and config.data.task is None and len(trained) == 1 and (task := next(iter(trained))) in TASKS:

@@ -32,6 +32,7 @@ DECIDING = (
     "model.dtype",
     "model.quantize",
     "rollout.stop",
+    "env.factory",
     "tools.functions",
     "tools.max_turns",
     "tools.max_turn_tokens",
@@ -58,8 +59,8 @@ def predict(asked: Config, output: Path, column: str) -> int:
 
 def _chunks(model: Model, size: int, skip: int = 0) -> Iterator[list[Example]]:
     config = model.config
-    prompts = PromptBuilder(model.files, config.data, config.tools.functions)
-    records = islice(stream_records(config.data, "val", None), skip, None)
+    prompts = PromptBuilder(model.files, config.data, config.tools.functions, config.env)
+    records = islice(stream_records(config.data, "val", None, bool(config.env.name)), skip, None)
     while chunk := list(islice(records, size)):
         yield prompts.examples(chunk, config.validation.media_limits(config.media))
 
@@ -73,8 +74,9 @@ def _check(model: Model) -> tuple[ValidationSet, int, str]:
         for example in chunk:
             record, prompt = example.record, example.prompt
             prompts.update(prompt.ids.tobytes() + repr([(item.source, item.times) for item in prompt.media]).encode())
+            prompts.update(ascii(prompt.scene).encode())
             features = max((model.files.vision.feature_count(item) for item in prompt.media), default=0)
-            kind = record.task, record.own, bool(prompt.tools), features
+            kind = record.task, record.own, prompt.acts, features
             longest[kind] = max(longest.get(kind, example), example, key=lambda own: own.prompt.length)
     examples = list(longest.values())
     model.choose_limit([example.record for example in examples])

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from orarl import calls
+from orarl.calls import CallFormat
 from orarl.models.vision import VisionFormat
-from orarl.types import THINK, Call
+from orarl.types import THINK
 
 # Options with which even a known model mixes tokens, or makes its logits, in a way of its own.
 _UNUSUAL = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "auto_map"
@@ -22,14 +22,7 @@ class Family:
     recurrent_layer: str | None = None  # the class of its gated delta-rule layers
     vision: type[VisionFormat] | None = None  # how it takes images and video
     thinking = THINK  # where its chat template does not say
-    call_instruction = calls.INSTRUCTION
+    calls: CallFormat | None = None  # how it calls tools, where that is in none of the forms that we know
 
     def can_share_prefix(self, config: Any) -> bool:
         return self.shares_prefix and not any(getattr(config.get_text_config(), name, None) for name in _UNUSUAL)
-
-    def write_call(self, call: Call) -> str:
-        return calls.write_call(call)
-
-    def read_call(self, turn: str) -> Call | ValueError | None:
-        """A turn's first tool call; why that cannot be read; or None if the turn is final."""
-        return calls.first_call(turn)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from orarl.calls import CallFormat
 from orarl.errors import InputError
 from orarl.models import find_family
 from orarl.models.settings import ModelConfig
@@ -68,7 +69,9 @@ class ModelFiles:
     def turn_format(self, options: Mapping[str, Any], date: str | None = None) -> TurnFormat:
         """With these arguments of the chat template."""
         owner = self.vision.processor if self.vision else self.tokenizer
-        template = ChatTemplate(owner, self.family.write_call, options, date, parts=self.vision is not None)
+        template = ChatTemplate(
+            owner, (self.family.calls or CallFormat()).write, options, date, parts=self.vision is not None
+        )
         return TurnFormat(template, self.codec, self._declared_ends, self.family.thinking)
 
     @cached_property

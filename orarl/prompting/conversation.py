@@ -15,7 +15,13 @@ from orarl.tasks.choices import options_of
 from orarl.types import Messages, Record
 
 
-def conversation(record: Record, codec: TextCodec, template: FormatPrompt | None = None) -> Messages:
+def conversation(
+    record: Record,
+    codec: TextCodec,
+    template: FormatPrompt | None = None,
+    instruction: str | None = None,
+    system_prompt: str | None = None,
+) -> Messages:
     """Every content is text, escaped, with markers for media. A field that `template` shows is not added again."""
     fields, kept = by_folded_name(record.fields), MARKERS if record.media else ()
     given = [{"role": "user", "content": record.problem}] if isinstance(record.problem, str) else record.problem
@@ -36,14 +42,15 @@ def conversation(record: Record, codec: TextCodec, template: FormatPrompt | None
     question = "\n".join([messages[last]["content"], *(option.line for option in options)])
     if context := missing(CONTEXT_KEYS):
         question = f"{context}\n\n{question}"
-    system = missing(SYSTEM_KEYS) if messages[0]["role"] != "system" else ""
+    system = missing(SYSTEM_KEYS) or system_prompt or "" if messages[0]["role"] != "system" else ""
 
     if template is not None:
         question = template.render(record, question, lambda value: codec.escape(value, kept))
     else:
-        task = task_of(record)
-        asked = task.is_instructed(f"{system}\n{said}", record)
-        question = codec.escape(question if asked else f"{question}\n{task.instruct(record)}", kept)
+        if instruction is None:
+            task = task_of(record)
+            instruction = "" if task.is_instructed(f"{system}\n{said}", record) else task.instruct(record)
+        question = codec.escape("\n".join(filter(None, [question, instruction])), kept)
     limits.check_text(record.where, "prompt", question)
     messages = codec.escape(messages, kept)
     messages[last]["content"] = question

@@ -25,13 +25,16 @@ class Layout:
     read: list[str] = field(default_factory=list)
 
 
-def read_layout(where: str, row: dict[str, Any]) -> Layout:
+def read_layout(
+    where: str, row: dict[str, Any], question_in: tuple[str, ...] = (), label_in: tuple[str, ...] = ()
+) -> Layout:
+    """The last two are a task's own names for those fields, which count where the usual ones are absent."""
     fields, layout = by_folded_name(row), Layout()
     given: dict[Any, Any] = {
         key: _problem(where, key, fields[key]) for key in PROBLEM_KEYS if fields.get(key) is not None
     }
     if (key := _fullest(given)) is None:
-        layout.problem = _alpaca(where, fields, layout)
+        layout.problem = _alpaca(where, fields, layout) or _first(fields, question_in, layout)
     else:
         layout.problem = given[key]
         layout.read.append(key)
@@ -42,7 +45,7 @@ def read_layout(where: str, row: dict[str, Any]) -> Layout:
     chats = [name for name in dict.fromkeys((key, *CHAT_KEYS)) if isinstance(given.get(name), list)]
     closed = next((name for name in chats if given[name][-1]["role"] == "assistant"), None)
     if layout.answer is None and closed is None:
-        layout.answer = _first(fields, OTHER_ANSWER_KEYS, layout)
+        layout.answer = _first(fields, (*label_in, *OTHER_ANSWER_KEYS), layout)
 
     if layout.problem is not None and is_chat(completion := unpacked(layout.answer)):
         asked, layout.answer = layout.problem, None

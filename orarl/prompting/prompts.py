@@ -11,28 +11,40 @@ import numpy as np
 
 from orarl.data.media_plan import MediaPlanner
 from orarl.data.settings import DataConfig, MediaLimits
+from orarl.data.teacher import teacher_calls
+from orarl.envs.pool import describe
+from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError, brief
 from orarl.models import FAMILIES
 from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
-from orarl.models.template import QUESTION
+from orarl.models.template import QUESTION, SOUGHT
 from orarl.models.text import unescaped
 from orarl.prompting.conversation import conversation, described_tools
+from orarl.prompting.demonstration import with_demonstration
 from orarl.prompting.format_prompt import FormatPrompt
 from orarl.tasks import task_of
 from orarl.tools.functions import schemas_of
-from orarl.types import Example, Media, Messages, Prompt, Record
+from orarl.types import Example, Media, Messages, Prompt, Record, Scene, message_text
 
 
 class PromptBuilder:
     """Writes a record in the model's chat template, with its instruction, tools and media, and tokenises it."""
 
     def __init__(
-        self, files: ModelFiles, config: DataConfig, tools: Sequence[str] = (), described: Sequence[Any] = ()
+        self,
+        files: ModelFiles,
+        config: DataConfig,
+        tools: Sequence[str] = (),
+        env: EnvConfig | None = None,
+        described: Sequence[Any] = (),
     ) -> None:
         """`tools` are references to functions. `described` are the schemas of further tools, which are not run here."""
         self.files, self.tokenizer, self.config = files, files.tokenizer, config
-        self.offered, self.described = tools, described
+        self.offered, self.env, self.environment = tools, env, env and describe(env)
+        self.described = [*described, *(self.environment.schemas if self.environment else ())]
+        if twice := {schema["name"] for schema in schemas_of(tools)} & {schema["name"] for schema in self.described}:
+            raise InputError(f"tools.functions and the environment both have a tool {twice.pop()}. Rename one.")
         self.turns = files.turn_format(config.template_kwargs, config.date)
         self.template, self.dialogue = self.turns.template, Dialogue(files, self.turns)
         paths = config.format_prompt, *(own.format_prompt for own in config.owns("train", "val"))
@@ -45,7 +57,7 @@ class PromptBuilder:
 
     def messages(self, record: Record) -> Messages:
         template = self.format_prompts[record.own.format_prompt or self.config.format_prompt]
-        return conversation(record, self.files.codec, template)
+        return conversation(record, self.files.codec, template, self.config.instruction, self.config.system_prompt)
 
     def render(self, record: Record) -> str:
         """The prompt as text, with one placeholder for each image or video."""
@@ -55,26 +67,70 @@ class PromptBuilder:
         """Their records also say what the prompt added to them, and whether it ends in a block of thought."""
         rendered = list(map(self._rendered, records))
         prompts = self._tokenised(records, [text for text, _ in rendered], media_limits)
-        return [Example(record, prompt) for (_, record), prompt in zip(rendered, prompts, strict=True)]
+        examples = [Example(record, prompt) for (_, record), prompt in zip(rendered, prompts, strict=True)]
+        return list(map(self._with_scene, examples)) if self.environment else examples
+
+    def _with_scene(self, example: Example) -> Example:
+        record, prompt, codec = example.record, example.prompt, self.files.codec
+        assert self.env and self.environment
+        said = record.problem if isinstance(record.problem, str) else message_text(record.problem[-1])
+        written = unescaped(self.messages(record)[-1]["content"])
+        as_in_trl = not written or (self.env.factory and said and written.endswith(said))  # with nothing in between
+        recorded = record.ending.demonstration or teacher_calls(record) is not None
+        seed = record.fields.get("seed", 0 if recorded else None)
+        if seed is not None and not re.fullmatch(r"\d{1,18}(\.0)?", str(seed).strip()):
+            raise InputError(f"{record.where}: its seed is {brief(seed)}. Use a whole number from 0.")
+        row = {name: value for name, value in record.fields.items() if name != "demonstration"} | {
+            "prompt": record.problem
+        }
+        scene = Scene(
+            self.environment.schemas,
+            row,
+            None if seed is None else int(str(seed).strip().removesuffix(".0")),
+            said,
+            "" if as_in_trl else "\n\n",
+        )
+        held = self.tokenizer.decode(last := prompt.tokens[-1:].tolist())
+        if last[0] not in codec.controls and codec.encode([held])[0].tolist() == last:
+            repeats = None if prompt.repeats is None else prompt.repeats[:-1]
+            prompt, scene = replace(prompt, tokens=prompt.tokens[:-1], repeats=repeats), scene._replace(held=held)
+        return Example(record, replace(prompt, scene=scene))
 
     def build(self, records: Sequence[Record], media_limits: MediaLimits) -> list[Prompt]:
         return [example.prompt for example in self.examples(records, media_limits)]
 
     def _rendered(self, record: Record) -> tuple[str, Record]:
+        if self.environment or self.tools(record):
+            record = with_demonstration(record, bool(self.environment))
         if self._is_preformatted(record):
             text, added = record.text, ""
             tail = text.rpartition(self.turns.header or text)[2]
         else:
             messages, begun = self.messages(record), self._begun(record)
-            text, tail = self._in_template(messages, record) + begun, self.turns.prompt + begun
+            text = (
+                self._unfinished(messages, record) if self.environment else self._in_template(messages, record) + begun
+            )
             added = unescaped("\n".join(message["content"] for message in messages)).replace(record.text, "", 1)
+            tail = self.turns.prompt + begun
         return text, replace(record, added=sys.intern(added), thinking=self.turns.thinking(tail))
+
+    def _unfinished(self, messages: Messages, record: Record) -> str:
+        """Up to where an environment's first observation joins the user's turn."""
+        *earlier, last = messages
+        text, _, rest = self._in_template([*earlier, last | {"content": last["content"] + SOUGHT}], record).rpartition(
+            SOUGHT
+        )
+        if last["role"] != "user" or record.ending.begun or rest != self.turns.prompt:
+            raise InputError(
+                f"{record.where} does not end with the user's turn, which the environment adds to. End it there."
+            )
+        return text
 
     def _in_template(self, messages: Messages, record: Record) -> str:
         run = [*schemas_of(self.tools(record)), *self.described]
         shown = [schema for schema in described_tools(record) if schema["name"] not in {s["name"] for s in run}]
-        if run or shown:
-            self.dialogue.check()
+        if run or (shown and not self.template.takes_calls):
+            self.dialogue.checked  # noqa: B018
         elif not self.template.source:
             if len(messages) > 1:
                 raise InputError(
@@ -100,7 +156,7 @@ class PromptBuilder:
         if not isinstance(text := record.problem, str) or self.config.preformatted is False:
             return False
         if self.config.preformatted:
-            if record.media or self.tools(record):
+            if record.media or self.tools(record) or self.environment:
                 raise InputError(f"{record.where} has media or tools, which data.preformatted cannot place. Unset it.")
             return True
         if text.lstrip().startswith(self._first_tokens) and self.turns.header and self.turns.header in text:

@@ -6,6 +6,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from orarl.data import generated, hub
+from orarl.data.columns import Row
 from orarl.data.settings import DataConfig
 from orarl.data.sources import expand, read_rows, training_files
 from orarl.process import collector_paused
@@ -16,17 +17,21 @@ from orarl.types import Own, Record
 
 
 @collector_paused()
-def read_records(data: DataConfig, split: str, rewards: Sequence[str] | None) -> list[Record]:
+def read_records(
+    data: DataConfig, split: str, rewards: Sequence[str] | None, in_environment: bool = False
+) -> list[Record]:
     """All that `stream_records` gives."""
-    records = stream_records(data, split, rewards)
+    records = stream_records(data, split, rewards, in_environment)
     return list(tqdm(records, f"Reading {split} records", unit="record", delay=2, leave=False, disable=None))
 
 
-def stream_records(data: DataConfig, split: str, rewards: Sequence[str] | None) -> Iterator[Record]:
+def stream_records(
+    data: DataConfig, split: str, rewards: Sequence[str] | None, in_environment: bool = False
+) -> Iterator[Record]:
     """The `train` or `val` records. With no training files, both are generated timelines.
 
     `rewards` are the run's reward functions, or None if nothing is scored. A record needs a task and an answer only
-    where its task scores it.
+    where its task scores it, and `in_environment` it needs no prompt.
     """
     sources = list(zip(data.paths(split), data.owns(split), strict=True))
     key, columns, firsts = f"data.{split}_files", set(data.columns), dict[str | None, Record]()
@@ -37,7 +42,11 @@ def stream_records(data: DataConfig, split: str, rewards: Sequence[str] | None) 
             root = Path(data.media_root or (downloaded[0] if name.startswith(hub.HUB) else Path(name).parent))
             allowed = [folder.resolve() for folder in (*downloaded, root)]
             for where, row in read_rows(name, key, data, split):
-                record = make_record(where, row, own.task or data.task, unlabelled, root, number, own)
+                if data.fields:
+                    row = Row(
+                        row | {k: v for k, v in data.fields.items() if row.get(k) is None}, getattr(row, "columns", ())
+                    )
+                record = make_record(where, row, own.task or data.task, unlabelled, root, number, own, in_environment)
                 record = worded(record, data.release, root) if data.release else record
                 columns.update(row, getattr(row, "columns", ()))
                 if downloaded:

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import jinja2
+
+from orarl.calls import as_call
 from orarl.models.turns import with_thought
 from orarl.prompting.messages import thought_of, without_thought
 from orarl.prompting.prompts import PromptBuilder
@@ -12,7 +15,7 @@ class ReplyWriter:
     """Its texts come and go escaped. It raises `ValueError` if the user must say what becomes of a thought."""
 
     def __init__(self, prompts: PromptBuilder) -> None:
-        self.turns, self.codec = prompts.turns, prompts.files.codec
+        self.turns, self.codec, self.dialogue = prompts.turns, prompts.files.codec, prompts.dialogue
         self.thinking_is_chosen = "enable_thinking" in prompts.config.chat_template_kwargs
         self.thoughts_left_out = 0
 
@@ -24,10 +27,20 @@ class ReplyWriter:
             return self._continued(record, text) + turns.ending
         if record.thinking.opened and not turns.opened:  # by a preformatted prompt
             return f"{inline or thought or ''}\n{turns.tags[1]}\n\n{answer}{turns.ending}"
-        asked = example.prompt.tools or THINK[0] in record.asked or not turns.thinks_when_asked
+        asked = example.prompt.acts or THINK[0] in record.asked or not turns.thinks_when_asked
         if inline is None or turns.around_thought or not asked:  # else the model writes the tags as any other text
             text, thought = answer, self._placed(inline or thought)
         return turns.write(text, thought) + turns.ending
+
+    def acted(self, example: Example, message: dict[str, Any]) -> str:
+        """A turn of an episode, with any calls in the model's own form."""
+        text, calls = message_text(message), list(map(as_call, message.get("tool_calls", ())))
+        if not (calls and self.dialogue.template_calls):
+            return self.turn(example, text + "".join(map(self.dialogue.calls.write, calls)), thought_of(message))
+        try:
+            return self.call(message)
+        except jinja2.TemplateError as error:
+            raise ValueError(f"the chat template refuses one of its turns: {error}") from error
 
     def call(self, message: dict[str, Any]) -> str:
         thought, bare = self._placed(thought_of(message)), without_thought(message) | {"content": message_text(message)}

@@ -20,6 +20,7 @@ def unread_columns(records: Sequence[Record], data: DataConfig, by_rewards: Coll
         named |= FormatPrompt(path).names
     read, found = _ALWAYS | set(map(columns.folded, named)), dict[str, None]()
     for record in {(record.task, tuple(record.fields)): record for record in records}.values():
-        read.update(read_layout(record.where, record.fields).read, task_of(record).reads)
+        task = task_of(record)
+        read.update(read_layout(record.where, record.fields, task.question_in, task.label_in).read, task.reads)
         found |= {name: None for name, value in record.fields.items() if value is not None}
     return [name for name in found if columns.folded(name) not in read]

@@ -91,7 +91,7 @@ def step_time(runs: Sequence[Run]) -> dict[str, Any]:
         "yaxis": {"automargin": True, "type": "category", "autorange": "reversed"},
     }
     layout = {"barmode": "stack", "margin": MARGIN, "height": 150 + 36 * len(runs)}
-    layout["legend"] = {"traceorder": "normal", "orientation": "h", "y": 1, "yanchor": "bottom", "xref": "container"}
+    layout["legend"] = {"traceorder": "normal", "orientation": "h", "y": 1, "yanchor": "bottom"}
     return {
         "data": traces,
         "layout": layout | axes | {"colorway": STAGE_COLOURS},

@@ -82,9 +82,11 @@ function spans(group, row) {
 function reply(row) {
   if (!row.episode) return folded(row.response);
   const turn = (title, text, className) => make("div", { className: "turn" }, muted(title), folded(text, className));
-  return make("div", {}, ...row.episode.turns.flatMap((own, number) => [
-    turn(`Turn ${number + 1}`, own.text), own.result !== null && turn("Result", own.result, "result"),
-  ]), row.episode.stopped && muted("(stopped by a limit)"));
+  const { turns, opening, stopped, failure } = row.episode;
+  const results = (own) => [own, ...(own.more ?? [])].map((call) => call.result !== null && turn("Result", call.result, "result"));
+  return make("div", {}, opening ? turn("The environment opens", opening, "result") : null,
+    ...turns.flatMap((own, number) => [turn(`Turn ${number + 1}`, own.text), ...results(own)]),
+    stopped && muted("(stopped by a limit)"), failure && muted(`(the environment broke: ${failure})`));
 }
 
 function showAnswers() {

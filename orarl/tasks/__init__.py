@@ -4,14 +4,18 @@ from functools import lru_cache
 
 from orarl import components
 from orarl.tasks.base import Task
+from orarl.tasks.classification import Classification
 from orarl.tasks.extractive_qa import ExtractiveQA
+from orarl.tasks.json_fields import JsonFields
 from orarl.tasks.linear_algebra import LinearAlgebra
 from orarl.tasks.math import Math
+from orarl.tasks.multiple_choice import MultipleChoice
 from orarl.tasks.parsing import canonical
 from orarl.tasks.segmentation import Segmentation
 from orarl.tasks.spatial_grounding import SpatialGrounding
 from orarl.tasks.spatial_intelligence import SpatialIntelligence, stem_of
 from orarl.tasks.spatial_temporal_grounding import SpatialTemporalGrounding
+from orarl.tasks.sql import Sql
 from orarl.tasks.temporal_grounding import TemporalGrounding
 from orarl.tasks.tracking import Tracking
 from orarl.tasks.video_qa import VideoQA
@@ -23,6 +27,10 @@ TASKS: dict[str, Task] = {
     task.name: task
     for task in (
         ExtractiveQA(),
+        Classification(),
+        MultipleChoice(),
+        JsonFields(),
+        Sql(),
         Math(),
         LinearAlgebra(),
         TemporalGrounding(),

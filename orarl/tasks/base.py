@@ -14,6 +14,9 @@ class Task:
     aliases: tuple[str, ...] = ()
     instruction = ""
     reads: tuple[str, ...] = ()  # the fields that it looks at, besides the label
+    question_in: tuple[str, ...] = ()  # further fields that may hold the question
+    label_in: tuple[str, ...] = ()  # and the label
+    logged: tuple[str, ...] = ()  # the benchmark metrics that every validation logs
     max_new_tokens = 256
     tools: tuple[str, ...] = ()  # functions that its records offer, by import path. Their time must be bounded
     reasons = False  # whether a reply works its way to the answer, so that a label is only one of many right ones
@@ -25,6 +28,10 @@ class Task:
     def claims(self, fields: dict[str, Any], answer: Any) -> bool:
         """Whether a record that names no task is unmistakably of this one."""
         return False
+
+    def survey(self, records: Sequence[Record]) -> dict[str, Any]:
+        """Fields that follow from all training records together. Every record gets them, and so does the export."""
+        return {}
 
     def instruct(self, record: Record) -> str:
         """The line that follows the question."""

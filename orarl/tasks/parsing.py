@@ -37,6 +37,13 @@ def payload_of(text: str) -> str:
     return text if block is None else block
 
 
+def unfenced(text: str) -> str:
+    """A reply's payload, without the Markdown fence that may stand around all of it."""
+    text = payload_of(text).strip()
+    head, _, rest = text.partition("\n")
+    return rest[:-3].strip() if re.fullmatch(r"```\w*\s*", head) and rest.endswith("```") else text
+
+
 def tagged(payload: Any) -> str:
     text = payload if isinstance(payload, str) else json.dumps(_whole(payload), separators=(",", ":"))
     return f"<answer>{text}</answer>"

@@ -24,8 +24,8 @@ def _last(record: Record) -> str:
 
 class VideoQA(Task):
     name = "video_qa"
-    aliases = (
-        *("video_question_answering", "video_multiple_choice", "video_mc", "video_qa_mc", "multiple_choice", "mc"),
+    aliases: tuple[str, ...] = (
+        *("video_question_answering", "video_multiple_choice", "video_mc", "video_qa_mc", "mc"),
         "image_sequence_mc_answer_only",
     )
     max_new_tokens = 16

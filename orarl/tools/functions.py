@@ -1,18 +1,23 @@
 """A typed Python function as a tool: its schema, and a call that returns every failure as text."""
 
 import inspect
+import io
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema
 
 from orarl import components
 from orarl.calls import CUT
+from orarl.data.pictures import shown
 from orarl.errors import InputError
 from orarl.redaction import redact
+from orarl.types import MEDIA_MARK, Media
 
 MAX_CHARACTERS = 200_000  # of an output, before it is tokenised and cut to `tools.max_output_tokens`
 
@@ -22,6 +27,8 @@ class Result(NamedTuple):
 
     text: str
     failed: bool = False
+    images: tuple[str | bytes, ...] = ()  # one for each MEDIA_MARK in the text
+    done: bool = False  # whether it ends the episode
 
 
 def failure(reason: object) -> Result:
@@ -30,7 +37,7 @@ def failure(reason: object) -> Result:
 
 def _shown(text: str) -> str:
     """What the model may see: it would learn a secret, and write it into the samples."""
-    text = redact(text)
+    text = redact(text).replace(MEDIA_MARK, "")
     return text if len(text) <= MAX_CHARACTERS else text[:MAX_CHARACTERS] + CUT
 
 
@@ -58,20 +65,28 @@ class Tool:
         except Exception as error:
             raise InputError(f"{key}: its types have no JSON schema. {str(error).splitlines()[0]}") from error
         parameters.pop("additionalProperties", None)
+        # An argument of the type Media is not the model's to give. It gets the prompt's first image or video.
+        self.media_argument = next(
+            (name for name, kind in get_type_hints(function).items() if kind is Media and name != "return"), None
+        )
+        if name := self.media_argument:
+            del parameters["properties"][name], parameters["$defs"]["Media"]
+            parameters = {key: value for key, value in parameters.items() if value or key == "properties"}
+            parameters["required"] = [other for other in parameters.get("required", ()) if other != name]
         self.schema = {"name": self.name, "description": inspect.getdoc(function), "parameters": parameters}
         self.is_async = inspect.iscoroutinefunction(function)
 
     def __call__(self, arguments: dict[str, Any]) -> Result:
         try:
-            return _result(self.function(**arguments))
+            return result_of(self.function(**arguments))
         except (Exception, SystemExit) as error:
-            return _raised(error)
+            return raised(error)
 
     async def awaited(self, arguments: dict[str, Any]) -> Result:
         try:
-            return _result(await self.function(**arguments))
+            return result_of(await self.function(**arguments))
         except (Exception, SystemExit) as error:
-            return _raised(error)
+            return raised(error)
 
 
 load_tool = cache(Tool)
@@ -90,13 +105,44 @@ def schemas_of(references: Sequence[str]) -> list[dict[str, Any]]:
     return [tool.schema for tool in tools_by_name(tuple(references)).values()]
 
 
-def _result(value: Any) -> Result:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return Result(_shown(text))
+def _as_json(value: Any) -> str:
+    return json.dumps(value.tolist() if hasattr(value, "tolist") else value, ensure_ascii=False, default=str)
 
 
-def _raised(error: BaseException) -> Result:
+def result_of(value: Any, write: Callable[[Any], str] = _as_json) -> Result:
+    """From text, an image, or a list of those and of content blocks. `write` makes text of anything else."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    if not any(
+        _is_image(part) or (isinstance(part, dict) and part.get("type") in ("image", "text") and part["type"] in part)
+        for part in parts
+    ):
+        return Result(_shown(value if isinstance(value, str) else write(value)))
+    texts, images = [], []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        content = part[kind] if kind in ("image", "text") else part
+        if kind == "image" or _is_image(content):
+            texts.append(MEDIA_MARK)
+            images.append(_stored(content))
+        else:
+            texts.append(_shown(content if isinstance(content, str) else write(content)))
+    return Result("".join(texts), images=tuple(images))
+
+
+def _is_image(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")
+    return pillow is not None and isinstance(value, pillow.Image)
+
+
+def _stored(image: Any) -> bytes:
+    """A path is read now, as the next call may write to it again."""
+    if not _is_image(image):
+        return image if isinstance(image, bytes) else Path(image).read_bytes()
+    shown(image).save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    return buffer.getvalue()
+
+
+def raised(error: BaseException) -> Result:
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
         return failure(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}")

@@ -101,7 +101,7 @@ def step(shape: str, prompt: Prompt, shared: bool) -> tuple[float, float, dict[s
         policy.vision.store.frames[prompt.media[0]] = np.empty(0)
         start = now()
         with torch.no_grad():
-            decoder = policy.decoder(policy.encode([prompt]) * 8, 16) if shared else policy.decoder(prompt, (), 8)
+            decoder = policy.decoder(policy.encode([prompt]) * 8, 16) if shared else policy.decoder(prompt, 8)
             requests = [Request(prompt, (number,)) for number in range(8)]
             list(sample(decoder, requests, Sampling(16, distribution, ()), str, backend.check_every))
         sampled = now()

@@ -1,4 +1,4 @@
-"""How time and memory grow: .venv/bin/python scripts/benchmarks/scale.py [draws loading steps limits prompts predict]
+"""How time and memory grow: .venv/bin/python scripts/benchmarks/scale.py [PART ...]
 
 Each figure comes from a fresh process. Linux only. `loading` needs ORARL_DATA.
 """
@@ -110,6 +110,43 @@ def predict(folder: Path, count: str) -> str:
     return f"{memory('VmHWM'):.0f} MiB at the peak, {time.perf_counter() - start:.0f} s"
 
 
+class Sleeper:
+    """Each step waits for up to 2 seconds. The reward is an episode's wait in all."""
+
+    def reset(self, **_: Any) -> None:
+        self.waited = 0.0
+
+    def echo(self, times: int) -> str:
+        """Wait.
+
+        Args:
+            times: Any number.
+        """
+        time.sleep(seconds := random.SystemRandom().uniform(0, 2))
+        self.waited += seconds
+        return "ho"
+
+    def get_reward(self) -> float:
+        return self.waited
+
+
+def waits(folder: Path, count: str) -> str:
+    from orarl.trainer.build import train
+
+    sys.path.insert(0, str(TESTS.parent))
+    agent = runpy.run_path(str(TESTS / "tiny_agent.py"))
+    settings = agent["in_environment"](agent["save_model"](folder / "model"), f"env.factory={__file__}:Sleeper")
+    more = (
+        f"data.prompts_per_step={int(count) // 4}",
+        "tools.max_turns=10",
+        "rollout.max_new_tokens=2000",
+        "trainer.steps=4",
+    )
+    run = train(load_config([*settings, *more, "data.val_files=null", f"trainer.output_dir={folder}/run"]))
+    pairs = (f"{step['time/rollout_s']:.1f} s for {step['reward/max']:.1f}" for step in run.history()[1:])
+    return f"sampling against the slowest episode's own waits: {', '.join(pairs)}"
+
+
 def limits(folder: Path, _: str) -> str:
     """With 1 GiB of address space to spare."""
     import pyarrow as pa
@@ -153,6 +190,7 @@ PARTS: dict[str, tuple[Callable[[Path, str], str], list[Any]]] = {
     "steps": (steps, [300]),
     "limits": (limits, ["all"]),
     "prompts": (prompts, [1600, 16000]),
+    "waits": (waits, [64]),
     "predict": (predict, [10_000, 100_000]),
 }
 

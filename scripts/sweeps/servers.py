@@ -67,12 +67,12 @@ def main() -> None:
         prompts = PromptBuilder(ModelFiles(model, config.model), config.data)
         chats = list(map(prompts.messages, records_of(config, "val")))
         plain = pipeline("text-generation", model)
-        vllm = [str(Path(sys.executable).with_name("vllm")), "serve", model, "--enforce-eager", "--dtype", "float32"]
+        vllm = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enforce-eager"]
         ways = {
             "transformers": (
                 plain(chat, max_new_tokens=limit, do_sample=False)[0]["generated_text"][-1]["content"] for chat in chats
             ),
-            "vLLM": served([*vllm, "--max-model-len", "2048"], chats, limit),
+            "vLLM": served([*vllm, "--dtype", "float32", "--max-model-len", "2048"], chats, limit),
         }
         if arguments.llama_cpp:
             convert = [str(arguments.converter), model, "--outfile", converted, "--outtype", "f32"]

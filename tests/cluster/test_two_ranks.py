@@ -125,3 +125,15 @@ def test_ranks_may_call_the_vision_tower_unequally(train, tmp_path, kind, settin
 def test_episodes_and_a_curriculum_are_the_same_on_two_ranks(train, tmp_path):
     settings = *tiny_agent.settings(tmp_path, tiny_agent.save_model(tmp_path / "model")), "sampler=unlock"
     assert_same_training(train(*settings, *TWO_RANKS, "tools.processes=1"), train(*settings))
+
+
+def test_a_trl_environment_is_the_same_on_two_ranks(train, tmp_path):
+    settings = tiny_agent.in_environment(tiny_agent.save_model(tmp_path / "model"))
+    assert_same_training(train(*settings, *TWO_RANKS), train(*settings))
+
+
+def test_an_openenv_server_is_the_same_on_two_ranks(train, tmp_path):
+    model = tiny_agent.save_model(tmp_path / "model", calls=[own.replace("echo", "step") for own in tiny_agent.CALLS])
+    with tiny_agent.openenv_server("actions", 6) as url:
+        settings = tiny_agent.in_environment(model, f"env.url={url}")
+        assert_same_training(train(*settings, *TWO_RANKS), train(*settings))

@@ -207,3 +207,8 @@ def test_episodes_on_two_ranks(launch, tmp_path):
     settings = tiny_agent.settings(tmp_path, tiny_agent.save_model(tmp_path / "model"))
     run, _ = launch(*settings, *TWO_RANKS, "rollout=vllm", "rollout.tensor_parallel=2")
     assert max(series(run, "rollout/logprob_gap")) < 1e-3 and min(series(run, "tools/calls_mean")) > 0.2
+
+
+def test_images_from_an_environment_reach_the_engine_of_each_rank(launch, tmp_path):
+    run, _ = launch(*tiny_vision.painting(tmp_path, "qwen3_vl", wide=True), *TWO_RANKS, "rollout=vllm")
+    assert max(series(run, "rollout/logprob_gap")) < 1e-3 and min(series(run, "tools/calls_mean")) > 2

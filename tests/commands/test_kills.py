@@ -9,11 +9,14 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from orarl.config.loading import load_config
+from orarl.process import poll
 from orarl.trainer import build
 from orarl.trainer.run_folder import RunFolder
+from tests import tiny_agent
 from tests.conftest import ROOT, assert_same_weights, responses, untimed
 
 KILLS = 20
@@ -75,3 +78,25 @@ def test_twenty_kills_end_in_the_unbroken_run(base, train, tmp_path):
 
 if __name__ == "__main__":
     kill_again_and_again(sys.argv[1:])
+
+
+@pytest.mark.slow
+def test_a_run_in_an_environment_is_killed_and_leaves_no_process(base, train, tmp_path):
+    settings = (
+        *tiny_agent.in_environment(tiny_agent.save_model(tmp_path / "model")),
+        "trainer.steps=6",
+        "trainer.save_every=1",
+    )
+    run = RunFolder(tmp_path / "killed")
+    process = psutil.Popen(
+        [sys.executable, "-m", "orarl.main", *base, *settings, f"trainer.output_dir={run.path}"],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+    )
+    while not run.checkpoints.steps():
+        assert process.poll() is None
+        time.sleep(0.02)
+    helpers = process.children(recursive=True)
+    process.kill(), process.wait()
+    left = poll(lambda: [p for p in helpers if p.is_running() and p.status() != "zombie"], lambda alive: not alive, 20)
+    assert len(helpers) > 16 and not left and not (run.path / "model").exists()
+    assert_same_weights(train(*settings, folder="killed"), train(*settings))

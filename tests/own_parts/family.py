@@ -1,6 +1,6 @@
 import re
 
-from orarl.models import Family
+from orarl.models import CallFormat, Family
 from orarl.tools import Call
 
 
@@ -8,12 +8,15 @@ class Olmo(Family):
     shares_prefix = True
 
 
-class Brackets(Olmo):
-    call_instruction = "To use a tool, write [NAME TIMES]."
+class BracketCalls(CallFormat):
+    instruction = "To use a tool, write [NAME TIMES]."
 
-    def write_call(self, call):
+    def write(self, call):
         return f"[{call.name} {call.arguments['times']}]"
 
-    def read_call(self, turn):
-        found = re.search(r"\[(\w+) (\d)\]", turn)
-        return found and Call(found[1], {"times": int(found[2])})
+    def read(self, turn, parameters):
+        return [Call(name, {"times": int(times)}) for name, times in re.findall(r"\[(\w+) (\d)\]", turn)]
+
+
+class Brackets(Olmo):
+    calls = BracketCalls()

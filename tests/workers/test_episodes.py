@@ -3,8 +3,10 @@ import json
 
 import pytest
 
-from orarl.calls import first_call, write_call
+from orarl.calls import CallFormat, write_call
 from orarl.config.loading import load_config
+from orarl.data.settings import MediaConfig
+from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError
 from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
@@ -36,12 +38,14 @@ def replay(agent):
     files = ModelFiles(str(agent), ModelConfig())
 
     def run(*scripts, budget=2000, **settings):
-        episodes = Episodes(ToolsConfig(list(OFFERED), **settings), Dialogue(files, files.turns))
+        episodes = Episodes(
+            ToolsConfig(list(OFFERED), **settings), Dialogue(files, files.turns), EnvConfig(), MediaConfig()
+        )
         ids = [[[*(files.tokenizer.encode(t) if isinstance(t, str) else t), tiny.EOT] for t in s] for s in scripts]
         try:
             return episodes.replay([Prompt(None, tools=OFFERED)] * len(scripts), ids, budget)
         finally:
-            episodes.toolbox.close()
+            episodes.close()
 
     run.tokenizer = files.tokenizer
     return run
@@ -78,7 +82,7 @@ def test_every_failure_is_an_observation_and_play_goes_on(replay):
         call("unruly", how="exit"): "Error: the tool ended with exit code 3",
         call("wait", seconds=600): "Error: the tool took longer than 1 s",
     }
-    fine = {call("unruly", how="flood"): "x" * 14 + " [cut]", call("wait", seconds=0) + call("echo"): '{"slept": 0.0}'}
+    fine = {call("unruly", how="flood"): "x" * 14 + " [cut]", call("wait", seconds=0): '{"slept": 0.0}'}
     played = replay(*([turn, "done"] for turn in expected | fine), timeout_s=1, max_output_tokens=60, processes=1)
     for done, (turn, start) in zip(played, (expected | fine).items(), strict=True):
         (made,) = done.episode.calls
@@ -86,11 +90,21 @@ def test_every_failure_is_an_observation_and_play_goes_on(replay):
         assert done.episode.turns[-1].text == "done" and not done.episode.stopped
 
 
+def test_all_of_a_turns_calls_run_in_order(replay):
+    (done,) = replay([call("echo", times=2) + "<tool_call>{</tool_call>" + call("echo"), "ok"], processes=0)
+    assert [(made.tool, made.result[:5]) for made in done.episode.calls] == [
+        ("echo", "ho ho"),
+        (None, "Error"),
+        ("echo", "ho"),
+    ]
+    assert len(done.episode.turns) == 2 and replay.tokenizer.decode(done.ids).count("<tool_response>") == 3
+
+
 def test_a_long_result_is_cut_between_numbers_and_says_so(agent):
     files = ModelFiles(str(agent), ModelConfig())
     dialogue = Dialogue(files, files.turns)
     for limit in range(8, 30):
-        result, _ = dialogue.observation("-1234.5 " * 9, tiny.EOT, limit)
+        result = dialogue.cut("-1234.5 " * 9, limit)
         *kept, mark = result.split()
         assert set(kept) <= {"-1234.5"} and mark == "[cut]" and len(dialogue.tokenizer.encode(result)) <= limit
 
@@ -164,17 +178,15 @@ def test_schemas_go_through_a_template_that_takes_them(base, tmp_path, own):
         Record("", [{"role": "system", "content": "Mine."}, {"role": "user", "content": "?"}], "", "custom")
     )
     assert ("TOOL" in text) == own and text.count("Say a word several times.") == text.count("system\nMine.") == 1
-    between = files.tokenizer.decode(builder.dialogue.observation("7", tiny.EOT, 9)[1])
+    between = files.tokenizer.decode(builder.dialogue.observation([("echo", "7")], (), tiny.EOT))
     assert between == f"\n<start>{'tool' if own else 'user'}\n<tool_response>7</tool_response><eot>\n<start>assistant\n"
 
 
 def test_a_schema_comes_from_types_and_docstring():
     parameters = {"properties": {"seconds": {"type": "number"}}, "required": ["seconds"], "type": "object"}
     assert Tool(OFFERED[1]).schema == {"name": "wait", "description": "Sleep, politely.", "parameters": parameters}
-    assert first_call('<tool_call>{"function": {"name": "a", "arguments": "{\\"b\\": 1}"}}</tool_call>') == (
-        "a",
-        {"b": 1},
-    )
+    wrapped = '<tool_call>{"function": {"name": "a", "arguments": "{\\"b\\": 1}"}}</tool_call>'
+    assert CallFormat().read(wrapped, {}) == [("a", {"b": 1})]
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,22 @@
 """A row is spans of tokens and media, and rows are merged by what those hold."""
 
+import io
+
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from orarl.batch import make_batch
 from orarl.config.loading import load_config
 from orarl.errors import InputError
+from orarl.tools.functions import schemas_of
+from orarl.tools.settings import ToolsConfig
 from orarl.trainer.stages.update import with_totals
-from orarl.types import Media, Prompt
+from orarl.types import MEDIA_MARK, Call, Media, Prompt
+from orarl.workers.toolbox import Toolbox
 from tests import tiny_vision
-from tests.conftest import make_worker
+from tests.conftest import assert_same_training, groups, make_worker, series
 
 
 @pytest.fixture(params=tiny_vision.KINDS)
@@ -69,3 +76,35 @@ def test_rows_that_differ_only_in_an_image_have_the_padded_paths_values_and_grad
     data.non_tensor_batch["response_media"][2] = data.non_tensor_batch["response_media"][0]
     with pytest.raises(InputError, match="do not fit its response_media"):
         workers[0].actor.log_probs(data)
+
+
+@pytest.mark.parametrize("kind", tiny_vision.KINDS)
+def test_an_episode_with_images_from_its_environment_trains_as_on_the_padded_path(train, tmp_path, kind):
+    settings = tiny_vision.painting(tmp_path, kind)
+    run = train(*settings)
+    assert_same_training(run, train(*settings, "actor.share_prefix=false", "model.backend=reference"))
+    assert series(run, "rollout/logprob_gap")[0] < 1e-4 and series(run, "tools/calls_mean")[0] > 2
+    assert series(run, "actor/tokens") == [pytest.approx(12 * series(run, "rollout/length_mean")[0])]
+    assert groups(run)[0]["rows"][0]["episode"]["turns"][0]["result"] == "<image>done"
+
+
+def test_the_frame_tools_show_what_was_asked_for(tmp_path):
+    clip = Media("video", str(tiny_vision.write_clip(tmp_path / "a.mp4", np.arange(40) / 10)), (32, 48), (0, 3.9), 4)
+    names = "orarl.tools.frames:look", "orarl.tools.frames:zoom"
+    prompt, toolbox = Prompt(None, (clip,), tools=names), Toolbox(ToolsConfig(list(names), processes=0))
+    assert [list(schema["parameters"]["properties"]) for schema in schemas_of(names)] == [
+        ["start", "end"],
+        ["box", "time"],
+    ]
+
+    def seen(name, **arguments):
+        result = toolbox.start(Call(name, arguments), prompt).result()
+        return result.text.replace(MEDIA_MARK, "|"), [np.array(Image.open(io.BytesIO(own))) for own in result.images]
+
+    text, frames = seen("look", start=1, end=2.5, media={"source": "elsewhere"})
+    assert text == "1.0 s:|1.5 s:|2.0 s:|2.5 s:|" and [f[4, 24, 0] for f in frames] == pytest.approx(
+        [40, 60, 80, 100], abs=4
+    )
+    _, (red,) = seen("zoom", box=[0, 600, 250, 1000], time=2)
+    assert red.shape == (32, 30, 3) and red.mean((0, 1)) == pytest.approx([255, 0, 0], abs=8)
+    assert seen("look", start=9, end=10)[0].startswith("Error: give a span")

@@ -53,6 +53,7 @@ class Rollout(Stage):
             truncated=[completion.truncated for completion in done],
             response_text=reply_texts(done, context.files),
             episode=[completion.episode for completion in done],
+            response_media=[completion.media for completion in done],
             responses=[completion.ids for completion in done],
             rollout_log_probs=[completion.log_probs for completion in done],
             attention_mask=[[1] * len(completion.ids) for completion in done],
@@ -87,7 +88,7 @@ class AnswerCut(Stage):
     """End each sample with the token that closes its first boxed answer after any thought."""
 
     def enabled(self) -> bool:
-        if self.config.rollout.answer_cut and any(example.prompt.tools for example in self.context.source.examples):
+        if self.config.rollout.answer_cut and any(example.prompt.acts for example in self.context.source.examples):
             raise InputError("rollout.answer_cut would cut episodes short, and these records have tools. Unset it.")
         return self.config.rollout.answer_cut
 
@@ -144,6 +145,7 @@ class OracleRows(Stage):
             attention_mask=[np.ones(len(ids)) for ids in responses],
             response_mask=masks,
             episode=[oracle.episode for oracle in oracles],
+            response_media=[oracle.media for oracle in oracles],
         )
         return (rows if data.batch is None else join([data, rows])), {"orarl/oracle_share": share}
 

@@ -18,9 +18,9 @@ class PaddedPolicy(Policy):
 
     shares_prefix = False
 
-    def decoder(self, prompt: Prompt, begun: Sequence[int], rows: int) -> Decoder:
+    def decoder(self, prompt: Prompt, rows: int) -> Decoder:
         """Rows with one past. They need no padding, which not every kind of layer can skip."""
-        return _PlainDecoder(self, self._segment(prompt), begun, rows)
+        return _PlainDecoder(self, self._segment(prompt), rows)
 
     def _score(self, work: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
         pairs = [(replies.prompt, response) for replies in work for response in replies.responses]
@@ -59,9 +59,9 @@ class PaddedPolicy(Policy):
 class _PlainDecoder:
     """Finished rows stay in the model's cache, whose kinds have no common way to drop one."""
 
-    def __init__(self, policy: PaddedPolicy, prompt: Segment, begun: Sequence[int], rows: int) -> None:
+    def __init__(self, policy: PaddedPolicy, prompt: Segment, rows: int) -> None:
         self.policy, self.prompts = policy, [prompt] * rows
-        self.ids = torch.tensor([*prompt.ids.tolist(), *begun], device=policy.device).repeat(rows, 1)
+        self.ids = prompt.ids.to(policy.device).repeat(rows, 1)
         self.live = torch.arange(rows, device=policy.device)
         self.twins: Sequence[Hashable] = range(rows)
         self.cache: dict[str, Any] = {}

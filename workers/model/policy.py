@@ -16,7 +16,7 @@ from orarl.types import Media, Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.head import Distribution, Entropy, Scores
-from orarl.workers.model.packing import Pack, Segment, fuse, media_tree, tree
+from orarl.workers.model.packing import MediaSpan, Pack, Segment, fuse, media_tree, tree
 from orarl.workers.model.recurrent import wrap_recurrent_layers
 from orarl.workers.model.vision import Vision
 
@@ -130,6 +130,17 @@ class SharedPrefixPolicy(Policy):
         for segment in segments:
             segment.keep = True
         self(lambda: self._run(segments)[1])
+
+    def continuation(self, whole: Prompt, parent: Segment) -> Segment:
+        """What follows `parent`, which holds the start of `whole`."""
+        row, done = self._segment(whole), parent.start + len(parent)
+        media: list[MediaSpan] = []
+        features = int(np.isin(whole.ids[done:], self.vision.feature_ids).sum()) if self.vision and row.media else 0
+        while features > 0:
+            media.insert(0, row.media[-1 - len(media)])
+            features -= media[0].features.stop
+        positions = row.positions[:, done:] if media and row.positions is not None else None
+        return Segment(row.ids[done:], parent, media=media, positions=positions)
 
     def decoder(self, starts: Sequence[Segment], new_tokens: int, spent: Collection[Segment] = ()) -> Decoder:
         """One row for each entry of `starts`; repeated entries share their state. Those in `spent` give theirs up."""

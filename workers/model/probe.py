@@ -19,7 +19,7 @@ def check_is_causal(policy: PaddedPolicy, ids: list[int], dtype: torch.dtype, na
     prompt, reply = Prompt(np.array(ids[: len(ids) // 2], dtype=np.int32)), ids[len(ids) // 2 :]
     try:
         whole = policy.score([Replies(prompt, [reply, reply[::-1] * 2])], Distribution()).log_probs[: len(reply)]
-        decoder, steps = policy.decoder(prompt, (), 2), []
+        decoder, steps = policy.decoder(prompt, 2), []
         for token in reply:
             steps.append(decoder.logits[0].float().log_softmax(-1)[token])
             decoder.feed(torch.tensor([token, token], device=policy.device))

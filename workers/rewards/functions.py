@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from orarl import components
+from orarl.envs.settings import REWARD as ENV
 from orarl.errors import InputError, brief
 from orarl.tasks import task_of
 from orarl.types import Episode, Record
@@ -15,6 +16,7 @@ from orarl.workers.rewards.classifier import Classifier, is_classifier
 Components = dict[str, float]  # always with "overall"
 
 LIST_NAMES = ("reward_inputs", "inputs", "items", "batch", "samples", "rows")  # of EasyR1's one argument
+BROKEN = "environment"  # the kind of failure of an episode whose environment hung or died
 
 
 class Answer(NamedTuple):
@@ -30,7 +32,7 @@ class Answer(NamedTuple):
 class Failure(NamedTuple):
     """Why a reward function gave no score."""
 
-    kind: str  # error, timeout or invalid
+    kind: str  # error, timeout, invalid or BROKEN
     detail: str
     parsing: bool = False  # whether unexpected text could cause it, so that it may be the reply's fault
 
@@ -42,6 +44,17 @@ def task_reward(response: str, record: Record, episode: Episode | None, truncate
     return (task.score_cut_off if truncated else task.score)(record.final(response), record)
 
 
+def env_reward(completions: Sequence[Any], episodes: Sequence[Episode | None]) -> list[float | None]:
+    return [episode.reward if episode else None for episode in episodes]
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {"task": task_reward, ENV: env_reward}
+
+
+def _environment(answer: Answer) -> Any:
+    return answer.episode.environment.restored() if answer.episode and answer.episode.environment else None
+
+
 class RewardFunction:
     """The signature says which convention a function follows; docs/rewards.md lists them."""
 
@@ -51,7 +64,7 @@ class RewardFunction:
         if self.is_model:
             self.function = Classifier(reference, device)
         else:
-            self.function = task_reward if reference == "task" else components.load(reference, "reward.function")
+            self.function = BUILT_IN.get(reference) or components.load(reference, "reward.function")
         self.name = self.function.__name__ if self.is_model else components.short_name(reference)
         parameters = inspect.signature(self.function).parameters.values()
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -82,6 +95,8 @@ class RewardFunction:
         text, _, record, episode, truncated = answers[0]
         if "completions" in self.names:
             offered = _trl_arguments(answers)
+            if "environments" in self.names or (self.takes_all and episode and episode.environment):
+                offered["environments"] = list(map(_environment, answers))
         elif "solution_strs" in self.names:
             each = list(map(_verl_arguments, answers))
             offered = {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}
@@ -94,6 +109,8 @@ class RewardFunction:
             offered = {**record.fields, "response": text, "prompt": record.problem, "record": record}
             offered |= {"answer": record.answer, "ground_truth": record.answer}
             offered |= {"episode": episode} if episode or "episode" not in offered else {}
+            if "environment" in self.names and (episode or "environment" not in offered):
+                offered["environment"] = _environment(answers[0]) or offered.get("environment")
             offered |= {"truncated": truncated} if "truncated" in self.names else {}
             if self.names and "response" not in self.names:  # other names: the response, then the answer
                 offered[self.names[0]] = text
@@ -133,7 +150,7 @@ def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
             for text, _, record, *_ in answers
         ],
         "completion_ids": [list(answer.ids) for answer in answers],
-        **({"episodes": [answer.episode for answer in answers]} if "episodes" not in columns else {}),
+        **({"episodes": [a.episode for a in answers]} if "episodes" not in columns or answers[0].episode else {}),
     }
 
 

@@ -10,6 +10,7 @@ from pebble import ProcessExpired
 
 from orarl import redaction
 from orarl.components import Inline
+from orarl.envs.settings import REWARD as ENV
 from orarl.errors import InputError, suggest
 from orarl.tasks import task_of
 from orarl.types import Record
@@ -123,8 +124,8 @@ class RewardPool:
 
     def _run(self, function: RewardFunction, answers: Sequence[Answer], singly: bool = False) -> list[Outcome]:
         calls = [answers] if function.batched and not singly else [[answer] for answer in answers]
-        quick = function.reference == "task" and not any(
-            a.record.own_task or task_of(a.record).may_hang for a in answers
+        quick = function.reference == ENV or (
+            function.reference == "task" and not any(a.record.own_task or task_of(a.record).may_hang for a in answers)
         )
         if function.is_async:
             results = [done.result() for done in [self.runner.in_the_loop(self._awaited, function, c) for c in calls]]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from orarl.errors import InputError
 from orarl.types import Record
-from orarl.workers.rewards.functions import Answer, RewardFunction
+from orarl.workers.rewards.functions import BROKEN, Answer, Failure, RewardFunction
 from orarl.workers.rewards.pool import Outcome, RewardPool
 from orarl.workers.rewards.settings import RewardConfig
 
@@ -43,9 +43,14 @@ class Rewards:
             pool.check([records[place] for place in places])
 
     def score(self, answers: Sequence[Answer], retry: bool = True) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, Outcome] = {
+            place: Failure(BROKEN, f"the environment broke: {answer.episode.failure}")
+            for place, answer in enumerate(answers)
+            if answer.episode and answer.episode.failure
+        }
         for pool, places in self.shares(answer.record for answer in answers):
-            outcomes |= zip(places, pool.score([answers[place] for place in places], retry), strict=True)
+            whole = [place for place in places if place not in outcomes]
+            outcomes |= zip(whole, pool.score([answers[place] for place in whole], retry), strict=True)
         return [outcomes[place] for place in range(len(answers))]
 
     def is_down(self, records: Iterable[Record]) -> bool:

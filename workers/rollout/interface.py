@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+
 from orarl.models.files import ModelFiles
-from orarl.types import Episode, Prompt
+from orarl.types import Episode, Media, Prompt
 from orarl.workers.memory.plan import MemoryPlan
 from orarl.workers.model.head import Distribution
 from orarl.workers.prefills import PrefillCache
@@ -35,6 +37,13 @@ class Request:
     begun: tuple[int, ...] = ()  # the response so far
     state: Any = None  # from the `Completion` of the turn before
     limit: int | None = None  # in place of `Sampling.max_new_tokens`
+    media: tuple[Media, ...] = ()  # what the feature tokens in `begun` stand for
+
+    @property
+    def whole(self) -> Prompt:
+        """All that the turn follows."""
+        ids = np.concatenate([self.prompt.ids, np.array(self.begun, dtype=np.int32)])
+        return Prompt(ids, self.prompt.media + self.media) if self.begun else self.prompt
 
 
 @dataclass
@@ -47,14 +56,15 @@ class Completion:
     state: Any = None  # where the prompt offers tools: what the engine computed. It stays on its rank
     mask: list[int] = field(default_factory=list)  # of a whole reply: 0 on what tools and the template wrote
     episode: Episode | None = None
+    media: tuple[Media, ...] = ()  # of a whole reply: what its tools returned
 
 
 class Speaker(Protocol):
     """Writes turns. Requests are submitted one by one, and replies are collected as they end."""
 
     @property
-    def idle(self) -> bool:
-        """Whether no turn is being written, so that the caller may as well wait for its tools."""
+    def patience(self) -> float | None:
+        """For how many seconds the caller may wait for its tools before it collects again; None is for ever."""
 
     def submit(self, ticket: int, request: Request) -> None: ...
 

@@ -42,5 +42,5 @@ class Replier:
         return completions
 
     def close(self) -> None:
-        self.episodes.toolbox.close()
+        self.episodes.close()
         self.engine.close()

@@ -67,7 +67,7 @@ def sample(
             done, slot = completions[row], i if slots is None else slots[i]
             if not _extend(done, ids[i], values[i], limits[row], sampling, decode):
                 going.append(i)
-            elif requests[row].prompt.tools:
+            elif requests[row].prompt.acts:
                 if slot not in states:
                     states[slot] = decoder.state(slot, done.ids[:-1])
                 done.state = states[slot]

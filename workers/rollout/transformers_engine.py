@@ -1,9 +1,11 @@
 """`rollout=transformers`: sample from the actor's own module, with one prefill per prompt."""
 
+import time
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -16,9 +18,11 @@ from orarl.workers.prefills import Pass
 from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
 from orarl.workers.rollout.sampling import sample
 
+LEAST_GRACE_S = 0.05
+
 
 class TransformersEngine(Engine):
-    """Our own engine. Rows leave its batch as they end. New ones form the next, once all that are expected came."""
+    """Our own engine. Rows leave its batch as they end. New ones form the next."""
 
     is_actor = True
 
@@ -27,6 +31,8 @@ class TransformersEngine(Engine):
         self.sampling = sampling
         self.waiting: dict[int, Request] = {}
         self.running: Iterator[list[tuple[int, Completion]]] | None = None
+        self.encoded = WeakValueDictionary[Prompt, Segment]()  # for as long as an episode goes on from one
+        self.began, self.grace, self.due = 0.0, 0.0, 0.0
         if for_update:
             self._prefill_for_update([request.prompt for request in requests])
         try:
@@ -36,20 +42,22 @@ class TransformersEngine(Engine):
             self.waiting, self.running = {}, None
 
     @property
-    def idle(self) -> bool:
-        return self.running is None
+    def patience(self) -> float | None:
+        return 0 if self.running else max(0, self.due - time.monotonic()) if self.waiting else None
 
     def submit(self, ticket: int, request: Request) -> None:
+        if not self.waiting:  # a small batch costs nearly as much as a large one, so others get a moment to join
+            self.due = time.monotonic() + max(LEAST_GRACE_S, self.grace)
         self.waiting[ticket] = request
 
     def collect(self, expecting: bool) -> list[tuple[int, Completion]] | None:
         if self.running is None:
-            if expecting or not self.waiting:
+            if not self.waiting or (expecting and self.patience):
                 return [] if expecting else None
-            # In the order of their tickets, so that how long a tool took changes no rounding.
             self.running, self.waiting = self._generate(dict(sorted(self.waiting.items()))), {}
+            self.began = time.monotonic()
         if not (ended := next(self.running, [])):
-            self.running = None
+            self.running, self.grace = None, (time.monotonic() - self.began) / 2
         return ended
 
     def _prefill_for_update(self, prompts: Sequence[Prompt]) -> None:
@@ -69,7 +77,7 @@ class TransformersEngine(Engine):
     def _generate(self, by_ticket: dict[int, Request]) -> Iterator[list[tuple[int, Completion]]]:
         policy, tickets, requests = self.weights.policy, list(by_ticket), list(by_ticket.values())
         # A row that runs past its end spoils a recurrent state, which its next turn would need.
-        exact = getattr(policy, "recurrent", False) and any(request.prompt.tools for request in requests)
+        exact = getattr(policy, "recurrent", False) and any(request.prompt.acts for request in requests)
         check_every, decode = 1 if exact else policy.backend.check_every, self.setup.files.tokenizer.decode
         for rows in self._batches(requests):
             batch = [requests[row] for row in rows]
@@ -79,7 +87,7 @@ class TransformersEngine(Engine):
     def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
         """Rows to decode together: all those of a prompt, beside prompts of similar length, as memory allows."""
         shared = self.weights.policy.shares_prefix
-        groups = group_rows(r.prompt if shared else (r.prompt, r.begun) for r in requests).values()
+        groups = group_rows(r.prompt if shared else r.whole for r in requests).values()
         batches: list[list[list[int]]] = []
         for rows in sorted(groups, key=lambda rows: requests[rows[0]].prompt.length):
             size = self._most_rows(requests, rows)  # many records may have one prompt
@@ -106,24 +114,27 @@ class TransformersEngine(Engine):
     def _decoder(self, requests: Sequence[Request]) -> Decoder:
         policy, new_tokens = self.weights.policy, max(map(self._limit, requests))
         if isinstance(policy, PaddedPolicy):
-            return policy.decoder(requests[0].prompt, requests[0].begun, len(requests))
+            return policy.decoder(requests[0].whole, len(requests))
         assert isinstance(policy, SharedPrefixPolicy)
-        if requests[0].begun:
-            return policy.decoder(self._catch_up(policy, requests), new_tokens)
-        kept, fresh = self.setup.prefills.segments(), dict[Prompt, Segment]()
-        for segments in self._encode(policy, [request.prompt for request in requests if request.prompt not in kept]):
+        known, fresh = {**self.encoded, **self.setup.prefills.segments()}, dict[Prompt, Segment]()
+        for segments in self._encode(policy, [r.prompt for r in requests if r.state is None and r.prompt not in known]):
             fresh |= segments
-        spent = {segment for prompt, segment in fresh.items() if not prompt.tools}  # no later turn goes on from them
-        encoded = kept | fresh
-        return policy.decoder([encoded[request.prompt] for request in requests], new_tokens, spent)
+        self.encoded.update({prompt: segment for prompt, segment in fresh.items() if prompt.acts})
+        spent = {segment for prompt, segment in fresh.items() if not prompt.acts}  # no later turn goes on from them
+        known |= fresh
+        states = [known[request.prompt] if request.state is None else request.state for request in requests]
+        return policy.decoder(self._catch_up(policy, requests, states), new_tokens, spent)
 
-    def _catch_up(self, policy: SharedPrefixPolicy, requests: Sequence[Request]) -> list[Segment]:
-        """Encode only what each request's state lacks: its last sampled token, and what the tool said."""
-        keys = [(r.state, r.begun[r.state.start + len(r.state) - r.prompt.length :]) for r in requests]
-        segments = {(state, ids): Segment(torch.tensor(ids), state) for state, ids in keys}
+    def _catch_up(
+        self, policy: SharedPrefixPolicy, requests: Sequence[Request], states: list[Segment]
+    ) -> list[Segment]:
+        """Encode only what each request's state lacks: its last sampled token, and what it was told."""
+        keys = [(state, request.begun, request.media) for state, request in zip(states, requests, strict=True)]
+        lacking = {key: request for key, request in zip(keys, requests, strict=True) if request.begun}
+        segments = {key: policy.continuation(request.whole, key[0]) for key, request in lacking.items()}
         for part in self._passes({key: len(segment) for key, segment in segments.items()}):
             policy.extend([segments[key] for key in part])
-        return [segments[key] for key in keys]
+        return [segments.get(key, key[0]) for key in keys]
 
     def _encode(self, policy: SharedPrefixPolicy, prompts: Sequence[Prompt]) -> Iterator[Pass]:
         for part in self._passes({prompt: prompt.length for prompt in prompts}):

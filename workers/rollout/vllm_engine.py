@@ -135,14 +135,17 @@ class VllmEngine(Engine):
             wanted = list(dict.fromkeys(media for request in requests for media in request.prompt.media))
             with torch.no_grad():
                 features = self.weights.policy(lambda: vision.features(wanted))
-            self.weights.release()
             own = {media: tensor.cpu() for media, tensor in zip(wanted, features, strict=True)}
-            self.features = {media: tensor for share in self._shares(own)[0] for media, tensor in share.items()}
+            shares, _ = self._shares((own, any(request.prompt.acts for request in requests)))
+            self.features = {media: tensor for share, _ in shares for media, tensor in share.items()}
+            if not any(acts for _, acts in shares):  # else the tower stays gathered, for the images that tools return
+                self.weights.release()
         self._wake("weights")
         self._wake("kv_cache")
         with self._compiling():
             yield
         self.features = {}
+        self.weights.release()
         self._sleep()
 
     def _compiling(self) -> Any:
@@ -173,8 +176,8 @@ class VllmEngine(Engine):
         cleanup_dist_env_and_memory()
 
     @property
-    def idle(self) -> bool:
-        return not self.running and not self.waiting
+    def patience(self) -> float | None:
+        return 0 if self.running or self.waiting else None
 
     def submit(self, ticket: int, request: Request) -> None:
         self.waiting.append((ticket, request))
@@ -208,9 +211,12 @@ class VllmEngine(Engine):
             torch.manual_seed(_seed([number for _, request in requests for number in request.seed]))
         vision = self.weights.policy.vision
         for ticket, request in requests:
-            inputs = {"type": "token", "prompt_token_ids": [*request.prompt.ids.tolist(), *request.begun]}
-            if vision is not None and request.prompt.media:
-                inputs |= media_inputs(vision, request.prompt, self.features)
+            inputs = {"type": "token", "prompt_token_ids": (whole := request.whole).ids.tolist()}
+            if vision is not None and whole.media:
+                new = [media for media in request.media if media not in self.features]
+                with torch.no_grad():
+                    self.features |= {media: own.cpu() for media, own in zip(new, vision.features(new), strict=True)}
+                inputs |= media_inputs(vision, whole, self.features)
             self.submitted += 1
             self.running[str(self.submitted)] = ticket
             # Straight to the engine: `LLM.generate` would run the processor, and expand the media tokens again.

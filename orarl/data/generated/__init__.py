@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from orarl.data.generated import linear_algebra, shapes, timelines
 from orarl.errors import InputError
 
 PREFIX = "generated:"
-DEFAULT = PREFIX + "timelines"
+DEFAULT, EPISODES = PREFIX + "timelines", PREFIX + "episodes"
 # For each: a split's records, and how many of them each split takes by default.
 GENERATORS: dict[str, tuple[Callable[[str], Iterator[dict[str, Any]]], dict[str, int]]] = {
     "timelines": (timelines.rows, timelines.SIZES),
     "shapes": (shapes.rows, {"train": 48, "val": 48}),
     "linear_algebra": (linear_algebra.rows, {"train": 1300, "val": 78}),
+    "episodes": (
+        lambda split: ({"prompt": ""} for _ in count()),
+        {"train": 256, "val": 32},
+    ),  # an environment speaks first
 }
 
 

@@ -1,0 +1,1 @@
+"""Environments that keep state through an episode: a class written for TRL, or an OpenEnv server."""

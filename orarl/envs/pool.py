@@ -1,0 +1,88 @@
+"""A rank's environments. Each waits in a thread of its own, so that no episode waits for another."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from orarl.envs import classes, openenv
+from orarl.envs.base import Broken, Described, Environment, Final
+from orarl.envs.processes import Forked, Forker
+from orarl.envs.settings import EnvConfig
+from orarl.tools.functions import Result
+from orarl.types import Call, Scene
+
+
+def describe(settings: EnvConfig) -> Described | None:
+    return (
+        classes.describe(settings.factory) if settings.factory else openenv.describe(settings) if settings.url else None
+    )
+
+
+class Environments:
+    """They are made when first needed, and used again unless they broke."""
+
+    def __init__(self, settings: EnvConfig) -> None:
+        self.settings, self.threads = settings, ThreadPoolExecutor(settings.concurrency)
+        self.forker: Forker | None = None
+        self.idle: list[Environment] = []
+        self.all: set[Environment] = set()
+
+    def session(self) -> "Session":
+        if self.settings.factory and self.forker is None:
+            self.forker = Forker(self.settings.factory)
+        return Session(self)
+
+    def take(self, scene: Scene) -> Environment:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            forker, settings = self.forker, self.settings
+            self.all.add(
+                new := Forked(forker, settings.timeout_s) if forker else openenv.Remote(settings, scene.schemas)
+            )
+            return new
+
+    def close(self) -> None:
+        for environment in list(self.all):
+            environment.close()
+        if self.forker:
+            self.forker.close()
+        self.threads.shutdown(wait=False, cancel_futures=True)
+
+
+class Session:
+    """One episode's hold on an environment. A future may raise `Broken`."""
+
+    def __init__(self, pool: Environments) -> None:
+        self.pool = pool
+        self.own: Any = None
+
+    def reset(self, scene: Scene, seed: int) -> Future[Result]:
+        def begin() -> Result:
+            self.own = self.pool.take(scene)
+            return self.own.reset(dict(scene.row), seed)
+
+        return self._start(begin)
+
+    def step(self, call: Call) -> Future[Result]:
+        return self._start(lambda: self.own.step(call))
+
+    def finish(self) -> Future[Final]:
+        def end() -> Final:
+            final = self.own.finish()
+            self.pool.idle.append(self.own)
+            return final
+
+        return self._start(end)
+
+    def _start(self, work: Callable[[], Any]) -> Future:
+        def guarded() -> Any:
+            try:
+                return work()
+            except Broken:
+                if self.own is not None:
+                    self.own.close()
+                    self.pool.all.discard(self.own)
+                raise
+
+        return self.pool.threads.submit(guarded)

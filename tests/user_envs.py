@@ -1,0 +1,92 @@
+"""Environments as they are written for TRL. No torch here: their processes import this."""
+
+import asyncio
+import os
+import random
+import threading
+import time
+
+
+class Counter:
+    """It draws its target from the global generator, and holds something that cannot be pickled."""
+
+    def reset(self, **row):
+        self.target, self.count, self.lock = random.randint(2, 6), 0, threading.Lock()
+        return f" Reach {self.target}."
+
+    async def echo(self, times: int) -> int:
+        """Count on.
+
+        Args:
+            times: By how much.
+        """
+        await asyncio.sleep(0)
+        self.count += times
+        return self.count
+
+    def get_reward(self):
+        return 1 / (1 + abs(self.target - self.count))
+
+
+def count_of(completions, environments):
+    return [environment.count / 100 for environment in environments]
+
+
+class Unruly:
+    def reset(self, broken=False, **row):
+        if broken:
+            raise KeyError("no level")
+        self.calls, self.done = 0, False
+
+    def act(self, how: str) -> str:
+        """Do as told.
+
+        Args:
+            how: A number of seconds to sleep, or exit, raise or win.
+        """
+        self.calls += 1
+        self.done = how == "win"
+        if how == "exit":
+            os._exit(3)
+        time.sleep(0 if self.done else float(how))
+        return f"call {self.calls}"
+
+    def get_reward(self):
+        return float(self.done)
+
+
+class Undocumented:
+    def reset(self, **row):
+        pass
+
+    def close(self):
+        pass
+
+
+class Unrewarded:
+    reset, echo = Counter.reset, Counter.echo
+
+
+class Painter:
+    """What it shows depends on the calls so far."""
+
+    def reset(self, **row):
+        self.count = 0
+        return [{"type": "text", "text": "See: "}, {"type": "image", "image": self._picture()}]
+
+    def echo(self, times: int) -> list:
+        """Paint.
+
+        Args:
+            times: How much.
+        """
+        self.count += times
+        return [{"type": "image", "image": self._picture()}, {"type": "text", "text": "done"}]
+
+    def get_reward(self):
+        return 1 + self.count
+
+    def _picture(self):
+        from PIL import Image
+
+        return Image.effect_mandelbrot((96, 64), (-2, -1, 1 - self.count / 4, 1), 20)
