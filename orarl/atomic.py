@@ -31,10 +31,10 @@ def plain(value: Any) -> Any:
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[Path]:
-    """A name to write under. If the block ends well, that file replaces `path`."""
+def new_file(path: Path, own: str = "") -> Iterator[Path]:
+    """A name to write under. If the block ends well, that file replaces `path`. `own` tells several writers apart."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + PARTIAL)
+    partial = path.with_name(path.name + own + PARTIAL)
     try:
         yield partial
         with partial.open("r+b") as file:

@@ -19,6 +19,7 @@ T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Ctrl-C, a termination, SLURM's warning, and a terminal that closes. The controller saves and stops on each.
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
+HEAP_SLACK = 1.1  # giving memory back costs the next step its page faults, so it waits for this much growth
 UNTIL_SAVED = "ORARL_REMOVE_WHEN_SAVED"  # names a file
 
 
@@ -63,6 +64,23 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+class Heap:
+    """Small lasting objects split the kept memory, and large tensors then need new room. That is given back."""
+
+    def __init__(self) -> None:
+        self.needed: int | None = None  # what one step touches
+
+    def end_step(self) -> None:
+        import psutil
+
+        held = psutil.Process().memory_info().rss
+        if self.needed is None:
+            self.needed = held
+        elif held > HEAP_SLACK * self.needed and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+            self.needed = None
 
 
 def serve_parent(parent: int) -> None:

@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import itertools
 import json
@@ -34,6 +35,13 @@ def _private_media_cache(monkeypatch, tmp_path_factory):
 def _no_wait_for_a_reward_and_no_secrets_of_earlier_tests(monkeypatch):
     monkeypatch.setattr("orarl.workers.rewards.pool.FIRST_WAIT_S", 0)
     monkeypatch.setattr("orarl.redaction._known", set())
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imports_are_not_searched_for_garbage():
+    """Every job ends with a collection, which would take a quarter of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

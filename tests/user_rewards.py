@@ -214,3 +214,11 @@ def fewest_words(response):
 
 def nothing(response):
     return 0.0
+
+
+CALLS = []
+
+
+async def noted(response):
+    CALLS.append(response)
+    return len(response)

@@ -17,7 +17,7 @@ from orarl.trainer.run_folder import RunFolder
 # With any of these changed, the parent's place in its order of draws means nothing here.
 DRAWS = (
     *(DATA, POOL, SOURCES, "sampler.", "trainer.seed", "trainer.sft_steps"),
-    *("data.shuffle", "data.file_weights", "data.group_by_task", "data.prompts_per_step"),
+    *("data.shuffle", "data.draw_together", "data.file_weights", "data.group_by_task", "data.prompts_per_step"),
 )
 
 

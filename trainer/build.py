@@ -4,7 +4,7 @@ import datetime
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,22 +12,24 @@ from typing import Any, NamedTuple
 from orarl import redaction
 from orarl.algorithm.groups import group_rows
 from orarl.algorithm.settings import AlgorithmConfig
+from orarl.components import Inline
 from orarl.config import exported
 from orarl.config.checks import check_world_size
 from orarl.config.kept import kept_by
 from orarl.config.schema import KEYS, Config
 from orarl.data.samplers import choose_pool
+from orarl.data.sources import expand
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
-from orarl.models.hub import locate
+from orarl.models.hub import SMALL_FILES, locate
 from orarl.prompting.reading import read_records
 from orarl.tasks import task_of
-from orarl.trainer import exports, points, provenance
+from orarl.trainer import exports, points, prepared, provenance
 from orarl.trainer.branches import Branch
 from orarl.trainer.checkpoints import REWARD
 from orarl.trainer.dataset import ExampleBuilder, TrainingSet
 from orarl.trainer.dry_run import describe
-from orarl.trainer.identity import SOURCES, Identity, digest, run_identity, weights_fingerprint
+from orarl.trainer.identity import SOURCES, Identity, code_files, digest, run_identity, weights_fingerprint
 from orarl.trainer.load import load_of
 from orarl.trainer.loop import Loop
 from orarl.trainer.method import phases_of, with_rates
@@ -158,23 +160,64 @@ def fingerprints(asked: Config) -> tuple[Identity, int, str]:
 
 @contextmanager
 def planned(config: Config) -> Iterator[Plan]:
-    run, seed = RunFolder(Path(str(config.trainer.output_dir))), config.trainer.seed
-    config, records = surveyed(config, records_of(config, "train"))
-    records, val_records = choose_pool(config.sampler, records, seed), records_of(config, "val")
-    scored = [*(records if _method(config).uses_reward else ()), *val_records]
-    holder = parent.run if (parent := _parent(config)) else run
-    with scoring(config, scored, exports.own_base(holder, config.model.path)) as (rewards, files):
+    run = RunFolder(Path(str(config.trainer.output_dir)))
+    folder = exports.own_base(parent.run if (parent := _parent(config)) else run, config.model.path)
+    predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
+    key = None if predates_checks else _records_key(config, folder)
+    if known := key and prepared.load(key):
+        config, records = config.with_settings(known[0]), [example.record for example in known[1].written]
+    else:
+        config, everything = surveyed(config, records_of(config, "train"))
+        records = list(choose_pool(config.sampler, everything, config.trainer.seed))
+    val_records = records_of(config, "val")
+    with scoring(config, [*(records if _method(config).uses_reward else ()), *val_records], folder) as (rewards, files):
         if config.data.date is None and files.turns.template.tells_date:
             config = config.with_settings({"data.date": datetime.date.today().isoformat()})
-        predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
         with closing(example_builder(config, files, rewards, lenient=predates_checks)) as builder:
-            training = builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
+            training = (
+                known[1]
+                if known
+                else builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
+            )
             config = config.with_settings({"rollout.max_new_tokens": training.max_new_tokens})
             validation = validation_set(config, builder, val_records, {})
+        if key and not known:
+            prepared.store(key, ({"data.fields": config.data.fields}, training))
         logger.info(training.report())
 
         config = with_rates(config, files)
         yield Plan(config, phases_of(config, files, rewards, builder.writer, training), training, validation)
+
+
+def _records_key(config: Config, folder: str | None) -> str | None:
+    """Of all that decides the training set; None if it is not to be kept."""
+    data, model, code = config.data, config.model, _code(config)
+    names = [
+        name for split in ("train", "val") for path in data.paths(split) for name in expand(path, f"data.{split}_files")
+    ]
+    inline = any(isinstance(name, Inline) for names in code.values() for name in names)  # its data may have changed
+    if not data.train_files or data.release or inline or not prepared.worth_keeping(names):
+        return None
+    folder = folder or locate(model.path, weights=not config.trainer.dry_run, revision=model.revision)
+    small = sorted(path for path in Path(folder).rglob("*") if any(map(path.match, SMALL_FILES)) and path.is_file())
+    sources = code_files([name for names in code.values() for name in names if not is_classifier(name)])
+    settings = {
+        key: value
+        for key, value in config.settings().items()
+        if key.startswith(("data.", "sampler.", "reward.", "tools.", "env."))
+    }
+    others = (
+        astuple(_method(config)),
+        model.family,
+        config.rollout.max_new_tokens,
+        bool(config.trainer.sft_steps),
+        config.sampler.length and config.trainer.seed,
+    )
+    today = not data.date and any(b"strftime_now" in path.read_bytes() for path in small) and datetime.date.today()
+    return prepared.key_of(
+        [*map(Path, [*names, *exported.templates(config).values()]), *small, *sources],
+        [redaction.hide(settings), others, today],
+    )
 
 
 def _parent(config: Config) -> points.Point | None:

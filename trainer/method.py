@@ -7,7 +7,7 @@ from orarl.algorithm.objective import Objective
 from orarl.algorithm.terms import built_in, chosen_terms
 from orarl.config.recipes import supervised
 from orarl.config.schema import Config
-from orarl.data.samplers import build_sampler
+from orarl.data.samplers import Sampler, Together, build_sampler
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.trainer.dataset import TrainingSet
@@ -59,7 +59,13 @@ def _phase(
 ) -> Step:
     """The steps after step `before`, up to step `last`. A later phase draws in an order of its own."""
     records, seed = [example.record for example in examples], config.trainer.seed
-    sampler = build_sampler(config.sampler, config.data, records, max(1, last - before), seed + (before << 32))
+    sampler: Sampler
+    if config.data.draw_together:
+        sampler = Together(
+            [example.prompt for example in examples], config.data.prompts_per_step, seed + (before << 32)
+        )
+    else:
+        sampler = build_sampler(config.sampler, config.data, records, max(1, last - before), seed + (before << 32))
     draws, rollout = Draws(sampler, before), config.rollout
     source = PromptSource(examples, draws, config.data.prompts_per_step, rollout.n, rollout.token_limit, seed)
     objective = _objective(config, files, source.longest_reply)

@@ -28,7 +28,7 @@ class Overlap:
         samplers = self.samplers
         assert samplers is not None
         prompts = {uid: group[0].prompt for uid, group in groups.items()}
-        ranks = dict(zip(groups, samplers.assign([prompt.length for prompt in prompts.values()]), strict=True))
+        ranks = dict(zip(groups, samplers.spread(list(prompts.values())), strict=True))
         broken = samplers.load_media(list(prompts.values()), list(ranks.values()))
         # A group with a broken file is left to its step, which counts the failure.
         sound = [uid for uid, prompt in prompts.items() if not broken.keys() & set(prompt.media)]

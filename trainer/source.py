@@ -59,7 +59,7 @@ class PromptSource:
             example=examples,
             prompt=[example.prompt for example in examples],
             ground_truth=[example.record.answer for example in examples],
-            rank=workers.assign([example.prompt.length for example in examples]),
+            rank=workers.spread([example.prompt for example in examples]),
         )
 
     def requests(self, step: int, draw: int, prompt: Prompt, example: Example) -> list[Request]:
@@ -74,7 +74,7 @@ class PromptSource:
             return
         examples = [self.examples[index] for index in self.draws.look_ahead(self.prompts_per_step, step + 1)]
         prompts = [example.prompt for example in examples]
-        workers.prefetch_media(prompts, workers.assign([prompt.length for prompt in prompts]))
+        workers.prefetch_media(prompts, workers.spread(prompts))
         if overlaps:
             groups = {_uid(step + 1, n): self.requests(step + 1, n, e.prompt, e) for n, e in enumerate(examples)}
             self.overlap.start(workers, groups, self.longest_reply)

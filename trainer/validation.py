@@ -11,20 +11,22 @@ from orarl.batch import Metrics
 from orarl.errors import RunError
 from orarl.models.files import ModelFiles
 from orarl.models.text import unescaped
+from orarl.stems import families
 from orarl.trainer.by_source import metric_suffixes
 from orarl.trainer.predictions import Prediction, by_source, logged_metrics, summarise
 from orarl.trainer.reply_limits import limit_of
 from orarl.trainer.settings import ValidationConfig
 from orarl.trainer.stages.reward import component_means, failure_counts, failure_report, last_place
-from orarl.trainer.stages.rollout import reply_texts
+from orarl.trainer.stages.rollout import as_answer
 from orarl.types import Episode, Example, Record, Turn
 from orarl.workers.group import WorkerGroup
 from orarl.workers.rewards.functions import BROKEN, Answer, Failure
 from orarl.workers.rewards.pool import Outcome
 from orarl.workers.rewards.routing import Rewards
-from orarl.workers.rollout.interface import Request
+from orarl.workers.rollout.interface import Completion, Request
 
 logger = logging.getLogger(__name__)
+BATCHES_PER_CALL = 4  # a stop is heard only between calls
 
 
 class ValidationSet(NamedTuple):
@@ -49,40 +51,61 @@ class Answerer:
     ) -> None:
         self.settings, self.seed, self.data, self.files, self.workers = settings, seed, data, files, workers
 
-    def __call__(
-        self, k: int, between_batches: Callable[[], None] = lambda: None, bar: bool = True
-    ) -> list[list[Answer]]:
-        """For each record its greedy answer, and then `k` sampled ones."""
-        examples, size = self.data.examples, self.settings.batch_size * self.workers.world_size
-        answers: dict[int, list[Answer]] = {}
-        with tqdm(
-            desc="Validating", total=len(examples), unit="record", leave=False, disable=None if bar else True
-        ) as progress:
-            for alike in group_rows(limit_of(example, self.data.limits) for example in examples).values():
-                for indices in (alike[start : start + size] for start in range(0, len(alike), size)):
-                    between_batches()
-                    greedy, sampled = (
-                        self._answer(indices, 1, greedy=True),
-                        self._answer(indices, k, False) if k else [],
-                    )
-                    answers |= {index: [greedy[n], *sampled[n * k : (n + 1) * k]] for n, index in enumerate(indices)}
-                    progress.update(len(indices))
-        return [answers[index] for index in range(len(examples))]
+    @property
+    def chunk(self) -> int:
+        """The records of one call to the workers. Rows enter a batch as others end, but media stay for the call."""
+        media = any(example.prompt.media for example in self.data.examples)
+        return self.settings.batch_size * self.workers.world_size * (1 if media else BATCHES_PER_CALL)
 
-    def _answer(self, indices: Sequence[int], count: int, greedy: bool) -> list[Answer]:
-        examples = self.data.examples
-        ranks = self.workers.assign([examples[index].prompt.length for index in indices])
+    def __call__(
+        self,
+        k: int,
+        between_calls: Callable[[], None] = lambda: None,
+        heard: Callable[[Answer], None] = lambda answer: None,
+    ) -> list[list[Answer]]:
+        """For each record its greedy answer, and then `k` sampled ones. Each is `heard` as it ends."""
+        examples, size = self.data.examples, self.chunk
+        answers: list[list[Answer]] = [[] for _ in examples]
+        bar = tqdm(desc="Answering", total=len(examples) * (1 + k), unit="answer", leave=False, disable=None, delay=1)
+
+        def hear(answer: Answer) -> None:
+            bar.update()
+            heard(answer)
+
+        with bar:
+            for alike in group_rows(limit_of(example, self.data.limits) for example in examples).values():
+                by_prompt = group_rows(examples[index].prompt for index in alike)
+                order = [
+                    alike[n]
+                    for members, _ in families(examples[i].prompt for i in alike)
+                    for p in members
+                    for n in by_prompt[p]
+                ]
+                for indices in (order[start : start + size] for start in range(0, len(order), size)):
+                    for count, greedy in [(1, True), (k, False)][: 1 + bool(k)]:
+                        between_calls()
+                        places = [(index, sample) for index in indices for sample in range(count)]
+                        for (index, _), answer in zip(places, self._answer(indices, count, greedy, hear), strict=True):
+                            answers[index].append(answer)
+        return answers
+
+    def _answer(self, indices: Sequence[int], count: int, greedy: bool, hear: Callable[[Answer], None]) -> list[Answer]:
+        examples, answers = [self.data.examples[index] for index in indices], {}
+        ranks = [rank for rank in self.workers.spread([example.prompt for example in examples]) for _ in range(count)]
         # Step 0 is no training step, so these seeds are no training sample's, and every validation uses the same.
         requests = [
-            Request(examples[index].prompt, (self.seed, 0, index, sample))
-            for index in indices
+            Request(example.prompt, (self.seed, 0, index, sample))
+            for index, example in zip(indices, examples, strict=True)
             for sample in range(count)
         ]
-        owners = [rank for rank in ranks for _ in range(count)]
-        done = self.workers.generate(requests, owners, limit_of(examples[indices[0]], self.data.limits), greedy=greedy)
-        records = [examples[index].record for index in indices for _ in range(count)]
-        replies = zip(reply_texts(done, self.files), done, records, strict=True)
-        return [Answer(text, reply.ids, record, reply.episode, reply.truncated) for text, reply, record in replies]
+
+        def heard(place: int, reply: Completion) -> None:
+            answers[place] = as_answer(reply, examples[place // count].record, self.files)
+            hear(answers[place])
+
+        limit, rows = limit_of(examples[0], self.data.limits), self.settings.batch_size * count
+        self.workers.generate(requests, ranks, limit, greedy=greedy, most_rows=rows, heard=heard)
+        return [answers[place] for place in range(len(requests))]
 
 
 class Validator:
@@ -94,7 +117,7 @@ class Validator:
     def __call__(self, between_batches: Callable[[], None] = lambda: None) -> tuple[list[Prediction], Metrics]:
         """The metrics have no `val/score` if any answer is left without one: a mean of the rest would mislead."""
         k, count = 0 if self.settings.greedy_only else self.settings.k, len(self.data.examples)
-        answered = self.answerer(k, between_batches)
+        answered = self.answerer(k, between_batches, self.rewards.begin)
         places = [(index, 0) for index in range(count)] + [(index, 1 + n) for index in range(count) for n in range(k)]
         answers = [answered[index][number] for index, number in places]
         outcomes = self.rewards.score(answers)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from orarl.algorithm.groups import group_rows
 from orarl.batch import Metrics, take
 from orarl.process import release_memory
+from orarl.stems import families
 from orarl.types import Media, Prompt
 from orarl.workers.model.head import Scores
 from orarl.workers.orders import Setup
@@ -22,6 +24,8 @@ from orarl.workers.worker import Worker
 
 if TYPE_CHECKING:
     from verl import DataProto
+
+SLACK = 1.25  # of an even share, which questions on one stem may take on one rank
 
 
 class WorkerGroup:
@@ -39,6 +43,10 @@ class WorkerGroup:
     def _call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         raise NotImplementedError
 
+    def _stream(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Generator[tuple[int, Any], None, None]:
+        """What a generator yields on each rank, as it comes, with that rank."""
+        raise NotImplementedError
+
     def close(self) -> None:
         raise NotImplementedError
 
@@ -53,14 +61,41 @@ class WorkerGroup:
             loads[ranks.setdefault(group, loads.index(min(loads)))] += costs[group]
         return [ranks[group] for group in range(len(costs))]
 
+    def spread(
+        self, prompts: Sequence[Prompt], others: Sequence[int] = (), placed: Mapping[int, int] | None = None
+    ) -> list[int]:
+        """A rank for the group of each prompt, which has `others` tokens besides.
+
+        Questions on one stem stay together, unless that would give one rank more than its share.
+        """
+        if self.world_size == 1:
+            return [0] * len(prompts)
+        costs = [prompt.length + own for prompt, own in zip(prompts, others or [0] * len(prompts), strict=True)]
+        by_prompt, placed = group_rows(prompts), placed or {}
+        kin = [([row for prompt in members for row in by_prompt[prompt]], stem) for members, stem in families(prompts)]
+        joint = [sum(costs[row] for row in rows) - stem * (len(rows) - 1) for rows, stem in kin]
+        units: list[tuple[list[int], int]] = []
+        for (rows, stem), cost in zip(kin, joint, strict=True):
+            together = stem and cost * self.world_size <= SLACK * sum(joint) and not placed.keys() & {*rows}
+            units += [(rows, cost)] if together else [([row], costs[row]) for row in rows]
+        units.sort()
+        ranks = self.assign(
+            [cost for _, cost in units], {n: placed[rows[0]] for n, (rows, _) in enumerate(units) if rows[0] in placed}
+        )
+        by_row = {row: rank for (rows, _), rank in zip(units, ranks, strict=True) for row in rows}
+        return [by_row[row] for row in range(len(prompts))]
+
     def balanced(self, data: DataProto) -> np.ndarray:  # [B]
         """Each row's rank, by the tokens that its group has now. One with media stays with its frames and features."""
         columns, lengths = data.non_tensor_batch, data.batch["attention_mask"].sum(1).numpy()
         groups, prompts = list(group_rows(columns["uid"]).values()), columns["prompt"]
-        costs = [sum(prompt.length for prompt in set(prompts[rows])) + lengths[rows].sum() for rows in groups]
+        firsts = [prompts[rows[0]] for rows in groups]
+        others = [
+            sum(p.length for p in set(prompts[rows]) - {prompts[rows[0]]}) + lengths[rows].sum() for rows in groups
+        ]
         placed = {n: columns["rank"][rows[0]] for n, rows in enumerate(groups) if prompts[rows[0]].media}
         ranks = np.zeros(len(data), dtype=np.int64)
-        for rows, rank in zip(groups, self.assign(costs, placed), strict=True):
+        for rows, rank in zip(groups, self.spread(firsts, others, placed), strict=True):
             ranks[rows] = rank
         return ranks
 
@@ -72,12 +107,18 @@ class WorkerGroup:
         *,
         greedy: bool = False,
         for_update: bool = False,
+        most_rows: int | None = None,
+        heard: Callable[[int, Completion], None] = lambda place, reply: None,
     ) -> list[Completion]:
-        owned = self._rows(ranks)
-        shares = [[requests[row] for row in rows] for rows in owned]
-        results = self.scatter("replier.generate", shares, max_new_tokens, greedy, for_update)
-        completions = [completion for result in results for completion in result]
-        return [completions[index] for index in np.concatenate(owned).argsort()]
+        """Each reply is `heard` as it ends, with the place of its request."""
+        owned, replies = self._rows(ranks), {}
+        arguments = [([requests[row] for row in rows], max_new_tokens, greedy, for_update, most_rows) for rows in owned]
+        with closing(self._stream("replier.stream", arguments)) as stream:
+            for rank, ended in stream:
+                for place, completion in ended:
+                    replies[row := int(owned[rank][place])] = completion
+                    heard(row, completion)
+        return [replies[row] for row in range(len(requests))]
 
     def load_media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> dict[Media, str]:
         """Why some media could not be decoded."""
@@ -135,6 +176,10 @@ class LocalGroup(WorkerGroup):
 
     def _call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return [self.worker.call(method, *arguments[0])]
+
+    def _stream(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Generator[tuple[int, Any], None, None]:
+        with closing(self.worker.call(method, *arguments[0])) as stream:
+            yield from ((0, item) for item in stream)
 
     def close(self) -> None:
         self.worker.replier.close()

@@ -1,6 +1,9 @@
 """Prompt passes that sampling made with their graph, so that the update need not make them again."""
 
+from collections.abc import Iterable
+
 from orarl.types import Prompt
+from orarl.workers.microbatches import Budget, savings
 from orarl.workers.model.packing import Segment
 from orarl.workers.weights import Weights
 
@@ -20,9 +23,19 @@ class PrefillCache:
             self.clear()
         return self._passes
 
-    @property
-    def room(self) -> int:
-        return self.budget_tokens - sum(prompt.length for kept in self.passes for prompt in kept)
+    def choose(self, prompts: Iterable[Prompt], budget: Budget, most: int) -> list[Prompt]:
+        """Those that it has room for, which they now take. Questions on one stem may fill it up to `most` tokens."""
+        kept, chosen, present = self.segments(), [], set[int]()
+        for prompt, (family, saved) in savings((prompt for prompt in prompts if prompt not in kept), budget).items():
+            cost, room = (
+                prompt.length - saved * (family in present),
+                max(self.budget_tokens, most * (present == {family})),
+            )
+            if self._used + cost <= room:
+                chosen.append(prompt)
+                present.add(family)
+                self._used += cost
+        return chosen
 
     def segments(self) -> Pass:
         return {prompt: segment for kept in self.passes for prompt, segment in kept.items()}
@@ -35,4 +48,4 @@ class PrefillCache:
 
     def clear(self) -> None:
         self._passes: list[Pass] = []
-        self._version = self.weights.version
+        self._version, self._used = self.weights.version, 0

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -52,6 +52,9 @@ class Rank(VerlWorker):
     def call(self, method: Any, arguments: tuple[Any, ...]) -> Any:
         return self.worker.call(method, *arguments)
 
+    def stream(self, method: str, arguments: tuple[Any, ...]) -> Iterator[Any]:
+        yield from self.worker.call(method, *arguments)
+
 
 class RayGroup(WorkerGroup):
     """One worker per GPU, each in a Ray actor."""
@@ -79,10 +82,26 @@ class RayGroup(WorkerGroup):
     def _call(self, method: Any, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return self._wait(self._begin(method, arguments))
 
-    def _begin(self, method: Any, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def _begin(self, method: Any, arguments: Sequence[tuple[Any, ...]], how: str = "call") -> list[Any]:
         if self.lost:
             raise RunError("a rank has died, or still waits for one that failed")
-        return self.ranks.execute_all_async("call", [method] * self.world_size, list(arguments))
+        return self.ranks.execute_all_async(how, [method] * self.world_size, list(arguments))
+
+    def _stream(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Generator[tuple[int, Any], None, None]:
+        streams = self._begin(method, arguments, "stream")
+        live, ends = list(streams), [stream.completed() for stream in streams]
+        while live:
+            (ready,), _ = ray.wait(live)
+            if (reference := next(ready, None)) is None:
+                live.remove(ready)
+                continue
+            try:
+                item = ray.get(reference)
+            except ray.exceptions.RayError:
+                ends[streams.index(ready)] = reference
+                break
+            yield streams.index(ready), item
+        self._wait(ends)
 
     def send_weights(self, samplers: "RayGroup") -> None:
         def together(own: str, theirs: str, *args: Any) -> None:  # one wait, so that a failure on either side ends it

@@ -61,6 +61,8 @@ class Scorer:
             lengths = [prompt.length for prompt in set(prompts[rows]) if prompt not in encoded]
             return sum(lengths) if policy.shares_prefix else max(lengths)
 
+        fresh = {uid: prompts[rows[0]] for uid, rows in groups.items() if prompts[rows[0]] not in encoded}
+        saved = microbatches.savings(fresh.values(), self.budget)
         passes = microbatches.plan(
             groups,
             {uid: prompt_tokens(rows) for uid, rows in groups.items()},
@@ -68,6 +70,7 @@ class Scorer:
             budget=self.budget,
             shared=policy.shares_prefix,
             whole_groups=whole,
+            kin={uid: saved[prompt] for uid, prompt in fresh.items() if len(set(prompts[groups[uid]])) == 1},
         )
         passes += [{}] * (int(self.weights.reduce(len(passes), ReduceOp.MAX)) - len(passes))
         for batch in passes:

@@ -10,6 +10,7 @@ from orarl.models import find_family
 from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
+from orarl.process import Heap
 from orarl.workers.actor import Actor
 from orarl.workers.backends.device import choose_device, device_name
 from orarl.workers.collectives import Meeting
@@ -46,7 +47,7 @@ class Worker:
             rollout.temperature, rollout.top_p, self.files.banned_ids, max(0, rollout.top_k)
         )
         self.media = MediaStore(setup.media.feature_cache_gb * 1e9)
-        self.stores = [self.media]
+        self.stores, self.heap = [self.media], Heap()
         engine = ENGINES[rollout.name]
         engine.check(self.files.config, setup.model.dtype)
         self.memory = plan_rank(setup, self.files, node_ranks)
@@ -140,4 +141,5 @@ class Worker:
             store.end_step()
         self.prefills.clear()
         self.meter.note_peak(self.replier.engine.unmapped)
+        self.heap.end_step()
         return self.meter.take()

@@ -88,6 +88,10 @@ def _between_parts(config: Config) -> Iterator[str]:
         yield f"maxent.q_epsilon={maxent.q_epsilon} must be below 1 / rollout.n, {1 / config.rollout.n:g}."
     if config.sampler.name != "shuffle" and (data.weights or data.group_by_task):
         yield f"sampler={config.sampler.name} decides what is drawn. Unset data.file_weights and data.group_by_task."
+    if data.draw_together and (
+        config.sampler.name != "shuffle" or data.weights or data.group_by_task or not data.shuffle
+    ):
+        yield "data.draw_together decides what is drawn. Unset it, or the sampler, weights, grouping and data.shuffle."
     if config.actor.mini_batches > data.prompts_per_step:
         yield f"actor.mini_batches={config.actor.mini_batches} exceeds data.prompts_per_step={data.prompts_per_step}."
     if trainer.export == "best" and (not trainer.keep_best or (data.train_files and not data.val_files)):

@@ -1,14 +1,16 @@
-"""Which records a step draws: from one bag, one task at a time, from files by weight, or by a curriculum."""
+"""Which records a step draws: from one bag, one task at a time, from files by weight, by context or curriculum."""
 
 import random
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 from orarl.data.bag import ShuffleBag
 from orarl.data.curriculum import Mixture, Unlock, level_of
 from orarl.data.settings import DataConfig, SamplerConfig
 from orarl.errors import InputError
-from orarl.types import Record
+from orarl.stems import common_length, families
+from orarl.types import Prompt, Record
 
 
 class Sampler(Protocol):
@@ -118,3 +120,47 @@ class ByWeight(_SeveralBags):
             self.taken[turn] += 1
             drawn += self.bags[turn].draw(1)
         return drawn
+
+
+class Together:
+    """`data.draw_together`: a step's records are questions on one document or clip, as far as those come out even."""
+
+    bags = ()
+
+    def __init__(self, prompts: Sequence[Prompt], size: int, seed: int) -> None:
+        places: dict[Prompt, list[int]] = {}
+        for index, prompt in enumerate(prompts):
+            places.setdefault(prompt, []).append(index)
+        found = families(places, ignored=0 if any(prompt.media for prompt in places) else common_length(prompts))
+        self.kin = [[index for prompt in members for index in places[prompt]] for members, _ in found]
+        self.size, self.seed, self.count, self.taken = size, seed, len(prompts), 0
+        self._epoch = lru_cache(maxsize=1)(self._order)
+
+    def _order(self, epoch: int) -> list[int]:
+        generator, size, steps, rest = (
+            random.Random(self.seed + 1000003 * epoch),
+            self.size,
+            list[list[int]](),
+            list[int](),
+        )
+        for members in generator.sample(self.kin, len(self.kin)):
+            members, whole = generator.sample(members, len(members)), len(members) // size * size
+            steps += [members[start : start + size] for start in range(0, whole, size)]
+            rest += members[whole:]
+        # The epoch's first records fill up the step that the last one left open.
+        opening, rest = rest[: -epoch * self.count % size], rest[-epoch * self.count % size :]
+        whole = len(rest) // size * size
+        steps += [rest[start : start + size] for start in range(0, whole, size)]
+        generator.shuffle(steps)
+        return [*opening, *(index for step in steps for index in step), *rest[whole:]]
+
+    def draw(self, count: int, step: int = 0) -> list[int]:
+        places = (divmod(place, self.count) for place in range(self.taken, self.taken + count))
+        self.taken += count
+        return [self._epoch(epoch)[place] for epoch, place in places]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.taken = state["taken"]

@@ -27,6 +27,7 @@ class DataConfig:
     prompts_per_step: int = option(4, "Prompts drawn per step.", ge=1)
     shuffle: bool = option(True, "Draw in random order; false is file order.")
     group_by_task: bool = option(False, "Each batch holds one problem_type or task; they take turns.")
+    draw_together: bool = option(False, "A step draws questions on one document or clip, which is then computed once.")
     file_weights: list[float] = option([], "Each training file's share of the draws; empty draws all records alike.")
     media_root: str | None = option(None, "Where relative media paths start; unset is each file's folder.", free=True)
     encoding: str = option("utf-8-sig", "Encoding of data files; the default is UTF-8, with or without a mark.")

@@ -127,9 +127,9 @@ def _answer(model: Model, extremes: ValidationSet, file: IO[bytes], done: int, c
         model.answering(extremes) as answerer,
         tqdm(desc="Predicting", total=count, initial=done, unit="record", disable=None) as bar,
     ):
-        for chunk in _chunks(model, answerer.settings.batch_size * answerer.workers.world_size, done):
+        for chunk in _chunks(model, answerer.chunk, done):
             answerer.data = extremes._replace(examples=chunk)
-            answers = [greedy for (greedy,) in answerer(k=0, bar=False)]
+            answers = [greedy for (greedy,) in answerer(k=0)]
             _append(file, (json.dumps(answer.text).encode() + b"\n" for answer in answers))
             cut += sum(answer.truncated for answer in answers)
             bar.update(len(chunk))

@@ -45,7 +45,7 @@ class TextCodec:
         """With `special`, the tokenizer adds its own opening token."""
         rows = []
         for batch in _batches(texts):
-            plain = self.tokenizer(batch, add_special_tokens=special, return_attention_mask=False)["input_ids"]
+            plain = self._encode_plain(batch, special)
             for text, ids in zip(batch, plain, strict=True):
                 rows.append(np.array(self._encode_escaped(text, special) if PLAIN in text else ids, dtype=np.int32))
         return rows
@@ -54,6 +54,18 @@ class TextCodec:
         """Without special tokens."""
         shown = [id for id in ids if id not in self.hidden]
         return self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _encode_plain(self, texts: list[str], special: bool) -> list[list[int]]:
+        """Many go straight to the tokenizer's core, which is faster without offsets. The first call configures it."""
+        few = len(texts) < 16 or not hasattr(self.tokenizer, "backend_tokenizer")
+        rows = self.tokenizer(texts if few else texts[:1], add_special_tokens=special, return_attention_mask=False)
+        return (
+            rows["input_ids"]
+            if few
+            else [
+                own.ids for own in self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=special)
+            ]
+        )
 
     def _encode_escaped(self, text: str, special: bool) -> list[int]:
         core, originals = self._renamed

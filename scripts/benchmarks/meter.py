@@ -25,9 +25,9 @@ class Meter:
         multiply = self._clocked("products", linear.product)
         attend = self._clocked("attention", F.scaled_dot_product_attention)
 
-        def product(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
+        def product(a: Tensor, b: Tensor, onto: Tensor | None = None, gradient: bool = False) -> Tensor:
             self.steps[-1]["flops"] += 2 * a.numel() * b.shape[0]
-            return multiply(a, b, onto)
+            return multiply(a, b, onto, gradient)
 
         def attention(*args: Any, **options: Any) -> Tensor:
             output = attend(*args, **options)

@@ -3,6 +3,7 @@
 Each figure comes from a fresh process. Linux only. `loading` needs ORARL_DATA.
 """
 
+import gc
 import json
 import os
 import random
@@ -58,9 +59,14 @@ def loading(folder: Path, rows: str) -> str:
             file.write(
                 json.dumps({"prompt": f"{number}. {question}", "answer": answer, "task": "extractive_qa"}) + "\n"
             )
-    before, start = memory("VmRSS"), time.perf_counter()
-    dry_run(load_config([f"data.train_files={folder}/rows.jsonl", "trainer.dry_run=true"]))
-    return f"{time.perf_counter() - start:.1f} s, {memory('VmHWM') - before:.0f} MiB over the imports"
+    before, times = memory("VmRSS"), []
+    os.environ["ORARL_CACHE"] = str(folder / "cache")
+    for _ in range(2):
+        start = time.perf_counter()
+        dry_run(load_config([f"data.train_files={folder}/rows.jsonl", "trainer.dry_run=true"]))
+        times.append(f"{time.perf_counter() - start:.1f} s and {memory('VmHWM') - before:.0f} MiB over the imports")
+        gc.collect()
+    return f"first {times[0]}, then {times[1]}"
 
 
 def steps(folder: Path, count: str) -> str:

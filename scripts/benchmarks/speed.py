@@ -4,19 +4,21 @@ ORARL_DATA=... .venv/bin/python scripts/benchmarks/speed.py [WORK ...] [--traine
 
 Each trainer runs alone in a fresh process. `trl` tries TRL's settings, and then runs the fastest;
 `trl:4`, `trl:4:vllm` or `trl:4:continuous` names them. `orarl@COMMIT` is ours as of that commit, run by
-its own copy of this script. Of several steps the first is warm-up.
+its own copy of this script. Of several steps the first is warm-up. With --rounds, the trainers take turns so
+often, and each figure is the median.
 """
 
 import argparse
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 from works import WORKS, Work
@@ -64,6 +66,7 @@ def in_a_process(name: str, work: str, steps: int, prompts: int) -> dict[str, fl
         if commit:
             archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
             subprocess.run(["tar", "-x", "-C", root], input=archive, check=True)
+            shutil.copy(Path(__file__).with_name("works.py"), root / "scripts" / "benchmarks")
         command = [sys.executable, str(root / Path(__file__).resolve().relative_to(ROOT)), *options]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(root)})
     if done.returncode:
@@ -99,6 +102,7 @@ def main() -> None:
     parser.add_argument("works", nargs="*", default=list(WORKS)[:3], help=", ".join(WORKS))
     parser.add_argument("--trainers", nargs="+", default=["orarl", "grpo", "sft", "trl"])
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--prompts", type=int, help="per step, in place of the work's own")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -110,11 +114,15 @@ def main() -> None:
     print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
     failed = False
     for label in arguments.works:
-        for name in arguments.trainers:
-            name = fastest_trl(label) if name == "trl" else name
-            result = in_a_process(name, label, arguments.steps, arguments.prompts or WORKS[label].prompts)
-            print(row(label, name, result) if result else f"| {label} | {name} | failed |", flush=True)
-            failed |= not result
+        names = [fastest_trl(label) if name == "trl" else name for name in arguments.trainers]
+        prompts = arguments.prompts or WORKS[label].prompts
+        rounds = [
+            [in_a_process(name, label, arguments.steps, prompts) for name in names] for _ in range(arguments.rounds)
+        ]
+        for name, results in zip(names, zip(*rounds, strict=True), strict=True):
+            middle = {key: median(result[key] for result in results) for key in results[0]} if all(results) else None
+            print(row(label, name, middle) if middle else f"| {label} | {name} | failed |", flush=True)
+            failed |= not middle
     sys.exit(int(failed))
 
 

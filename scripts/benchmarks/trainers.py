@@ -39,7 +39,7 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
         "rollout.n": SAMPLES,
         "rollout.max_new_tokens": work.new_tokens,
         "actor.lr": LR,
-        "actor.keep_prefill_tokens": 2560,
+        "actor.keep_prefill_tokens": 3584,
         "trainer.steps": steps,
         "trainer.output_dir": folder,
     }

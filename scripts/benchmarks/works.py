@@ -40,6 +40,24 @@ def long_prompts() -> Rows:
     return rows
 
 
+def paragraphs() -> Rows:
+    """XQuAD in the order in which `data.draw_together` draws it, so that every trainer gets that order."""
+    by_paragraph: dict[str, Rows] = {}
+    for row in xquad():
+        by_paragraph.setdefault(row["prompt"].partition("\n\nQuestion")[0], []).append(row)
+    whole = [row for rows in by_paragraph.values() for row in rows[: len(rows) // 4 * 4]]
+    ordered = whole + [row for rows in by_paragraph.values() for row in rows[len(rows) // 4 * 4 :]]
+    steps = [ordered[start : start + 4] for start in range(0, len(ordered) - 3, 4)]
+    return [row for step in random.Random(0).sample(steps, len(steps)) for row in step]
+
+
+def document() -> Rows:
+    """Four questions on each text of about 2,000 tokens."""
+    rows = long_prompts()
+    texts = [row["prompt"].rpartition("\n\nQuestion")[0] for row in rows]
+    return [row | {"prompt": texts[n // 4] + row["prompt"].removeprefix(texts[n])} for n, row in enumerate(rows)]
+
+
 def long_answers() -> Rows:
     ask = "\nEnd with #### and the number."
     rows = _read("gsm8k/train.jsonl")
@@ -56,9 +74,22 @@ def video() -> Rows:
     return list(islice(shapes.rows("train"), 0, 48, 3))
 
 
+def clip() -> Rows:
+    """Four questions on each clip."""
+    from orarl.data.generated import shapes
+
+    rows = list(islice(shapes.rows("train"), 48))
+    steps = ([*rows[n : n + 3], rows[n] | {"prompt": f"Look again. {rows[n]['prompt']}"}] for n in range(0, 48, 3))
+    return [row for step in steps for row in step]
+
+
+VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 WORKS = {
     "xquad": Work(xquad, 4, 16),
     "long_prompts": Work(long_prompts, 1, 16, micro_batches=(1, 2)),
     "long_answers": Work(long_answers, 4, 128),
-    "video": Work(video, 1, 4, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"),
+    "video": Work(video, 1, 4, VIDEO_MODEL),
+    "paragraphs": Work(paragraphs, 4, 16),
+    "document": Work(document, 4, 16, micro_batches=(1, 2)),
+    "clip": Work(clip, 4, 4, VIDEO_MODEL),
 }

@@ -193,6 +193,9 @@ def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
         own = [f"model.path={tiny_agent.save_model(tmp_path / 'tiny')}", "trainer.steps=1", "tools.max_turns=4"]
         own += ["data.train_files=generated:linear_algebra:13", "data.val_files=generated:linear_algebra:2"]
         own += ["rollout.max_new_tokens=null", "tools.max_turn_tokens=300"]  # this model's tokens are bytes
+    elif recipe == "maze":
+        own = [f"model.path={tiny_agent.save_model(tmp_path / 'tiny')}", "trainer.steps=1", "tools.max_turn_tokens=80"]
+        own += ["data.train_files=examples/maze.jsonl", "data.val_files=null", "rollout.max_new_tokens=null"]
     elif recipe.startswith(("video", "paper")):
         own = [f"model.path={tiny_vision.save_model(tmp_path / 'tiny', 'qwen3_5')}", "data.prompts_per_step=2"]
         own += ["data.train_files=generated:shapes:6", "data.val_files=null", "workers=local", "rollout=transformers"]

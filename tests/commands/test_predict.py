@@ -62,6 +62,7 @@ def test_it_goes_on_where_it_stopped_and_only_with_the_same_job(model_dir, scrip
             raise KeyboardInterrupt
         return answer(self, **options)
 
+    monkeypatch.setattr("orarl.trainer.validation.BATCHES_PER_CALL", 1)
     assert script_command(predict, model_dir, "in.jsonl", "whole.jsonl", *settings)[0] == 0
     monkeypatch.setattr(Answerer, "__call__", counted)
     assert script_command(predict, model_dir, "in.jsonl", "out.jsonl", *settings)[0] == 130

@@ -25,7 +25,7 @@ def test_each_dotted_name_and_command_in_the_manual_exists():
     assert {"orarl.train", "orarl.trainer.Stage", "orarl.tools.Turn", "orarl.serving.model_inputs"} <= names
     assert all(pkgutil.resolve_name(name) for name in names)
     commands = set(re.findall(r"python -m (orarl\.\w+)", API))
-    assert len(commands) == 7 and all(importlib.util.find_spec(command) for command in commands)
+    assert len(commands) == 9 and all(importlib.util.find_spec(command) for command in commands)
 
 
 def test_the_algorithms_functions_take_the_keywords_that_the_manual_shows():

@@ -66,7 +66,8 @@ def test_another_encoding_is_named_not_guessed(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Text,Label\na,b", "no header that names.*Text,Label.*data.columns.prompt="),
+        ("Text,Label\na,b", "has no prompt, only .*Text.*Label.*data.columns.prompt"),
+        ("Frage,Antwort\na,b", "no header that names.*Frage,Antwort.*data.columns.prompt="),
         ("prompt,answer\nOne, two,3", "line 2 has more cells than the header's 2; the first extra is '3'"),
         ('prompt,answer\na,b\n"open,c\nd,e', "line 3: unexpected end of data"),
         ("prompt,answer,Answer\na,b,c", "'answer' and 'Answer' name the same field"),

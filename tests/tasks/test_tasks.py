@@ -134,7 +134,7 @@ def test_the_maths_reward_agrees_with_published_verdicts(real_data):
 
 @pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 @pytest.mark.timeout(60)
-def test_no_response_makes_a_reward_raise_or_take_long(task):
+def test_no_response_makes_a_reward_raise_or_take_long(task, tmp_path):
     pieces = [
         "<answer>",
         "</answer>",
@@ -155,8 +155,11 @@ def test_no_response_makes_a_reward_raise_or_take_long(task):
     points, boxes = [[1, 2]] * 3, {"time": [1, 2], "boxes": {"1": [0, 0, 9, 9]}}
     hints = {"time": 1, "boxes": [0, 0, 9, 9], "positive_points": points, "negative_points": points}
     answers = {"spatial_grounding": [0, 0, 9, 9], "tracking": boxes, "segmentation": hints, "video_qa": "A"}
+    answers |= {"multiple_choice": "A", "json": boxes, "sql": "SELECT 1, 2"}
+    (tmp_path / "empty.db").touch()
+    fields = {"task": "object_counting", "classes": ["1 to 2", "3"], "database": str(tmp_path / "empty.db")}
     answer = (answers | {"spatial_temporal_grounding": boxes, "linear_algebra": 2}).get(task.name, "1 to 2")
-    generator, record = random.Random(0), Record("row", "?", answer, task.name, {"task": "object_counting"})
+    generator, record = random.Random(0), Record("row", "?", answer, task.name, fields)
     oracle = task.oracle(record)
     for _ in range(60 if task.may_hang else 600):
         start = generator.randrange(len(oracle))  # some noise in place of part of a good answer

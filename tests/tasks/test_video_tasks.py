@@ -154,7 +154,7 @@ def test_aliases():
         "Spatio-Temporal Grounding",
         "SOT",
         "video segmentation",
-        "multiple choice",
+        "video multiple choice",
         "object_rel_direction_easy",
     ]
     assert [find_task(name) for name in names] == [

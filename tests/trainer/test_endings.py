@@ -104,7 +104,9 @@ FULL = OSError(errno.ENOSPC, "No space left on device")
     + [("state.json", 4), ("controller_state.json", 4), ("orarl.json", 4)],
 )
 def test_in_a_write(fail, file, saved):
-    message = fail(atomic, "write_text", lambda path, _: path.name == file, saved, FULL, RunError)
+    message = fail(
+        atomic, "write_text", lambda path, _: path.name == file and "setup" not in path.parts, saved, FULL, RunError
+    )
     assert "Cannot save" in message and "No space left" in message
 
 

@@ -7,6 +7,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from orarl import components
 from orarl.config.loading import load_config
 from orarl.errors import InputError, RunError
 from orarl.inference import jobs
@@ -14,6 +15,7 @@ from orarl.serving import model_inputs
 from orarl.trainer.summary import evaluation_summary, run_summary
 from orarl.types import Record
 from orarl.workers.rewards.functions import task_reward
+from orarl.workers.rewards.pool import RewardPool
 from tests import tiny, tiny_agent
 from tests.conftest import assert_same_weights, groups, rewards, series
 from tests.workers.test_rewards import kinds, score
@@ -226,3 +228,14 @@ def test_two_evaluations_leave_two_results_each_with_its_settings(evaluate, mode
     assert [path.name for path in results] == names
     assert [json.loads(path.read_text())["settings"]["validation.max_new_tokens"] for path in results[:2]] == [2, 5]
     assert len({load_config([f"validation.max_new_tokens={n}"], train=False).trainer.output_dir for n in (2, 5)}) == 2
+
+
+def test_replies_are_scored_as_they_end_and_each_only_once(train, monkeypatch):
+    waiting, score = [], RewardPool.score
+    monkeypatch.setattr(
+        RewardPool, "score", lambda self, *a: waiting.append(sum(map(len, self.begun.values()))) or score(self, *a)
+    )
+    settings = rewards("noted"), "algorithm=grpo", "trainer.steps=1", "validation.before_training=false"
+    run = train(*settings)
+    assert waiting == [32, 7] and len(components.load_module(settings[0][17:-1], "").CALLS) == 39
+    assert all(row["reward"] == len(row["response"]) for group in groups(run) for row in group["rows"])

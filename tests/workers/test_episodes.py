@@ -135,7 +135,7 @@ def test_episodes_have_the_plain_models_log_probs_and_no_token_is_computed_twice
         lambda _, ids, __: fed.append(ids[0].numel())
     )
     requests = [Request(prompt, (n, k)) for n, prompt in enumerate(prompts) for k in range(5)]
-    done = worker.replier.generate(requests, 200)
+    done = worker.replier.generate(requests, 400)
     assert {1, 3} <= {len(c.episode.turns) for c in done}
     assert kind == "padded" or sum(fed) <= sum(p.length for p in prompts) + sum(len(c.ids) - 1 for c in done)
     plain = type(worker.weights.policy.model).from_pretrained(model)
@@ -143,7 +143,7 @@ def test_episodes_have_the_plain_models_log_probs_and_no_token_is_computed_twice
     mask = [own for c in done for own in c.mask]
     ours = itertools.compress((value for c in done for value in c.log_probs), mask)
     assert list(ours) == pytest.approx(list(itertools.compress(expected.tolist(), mask)), abs=1e-4)
-    assert worker.replier.generate(requests[7:8], 200)[0].ids == done[7].ids
+    assert worker.replier.generate(requests[7:8], 400)[0].ids == done[7].ids
 
 
 def test_a_run_trains_on_the_models_own_tokens_only_and_equals_the_padded_one(train, agent, tmp_path):

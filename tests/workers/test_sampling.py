@@ -19,7 +19,7 @@ from orarl.workers.model.head import Distribution
 from orarl.workers.model.policy import Replies
 from orarl.workers.prefills import PrefillCache
 from orarl.workers.rollout.interface import EngineSetup, Request, Sampling
-from orarl.workers.rollout.sampling import draw, sample
+from orarl.workers.rollout.sampling import draw
 from orarl.workers.rollout.settings import RolloutConfig
 from orarl.workers.rollout.transformers_engine import TransformersEngine
 from orarl.workers.weights.local import Weights
@@ -93,8 +93,22 @@ def test_the_seed_alone_decides_a_sample():
     assert ids(engine(model, share_prefix=False).generate(requests(), SAMPLING)) == together
     assert ids(engine(model).generate(requests(seed=1), SAMPLING)) != together
     subject = engine(model)
-    with torch.no_grad(), subject.awake(SAMPLING):  # as on CUDA, where the host looks only now and then
-        assert ids(in_order(sample(subject._decoder(requests()), requests(), SAMPLING, str, 8))) == together
+    subject.weights.policy.backend.check_every = 8  # as on CUDA, where the host looks only now and then
+    assert ids(subject.generate(requests(), SAMPLING)) == together
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("check_every", [1, 4])
+def test_greedy_rows_that_join_a_running_batch_get_the_same_replies_in_fewer_passes(kind, check_every):
+    prompts = [Prompt(np.random.default_rng(n).integers(3, 21, 3 + n % 9)) for n in range(24)]
+    asked = [Request(prompt, (), limit=40 if n % 5 == 0 else 4) for n, prompt in enumerate(prompts)]
+    model, greedy = tiny.make_model(kind, **SHARED[kind]), replace(SAMPLING, greedy=True, eos_ids=(), most_rows=8)
+    subject, passes = engine(model), []
+    subject.weights.policy.backend.check_every = check_every
+    subject.weights.policy.register_forward_hook(lambda *_: passes.append(1))
+    ours, theirs = subject.generate(asked, greedy), engine(model, share_prefix=False).generate(asked, greedy)
+    assert ids(ours) == ids(theirs) and len(passes) < 80
+    assert [c.log_probs for c in ours] == [pytest.approx(c.log_probs, abs=1e-4) for c in theirs]
 
 
 def test_replies_are_collected_as_they_end():

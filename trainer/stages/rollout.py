@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice, repeat
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,8 @@ from orarl.models.files import ModelFiles
 from orarl.tasks.math_answers import boxed_spans
 from orarl.tasks.parsing import mean
 from orarl.trainer.stage import Stage
-from orarl.types import Episode, Example, Oracle, Prompt
+from orarl.types import Episode, Example, Oracle, Prompt, Record
+from orarl.workers.rewards.functions import Answer
 from orarl.workers.rollout.interface import Completion
 
 if TYPE_CHECKING:
@@ -31,6 +33,15 @@ GROUP_COLUMNS = ("uid", "draw", "example", "prompt", "ground_truth", "rank")
 class Rollout(Stage):
     """Turns each drawn prompt into `rollout.n` sampled rows."""
 
+    @cached_property
+    def scores_early(self) -> bool:
+        """Whether the reward gets the replies as they are, and so may start on each as it ends."""
+        names = [*self.config.algorithm.collect, *self.config.algorithm.stages]
+        between = (
+            names[names.index("rollout") + 1 : names.index("reward")] if {"rollout", "reward"} <= {*names} else ["?"]
+        )
+        return {*between} <= {"answer_cut", "oracle", "diversity"} and not self.config.rollout.answer_cut
+
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         context, settings = self.context, self.config.rollout
         columns, ahead = data.non_tensor_batch, context.source.overlap.ready
@@ -39,7 +50,16 @@ class Rollout(Stage):
         stale = np.array([uid in ahead for uid in columns["uid"]])
         requests = [request for group, early in zip(groups, stale, strict=True) if not early for request in group]
         ranks = np.repeat(columns["rank"][~stale], settings.n).tolist()
-        fresh = iter(context.workers.generate(requests, ranks, limit, for_update=True) if ranks else ())
+        examples = np.repeat(columns["example"][~stale], settings.n)
+
+        def heard(place: int, reply: Completion) -> None:
+            if self.scores_early:
+                context.rewards.begin(as_answer(reply, examples[place].record, context.files))
+
+        for example in columns["example"] if self.scores_early and self.config.algorithm.oracle else ():
+            if oracle := example.oracle:
+                context.rewards.begin(Answer(oracle.text, oracle.ids.tolist(), example.record, oracle.episode))
+        fresh = iter(context.workers.generate(requests, ranks, limit, for_update=True, heard=heard) if ranks else ())
         done = [c for uid in columns["uid"] for c in ahead.get(uid) or islice(fresh, settings.n)]
         samples = list(range(settings.n)) * len(data)
         data = with_meta(
@@ -67,6 +87,10 @@ class Rollout(Stage):
             "rollout/prompt_length_mean": float(np.mean([prompt.length for prompt in columns["prompt"]])),
             "rollout/stale_share": float(stale.mean()),
         }
+
+
+def as_answer(reply: Completion, record: Record, files: ModelFiles) -> Answer:
+    return Answer(reply_texts([reply], files)[0], reply.ids, record, reply.episode, reply.truncated)
 
 
 def reply_texts(completions: Sequence[Completion], files: ModelFiles) -> list[str]:

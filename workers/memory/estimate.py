@@ -160,6 +160,13 @@ class Estimate:
         return 2 * self.job.size * self.job.shape.keys * self.job.shape.attention_layers
 
     @property
+    def copy_share(self) -> float:
+        """A token's keys and values, their gradient and attention's copy of them, as a share of a computed token."""
+        return (
+            min(1.0, 3 * self.token_state / (self._saved + self.token_state)) if self.job.shape.shares_prefix else 1.0
+        )
+
+    @property
     def row_state(self) -> int:
         """A row that is being decoded: its recurrent state, and its logits as they are drawn from."""
         shape = self.job.shape

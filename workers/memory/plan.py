@@ -55,6 +55,7 @@ class MemoryPlan:
     most_pass_tokens: int  # to which a pass may grow, so that a long prompt is not computed again for each response
     kept_tokens: int
     vllm_share: float
+    most_kept_tokens: int = 0  # to which those may grow, for further questions on a prompt that is kept
 
     def decodes(self, prompts: int, rows: int, lengths: tuple[int, int]) -> bool:
         """Whether our own engine has room for such a batch."""
@@ -62,7 +63,7 @@ class MemoryPlan:
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.pass_tokens, self.most_pass_tokens)
+        return Budget(self.pass_tokens, self.most_pass_tokens, self.estimate.copy_share)
 
     @property
     def peaks(self) -> dict[str, float]:
@@ -150,14 +151,17 @@ def _budgets(estimate: Estimate, hardware: Hardware, given: Choices) -> MemoryPl
         tokens, group = max(1, _most(wanted, lambda n: updates(n, 0, kept))), estimate.group_tokens(load.rows)
         tokens -= tokens % group if group < tokens < wanted else 0  # where memory is short, the rest is margin
     most = max(tokens, _most(2 * load.prompt, lambda n: updates(tokens, n, kept)))
+    most_kept = kept
     if given.keep_prefill_tokens is None:  # not at the price of decoding a step's samples in more than one batch
         batches = (estimate.groups, load.samples, (load.prompt, load.reply)), (1, 1, load.answered)
-        kept = _most(
-            wanted,
+        most_kept = _most(
+            max(wanted, 2 * load.prompt),
             lambda n: updates(tokens, most, n) and all(estimate.sampling(tokens, n, *own) <= room for own in batches),
         )
+        kept = min(wanted, most_kept)
     share = min(MOST_FOR_VLLM, floor(100 * (room - estimate.rest) / hardware.total) / 100)
-    return MemoryPlan(estimate, hardware, tokens, most, kept * job.keeps_prefill, given.gpu_memory_utilization or share)
+    share, keeps = given.gpu_memory_utilization or share, job.keeps_prefill
+    return MemoryPlan(estimate, hardware, tokens, most, kept * keeps, share, most_kept * keeps)
 
 
 def _most(limit: int, fits: Callable[[int], bool]) -> int:

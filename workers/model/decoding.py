@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orarl.workers.model.packing import KeyValues, LayerState, Recurrent, Segment
+from orarl.workers.model.packing import KeyValues, LayerState, Recurrent, Segment, as_root
 
 if TYPE_CHECKING:
     from orarl.workers.backends import Backend
@@ -111,18 +111,20 @@ class DecodeBatch:
         self._plans: dict[int | None, _Plan] = {}
         return self.positions[None]
 
-    def segment(self, row: int, ids: Sequence[int]) -> Segment:
+    def segment(self, row: int, ids: Sequence[int], whole: bool = False) -> Segment:
         """The first tokens that a row was fed, which are `ids`, encoded. With recurrent layers, all that it was fed."""
         start = self.starts[row]
         if not ids:
             return start
-        slots = self.visible[row].nonzero()[start.start + len(start) :, 0][: len(ids)]
+        past = start.start + len(start)
+        slots = self.visible[row].nonzero()[0 if whole else past : past + len(ids), 0]
         state: dict[int, LayerState] = {
             layer: KeyValues(*(tensor[self.lanes[row], None].index_select(2, slots) for tensor in cache))
             for layer, cache in self.caches.items()
         }
         state |= {layer: Recurrent(*(x[row, None].clone() for x in own)) for layer, own in self.recurrent.items()}
-        return Segment(torch.tensor(ids), start, state=state)
+        own = Segment(torch.tensor(ids), start, state=state)
+        return as_root([*own.ancestors, own], state) if whole else own
 
     def recurrent_state(self, layer: int) -> list[Tensor]:
         """The rows' state in a linear-attention layer, which replaces the items of this list."""

@@ -91,7 +91,9 @@ class Segment:
         """An encoded segment, cut from its graph. Gradients gather in the copy's `tensors()`."""
         assert self.last_hidden is not None
         state = {layer: type(state)(*map(_leaf, state)) for layer, state in self.state.items()}
-        return replace(self, keep=False, state=state, last_hidden=_leaf(self.last_hidden))
+        copy = replace(self, keep=False, state=state, last_hidden=_leaf(self.last_hidden))
+        copy.next_position = self.next_position
+        return copy
 
 
 def _leaf(tensor: Tensor) -> Tensor:
@@ -159,7 +161,14 @@ def fuse(path: Sequence[Segment]) -> Segment:
     for layer, last in state.items():
         if isinstance(last, KeyValues):
             state[layer] = KeyValues(*(torch.cat([part.state[layer][n] for part in path], 2) for n in (0, 1)))
-    return Segment(torch.cat([part.ids for part in path]), state=state, last_hidden=path[-1].last_hidden)
+    return as_root(path, state)
+
+
+def as_root(path: Sequence[Segment], state: dict[int, LayerState]) -> Segment:
+    """One encoded segment with the `state` of a whole path."""
+    root = Segment(torch.cat([part.ids for part in path]), state=state, last_hidden=path[-1].last_hidden)
+    root.next_position = path[-1].next_position
+    return root
 
 
 class Pack:

@@ -73,7 +73,7 @@ class _PlainDecoder:
         self.ids = torch.cat([self.ids, self.ids[:, -1:].index_copy(0, self.live, tokens[:, None])], 1)
         self._run()
 
-    def state(self, row: int, ids: Sequence[int]) -> None:
+    def state(self, row: int, ids: Sequence[int], whole: bool = False) -> None:
         return None
 
     def _run(self) -> None:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orarl.errors import InputError
+from orarl.stems import LONGEST_BRANCH, families
 from orarl.types import Media, Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.decoding import DecodeBatch
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from orarl.workers.backends import Backend
 
 LEAST_SHARED = 8  # fewer common tokens are not worth a segment of their own
-LONGEST_BRANCHING_PROMPT = 4096  # masks grow with the square of a continuation
 
 
 class Replies(NamedTuple):
@@ -49,8 +49,8 @@ class Decoder(Protocol):
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
         """Keep only `rows`, if given, then append one token [B] to each."""
 
-    def state(self, row: int, ids: Sequence[int]) -> Segment | None:
-        """What a later decoder can go on from, of a row that was fed `ids`."""
+    def state(self, row: int, ids: Sequence[int], whole: bool = False) -> Segment | None:
+        """What a later decoder can go on from, of a row that was fed `ids`. If `whole`, it holds its prompt too."""
 
 
 class Policy(nn.Module):
@@ -147,11 +147,27 @@ class SharedPrefixPolicy(Policy):
         return _SharedDecoder(self, DecodeBatch(starts, self.device, self.backend, new_tokens, spent))
 
     def _paths(self, prompts: Sequence[Prompt]) -> list[list[Segment]]:
-        """The segments of each prompt. What several open with, such as a system prompt, is one segment."""
-        rows = {p: tuple(p.tokens.tolist()) for p in prompts if not p.media and p.length <= LONGEST_BRANCHING_PROMPT}
-        # A continuation needs masks, so the opening must be a fair share of the whole.
-        paths = tree(rows.values(), None, max(LEAST_SHARED, max(map(len, rows.values()), default=0) // 16))
-        return [paths[rows[prompt]] if prompt in rows else [self._segment(prompt)] for prompt in prompts]
+        """The segments of each prompt. What several open with, such as a document, is one segment."""
+        paths: dict[Prompt, list[Segment]] = {}
+        alike: dict[int, dict[Prompt, tuple[int, ...]]] = {}  # plain prompts, by their rough length
+        for members, stem in families(prompts):
+            longest = max(prompt.length for prompt in members)
+            if not members[0].media and longest <= LONGEST_BRANCH:
+                alike.setdefault(longest.bit_length() // 2, {}).update({p: tuple(p.tokens.tolist()) for p in members})
+            elif not stem:
+                paths[members[0]] = [self._segment(members[0])]
+            else:
+                whole = self._segment(members[0])
+                root = Segment(whole.ids[:stem], media=whole.media)
+                root.positions = None if whole.positions is None else whole.positions[:, :stem]
+                rests = {prompt: tuple(prompt.ids[stem:].tolist()) for prompt in members}
+                branches = tree(rests.values(), root, LEAST_SHARED)
+                paths |= {prompt: [root, *branches[rest]] for prompt, rest in rests.items()}
+        for rows in alike.values():
+            # A continuation needs masks, so the opening must be a fair share of the whole.
+            branches = tree(rows.values(), None, max(LEAST_SHARED, max(map(len, rows.values())) // 16))
+            paths |= {prompt: branches[row] for prompt, row in rows.items()}
+        return [paths[prompt] for prompt in prompts]
 
     def _response_paths(self, replies: Replies, prompt: Segment) -> list[list[Segment]]:
         """The segments of each response that has tokens. Its last token predicts nothing, and is left out."""
@@ -225,8 +241,8 @@ class _SharedDecoder:
         last = torch.stack([start.tensors()[0] for start in number])
         self.logits = policy(lambda: self.head(last))[[number[start] for start in starts]]
 
-    def state(self, row: int, ids: Sequence[int]) -> Segment:
-        return self.batch.segment(row, ids)
+    def state(self, row: int, ids: Sequence[int], whole: bool = False) -> Segment:
+        return self.batch.segment(row, ids, whole)
 
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
         if rows is not None:

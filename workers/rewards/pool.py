@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from itertools import chain
 
 from pebble import ProcessExpired
@@ -22,6 +23,10 @@ from orarl.workers.runner import Runner
 Outcome = Components | Failure
 MAX_CALL = 1024  # answers per call of a batched function, and calls queued at once
 FIRST_WAIT_S = 1.0  # before a failed call is tried again; each later wait is four times the last
+
+
+def _key(function: RewardFunction, answer: Answer) -> tuple:
+    return id(function), id(answer.record), id(answer.episode), answer.text, tuple(answer.ids), bool(answer.truncated)
 
 
 class RewardPool:
@@ -43,6 +48,7 @@ class RewardPool:
                 function.reference.pickled  # noqa: B018
         self.witnesses: dict[str, Answer] = {}  # by function, an answer that it has scored
         self.tasks: set[str] = set()
+        self.begun: dict[tuple, list[tuple[Future, Answer]]] = {}  # the answer keeps the objects of its key alive
         references = [function.reference for function in self.functions if not (function.is_async or function.is_model)]
         limits = config.processes, config.concurrency, config.timeout_s
         # `check` fills in the tasks before a process starts.
@@ -62,6 +68,7 @@ class RewardPool:
         chunks = [answers[start : start + MAX_CALL] for start in range(0, len(answers), MAX_CALL)]
         run = self._persist if retry else self._run
         columns = [[outcome for chunk in chunks for outcome in run(function, chunk)] for function in self.functions]
+        self.begun.clear()
         return [self._sum(outcomes) for outcomes in zip(*columns, strict=True)]
 
     def is_down(self) -> bool:
@@ -122,17 +129,34 @@ class RewardPool:
         tries = (self._run(function, [self.witnesses[function.reference]]) for _ in range(1 + self.config.retries))
         return any(not isinstance(outcome, Failure) for (outcome,) in tries)
 
+    def begin(self, answer: Answer) -> None:
+        """Start on an answer that the next `score` will be asked for, with each function that takes one at a time."""
+        for function in self.functions:
+            if not function.batched and (started := self._start(function, [answer])):
+                self.begun.setdefault(_key(function, answer), []).append((started, answer))
+
+    def _start(self, function: RewardFunction, call: Sequence[Answer]) -> Future | None:
+        """None for a function that runs here and now."""
+        tasks = (answer.record.own_task or task_of(answer.record).may_hang for answer in call)
+        quick = function.reference == ENV or (function.reference == "task" and not any(tasks))
+        if function.is_async:
+            return self.runner.in_the_loop(self._awaited, function, call)
+        if quick or function.is_model or self.config.processes == 0:
+            return None
+        return self.runner.in_a_process(process.call, function.reference, call)
+
     def _run(self, function: RewardFunction, answers: Sequence[Answer], singly: bool = False) -> list[Outcome]:
         calls = [answers] if function.batched and not singly else [[answer] for answer in answers]
-        quick = function.reference == ENV or (
-            function.reference == "task" and not any(a.record.own_task or task_of(a.record).may_hang for a in answers)
-        )
-        if function.is_async:
-            results = [done.result() for done in [self.runner.in_the_loop(self._awaited, function, c) for c in calls]]
-        elif quick or function.is_model or self.config.processes == 0:
-            results = [process.guarded(function, call) for call in calls]
-        else:
-            results = self._in_processes(function, calls)
+        futures = [
+            begun.pop()[0]
+            if self.begun and (begun := self.begun.get(_key(function, call[0])))
+            else self._start(function, call)
+            for call in calls
+        ]
+        results = [
+            self._result(future, len(call)) if future else process.guarded(function, call)
+            for call, future in zip(calls, futures, strict=True)
+        ]
         outcomes = list(chain.from_iterable(results))
         if scored := [
             answer for answer, outcome in zip(answers, outcomes, strict=True) if not isinstance(outcome, Failure)
@@ -140,17 +164,13 @@ class RewardPool:
             self.witnesses[function.reference] = scored[0]
         return outcomes
 
-    def _in_processes(self, function: RewardFunction, calls: Sequence[Sequence[Answer]]) -> list[list[Outcome]]:
-        futures = [self.runner.in_a_process(process.call, function.reference, call) for call in calls]
-        results: list[list[Outcome]] = []
-        for call, future in zip(calls, futures, strict=True):
-            try:
-                results.append(future.result())
-            except concurrent.futures.TimeoutError:
-                results.append([self._timed_out()] * len(call))
-            except ProcessExpired as error:
-                results.append([Failure("error", f"ended its process with exit code {error.exitcode}")] * len(call))
-        return results
+    def _result(self, future: Future, count: int) -> list[Outcome]:
+        try:
+            return future.result()
+        except concurrent.futures.TimeoutError:
+            return [self._timed_out()] * count
+        except ProcessExpired as error:
+            return [Failure("error", f"ended its process with exit code {error.exitcode}")] * count
 
     async def _awaited(self, function: RewardFunction, call: Sequence[Answer]) -> list[Outcome]:
         try:

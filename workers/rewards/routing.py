@@ -42,6 +42,10 @@ class Rewards:
         for pool, places in self.shares(records):
             pool.check([records[place] for place in places])
 
+    def begin(self, answer: Answer) -> None:
+        if not (answer.episode and answer.episode.failure):
+            self.of(answer.record).begin(answer)
+
     def score(self, answers: Sequence[Answer], retry: bool = True) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {
             place: Failure(BROKEN, f"the environment broke: {answer.episode.failure}")

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +24,12 @@ from orarl.workers.rollout.interface import Completion, Request, Speaker
 from orarl.workers.toolbox import Toolbox
 
 Steps = Generator[Request | Future, Any, None]  # what an episode waits for. It is sent a turn, or the future's result
+Ended = list[tuple[int, Completion]]  # replies, by the places of their requests
+
+
+def in_order(stream: Iterable[Ended]) -> list[Completion]:
+    replies = dict(pair for ended in stream for pair in ended)
+    return [replies[place] for place in range(len(replies))]
 
 
 @dataclass
@@ -90,20 +96,22 @@ class Episodes:
         plays = [
             _Play(Request(prompt, ()), budget, len(script)) for prompt, script in zip(prompts, scripts, strict=True)
         ]
-        return self._run(plays, _Script(scripts))
+        return in_order(self._run(plays, _Script(scripts)))
 
-    def play(self, requests: Sequence[Request], budget: int, speaker: Speaker) -> list[Completion]:
+    def play(self, requests: Sequence[Request], budget: int, speaker: Speaker) -> Iterator[Ended]:
         """`budget` is an episode's tokens, what it is told included, where its request has no limit."""
         return self._run([_Play(request, request.limit or budget, sys.maxsize) for request in requests], speaker)
 
-    def _run(self, plays: list[_Play], speaker: Speaker) -> list[Completion]:
+    def _run(self, plays: list[_Play], speaker: Speaker) -> Iterator[Ended]:
         episodes, calls = list(map(self._episode, plays)), dict[Future, int]()
+        over: Ended = []
         queued = deque(ticket for ticket, play in enumerate(plays) if play.request.prompt.scene)
 
         def go_on(ticket: int, answer: Any = None, error: BaseException | None = None) -> None:
             try:
                 wanted = episodes[ticket].throw(error) if error else episodes[ticket].send(answer)
             except StopIteration:
+                over.append((ticket, plays[ticket].completion()))
                 return go_on(queued.popleft()) if queued and plays[ticket].request.prompt.scene else None
             speaker.submit(ticket, wanted) if isinstance(wanted, Request) else calls.update({wanted: ticket})
 
@@ -117,10 +125,12 @@ class Episodes:
                 wait(calls, patience, FIRST_COMPLETED)
             for future in [future for future in calls if future.done()]:
                 go_on(calls.pop(future), None if future.exception() else future.result(), future.exception())
+            if over:
+                yield over[:]
+                over.clear()
         unbegun = [play.told["failure"] for play in plays if "failure" in play.told and not play.turns]
         if len(unbegun) == len(plays) > 1:
             raise RunError(f"{self.environments.settings.name} could start no episode: {unbegun[0]}.")
-        return [play.completion() for play in plays]
 
     def _episode(self, play: _Play) -> Steps:
         if (scene := play.request.prompt.scene) is None:

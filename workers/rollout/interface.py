@@ -26,6 +26,7 @@ class Sampling:
     eos_ids: tuple[int, ...]
     stop: tuple[str, ...] = ()
     greedy: bool = False
+    most_rows: int | None = None  # that our own engine decodes at a time
 
 
 @dataclass(frozen=True)

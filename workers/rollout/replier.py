@@ -1,12 +1,13 @@
 """Answer a rank's share of a batch of requests."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from orarl.algorithm.groups import group_rows
 from orarl.workers.meter import Meter
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.vision import MediaStore
-from orarl.workers.rollout.episodes import Episodes
+from orarl.workers.rollout.episodes import Ended, Episodes, in_order
 from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
 
 
@@ -26,20 +27,31 @@ class Replier:
         self.engine, self.episodes, self.media, self.meter = engine, episodes, media, meter
         self.distribution, self.eos_ids, self.stop = distribution, eos_ids, tuple(stop)
 
-    def generate(
-        self, requests: Sequence[Request], max_new_tokens: int, greedy: bool = False, for_update: bool = False
-    ) -> list[Completion]:
-        sampling = Sampling(max_new_tokens, self.distribution, self.eos_ids, self.stop, greedy)
+    def generate(self, requests: Sequence[Request], *options: Any, **named: Any) -> list[Completion]:
+        return in_order(self.stream(requests, *options, **named))
+
+    def stream(
+        self,
+        requests: Sequence[Request],
+        max_new_tokens: int,
+        greedy: bool = False,
+        for_update: bool = False,
+        most_rows: int | None = None,
+    ) -> Iterator[Ended]:
+        """The replies as they end."""
+        sampling = Sampling(max_new_tokens, self.distribution, self.eos_ids, self.stop, greedy, most_rows)
+        lengths: dict[int, int] = {}
         self.meter.note_peak(self.engine.unmapped)
         with self.engine.awake(sampling, requests, for_update):
-            completions = self.episodes.play(requests, max_new_tokens, self.engine)
+            for ended in self.episodes.play(requests, max_new_tokens, self.engine):
+                lengths |= {place: len(completion.ids) for place, completion in ended}
+                yield ended
         self.meter.note_peak()
         if for_update:
             for rows in group_rows(request.prompt for request in requests).values():
-                self.meter.count(requests[rows[0]].prompt.length, (len(completions[row].ids) for row in rows))
+                self.meter.count(requests[rows[0]].prompt.length, (lengths[row] for row in rows))
         else:
             self.media.end_step()
-        return completions
 
     def close(self) -> None:
         self.episodes.close()

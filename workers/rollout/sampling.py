@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import cast
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -35,45 +36,66 @@ def draw(logits: Tensor, sampling: Sampling, generators: Sequence[np.random.Gene
     return tokens, log_probs.gather(-1, tokens[:, None])[:, 0]
 
 
+@dataclass
+class Sample:
+    """A turn that is being drawn. After a pause, its request says where it goes on from."""
+
+    request: Request
+    limit: int  # of the whole turn
+    generator: np.random.Generator
+    completion: Completion = field(default_factory=Completion)
+
+    @classmethod
+    def of(cls, request: Request, sampling: Sampling) -> "Sample":
+        return cls(request, request.limit or sampling.max_new_tokens, np.random.default_rng(request.seed))
+
+    def pause(self, state: Any) -> None:
+        ids = tuple(self.completion.ids)
+        self.request = replace(self.request, begun=ids, state=state, limit=self.limit - len(ids))
+
+
 def sample(
     decoder: Decoder,
-    requests: Sequence[Request],
+    samples: Sequence[Sample],
     sampling: Sampling,
     decode: Callable[[list[int]], str],
     check_every: int = 1,
-) -> Iterator[list[tuple[int, Completion]]]:
-    """Yields the samples that have just ended, by their place in `requests`.
+    pause_at: int = 0,
+) -> Iterator[list[int]]:
+    """Yields the places of the samples that have just ended. When only `pause_at` are left, those are paused.
 
     The host sees the tokens once in `check_every`. Then finished samples leave, and what they ran over is cut.
     If it sees every token, samples of one prompt share a row of the decoder until their tokens differ.
     """
-    completions = [Completion() for _ in requests]
-    generators = [np.random.default_rng(request.seed) for request in requests]
-    live, unseen = list(range(len(requests))), []
+    live, unseen = list(range(len(samples))), []
     history = decoder.twins if check_every == 1 else live  # equal for samples that agree so far
     slots: list[int] | None = None  # each live sample's row of the decoder, where that is not its own place
-    limits = [request.limit or sampling.max_new_tokens for request in requests]
-    for count in range(1, max(limits) + 1):
+    before = [len(own.completion.ids) for own in samples]
+    most = max(own.limit - count for own, count in zip(samples, before, strict=True))
+    for count in range(1, most + 1):
         logits = decoder.logits if slots is None else decoder.logits[slots]
-        tokens, log_probs = draw(logits, sampling, [generators[row] for row in live])
+        tokens, log_probs = draw(logits, sampling, [samples[row].generator for row in live])
         unseen.append((tokens, log_probs))
-        if count % check_every and count < max(limits):
+        if count % check_every and count < most:
             decoder.feed(tokens)
             continue
         ids, values = (torch.stack(column, 1).tolist() for column in zip(*unseen, strict=True))
         unseen = []
         going, states = [], {}
         for i, row in enumerate(live):
-            done, slot = completions[row], i if slots is None else slots[i]
-            if not _extend(done, ids[i], values[i], limits[row], sampling, decode):
+            done, slot = samples[row].completion, i if slots is None else slots[i]
+            if not _extend(done, ids[i], values[i], samples[row].limit, sampling, decode):
                 going.append(i)
-            elif requests[row].prompt.acts:
+            elif samples[row].request.prompt.acts:
                 if slot not in states:
                     states[slot] = decoder.state(slot, done.ids[:-1])
                 done.state = states[slot]
         if len(going) < len(live):
-            yield [(live[i], completions[live[i]]) for i in sorted(set(range(len(live))) - set(going))]
-        if not going:
+            yield [live[i] for i in sorted(set(range(len(live))) - set(going))]
+        if len(going) <= pause_at:
+            for i in going:
+                fed = samples[live[i]].completion.ids[before[live[i]] : -1]
+                samples[live[i]].pause(decoder.state(i if slots is None else slots[i], fed, whole=True))
             break
         branches: dict[Hashable, tuple[int, int]] = {}  # its new row, and the sample that stands for it
         history = [branches.setdefault((history[i], ids[i][0]), (len(branches), i))[0] for i in going]

@@ -2,27 +2,29 @@
 
 import time
 from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import torch
 
 from orarl.algorithm.groups import group_rows
+from orarl.stems import families
 from orarl.types import Prompt
+from orarl.workers.microbatches import plan, savings
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Decoder, SharedPrefixPolicy
 from orarl.workers.prefills import Pass
 from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
-from orarl.workers.rollout.sampling import sample
+from orarl.workers.rollout.sampling import Sample, sample
 
 LEAST_GRACE_S = 0.05
 
 
 class TransformersEngine(Engine):
-    """Our own engine. Rows leave its batch as they end. New ones form the next."""
+    """Our own engine. Rows leave its batch as they end. Greedy ones that wait join it once half have left."""
 
     is_actor = True
 
@@ -65,31 +67,42 @@ class TransformersEngine(Engine):
         policy, cache = self.weights.policy, self.setup.prefills
         if not isinstance(policy, SharedPrefixPolicy):
             return
-        chosen, room, kept = [], cache.room, cache.segments()
-        for prompt in dict.fromkeys(prompts):
-            if prompt.length <= room and prompt not in kept:
-                chosen.append(prompt)
-                room -= prompt.length
+        chosen = cache.choose(prompts, self.setup.budgets.budget, self.setup.budgets.most_kept_tokens)
         with torch.enable_grad():
             cache.passes.extend(self._encode(policy, chosen))
 
     @torch.no_grad()
     def _generate(self, by_ticket: dict[int, Request]) -> Iterator[list[tuple[int, Completion]]]:
-        policy, tickets, requests = self.weights.policy, list(by_ticket), list(by_ticket.values())
+        policy, samples = (
+            self.weights.policy,
+            {ticket: Sample.of(request, self.sampling) for ticket, request in by_ticket.items()},
+        )
+        acts = any(request.prompt.acts for request in by_ticket.values())
         # A row that runs past its end spoils a recurrent state, which its next turn would need.
-        exact = getattr(policy, "recurrent", False) and any(request.prompt.acts for request in requests)
-        check_every, decode = 1 if exact else policy.backend.check_every, self.setup.files.tokenizer.decode
-        for rows in self._batches(requests):
-            batch = [requests[row] for row in rows]
-            for ended in sample(self._decoder(batch), batch, self.sampling, decode, check_every):
-                yield [(tickets[rows[place]], completion) for place, completion in ended]
+        check_every = 1 if acts and getattr(policy, "recurrent", False) else policy.backend.check_every
+        refills = self.sampling.greedy and policy.shares_prefix and not acts
+        while samples:
+            tickets = list(samples)
+            first, *others = self._batches([samples[ticket].request for ticket in tickets])
+            for rows in [first] if refills else [first, *others]:
+                batch, pause_at = [samples[tickets[row]] for row in rows], len(rows) // 2 * bool(refills and others)
+                decoder = self._decoder([own.request for own in batch])
+                for ended in sample(
+                    decoder, batch, self.sampling, self.setup.files.tokenizer.decode, check_every, pause_at
+                ):
+                    yield [(tickets[rows[place]], samples.pop(tickets[rows[place]]).completion) for place in ended]
+                del decoder
 
     def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
-        """Rows to decode together: all those of a prompt, beside prompts of similar length, as memory allows."""
+        """Rows to decode together: those of a prompt and its kin, and others of similar length, as memory allows."""
         shared = self.weights.policy.shares_prefix
-        groups = group_rows(r.prompt if shared else r.whole for r in requests).values()
+        # A paused reply has its own copy of its prompt, and goes on first.
+        paused = [[row] for row, r in enumerate(requests) if r.state is not None and not r.prompt.acts]
+        fresh = [r.state is None or r.prompt.acts for r in requests]
+        groups = group_rows((r.prompt if shared else r.whole for r in requests), fresh)
+        related = sorted(families(cast(Iterable[Prompt], groups)), key=lambda family: family.prompts[0].length)
         batches: list[list[list[int]]] = []
-        for rows in sorted(groups, key=lambda rows: requests[rows[0]].prompt.length):
+        for rows in (*paused, *(groups[prompt] for family in related for prompt in family.prompts)):
             size = self._most_rows(requests, rows)  # many records may have one prompt
             for part in (rows[start : start + size] for start in range(0, len(rows), size)):
                 if not (batches and shared and self._fit(requests, [*batches[-1], part])):
@@ -105,7 +118,7 @@ class TransformersEngine(Engine):
         rows = [requests[row] for part in parts for row in part]
         prompt = max(request.prompt.length for request in rows)
         reply = max(len(request.begun) + self._limit(request) for request in rows)
-        few = len(rows) <= self.setup.settings.max_batch_rows
+        few = len(rows) <= min(self.setup.settings.max_batch_rows, self.sampling.most_rows or len(rows))
         return few and self.setup.budgets.decodes(len(parts), max(map(len, parts)), (prompt, reply))
 
     def _limit(self, request: Request) -> int:
@@ -137,17 +150,11 @@ class TransformersEngine(Engine):
         return [segments.get(key, key[0]) for key in keys]
 
     def _encode(self, policy: SharedPrefixPolicy, prompts: Sequence[Prompt]) -> Iterator[Pass]:
-        for part in self._passes({prompt: prompt.length for prompt in prompts}):
+        kin = savings(prompts, self.setup.budgets.budget)
+        for part in self._passes({prompt: prompt.length for prompt in kin}, kin):
             yield dict(zip(part, policy.encode(part), strict=True))
 
-    def _passes(self, lengths: dict[Any, int]) -> list[list[Any]]:
+    def _passes(self, lengths: dict[Any, int], kin: Any = None) -> list[list[Any]]:
         """The keys, a micro-batch at a time."""
-        passes: list[list[Any]] = []
-        room = 0
-        for key, length in lengths.items():
-            if length > room:
-                passes.append([])
-                room = self.setup.budgets.pass_tokens
-            passes[-1].append(key)
-            room -= length
-        return passes
+        budget, groups = self.setup.budgets.budget, {key: [0] for key in lengths}
+        return list(map(list, plan(groups, lengths, [0], budget=budget, shared=True, whole_groups=True, kin=kin)))

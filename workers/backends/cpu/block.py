@@ -18,12 +18,16 @@ def use_lean_blocks(layers: Sequence[Any]) -> None:
         projections = [part for name, part in layer.named_modules() if name.endswith("_proj")]
         if all(isinstance(part, linear.CpuLinear) for part in projections):  # neither adapted nor quantised
             layer.forward = partial(_forward, layer, layer is layers[-1])
+            own, mlp = layer.self_attn, layer.mlp
+            layer.read_together = (own.q_proj, own.k_proj, own.v_proj), (mlp.gate_proj, mlp.up_proj)
 
 
 def _forward(layer: Any, last: bool, hidden: Tensor, **options: Any) -> Tensor:  # [1, T, H]
     if not linear.fits(hidden):
         return type(layer).forward(layer, hidden, **options)
     x, layout, mlp = hidden[0], options["layout"], layer.mlp
+    if mlp.gate_proj.weight in linear.joined and layer.self_attn.q_proj.weight in linear.joined:
+        return _decode(layer, x, layout, *options["position_embeddings"])
     mixed = _attend(layer.self_attn, layer.input_layernorm, x, layout, *options["position_embeddings"])
     # Of most prompt positions, nothing reads the last layer's output.
     read = layout.read if last and isinstance(layout, Pack) else None
@@ -33,6 +37,32 @@ def _forward(layer: Any, last: bool, hidden: Tensor, **options: Any) -> Tensor: 
     gate, up = _normed_linears(x, layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
     x = x + (_GatedLinear.apply if torch.is_grad_enabled() else _gated)(gate, up, mlp.down_proj.weight)
     return x[None] if read is None else torch.zeros_like(hidden).index_copy(1, read, x[None])
+
+
+def _decode(layer: Any, x: Tensor, layout: Any, cos: Tensor, sin: Tensor) -> Tensor:
+    """The same for one token per row, where each operation costs more to start than to run."""
+    module, mlp, rows = layer.self_attn, layer.mlp, len(x)
+    size, parts = module.head_dim, (module.q_proj, module.k_proj, module.v_proj)
+    heads = _joined(x, layer.input_layernorm, module.q_proj).contiguous()
+    if module.q_proj.bias is not None:
+        heads += torch.cat([part.bias for part in parts])
+    counts = [part.out_features // size for part in parts]
+    turned, value = heads.view(rows, -1, size).split([counts[0] + counts[1], counts[2]], 1)
+    if hasattr(module, "q_norm"):
+        turned = torch.cat([module.q_norm(turned[:, : counts[0]]), module.k_norm(turned[:, counts[0] :])], 1)
+    cos, sin = cos.view(rows, 1, size), sin.view(rows, 1, size) * _signs(size // 2)
+    turned = torch.addcmul(turned * cos, turned.roll(size // 2, -1), sin)
+    query, key = turned.transpose(0, 1)[None].split(counts[:2], 1)
+    mixed = attention(module, query, key, value.transpose(0, 1)[None], None, layout=layout, scaling=module.scaling)[0]
+    x = x + module.o_proj(mixed.view(rows, -1))
+    gate, up = _joined(x, layer.post_attention_layernorm, mlp.gate_proj).chunk(2, 1)
+    return x.add_(linear.project(F.silu(gate, inplace=True).mul_(up), mlp.down_proj.weight))[None]
+
+
+def _joined(x: Tensor, norm: Any, first: Any) -> Tensor:
+    return linear.project(
+        torch.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon), linear.joined[first.weight]
+    )
 
 
 def _attend(module: Any, norm: nn.Module, x: Tensor, layout: Any, cos: Tensor, sin: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 FEW_ROWS = range(6, 97)  # measured: below this the libraries do not repack, and above it repacking is amortised
+JOIN_AFTER = 2  # passes
 PACK_AFTER = 32  # passes; packing costs about as much as it saves in 16, so short answers go without
 LEAST_PACKED_SIDE = 512  # MKL reserves 8 MB or more beside each packed weight, however small
 
@@ -20,7 +21,10 @@ def _prefers_onednn() -> bool:
 
 
 ONEDNN = _prefers_onednn()
+# Before Zen 5, which this flag marks, MKL is as fast on large products, and adds to a gradient without any copy.
+MKL_GRADIENTS = torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_vp2intersect")
 _packed: dict[Tensor, Tensor] = {}  # by weight; empty outside `PackedWeights.one_pass`
+joined: dict[Tensor, Tensor] = {}  # likewise: the weights that read one input, as one, by the first of them
 
 
 def can_pack() -> bool:
@@ -31,11 +35,11 @@ def fits(x: Tensor) -> bool:
     return x.dtype == torch.float32 and x.is_cpu and x.numel() > 0
 
 
-def product(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
+def product(a: Tensor, b: Tensor, onto: Tensor | None = None, gradient: bool = False) -> Tensor:
     """a @ b.T, added in place to `onto` if there is one."""
     if onto is None and b in _packed:
         return torch.ops.mkl._mkl_linear(a, _packed[b], b, None, a.shape[0])
-    if ONEDNN:
+    if ONEDNN and not (gradient and MKL_GRADIENTS):
         result = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
         return result if onto is None else onto.add_(result)
     return F.linear(a, b) if onto is None else onto.addmm_(a, b.t())
@@ -51,8 +55,8 @@ def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
     if not weight.requires_grad:
         return None
     if weight.grad is None:
-        return product(grad.t(), x.t())
-    product(grad.t(), x.t(), weight.grad)
+        return product(grad.t(), x.t(), gradient=True)
+    product(grad.t(), x.t(), weight.grad, gradient=True)
     return None
 
 
@@ -84,24 +88,36 @@ def use_cpu_linears(model: nn.Module) -> None:
 
 
 class PackedWeights:
-    """Copies in MKL's own layout, for many passes between which the weights do not change.
+    """Copies for many passes between which the weights do not change: joined, and with MKL in its own layout.
 
     Only trainable weights get one: it takes the room that their gradients have left.
     """
 
     def __init__(self, *modules: nn.Module) -> None:
-        self.modules, self.passes = modules, 0
-        self.copies: dict[Tensor, Tensor] = {}
+        parts = [module for part in modules for module in part.modules()]
+        self.weights = [
+            m.weight for m in parts if isinstance(m, CpuLinear) and fits(m.weight) and m.weight.requires_grad
+        ]
+        self.alike = [own for module in parts for own in getattr(module, "read_together", ())]
+        self.passes = 0
+        self.joined: dict[Tensor, Tensor] = {}
+        self.packed: dict[Tensor, Tensor] = {}
 
     @contextmanager
     def one_pass(self, rows: int) -> Iterator[None]:
+        if self.passes == JOIN_AFTER:
+            for weights in ([layer.weight for layer in layers] for layers in self.alike):
+                if (rest := set(self.weights)) >= set(weights):
+                    self.joined[weights[0]] = whole = torch.cat(weights)
+                    self.weights = [*rest.difference(weights), whole]
         if self.passes == PACK_AFTER and can_pack():
-            for weight in (m.weight for part in self.modules for m in part.modules() if isinstance(m, CpuLinear)):
-                if fits(weight) and weight.requires_grad and min(weight.shape) >= LEAST_PACKED_SIDE:
-                    self.copies[weight] = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
+            for weight in (weight for weight in self.weights if min(weight.shape) >= LEAST_PACKED_SIDE):
+                self.packed[weight] = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
         self.passes += 1
-        _packed.update(self.copies)
+        _packed.update(self.packed)
+        joined.update(self.joined)
         try:
             yield
         finally:
             _packed.clear()
+            joined.clear()

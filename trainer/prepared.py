@@ -1,0 +1,88 @@
+"""Keep a large training set once it has been read and checked, so that a later start need not do that again."""
+
+import dataclasses
+import hashlib
+import logging
+import os
+import pickle
+from collections.abc import Iterable
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orarl import atomic
+from orarl.data.media_plan import cache_folder
+from orarl.process import collector_paused
+from orarl.trainer.dataset import TrainingSet
+from orarl.trainer.provenance import packages
+from orarl.types import Example, Oracle, Prompt, Record
+
+logger = logging.getLogger(__name__)
+LEAST_BYTES = 2**23  # of data; less is read in seconds
+KEPT = 3
+Prepared = tuple[dict[str, Any], TrainingSet]  # with the settings that the records decided
+
+
+def worth_keeping(names: Iterable[str]) -> bool:
+    """Only of files can it be told that they are the same."""
+    listed = list(names)
+    return all(map(os.path.isfile, listed)) and sum(map(os.path.getsize, listed)) >= LEAST_BYTES
+
+
+def key_of(files: Iterable[Path], settings: Any) -> str:
+    """From the content of these files, of our own code, and the versions of all packages."""
+    digest = hashlib.sha256(ascii([settings, packages()]).encode())
+    own = Path(atomic.__file__).parent
+    for path in (*files, *sorted(file for part in ("", "trainer", "workers") for file in (own / part).rglob("*.py"))):
+        digest.update(os.fsencode(f"{path}:{path.stat().st_size}"))
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()[:32]
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / "records" / f"{key}.pickle"
+
+
+@collector_paused()
+def load(key: str) -> Prepared | None:
+    """A file that another user wrote is not opened, as a pickle can run code."""
+    with suppress(OSError, EOFError, pickle.UnpicklingError), _path(key).open("rb") as file:
+        if os.fstat(file.fileno()).st_uid == os.getuid():
+            os.utime(file.name)
+            return pickle.load(file)
+    return None
+
+
+@collector_paused()
+def store(key: str, prepared: Prepared) -> None:
+    """Not a set that also depends on media, tools or a database, which may change."""
+    if any(e.prompt.media or e.prompt.acts or e.record.task == "sql" for e in prepared[1].written):
+        return
+    try:
+        _path(key).parent.mkdir(0o700, parents=True, exist_ok=True)
+        with atomic.new_file(_path(key), f".{os.getpid()}") as partial, partial.open("wb") as file:
+            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(prepared)
+        for old in sorted(_path(key).parent.iterdir(), key=os.path.getmtime)[:-KEPT]:
+            old.unlink()
+    except (OSError, pickle.PicklingError) as error:
+        logger.warning("Cannot keep the records in %s (%s), so each start reads them again.", cache_folder(), error)
+
+
+def _by_arguments(kind: type) -> Any:
+    values = attrgetter(*(field.name for field in dataclasses.fields(kind)))
+    return lambda own: (kind, values(own))
+
+
+class _Pickler(pickle.Pickler):
+    """Several times faster to load than the default forms of frozen dataclasses and small arrays."""
+
+    dispatch_table = {kind: _by_arguments(kind) for kind in (Example, Oracle, Prompt, Record)} | {
+        np.ndarray: lambda own: (
+            (np.frombuffer, (own.tobytes(), own.dtype)) if own.ndim == 1 and own.dtype != object else own.__reduce__()
+        )
+    }
