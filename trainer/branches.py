@@ -9,7 +9,7 @@ from orarl.errors import InputError, saving
 from orarl.trainer import state
 from orarl.trainer.checkpoints import CONTROLLERS, REWARD, TENSORS, VALIDATION
 from orarl.trainer.exports import link
-from orarl.trainer.identity import DATA, POOL, SOURCES, WEIGHTS, Identity, as_text, changed_keys, differences
+from orarl.trainer.identity import DATA, POOL, SOURCES, WEIGHTS, WHOLE, Identity, as_text, changed_keys, differences
 from orarl.trainer.phases import Phases
 from orarl.trainer.points import Point
 from orarl.trainer.run_folder import RunFolder
@@ -27,8 +27,10 @@ class Branch:
     def __init__(self, parent: Point, identity: Identity, phases: Phases) -> None:
         self.parent, self.identity, self.phases, self.saved = parent, identity, phases, parent.state()
         self.before = before = self.saved["identity"] | self.saved.get("watched", {})
-        if self.saved["format"] == 1:  # it wrote its settings another way, and drew from other records
-            before |= as_text({key: json.loads(value) for key, value in before.items() if " " not in key}) | {POOL: ""}
+        if self.saved["format"] == 1:  # it wrote its settings another way, and listed only rows that it drew from
+            settings = {key: json.loads(value) for key, value in before.items() if " " not in key}
+            settings["actor.importance_cap"] = settings.get("actor.importance_cap") or 0.0
+            before |= as_text(settings) | {POOL: WHOLE}
         now = identity.fixed | identity.watched
         self.changed, self.changes = changed_keys(before, now), differences(before, now)
         if other := differences(before, {key: now[key] for key in WEIGHTS}):

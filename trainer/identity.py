@@ -23,6 +23,7 @@ from orarl.trainer.validation import ValidationSet
 
 DATA, MODEL, MODEL_CONFIG = "the training rows", "the starting weights", "the starting model's config.json"
 POOL, SOURCES = "the rows that are drawn from", "the training sources' own settings"
+WHOLE = "all"  # the pool, where every training row is in it
 # What a checkpoint's tensors build on, and so what a branch must share with its parent.
 WEIGHTS = (
     *(MODEL, MODEL_CONFIG, "the starting adapter", "model.lora_rank", "model.lora_alpha", "model.lora_targets"),
@@ -54,7 +55,8 @@ def run_identity(
     fixed = as_text(settings)
     fixed |= {MODEL: weights_fingerprint(folder), MODEL_CONFIG: digest(described), DATA: fingerprint(training.written)}
     drawn = {id(example.prompt) for example in training.examples}
-    watched = {POOL: digest([id(example.prompt) in drawn for example in training.written])}
+    pool = [id(example.prompt) in drawn for example in training.written]
+    watched = {POOL: WHOLE if all(pool) else digest(pool)}
     watched |= {name: _code(references) for name, references in code.items()}
     if validation.examples:
         sizes = [media.size for example in validation.examples for media in example.prompt.media]
