@@ -26,7 +26,7 @@ from orarl.workers.model.head import Distribution
 from orarl.workers.model.policy import Replies
 from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.rollout.interface import Request, Sampling
-from orarl.workers.rollout.sampling import sample
+from orarl.workers.rollout.sampling import Sample, sample
 from orarl.workers.weights.local import Weights
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
@@ -102,8 +102,9 @@ def step(shape: str, prompt: Prompt, shared: bool) -> tuple[float, float, dict[s
         start = now()
         with torch.no_grad():
             decoder = policy.decoder(policy.encode([prompt]) * 8, 16) if shared else policy.decoder(prompt, 8)
-            requests = [Request(prompt, (number,)) for number in range(8)]
-            list(sample(decoder, requests, Sampling(16, distribution, ()), str, backend.check_every))
+            sampling = Sampling(16, distribution, ())
+            samples = [Sample.of(Request(prompt, (number,)), sampling) for number in range(8)]
+            list(sample(decoder, samples, sampling, str, backend.check_every))
         sampled = now()
         policy.score([Replies(prompt, responses)], distribution).log_probs.mean().backward()
         updated = now()

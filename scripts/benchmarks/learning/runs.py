@@ -17,24 +17,30 @@ from orarl import atomic
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED: dict[str, Any] = {"actor.lr_schedule": "linear", "trainer.save_every": 0, "model.dtype": "float32"}
+FIGURES = "figures.json"
 Figures = dict[str, Any]
 
 
 class Runs:
     """The runs of one problem, by name. Weights stay in `folder` until `discard`."""
 
-    def __init__(self, problem: str, folder: Path) -> None:
-        self.problem, self.folder = PROBLEMS[problem], folder / problem
+    def __init__(self, problem: str, root: Path, study: str = "") -> None:
+        self.problem, self.root, self.folder = PROBLEMS[problem], root, root / study / problem
 
     @cached_property
     def splits(self) -> Splits:
         return self.problem.splits()
 
     def once(self, name: str, measure: Callable[[], Figures]) -> Figures:
-        path = self.folder / "figures" / f"{name}.json"
-        if not path.exists():
-            atomic.write_text(path, json.dumps(measure()))
-        return json.loads(path.read_bytes())
+        key = (self.folder / name).relative_to(self.root).as_posix()
+        if key not in self._known():
+            figures = measure()  # which may add others
+            lines = (f"{json.dumps(name)}: {json.dumps(own)}" for name, own in (self._known() | {key: figures}).items())
+            atomic.write_text(self.root / FIGURES, "{\n" + ",\n".join(lines) + "\n}\n")
+        return self._known()[key]
+
+    def _known(self) -> dict[str, Figures]:
+        return json.loads(path.read_bytes()) if (path := self.root / FIGURES).exists() else {}
 
     def train(self, name: str, settings: dict[str, Any], records: list | None = None) -> orarl.Run:
         """`sft` gets only the labelled records, as it would learn from the others to skip its working."""

@@ -36,7 +36,7 @@ def slowness(folder: Path) -> Iterator[str]:
 
 def maxent(folder: Path) -> Iterator[str]:
     """Does MaxEnt raise pass@8? It acts only beside an oracle, so this trains on the labelled records alone."""
-    runs = Runs("numbers", folder / "maxent")
+    runs = Runs("numbers", folder, "maxent")
     runs.splits = runs.splits._replace(others=[])
     scoring = {"validation.greedy_only": False, "reward.verdict": "is_between"}
     passes: dict[float, dict] = {}
@@ -55,7 +55,7 @@ def maxent(folder: Path) -> Iterator[str]:
 
 def distillation(folder: Path) -> Iterator[str]:
     """A larger model learns from the labels. Does the small one learn more from its scores, or from its replies?"""
-    runs, sft_pace = Runs("numbers", folder / "distillation"), Runs("numbers", folder).pace()["sft"]
+    runs, sft_pace = Runs("numbers", folder, "distillation"), Runs("numbers", folder).pace()["sft"]
     tuning = {"model.path": TEACHER, "algorithm": "sft", "trainer.steps": TEACHER_STEPS, "actor.lr": 3e-5}
     yield "| Model | Score |\n|---|---|"
     yield f"| The teacher | {runs.score('teacher', tuning, 'test')['score']:.2f} |"
@@ -68,7 +68,7 @@ def distillation(folder: Path) -> Iterator[str]:
         return {"distill": median(step["time/step_s"] for step in run.metrics)}
 
     length = {"trainer.steps": round(STUDENT_SECONDS / runs.once("pace", pace)["distill"])}
-    imitating, records = Runs("numbers", folder / "imitation"), runs.splits.others[: steps * PROMPTS_PER_STEP]
+    imitating, records = Runs("numbers", folder, "imitation"), runs.splits.others[: steps * PROMPTS_PER_STEP]
 
     def replies() -> dict[str, Any]:
         return {"replies": orarl.generate(teacher, [record["prompt"] for record in records])}

@@ -4,6 +4,8 @@ ORARL_DATA=... python scripts/benchmarks/learning/suite.py FOLDER [PROBLEM or ST
 
 It prints a table for each. What is finished is not repeated, so it can be stopped and started again. The first minutes
 of each problem time its steps, and need a quiet machine; after that only the counts of steps matter.
+
+FOLDER/figures.json holds every figure. To go on from ours, copy the one beside this script there.
 """
 
 import argparse
