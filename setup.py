@@ -60,6 +60,7 @@ setup(
             "selenium",
             "ruff",
             "mypy",
+            "mkdocs>=1.6,<2",
             "import-linter>=2.18",
             "nbclient",
             "ipykernel",

@@ -51,7 +51,8 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
         if train:
             parser.add_argument("--resume")
         flags, words = parser.parse_known_args()
-        if resume := getattr(flags, "resume", None):
+        # A refusal to resume says to add trainer.start_from to the command, which then makes a branch.
+        if resume := "trainer.start_from" not in keys_of(words) and getattr(flags, "resume", None):
             words.append(_resumed(resume, words))
         name, given = store_recipe(find_recipe(flags.config_dir, flags.config_name))
         own = own_groups(flags.config_dir, words)

@@ -4,32 +4,29 @@ import datetime
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orarl import redaction
 from orarl.algorithm.groups import group_rows
-from orarl.algorithm.settings import AlgorithmConfig
-from orarl.components import Inline
 from orarl.config import exported
 from orarl.config.checks import check_world_size
+from orarl.config.fingerprints import identity_of, method_of_records, records_key, users_code
 from orarl.config.kept import kept_by
-from orarl.config.schema import KEYS, Config
+from orarl.config.schema import Config
 from orarl.data.samplers import choose_pool
-from orarl.data.sources import expand
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
-from orarl.models.hub import SMALL_FILES, locate
+from orarl.models.hub import locate
 from orarl.prompting.reading import read_records
 from orarl.tasks import task_of
 from orarl.trainer import exports, points, prepared, provenance
 from orarl.trainer.branches import Branch
-from orarl.trainer.checkpoints import REWARD
 from orarl.trainer.dataset import ExampleBuilder, TrainingSet
 from orarl.trainer.dry_run import describe
-from orarl.trainer.identity import SOURCES, Identity, code_files, digest, run_identity, weights_fingerprint
+from orarl.trainer.identity import Identity, digest
 from orarl.trainer.load import load_of
 from orarl.trainer.loop import Loop
 from orarl.trainer.method import phases_of, with_rates
@@ -48,7 +45,6 @@ from orarl.workers.frozen import FrozenSource
 from orarl.workers.group import LocalGroup, WorkerGroup
 from orarl.workers.orders import Setup
 from orarl.workers.planning import plan_dry_run
-from orarl.workers.rewards.classifier import is_classifier
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.weights.loading import load_model
 from orarl.workers.weights.lora import fused_experts
@@ -56,16 +52,6 @@ from orarl.workers.weights.lora import fused_experts
 logger = logging.getLogger(__name__)
 # Where these are unset, a run keeps what was chosen at its start.
 CHOSEN = "actor.lr", "trainer.sft_lr", "rollout.max_new_tokens", "data.date"
-# Of these, a run knows what they lead to.
-BY_CONTENT = (
-    "model.path",
-    "model.revision",
-    "model.adapter",
-    "teacher.path",
-    "data.format_prompt",
-    "data.encoding",
-    "data.fields",
-)
 
 
 class Plan(NamedTuple):
@@ -86,7 +72,7 @@ def train(asked: Config) -> RunFolder:
     with ExitStack() as stack:
         config, phases, training, validation = stack.enter_context(planned(asked))
         context, files, settings = phases.method.context, phases.method.context.files, config.settings()
-        identity = _identity(config, files, training, validation)
+        identity = identity_of(config, files, training, validation)
         loop = Loop(phases, run, identity, config.trainer)
         branch = _branch(config, identity, phases)
         stack.enter_context(run.claimed())
@@ -98,7 +84,7 @@ def train(asked: Config) -> RunFolder:
             loop.restore(state)
         run.write_marker((run.marker() if state else {"kept": chosen}) | {"steps": context.steps})
         run.write_config(settings)
-        code = [name for names in _code(config).values() for name in names]
+        code = [name for names in users_code(config).values() for name in names]
         provenance.record(run, state["step"] if state else 0, code, exported.templates(config).values())
         run.write_unused(training.dropped, training.without_oracle)
         loop.trackers = stack.enter_context(tracking(config.trainer, settings, run.path, state["step"] if state else 0))
@@ -145,7 +131,7 @@ def dry_run(asked: Config) -> str:
     with planned(asked) as (config, phases, training, validation):
         examples, step = [*training.examples, *validation.examples], phases.method
         if config.trainer.start_from:
-            _branch(config, _identity(config, step.context.files, training, validation), phases)
+            _branch(config, identity_of(config, step.context.files, training, validation), phases)
         setup = worker_setup(config, step.context.files, examples, reply_limits(config, examples), step)
         return describe(phases, validation.examples, config.trainer, config.validation, plan_dry_run(setup))
 
@@ -155,7 +141,7 @@ def fingerprints(asked: Config) -> tuple[Identity, int, str]:
     with planned(asked) as (config, phases, training, validation):
         context, records = phases.method.context, [example.record for example in validation.examples]
         questions = digest([(record.text, str(record.answer)) for record in records])
-        return _identity(config, context.files, training, validation), context.steps, questions
+        return identity_of(config, context.files, training, validation), context.steps, questions
 
 
 @contextmanager
@@ -163,14 +149,17 @@ def planned(config: Config) -> Iterator[Plan]:
     run = RunFolder(Path(str(config.trainer.output_dir)))
     folder = exports.own_base(parent.run if (parent := _parent(config)) else run, config.model.path)
     predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
-    key = None if predates_checks else _records_key(config, folder)
+    key = None if predates_checks else records_key(config, folder)
     if known := key and prepared.load(key):
         config, records = config.with_settings(known[0]), [example.record for example in known[1].written]
     else:
         config, everything = surveyed(config, records_of(config, "train"))
         records = list(choose_pool(config.sampler, everything, config.trainer.seed))
     val_records = records_of(config, "val")
-    with scoring(config, [*(records if _method(config).uses_reward else ()), *val_records], folder) as (rewards, files):
+    with scoring(config, [*(records if method_of_records(config).uses_reward else ()), *val_records], folder) as (
+        rewards,
+        files,
+    ):
         if config.data.date is None and files.turns.template.tells_date:
             config = config.with_settings({"data.date": datetime.date.today().isoformat()})
         with closing(example_builder(config, files, rewards, lenient=predates_checks)) as builder:
@@ -189,37 +178,6 @@ def planned(config: Config) -> Iterator[Plan]:
         yield Plan(config, phases_of(config, files, rewards, builder.writer, training), training, validation)
 
 
-def _records_key(config: Config, folder: str | None) -> str | None:
-    """Of all that decides the training set; None if it is not to be kept."""
-    data, model, code = config.data, config.model, _code(config)
-    names = [
-        name for split in ("train", "val") for path in data.paths(split) for name in expand(path, f"data.{split}_files")
-    ]
-    inline = any(isinstance(name, Inline) for names in code.values() for name in names)  # its data may have changed
-    if not data.train_files or data.release or inline or not prepared.worth_keeping(names):
-        return None
-    folder = folder or locate(model.path, weights=not config.trainer.dry_run, revision=model.revision)
-    small = sorted(path for path in Path(folder).rglob("*") if any(map(path.match, SMALL_FILES)) and path.is_file())
-    sources = code_files([name for names in code.values() for name in names if not is_classifier(name)])
-    settings = {
-        key: value
-        for key, value in config.settings().items()
-        if key.startswith(("data.", "sampler.", "reward.", "tools.", "env."))
-    }
-    others = (
-        astuple(_method(config)),
-        model.family,
-        config.rollout.max_new_tokens,
-        bool(config.trainer.sft_steps),
-        config.sampler.length and config.trainer.seed,
-    )
-    today = not data.date and any(b"strftime_now" in path.read_bytes() for path in small) and datetime.date.today()
-    return prepared.key_of(
-        [*map(Path, [*names, *exported.templates(config).values()]), *small, *sources],
-        [redaction.hide(settings), others, today],
-    )
-
-
 def _parent(config: Config) -> points.Point | None:
     """The checkpoint that a branch has yet to start from."""
     begun = RunFolder(Path(str(config.trainer.output_dir))).checkpoints.steps()
@@ -231,7 +189,7 @@ def _branch(config: Config, identity: Identity, phases: Phases) -> Branch | None
 
 
 def records_of(config: Config, split: str) -> list[Record]:
-    unscored = split == "train" and not _method(config).uses_reward
+    unscored = split == "train" and not method_of_records(config).uses_reward
     return read_records(config.data, split, None if unscored else config.reward.function, bool(config.env.name))
 
 
@@ -247,18 +205,13 @@ def surveyed(config: Config, records: Sequence[Record]) -> tuple[Config, Sequenc
     ]
 
 
-def _method(config: Config) -> AlgorithmConfig:
-    """As the records see it: supervised steps need oracles too."""
-    return replace(config.algorithm, oracle=True) if config.trainer.sft_steps else config.algorithm
-
-
 def example_builder(config: Config, files: ModelFiles, rewards: Rewards, lenient: bool = False) -> ExampleBuilder:
     return ExampleBuilder(
         config.data,
         config.tools,
         config.env,
         config.media,
-        _method(config),
+        method_of_records(config),
         files,
         rewards,
         lenient,
@@ -305,30 +258,6 @@ def worker_setup(
         frozen={name: known[name] for name in sorted(step.models)} if step else {},
         secrets=redaction.known(),
     )
-
-
-def _code(config: Config) -> dict[str, Sequence[str]]:
-    """The parts that may be the user's code, by what they are."""
-    method, tasks = config.algorithm, [config.data.task, *(own.task for own in config.data.owns("train", "val"))]
-    parts = [*method.collect, *method.stages, method.estimator, method.loss, *method.terms, config.model.family or ""]
-    return {
-        REWARD: [*(name for name in config.rewards() if not is_classifier(name)), *filter(None, tasks)],
-        "the tools' code": [*config.tools.functions, *filter(None, [config.env.factory])],
-        "the method's code": parts,
-    }
-
-
-def _identity(config: Config, files: ModelFiles, training: TrainingSet, validation: ValidationSet) -> Identity:
-    model = config.model
-    fixed = {
-        key: value for key, value in config.settings().items() if not KEYS[key][1]["free"] and key not in BY_CONTENT
-    }
-    trained = enumerate((own.reward, own.max_new_tokens, own.weight) for own in config.data.owns("train"))
-    fixed[SOURCES] = [(number, *own) for number, own in trained if any(own)]
-    teacher = config.teacher.path if config.teacher.weight else None
-    fixed["the teacher"] = teacher and weights_fingerprint(Path(locate(teacher, "teacher.path")))
-    fixed["the starting adapter"] = model.adapter and weights_fingerprint(Path(model.adapter))
-    return run_identity(fixed, _code(config), files, training, validation)
 
 
 def reply_limits(

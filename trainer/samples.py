@@ -64,7 +64,8 @@ def glimpse(group: dict[str, Any]) -> str:
     """A group's best and worst sample. `repr` keeps a reply's control codes inert."""
     sampled = sorted((row for row in group["rows"] if not row["oracle"]), key=lambda row: row.get("reward", 0.0))
     shown = {"best": sampled[-1], "worst": sampled[0]} if sampled else {"taught": group["rows"][0]}
-    lines = [f"prompt: {_ends(group['prompt'])!r}", f"label:  {brief(group['answer'], 200)}"]
+    prompt = group["prompt"] + group["rows"][0].get("episode", {}).get("opening", "")
+    lines = [f"prompt: {_ends(prompt)!r}", *[f"label:  {brief(group['answer'], 200)}"] * (group["answer"] is not None)]
     for name, row in shown.items():
         reward = f" (reward {row['reward']:.2f})" if "reward" in row else ""
         lines.append(f"{name + ':':7} {_ends(row['response'])!r}{reward}")

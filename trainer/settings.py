@@ -24,7 +24,7 @@ class ValidationConfig:
     max_pixels: int | None = option(None, "In place of media.max_pixels.", ge=1, free=True)
     total_pixels: int | None = option(None, "In place of media.total_pixels.", ge=1, free=True)
     segmenter: str | None = option(None, "orarl.evaluate: a SAM2 model, for cIoU, gIoU and J&F.", free=True)
-    batch_size: int = option(64, "Records per rank at a time.", ge=1, free=True)
+    batch_size: int = option(64, "Records that a rank answers at a time.", ge=1, free=True)
 
     def media_limits(self, training: MediaLimits) -> MediaLimits:
         """Those of training, except where these settings have their own."""

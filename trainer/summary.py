@@ -26,8 +26,9 @@ def run_summary(run: RunFolder) -> str:
             lines.append(f"The token limit cut off {cut:.0%} of the answers.")
         earlier = run.answers(0)
         for number, row in enumerate(run.answers(last["step"])[:2]):  # repr keeps a reply's control codes inert
-            prompt = row["prompt"] if len(row["prompt"]) < 300 else "..." + row["prompt"][-300:]
-            lines += ["", f"  prompt: {prompt!r}", f"  label:  {brief(row['answer'], 200)}"]
+            prompt = row["prompt"] + row.get("episode", {}).get("opening", "")
+            lines += ["", f"  prompt: {prompt if len(prompt) < 300 else '...' + prompt[-300:]!r}"]
+            lines += [f"  label:  {brief(row['answer'], 200)}"] * (row["answer"] is not None)
             if number < len(earlier) and earlier[number]["prompt"] == row["prompt"]:
                 lines.append(f"  before: {brief(earlier[number]['response'], 200)}")
             lines.append(f"  after:  {brief(row['response'], 200)} (reward {row['reward']['overall']:.2f})")

@@ -193,6 +193,11 @@ def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
         own = [f"model.path={tiny_agent.save_model(tmp_path / 'tiny')}", "trainer.steps=1", "tools.max_turns=4"]
         own += ["data.train_files=generated:linear_algebra:13", "data.val_files=generated:linear_algebra:2"]
         own += ["rollout.max_new_tokens=null", "tools.max_turn_tokens=300"]  # this model's tokens are bytes
+    elif recipe.startswith("gsm8k"):
+        rows = [{"question": f"{n} + 1?", "answer": f"Add.\n{n} + 1 = {n + 1}\n#### {n + 1}"} for n in range(4)]
+        own = [f"model.path={tiny_agent.save_model(tmp_path / 'tiny')}", "trainer.steps=1", "data.val_files=null"]
+        own += [f"data.train_files={tiny.write_jsonl(tmp_path / 'gsm8k.jsonl', rows)}", "rollout.max_new_tokens=80"]
+        own += ["algorithm=orarl", "data.prompts_per_step=2"]  # a random model gives GRPO nothing to learn from
     elif recipe == "maze":
         own = [f"model.path={tiny_agent.save_model(tmp_path / 'tiny')}", "trainer.steps=1", "tools.max_turn_tokens=80"]
         own += ["data.train_files=examples/maze.jsonl", "data.val_files=null", "rollout.max_new_tokens=null"]

@@ -5,19 +5,21 @@ import runpy
 import shlex
 import shutil
 import sys
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from orarl import algorithm
 from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
 from tests import tiny, tiny_agent, tiny_vision
 from tests.conftest import ROOT
 from tests.tasks.test_release import write_release
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
@@ -100,3 +102,20 @@ def test_links_lead_somewhere_and_keys_exist(page):
     sections = "|".join({key.partition(".")[0] for key in KEYS})
     for key in re.findall(rf"`((?:{sections})\.[a-z_0-9]+)[`=]", ours):
         assert any(f"{known}.".startswith(f"{key}.") for known in KEYS), key
+
+
+def test_the_worked_group_has_the_methods_numbers():
+    data, rows = tiny.reward_batch([0] * 6 + [0.2, 0.6], oracle=1.0), []
+    select = partial(
+        algorithm.select_orarl_rollouts, n_rollouts=8, prune_ratio=0.5, world_size=1, positive_quota=1, negative_quota=2
+    )
+    for stage in (
+        algorithm.compute_orarl_advantages,
+        select,
+        algorithm.correct_orarl_advantages,
+        algorithm.apply_maxent_weights,
+    ):
+        data, _ = stage(data)
+        found = dict(zip(data.non_tensor_batch["row"], data.batch["advantages"][:, 0].tolist(), strict=True))
+        rows.append(" | ".join(f"{found[row]:.2f}" if row in found else "dropped" for row in (0, 6, 7, 8)))
+    assert all(f"| {row} |" in (ROOT / "docs/concepts.md").read_text() for row in rows), rows

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import tiny_agent
 from tests.conftest import ROOT
 
 pytestmark = pytest.mark.slow
@@ -41,3 +43,7 @@ def test_it_trains_when_installed_outside_the_checkout(source, base, tmp_path):
     assert where.decode().startswith(str(site))
     subprocess.run([sys.executable, "-m", "orarl.main", *base, "trainer.output_dir=run"], check=True, **options)
     assert (work / "run" / "model" / "model.safetensors").is_file()
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    model = tiny_agent.save_model(tmp_path / "model")
+    (work / "example.py").write_text(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)))
+    subprocess.run([sys.executable, "example.py"], check=True, **options)
