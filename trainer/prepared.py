@@ -83,6 +83,8 @@ class _Pickler(pickle.Pickler):
 
     dispatch_table = {kind: _by_arguments(kind) for kind in (Example, Oracle, Prompt, Record)} | {
         np.ndarray: lambda own: (
-            (np.frombuffer, (own.tobytes(), own.dtype)) if own.ndim == 1 and own.dtype != object else own.__reduce__()
+            (np.frombuffer, (bytearray(own.tobytes()), own.dtype))
+            if own.ndim == 1 and own.dtype != object
+            else own.__reduce__()
         )
     }

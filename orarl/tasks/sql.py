@@ -104,7 +104,7 @@ class Sql(Task):
     def score(self, response: str, record: Record) -> dict[str, float]:
         true = self.truth(record)
         try:
-            given = _result(unfenced(response), record)
+            given = result_of(unfenced(response), _database(record))
         except ValueError:
             return {"overall": 0.0, "format": 0.0, "accuracy": 0.0}
         right = float(given == true if _is_ordered(self.oracle(record)) else Counter(given) == Counter(true))

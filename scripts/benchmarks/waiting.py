@@ -6,6 +6,8 @@ python scripts/benchmarks/waiting.py. To time another commit, put its checkout o
 import asyncio
 import json
 import random
+import runpy
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -19,9 +21,7 @@ async def judge(response: str) -> float:
 
 
 def main() -> None:
-    from orarl.config.loading import load_config
     from orarl.process import prepare_process
-    from orarl.trainer.build import train
     from orarl.workers.group import WorkerGroup
 
     prepare_process()
@@ -42,7 +42,9 @@ def main() -> None:
         data = f"data.train_files={path}", f"data.val_files={path}", "validation.before_training=false"
         reward = f"reward.function={__file__}:judge", "algorithm=grpo", "reward.concurrency=8"
         more = "rollout.max_new_tokens=100", "actor.lr=0", "trainer.steps=1", f"trainer.output_dir={folder}/run"
-        (step,) = train(load_config([*data, *reward, *more])).history()
+        sys.argv[1:] = [*data, *reward, *more]
+        runpy.run_module("orarl.main", run_name="__main__")
+        step = json.loads(Path(folder, "run", "metrics.jsonl").read_bytes())
     print(f"Sampling {step['time/rollout_s']:.1f} s, and then {step['time/reward_s']:.1f} s of waiting for the judge")
     print(f"Answering 256 validation records: {sum(seconds):.1f} s")
 

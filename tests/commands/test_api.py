@@ -178,6 +178,7 @@ def test_importing_it_loads_nothing_heavy():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_the_manuals_example_as_a_plain_script_runs_once_and_equals_the_commands_run(model_dir, train, tmp_path):
     (example,) = re.findall(r"```python\n(import orarl\n.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
     for name in ("val", "test"):

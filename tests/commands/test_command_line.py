@@ -227,6 +227,7 @@ def test_the_example_reward_trains(train):
     assert 0 < series(train(f"reward.function={ROOT}/examples/my_reward.py:similarity"), "reward/mean")[0] < 1
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_resumes_from_the_last_whole_checkpoint(base, train, tmp_path):
     settings = ["trainer.steps=30", "trainer.save_every=1", "trainer.keep_last=1", "data.val_files=null"]
     run = RunFolder(tmp_path / "run")

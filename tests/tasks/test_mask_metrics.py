@@ -80,7 +80,8 @@ def test_video_masks_meet_their_own_frames_and_hints_are_scaled(segmenter, rows,
 
 def test_evaluation_reports_them_and_scores_an_unread_reply_zero(segmenter, rows, tmp_path, monkeypatch):
     reply = f"<answer>{json.dumps(HINTS._asdict())}</answer>"
-    monkeypatch.setattr(validation, "reply_texts", lambda done, files: [reply, reply, "no idea"])
+    replies, real = {"1": reply, "2": reply, "3": "no idea"}, validation.as_answer
+    monkeypatch.setattr(validation, "as_answer", lambda *a: real(*a)._replace(text=replies[a[1].where[-1]]))
     settings = [f"model.path={tiny_vision.save_model(tmp_path / 'model', 'smolvlm')}", "rollout.max_new_tokens=2"]
     settings += [f"data.val_files={tiny.write_jsonl(tmp_path / 'val.jsonl', rows)}", f"trainer.output_dir={tmp_path}"]
     result = jobs.evaluate(load_config([*settings, f"validation.segmenter={segmenter}"], train=False))["benchmark"]

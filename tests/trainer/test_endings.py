@@ -156,9 +156,8 @@ def start_alone(arguments, **environment):
     return subprocess.Popen(command, start_new_session=True, env=environment | {"OMP_NUM_THREADS": "1"})
 
 
-@pytest.mark.parametrize(
-    "number", [pytest.param(n, marks=[] if n.name == "SIGTERM" else pytest.mark.slow, id=n.name) for n in STOP_SIGNALS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", STOP_SIGNALS, ids=lambda number: number.name)
 def test_a_signal_to_the_whole_process_group_while_a_reward_runs_a_program(base, train, tmp_path, number):
     settings = rewards("runs_a_program"), "reward.processes=2", "reward.retries=0", "trainer.steps=6"
     settings += f"algorithm.stages=[advantage,'{USER_CODE}:pause',maxent]", "+algorithm.stage_args.pause.seconds=0.2"

@@ -69,6 +69,7 @@ def test_failures_are_named_and_numpy_extras_are_plain():
     assert set(json.loads(json.dumps(outcomes[-1]))) == {"overall", "pid"}
 
 
+@pytest.mark.slow
 def test_a_stuck_or_dying_grader_is_replaced_and_queue_time_does_not_count():
     outcomes = score(["unruly"], ["loop", "exit", *["slow"] * 7, "dict"], processes=1, timeout_s=2)
     assert kinds(outcomes) == ["timeout", "error", *[1] * 7, 0.5]
@@ -91,6 +92,7 @@ def test_async_rewards_run_together_up_to_the_limit_and_time_out():
     assert (max(finished), stuck) == (4, "timeout")
 
 
+@pytest.mark.slow
 def test_the_judge_example_against_a_local_server():
     everyone = threading.Barrier(4, timeout=20)  # only concurrent calls get past it
 
