@@ -73,7 +73,8 @@ def test_every_command_and_the_serving_code(workplace, monkeypatch):
             length = ["trainer.steps=2"] if "start_from" in line else length
             arguments += [f"model.path={workplace['video' in line]}", *length, "reward.processes=0"]
             arguments += ["sampler.end=13", "data.prompts_per_step=8" if "workers=ray" in words else "rollout.n=4"]
-            arguments += ["rollout.max_new_tokens=null", "tools.max_turn_tokens=null", "validation.max_new_tokens=4"]
+            arguments += ["rollout.max_new_tokens=null", "tools.max_turn_tokens=null"]
+            arguments += ["validation.max_new_tokens=4"] * ("maze" not in words)  # its first room takes more
             arguments += ["rollout=transformers"] * ("model.lora_rank=16" in words)  # tests/cluster runs vLLM
             arguments += ["trainer.dry_run=true"] * ("workers=ray" in words)  # too many ranks for a test
         if "data.release" in line:

@@ -156,7 +156,7 @@ class Episodes:
         if len(ids) >= play.budget:
             raise RunError(
                 f"{self.environments.settings.name} opens an episode with {len(ids)} tokens, which leaves nothing of "
-                f"rollout.max_new_tokens={play.budget}. Raise that."
+                f"its limit of {play.budget}. Raise rollout.max_new_tokens, and validation.max_new_tokens if it is set."
             )
         play.append(ids)
         play.media = media
