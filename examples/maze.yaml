@@ -1,4 +1,5 @@
 # Eight recorded games, and four records that start a new one each time. Run it from the checkout.
+algorithm: auto
 env:
   factory: examples/maze.py:Maze
 data:
@@ -10,4 +11,4 @@ tools:
   max_turns: 2
   max_turn_tokens: 48
 trainer:
-  steps: 24
+  steps: 32

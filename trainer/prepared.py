@@ -5,7 +5,8 @@ import hashlib
 import logging
 import os
 import pickle
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 from orarl import atomic
 from orarl.data.media_plan import cache_folder
 from orarl.process import collector_paused
-from orarl.trainer.dataset import TrainingSet
+from orarl.trainer.dataset import CHUNK, TrainingSet
 from orarl.trainer.provenance import packages
 from orarl.types import Example, Oracle, Prompt, Record
 
@@ -54,7 +55,11 @@ def load(key: str) -> Prepared | None:
     with suppress(OSError, EOFError, pickle.UnpicklingError), _path(key).open("rb") as file:
         if os.fstat(file.fileno()).st_uid == os.getuid():
             os.utime(file.name)
-            return pickle.load(file)
+            settings, training = pickle.load(file)
+            while chunk := pickle.load(file):
+                training.written += [written for written, _ in chunk]
+                training.examples += [kept for _, kept in chunk if kept]
+            return settings, training
     return None
 
 
@@ -66,11 +71,25 @@ def store(key: str, prepared: Prepared) -> None:
     try:
         _path(key).parent.mkdir(0o700, parents=True, exist_ok=True)
         with atomic.new_file(_path(key), f".{os.getpid()}") as partial, partial.open("wb") as file:
-            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(prepared)
+            for part in _parts(*prepared):
+                _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(part)
         for old in sorted(_path(key).parent.iterdir(), key=os.path.getmtime)[:-KEPT]:
             old.unlink()
     except (OSError, pickle.PicklingError) as error:
         logger.warning("Cannot keep the records in %s (%s), so each start reads them again.", cache_folder(), error)
+
+
+def _parts(settings: dict[str, Any], training: TrainingSet) -> Iterator[Any]:
+    """All but the examples; then chunks of those, each as written and as kept; then an empty one.
+
+    A pickler holds on to all that it has seen, which for a whole set would double the memory.
+    """
+    yield settings, dataclasses.replace(training, examples=[], written=[])
+    kept = deque(training.examples)
+    for start in range(0, len(training.written), CHUNK):
+        chunk = training.written[start : start + CHUNK]
+        yield [(own, kept.popleft() if kept and kept[0].record is own.record else None) for own in chunk]
+    yield []
 
 
 def _by_arguments(kind: type) -> Any:
@@ -83,8 +102,6 @@ class _Pickler(pickle.Pickler):
 
     dispatch_table = {kind: _by_arguments(kind) for kind in (Example, Oracle, Prompt, Record)} | {
         np.ndarray: lambda own: (
-            (np.frombuffer, (bytearray(own.tobytes()), own.dtype))
-            if own.ndim == 1 and own.dtype != object
-            else own.__reduce__()
+            (np.ndarray, (own.shape, own.dtype, bytearray(own.tobytes()))) if own.dtype != object else own.__reduce__()
         )
     }

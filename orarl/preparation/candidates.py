@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
+from orarl.data.columns import PROBLEM_KEYS
 from orarl.data.media_fields import KEYS, media_files
 from orarl.errors import InputError
 from orarl.preparation.manifest import Source
-from orarl.prompting.records import PROBLEM_KEYS, first, make_record
+from orarl.prompting.records import make_record
 from orarl.tasks import TASKS, find_task, get_task
 from orarl.types import MediaFile, Record, message_text
 
@@ -85,10 +86,14 @@ def _rewritten(record: Record, output: Path) -> dict[str, Any]:
 
 def excluded(where: str, row: dict[str, Any], root: Path) -> Candidate:
     """A benchmark's row, which needs no more than its media."""
-    problem = first(row, PROBLEM_KEYS) or ""
+    problem = _first(row, PROBLEM_KEYS) or ""
     text = "\n".join(map(message_text, problem)) if isinstance(problem, list) else str(problem)
     files = media_files(where, row, "", root)
-    files = files or media_files(where, {"images": first(row, ("media", "media_path", "path"))}, "", root)
+    files = files or media_files(where, {"images": _first(row, ("media", "media_path", "path"))}, "", root)
     if not files:
         raise InputError(f"{where} names no media, so it would exclude nothing. Name it videos, images or media.")
     return _describe(files, text, str(row.get("problem_type", "")), row)
+
+
+def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) is not None), None)

@@ -21,10 +21,6 @@ NOTHING_OWN = Own()
 CATEGORIES = ("temporal", "spatial", "spatial_reasoning", "object_counting", "route_planning")  # also tasks' aliases
 
 
-def first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
-
-
 def make_record(
     where: str,
     fields: dict[str, Any],

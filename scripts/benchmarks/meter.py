@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orarl.workers.backends.cpu import linear
-from orarl.workers.weights.optimizer import Optimizer
 
 
 class Meter:
@@ -39,7 +38,6 @@ class Meter:
         return {
             (linear, "product"): product,
             (F, "scaled_dot_product_attention"): attention,
-            (Optimizer, "step"): self._clocked("optimiser", Optimizer.step),
         }
 
     def _clocked(self, kind: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,9 +1,8 @@
 """How time and memory grow: .venv/bin/python scripts/benchmarks/scale.py [PART ...]
 
-Each figure comes from a fresh process. Linux only. `loading` needs ORARL_DATA.
+Each figure comes from a fresh process. Linux only.
 """
 
-import gc
 import json
 import os
 import random
@@ -45,28 +44,6 @@ def draws(folder: Path, rows: str) -> str:
             times.append(1000 * (time.perf_counter() - start))
         results.append(f"{kind.__name__} {mean(times):.2f} ms a step, at most {max(times):.1f}")
     return "; ".join(results)
-
-
-def loading(folder: Path, rows: str) -> str:
-    """A dry run on GSM8K's questions, numbered so that no two are equal, with SmolLM2's tokenizer."""
-    from orarl.trainer.build import dry_run
-
-    source = Path(os.environ["ORARL_DATA"], "gsm8k", "train.jsonl").read_bytes().splitlines()
-    pairs = [(row["question"], row["answer"].rpartition(" ")[2]) for row in map(json.loads, source)]
-    with (folder / "rows.jsonl").open("w") as file:
-        for number in range(int(rows)):
-            question, answer = pairs[number % len(pairs)]
-            file.write(
-                json.dumps({"prompt": f"{number}. {question}", "answer": answer, "task": "extractive_qa"}) + "\n"
-            )
-    before, times = memory("VmRSS"), []
-    os.environ["ORARL_CACHE"] = str(folder / "cache")
-    for _ in range(2):
-        start = time.perf_counter()
-        dry_run(load_config([f"data.train_files={folder}/rows.jsonl", "trainer.dry_run=true"]))
-        times.append(f"{time.perf_counter() - start:.1f} s and {memory('VmHWM') - before:.0f} MiB over the imports")
-        gc.collect()
-    return f"first {times[0]}, then {times[1]}"
 
 
 def steps(folder: Path, count: str) -> str:
@@ -192,7 +169,6 @@ def limits(folder: Path, _: str) -> str:
 
 PARTS: dict[str, tuple[Callable[[Path, str], str], list[Any]]] = {
     "draws": (draws, [100_000, 1_000_000]),
-    "loading": (loading, [100_000, 1_000_000]),
     "steps": (steps, [300]),
     "limits": (limits, ["all"]),
     "prompts": (prompts, [1600, 16000]),

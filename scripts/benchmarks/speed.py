@@ -2,10 +2,10 @@
 
 ORARL_DATA=... .venv/bin/python scripts/benchmarks/speed.py [WORK ...] [--trainers orarl grpo sft trl:4 ...]
 
-Each trainer runs alone in a fresh process. `trl` tries TRL's settings, and then runs the fastest;
-`trl:4`, `trl:4:vllm` or `trl:4:continuous` names them. `orarl@COMMIT` is ours as of that commit, run by
-its own copy of this script. Of several steps the first is warm-up. With --rounds, the trainers take turns so
-often, and each figure is the median.
+Each trainer runs alone in a fresh process. `trl` is TRL in the fastest setting that we found for the work, and
+`trl:search` looks for that again; `trl:4`, `trl:4:vllm` or `trl:4:continuous` names one. `orarl@COMMIT` is ours as of
+that commit, run by its own copy of this script. Of several steps the first is warm-up. With --rounds, the trainers take
+turns so often, and each figure is the median.
 """
 
 import argparse
@@ -21,10 +21,10 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+from commits import ROOT, checkout
 from works import WORKS, Work
 
-ROOT = Path(__file__).resolve().parents[2]
-PARTS = "step", "rollout", "reward", "update", "products", "attention", "optimiser"  # by stage, and then by kind
+PARTS = "step", "rollout", "update", "products", "attention"  # by stage, and then by kind
 
 
 def product_rate() -> float:
@@ -61,11 +61,8 @@ def measure(name: str, work: Work, steps: int) -> dict[str, float]:
 def in_a_process(name: str, work: str, steps: int, prompts: int) -> dict[str, float] | None:
     trainer, _, commit = name.partition("@")
     options = [work, "--child", f"--trainers={trainer}", f"--steps={steps}", f"--prompts={prompts}"]
-    with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder) if commit else ROOT
+    with checkout(commit) as root:
         if commit:
-            archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
-            subprocess.run(["tar", "-x", "-C", root], input=archive, check=True)
             shutil.copy(Path(__file__).with_name("works.py"), root / "scripts" / "benchmarks")
         command = [sys.executable, str(root / Path(__file__).resolve().relative_to(ROOT)), *options]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(root)})
@@ -90,17 +87,19 @@ def fastest_trl(work: str) -> str:
     return min((f"trl:{rows}{mode}" for rows in WORKS[work].micro_batches), key=lambda n: seconds(n, "update", 1, 1))
 
 
-def row(work: str, name: str, result: dict[str, float]) -> str:
+def row(work: str, name: str, result: dict[str, float], ours: float | None) -> str:
     keys = [*(f"time/{part}_s" for part in PARTS), "peak"]
     cells = [f"{result[key]:.1f}" if key in result else "" for key in keys]
     share = result.get("flops", 0) / result["time/step_s"] / result["rate"]
-    return "| " + " | ".join([work, name, *cells, f"{share:.0%} of {result['rate'] / 1e9:.0f}" if share else ""]) + " |"
+    ratio = f"{result['time/step_s'] / ours:.2f}" if ours else ""
+    return f"| {' | '.join([work, f'`{name}`', ratio, *cells, f'{share:.0%}' if share else ''])} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("works", nargs="*", default=list(WORKS)[:3], help=", ".join(WORKS))
     parser.add_argument("--trainers", nargs="+", default=["orarl", "grpo", "sft", "trl"])
+    parser.add_argument("--once", nargs="+", default=[], help="more trainers, for the first round alone")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--prompts", type=int, help="per step, in place of the work's own")
@@ -110,19 +109,26 @@ def main() -> None:
         work = WORKS[arguments.works[0]]._replace(prompts=arguments.prompts)
         print("\n" + json.dumps(measure(arguments.trainers[0], work, arguments.steps)))
         return
-    titles = ["Work", "Trainer", *(f"{part.title()}, s" for part in PARTS), "Peak GiB", "Share of GFLOP/s"]
+    titles = ["Work", "Trainer", "Time over ours", *(f"{part.title()}, s" for part in PARTS), "Peak GiB", "Share"]
     print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
     failed = False
     for label in arguments.works:
-        names = [fastest_trl(label) if name == "trl" else name for name in arguments.trainers]
-        prompts = arguments.prompts or WORKS[label].prompts
-        rounds = [
-            [in_a_process(name, label, arguments.steps, prompts) for name in names] for _ in range(arguments.rounds)
-        ]
-        for name, results in zip(names, zip(*rounds, strict=True), strict=True):
-            middle = {key: median(result[key] for result in results) for key in results[0]} if all(results) else None
-            print(row(label, name, middle) if middle else f"| {label} | {name} | failed |", flush=True)
-            failed |= not middle
+        turns = [*arguments.trainers, *arguments.once, *arguments.trainers * (arguments.rounds - 1)]
+        named = {"trl": WORKS[label].trl} | ({"trl:search": fastest_trl(label)} if "trl:search" in turns else {})
+        results: dict[str, list[Any]] = {}
+        for name in (named.get(name, name) for name in turns):
+            result = in_a_process(name, label, arguments.steps, arguments.prompts or WORKS[label].prompts)
+            print(label, name, result, file=sys.stderr, flush=True)
+            results.setdefault(name, []).append(result)
+        medians = {
+            name: {key: median(result[key] for result in own) for key in own[0]}
+            for name, own in results.items()
+            if all(own)
+        }
+        ours = medians.get("orarl", {}).get("time/step_s")
+        for name in results:
+            print(row(label, name, medians[name], ours) if name in medians else f"| {label} | {name} | failed |")
+        failed |= len(medians) < len(results)
     sys.exit(int(failed))
 
 

@@ -18,6 +18,7 @@ class Work(NamedTuple):
     new_tokens: int
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     micro_batches: tuple[int, ...] = (2, 4, 8)  # the rows that TRL tries
+    trl: str = "trl:2:vllm"  # its fastest setting
 
 
 def _read(name: str) -> Rows:
@@ -41,13 +42,11 @@ def long_prompts() -> Rows:
 
 
 def paragraphs() -> Rows:
-    """XQuAD in the order in which `data.draw_together` draws it, so that every trainer gets that order."""
+    """Four questions on each of XQuAD's paragraphs. Every trainer gets them in this order."""
     by_paragraph: dict[str, Rows] = {}
     for row in xquad():
         by_paragraph.setdefault(row["prompt"].partition("\n\nQuestion")[0], []).append(row)
-    whole = [row for rows in by_paragraph.values() for row in rows[: len(rows) // 4 * 4]]
-    ordered = whole + [row for rows in by_paragraph.values() for row in rows[len(rows) // 4 * 4 :]]
-    steps = [ordered[start : start + 4] for start in range(0, len(ordered) - 3, 4)]
+    steps = [rows[:4] for rows in by_paragraph.values() if len(rows) >= 4]
     return [row for step in random.Random(0).sample(steps, len(steps)) for row in step]
 
 
@@ -79,17 +78,17 @@ def clip() -> Rows:
     from orarl.data.generated import shapes
 
     rows = list(islice(shapes.rows("train"), 48))
-    steps = ([*rows[n : n + 3], rows[n] | {"prompt": f"Look again. {rows[n]['prompt']}"}] for n in range(0, 48, 3))
+    steps = ([*rows[n : n + 3], rows[n] | {"problem": f"{rows[n]['problem']} Look again."}] for n in range(0, 48, 3))
     return [row for step in steps for row in step]
 
 
 VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 WORKS = {
     "xquad": Work(xquad, 4, 16),
-    "long_prompts": Work(long_prompts, 1, 16, micro_batches=(1, 2)),
+    "long_prompts": Work(long_prompts, 1, 16, micro_batches=(1, 2), trl="trl:1:vllm"),
     "long_answers": Work(long_answers, 4, 128),
     "video": Work(video, 1, 4, VIDEO_MODEL),
     "paragraphs": Work(paragraphs, 4, 16),
-    "document": Work(document, 4, 16, micro_batches=(1, 2)),
+    "document": Work(document, 4, 16, micro_batches=(1, 2), trl="trl:1:vllm"),
     "clip": Work(clip, 4, 4, VIDEO_MODEL),
 }
