@@ -1,4 +1,4 @@
-"""F1 of five methods on the XQuAD work, 20 steps each, over three seeds.
+"""F1 of five methods on examples/xquad.yaml, 20 steps each, over three seeds.
 
 ORARL_DATA=... .venv/bin/python scripts/benchmarks/compare_methods.py FOLDER
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The XQuAD work with an entropy target and a KL target. Needs ORARL_DATA, and a new folder as its argument.
+# examples/xquad.yaml with an entropy target and a KL target. Needs ORARL_DATA, and a new folder as its argument.
 set -euo pipefail
 root=$(dirname "$0")/../..
 "$root/scripts/quickstart.sh" --config-dir "$root/examples" --config-name xquad trainer.output_dir="$1" \

@@ -4,7 +4,6 @@ python scripts/benchmarks/first_runs.py RUN [RUN ...] [--folder FOLDER]
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -13,6 +12,8 @@ import time
 from pathlib import Path
 
 from commits import ROOT
+
+from orarl.trainer.run_folder import RunFolder
 
 TICKETS = "data.train_files=examples/tickets.csv data.val_files=examples/tickets_val.csv data.task=classification"
 RECIPE = "--config-dir examples --config-name"
@@ -38,7 +39,7 @@ def cells(name: str, folder: Path) -> list[str]:
     if status:
         sys.exit(f"The run {name} failed.")
     minutes = (time.perf_counter() - start) / 60
-    history = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
+    history = RunFolder(folder).history()
     scores = [f"{step['val/score']:.2f}" for step in (history[0], history[-1])]
     return [f"`{name}`", str(history[-1]["step"]), *scores, f"{minutes:.1f}", f"{usage.ru_maxrss * 1024 / 1e9:.1f}"]
 
