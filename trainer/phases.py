@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from orarl.batch import Metrics
-from orarl.trainer.schedule import lr_scale
+from orarl.trainer.schedule import easing, lr_scale
 from orarl.trainer.stage import REFERENCE
 from orarl.trainer.step import Step
 from orarl.workers.group import WorkerGroup
@@ -25,8 +25,9 @@ class Phases:
 
     def lr_scale(self, number: int) -> float:
         context = self.at(number).context
-        before = context.source.draws.steps_before
-        return lr_scale(context.config.actor, number - before, context.steps - before)
+        actor, before = context.config.actor, context.source.draws.steps_before
+        scale = lr_scale(actor, number - before, context.steps - before)
+        return scale * easing(actor, number - before) if before else scale
 
     def ends_at(self, number: int) -> bool:
         return number == self.at(number).context.steps

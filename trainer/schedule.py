@@ -9,6 +9,7 @@ from orarl.trainer.settings import TrainerConfig
 from orarl.workers.settings import ActorConfig
 
 AUTOMATIC_STEPS, AUTOMATIC_EPOCHS = 60, 8
+EASING_STEPS = 20  # twice the span of Adam's momentum
 
 
 def automatic_sft_steps(labelled: int, prompts_per_step: int) -> int:
@@ -40,6 +41,15 @@ def lr_scale(actor: ActorConfig, step: int, steps: int) -> float:
     progress = min(1.0, (step - 1 - warmup) / max(1, length - warmup))
     left = 1 - progress if actor.lr_schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return actor.min_lr_ratio + (1 - actor.min_lr_ratio) * left
+
+
+def easing(actor: ActorConfig, step: int) -> float:
+    """A further factor for the method's steps after supervised ones, unless the user has set a warm-up.
+
+    A fresh Adam gives its first gradients several times the weight of later ones. Those of RL are mostly noise, and at
+    the full rate they undo much of what the labels taught.
+    """
+    return 1.0 if actor.warmup_steps or actor.warmup_ratio else min(1.0, step / EASING_STEPS)
 
 
 def default_lr(parameters: int, lora: bool, supervised: bool, after_sft: bool = False) -> float:

@@ -24,7 +24,7 @@ def test_the_supervised_steps_are_those_of_sft_whatever_the_method_adds(train):
 
 
 def test_the_method_starts_with_a_fresh_optimiser_and_reference(train, monkeypatch):
-    ordered = "data.shuffle=false", "data.val_files=null"
+    ordered = "data.shuffle=false", "data.val_files=null", "actor.warmup_steps=1"
     both = train(*TWO_PHASES, *ordered, "trainer.steps=5")
     sft = train("algorithm=sft", "actor.lr=3e-3", *ordered)
     requests = PromptSource.requests  # a sample's seed holds its step
@@ -32,6 +32,11 @@ def test_the_method_starts_with_a_fresh_optimiser_and_reference(train, monkeypat
     second = train("algorithm=grpo", TWO_PHASES[-1], *ordered, "trainer.steps=2", f"model.path={sft.path / 'model'}")
     assert_same_weights(both, second)
     assert series(both, "actor/kl") == series(second, "actor/kl") and series(both, "actor/kl")[1] > 1e-4
+
+
+def test_after_supervised_steps_the_rate_eases_in(train):
+    run = train(*TWO_PHASES, "trainer.steps=25", "data.val_files=null", "data.prompts_per_step=1")
+    assert series(run, "actor/lr") == pytest.approx([3e-3] * 3 + [5e-4 * step for step in range(1, 21)] + [1e-2] * 2)
 
 
 def test_under_lora_the_reference_is_the_supervised_model_too(train):
