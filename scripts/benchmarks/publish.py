@@ -41,7 +41,7 @@ def table_lines(command: str) -> list[str]:
     script, *arguments = command.split()
     lines = []
     with subprocess.Popen(
-        [sys.executable, Path(__file__).with_name(script), *arguments], stdout=subprocess.PIPE
+        [sys.executable, Path(__file__).parent / script, *arguments], stdout=subprocess.PIPE
     ) as child:
         for line in map(bytes.decode, child.stdout or ()):
             print(line, end="", flush=True)

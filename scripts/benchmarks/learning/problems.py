@@ -93,7 +93,7 @@ PROBLEMS = {
     ),
     "numbers": Problem(
         lambda: _partly_labelled(_number_between, "oracle", 60, 540),
-        120,
+        240,
         {"reward.function": f"{__file__}:is_between", "rollout.max_new_tokens": 6},
     ),
 }

@@ -17,30 +17,30 @@ from orarl import atomic
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED: dict[str, Any] = {"actor.lr_schedule": "linear", "trainer.save_every": 0, "model.dtype": "float32"}
-FIGURES = "figures.json"
 Figures = dict[str, Any]
 
 
 class Runs:
-    """The runs of one problem, by name. Weights stay in `folder` until `discard`."""
+    """The runs of one problem, by name. Figures go into `ledger`, and weights stay in `folder` until `discard`."""
 
-    def __init__(self, problem: str, root: Path, study: str = "") -> None:
-        self.problem, self.root, self.folder = PROBLEMS[problem], root, root / study / problem
+    def __init__(self, problem: str, ledger: Path, study: str = "") -> None:
+        self.problem, self.ledger, self.key = PROBLEMS[problem], ledger, Path(study, problem)
+        self.folder = Path("runs", "learning", ledger.stem, self.key).absolute()
 
     @cached_property
     def splits(self) -> Splits:
         return self.problem.splits()
 
     def once(self, name: str, measure: Callable[[], Figures]) -> Figures:
-        key = (self.folder / name).relative_to(self.root).as_posix()
+        key = (self.key / name).as_posix()
         if key not in self._known():
             figures = measure()  # which may add others
             lines = (f"{json.dumps(name)}: {json.dumps(own)}" for name, own in (self._known() | {key: figures}).items())
-            atomic.write_text(self.root / FIGURES, "{\n" + ",\n".join(lines) + "\n}\n")
+            atomic.write_text(self.ledger, "{\n" + ",\n".join(lines) + "\n}\n")
         return self._known()[key]
 
     def _known(self) -> dict[str, Figures]:
-        return json.loads(path.read_bytes()) if (path := self.root / FIGURES).exists() else {}
+        return json.loads(self.ledger.read_bytes()) if self.ledger.exists() else {}
 
     def train(self, name: str, settings: dict[str, Any], records: list | None = None) -> orarl.Run:
         """`sft` gets only the labelled records, as it would learn from the others to skip its working."""
@@ -66,7 +66,7 @@ class Runs:
             ]
             tokens = AutoTokenizer.from_pretrained(model)(replies, add_special_tokens=False).input_ids
             figures = {key: value for key, value in result.items() if key == "score" or "@" in key}
-            figures |= {"length": mean(map(len, tokens)), "working": mean("=" in reply for reply in replies)}
+            figures["length"] = mean(map(len, tokens))
             if run:
                 figures["seconds"] = sum(step["time/step_s"] for step in run.metrics)
                 figures["updates"] = sum(step["actor/grad_norm"] > 0 for step in run.metrics)

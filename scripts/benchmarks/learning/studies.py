@@ -14,9 +14,9 @@ from orarl.intervals import Interval, paired_difference
 TEACHER, TEACHER_STEPS, STUDENT_SECONDS = "HuggingFaceTB/SmolLM2-360M-Instruct", 45, 60
 
 
-def slowness(folder: Path) -> Iterator[str]:
+def slowness(ledger: Path) -> Iterator[str]:
     """Why does `orarl` learn less than SFT where all samples fail? All take 25 steps, on one seed."""
-    runs = Runs("timelines", folder)
+    runs = Runs("timelines", ledger)
     common = {"algorithm": "orarl", "trainer.steps": 25, "actor.lr": 1e-4, "trainer.seed": SEEDS[0]}
     variants: dict[str, dict[str, Any]] = {
         "`orarl`": {},
@@ -34,9 +34,9 @@ def slowness(folder: Path) -> Iterator[str]:
         runs.discard(f"slowness{number}")
 
 
-def maxent(folder: Path) -> Iterator[str]:
+def maxent(ledger: Path) -> Iterator[str]:
     """Does MaxEnt raise pass@8? It acts only beside an oracle, so this trains on the labelled records alone."""
-    runs = Runs("numbers", folder, "maxent")
+    runs = Runs("numbers", ledger, "maxent")
     runs.splits = runs.splits._replace(others=[])
     scoring = {"validation.greedy_only": False, "reward.verdict": "is_between"}
     passes: dict[float, dict] = {}
@@ -53,9 +53,9 @@ def maxent(folder: Path) -> Iterator[str]:
         yield f"| {tau:g} | {greedy:.2f} | {mean(passes[tau].values()):.2f} | {gap} |"
 
 
-def distillation(folder: Path) -> Iterator[str]:
+def distillation(ledger: Path) -> Iterator[str]:
     """A larger model learns from the labels. Does the small one learn more from its scores, or from its replies?"""
-    runs, sft_pace = Runs("numbers", folder, "distillation"), Runs("numbers", folder).pace()["sft"]
+    runs, sft_pace = Runs("numbers", ledger, "distillation"), Runs("numbers", ledger).pace()["sft"]
     tuning = {"model.path": TEACHER, "algorithm": "sft", "trainer.steps": TEACHER_STEPS, "actor.lr": 3e-5}
     yield "| Model | Score |\n|---|---|"
     yield f"| The teacher | {runs.score('teacher', tuning, 'test')['score']:.2f} |"
@@ -68,7 +68,7 @@ def distillation(folder: Path) -> Iterator[str]:
         return {"distill": median(step["time/step_s"] for step in run.metrics)}
 
     length = {"trainer.steps": round(STUDENT_SECONDS / runs.once("pace", pace)["distill"])}
-    imitating, records = Runs("numbers", folder, "imitation"), runs.splits.others[: steps * PROMPTS_PER_STEP]
+    imitating, records = Runs("numbers", ledger, "imitation"), runs.splits.others[: steps * PROMPTS_PER_STEP]
 
     def replies() -> dict[str, Any]:
         return {"replies": orarl.generate(teacher, [record["prompt"] for record in records])}

@@ -1,17 +1,18 @@
-"""The learning suite: five methods on four problems, at equal training time. It takes about six hours on two cores.
+"""The learning suite: five methods on four problems, at equal training time. It takes about seven hours on two cores.
 
-ORARL_DATA=... python scripts/benchmarks/learning/suite.py FOLDER [PROBLEM or STUDY ...] [--methods NAME ...]
+ORARL_DATA=... python scripts/benchmarks/learning/suite.py [PROBLEM or STUDY ...] [--methods NAME ...] [--figures FILE]
 
-It prints a table for each. What is finished is not repeated, so it can be stopped and started again. The first minutes
-of each problem time its steps, and need a quiet machine; after that only the counts of steps matter.
+It prints a table for each. Every figure is kept in one JSON file and is not measured twice, so the suite can be stopped
+and started again. By default that file is ours, beside this script: name a new one to measure everything yourself. The
+runs go to runs/learning/.
 
-FOLDER/figures.json holds every figure. To go on from ours, copy the one beside this script there.
+The first minutes of each problem time its steps, and need a quiet machine. After that only the counts of steps matter.
 """
 
 import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 import studies
 from methods import METHODS, SEEDS, arm
@@ -21,36 +22,48 @@ from runs import Runs
 from orarl.intervals import Interval, paired_difference
 
 STUDIES = {study.__name__: study for study in (studies.slowness, studies.maxent, studies.distillation)}
+COLUMNS = "Problem", "Method", "Steps", "Seconds", "Rate", "Score", "Lead of `auto`", "Reply tokens", "Forgetting"
 
 
-def table(runs: Runs, methods: Sequence[str]) -> Iterator[str]:
+def row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def table(problem: str, ledger: Path, methods: Sequence[str]) -> Iterator[str]:
+    runs = Runs(problem, ledger)
     start = runs.score("untrained", None, "test")
-    yield "| Method | Steps | Rate | Score | Against `sft` | Reply tokens | Shows working | Added loss on other text |"
-    yield "|---" * 8 + "|"
-    yield f"| untrained | | | {start['score']:.2f} | | {start['length']:.0f} | {start['working']:.0%} | |"
-    scores: dict[str, dict] = {}
-    for method in dict.fromkeys(["sft", *methods]):
-        own = arm(runs, method)
-        results = {seed: own.tested(seed) for seed in SEEDS}
-        scores[method] = {seed: figures["score"] for seed, figures in results.items()}
-        length, working, loss = (mean(f[key] for f in results.values()) for key in ("length", "working", "text_loss"))
-        gap = "" if method == "sft" else f"{paired_difference(scores[method], scores['sft']):+.2f}"
-        cells = [METHODS[method], own.settings()["trainer.steps"], f"{own.rate():.0e}".replace("e-0", "e-")]
-        cells += [f"{Interval.of([*scores[method].values()]):.2f}", gap, f"{length:.0f}", f"{working:.0%}"]
-        yield f"| {' | '.join(map(str, cells))} | {loss - start['text_loss']:+.2f} |"
+    arms = {method: arm(runs, method) for method in METHODS if method in {"sft", "auto", *methods}}
+    results = {method: [own.tested(seed) for seed in SEEDS] for method, own in arms.items()}
+    scores: dict[str, dict] = {method: dict(enumerate(run["score"] for run in own)) for method, own in results.items()}
+    yield row(*COLUMNS)
+    yield "|---" * len(COLUMNS) + "|"
+    yield row(problem, "untrained", "", "", "", f"{start['score']:.2f}", "", f"{start['length']:.0f}", "")
+    for method, own in arms.items():
+        lead = f"{paired_difference(scores['auto'], scores[method]):+.2f}"
+        yield row(
+            problem,
+            METHODS[method],
+            own.settings()["trainer.steps"],
+            round(median(run["seconds"] for run in results[method])),
+            f"{own.rate():.0e}".replace("e-0", "e-"),
+            f"{Interval.of([*scores[method].values()]):.2f}",
+            "" if method == "auto" else "the same runs" if own.name == arms["auto"].name else lead,
+            round(mean(run["length"] for run in results[method])),
+            f"{mean(run['text_loss'] for run in results[method]) - start['text_loss']:+.2f}",
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join([*PROBLEMS, *STUDIES])}; default: all")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS], help="beside sft; default: all")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS], help="sft and auto always run")
+    parser.add_argument("--figures", type=Path, default=Path(__file__).with_name("figures.json"))
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*PROBLEMS, *STUDIES}:
         parser.error(f"there is no part {unknown.pop()}")
-    folder = arguments.folder.absolute()
+    ledger = arguments.figures.absolute()
     for part in arguments.parts or [*PROBLEMS, *STUDIES]:
-        lines = STUDIES[part](folder) if part in STUDIES else table(Runs(part, folder), arguments.methods)
+        lines = STUDIES[part](ledger) if part in STUDIES else table(part, ledger, arguments.methods)
         print("\n".join([f"\n### {part}\n", *lines]), flush=True)
 
 
