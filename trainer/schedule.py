@@ -55,8 +55,8 @@ def easing(actor: ActorConfig, step: int) -> float:
 def default_lr(parameters: int, lora: bool, supervised: bool, after_sft: bool = False) -> float:
     """A power law through 3e-5 at 135M parameters, which we measured, and the paper's 2e-6 at 4B and 1e-6 at 9B.
 
-    Adapters and supervised steps usually take ten times the rate of RL on all weights. After supervised steps, RL did
-    best at 1e-5, the lowest rate of the learning suite.
+    Adapters and supervised steps usually take ten times the rate of RL on all weights. After supervised steps the rate
+    is at most 1e-5. A higher one learned the suite's `numbers` faster, but can ruin the arithmetic of its `sums`.
     """
     rate = min(1e-5 if after_sft else 3e-5, max(1e-6, 3e-5 * (parameters / 135e6) ** -0.8))
     if supervised:

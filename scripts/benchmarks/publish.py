@@ -3,6 +3,7 @@
 ORARL_DATA=... python scripts/benchmarks/publish.py TABLE [TABLE ...]
 
 Run nothing else meanwhile. On two cores, `steps` takes an hour, and each of the others at most half of that.
+`learning` measures only what learning/figures.json lacks; without that file it takes hours.
 """
 
 import argparse
@@ -27,6 +28,7 @@ TABLES = {
     ],
     "waiting": [f"waiting.py {RELEASE}"],
     "first-runs": ["first_runs.py default default-auto default-grpo tickets tickets-auto"],
+    "learning": ["learning/suite.py sums numbers --methods auto"],
     "game": ["first_runs.py maze maze-sft maze-orarl"],
 }
 
