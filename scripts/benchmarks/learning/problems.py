@@ -86,8 +86,8 @@ def is_between(completions: list[str], right: list[list[int]], **_: Any) -> list
 
 
 PROBLEMS = {
-    "timelines": Problem(timeline_splits, 120, {"rollout.max_new_tokens": 20}),
-    "xquad": Problem(xquad_splits, 120, {"rollout.max_new_tokens": 16}),
+    "timelines": Problem(timeline_splits, 240, {"rollout.max_new_tokens": 20}),
+    "xquad": Problem(xquad_splits, 240, {"rollout.max_new_tokens": 16}),
     "sums": Problem(
         lambda: _partly_labelled(_sum, "solution", 32, 968), 240, {"data.task": "math", "rollout.max_new_tokens": 52}
     ),

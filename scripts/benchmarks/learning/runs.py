@@ -25,7 +25,7 @@ class Runs:
 
     def __init__(self, problem: str, ledger: Path, study: str = "") -> None:
         self.problem, self.ledger, self.key = PROBLEMS[problem], ledger, Path(study, problem)
-        self.folder = Path("runs", "learning", ledger.stem, self.key).absolute()
+        self.folder = ledger.with_suffix(".runs") / self.key
 
     @cached_property
     def splits(self) -> Splits:

@@ -4,7 +4,7 @@ ORARL_DATA=... python scripts/benchmarks/learning/suite.py [PROBLEM or STUDY ...
 
 It prints a table for each. Every figure is kept in one JSON file and is not measured twice, so the suite can be stopped
 and started again. By default that file is ours, beside this script: name a new one to measure everything yourself. The
-runs go to runs/learning/.
+runs go to a folder beside that file, whose name ends in .runs.
 
 The first minutes of each problem time its steps, and need a quiet machine. After that only the counts of steps matter.
 """
