@@ -7,6 +7,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from orarl.tasks.math_digits import is_worked_out
+
 _UNITS = (
     *(
         "seconds?|secs?|秒",
@@ -95,6 +97,11 @@ def expression(value: str) -> Any:
 
 
 def agree(true: list[Any], given: list[Any]) -> bool:
+    """Where the label is a plain number, a calculation that comes to it is not yet the answer."""
+    return _have_one_value(true, given) and (is_worked_out(given) or not is_worked_out(true))
+
+
+def _have_one_value(true: list[Any], given: list[Any]) -> bool:
     """math-verify rounds to six places and to 15 digits, so that all small values would be equal."""
     from math_verify import verify
     from sympy import Basic, Float, Pow

@@ -1,0 +1,76 @@
+"""Tell a result from a calculation that is still to be done.
+
+math-verify evaluates both, so a model could earn the full reward for "What is 97 + 45?" by replying `97 + 45`.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+_NUMERAL = re.compile(r"\d+(?:\.\d+)?|\.\d+")
+_SEPARATOR = re.compile(r"(?<=\d)(?:[, ]|\{,\}|,?\\[,;! ])\s?(?=\d)")
+_SHORT_FRACTION = re.compile(r"frac\s?(\d)\s?(\d)")  # \frac12
+_POWER_OF_TEN = re.compile(r"(?<![\d.])10\s?(?:\^|\*\*)\s?[{(]?([-+]?\d{1,3})(?!\d)")
+_SCALE = re.compile(r"\\times\s?(12|100+)(?![\d.])")  # what words such as dozen and million have become
+_HUNDREDTHS = re.compile(r"/\s?100$")  # what a percent sign has become
+
+
+def is_worked_out(found: list[Any]) -> bool:
+    """Whether the text states each number that it comes to. `found` is math-verify's value and text."""
+    text = _SHORT_FRACTION.sub(r"\1/\2", str(found[-1]))
+    readings = {text, _SEPARATOR.sub("", text), text.replace(",", ".")}
+    stated = {number * scale for own in readings for number in _stated(own) for scale in (1, _scale(own))}
+    return all(_is_arithmetic(value) and _is_among(value, stated) for value in _numbers(found[0]))
+
+
+def _is_among(value: Any, numbers: set[Fraction]) -> bool:
+    from sympy import Rational, UnevaluatedExpr
+
+    percent = UnevaluatedExpr(Rational(1, 100))  # whose sign math-verify may leave out of the text
+    size = abs(value.xreplace({percent: Rational(1)}).doit().evalf())
+    return bool(size.is_finite) and any(abs(size - number) <= 1e-12 * size for number in numbers)
+
+
+def _numbers(parsed: Any) -> Iterator[Any]:
+    """Of an answer: itself, an equation's right side, or the members of a set, a tuple or a matrix."""
+    from sympy import Basic, Equality, Expr, MatrixBase, oo
+
+    if isinstance(parsed, MatrixBase):
+        members = list(parsed)
+    elif isinstance(parsed, Expr):
+        members = []
+        if parsed.is_number and not parsed.has(oo, -oo):
+            yield parsed
+    else:
+        members = [parsed.rhs] if isinstance(parsed, Equality) else [*parsed.args] if isinstance(parsed, Basic) else []
+    for member in members:
+        yield from _numbers(member)
+
+
+def _is_arithmetic(value: Any) -> bool:
+    """Roots, functions and towers of powers are calculations in any case, and may take for ever to evaluate."""
+    from sympy import Add, Mul, UnevaluatedExpr
+
+    if value.is_Pow:
+        small = value.exp == -1 or (value.exp.is_Integer and abs(value.exp) < 1000 and value.base.is_Number)
+        return bool(small) and _is_arithmetic(value.base)
+    if isinstance(value, Add | Mul | UnevaluatedExpr):
+        return all(map(_is_arithmetic, value.args))
+    return bool(value.is_Rational or value.is_Float)
+
+
+def _stated(text: str) -> Iterator[Fraction]:
+    """Each numeral, and what neighbours may be: a fraction that is no whole number, or a mixed number."""
+    numerals = [Fraction(Decimal(numeral)) for numeral in _NUMERAL.findall(_POWER_OF_TEN.sub("1", text))]
+    yield from numerals
+    for before, top, bottom in zip([Fraction(0), *numerals], numerals, numerals[1:], strict=False):
+        if bottom and top % bottom:
+            yield from (top / bottom, before + top / bottom)
+
+
+def _scale(text: str) -> Fraction:
+    power = sum(map(int, _POWER_OF_TEN.findall(text))) - 2 * bool(_HUNDREDTHS.search(text))
+    return Fraction(10) ** power * math.prod(map(int, _SCALE.findall(text)))
