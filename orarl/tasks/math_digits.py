@@ -22,7 +22,7 @@ def is_worked_out(found: list[Any]) -> bool:
     """Whether the text states each number that it comes to. `found` is math-verify's value and text."""
     text = _SHORT_FRACTION.sub(r"\1/\2", str(found[-1]))
     readings = {text, _SEPARATOR.sub("", text), text.replace(",", ".")}
-    stated = {number * scale for own in readings for scale in {1, _scale(own)} for number in _stated(own)}
+    stated = {number * scale for own in readings for scale in (1, _scale(own)) for number in _stated(own)}
     return all(_is_arithmetic(value) and _is_among(value, stated) for value in _numbers(found[0]))
 
 
