@@ -10,6 +10,7 @@ from orarl.trainer.schedule import automatic_sft_steps
 SEEDS, RATES = (1, 2, 3), (1e-5, 3e-5, 1e-4)
 METHODS = {"sft": "`sft`", "grpo": "`grpo`", "sft_grpo": "SFT, then `grpo`", "orarl": "`orarl`", "auto": "`auto`"}
 PROMPTS_PER_STEP = 4
+SECONDS = 240  # of training, for every method on every problem
 
 
 class Arm:
@@ -40,16 +41,16 @@ class Arm:
 
 def arm(runs: Runs, method: str) -> Arm:
     """Where `auto` comes to the very run of a baseline, that is not made twice."""
-    seconds, pace = runs.problem.seconds, runs.pace()
-    half = round(seconds / 2 / pace["sft"])
+    pace = runs.pace()
+    half = round(SECONDS / 2 / pace["sft"])
     # An RL step is charged at its faster pace, so that no baseline is short of time.
-    steps = {name: round(seconds / min(pace[name], pace[f"{name}-tuned"])) for name in ("grpo", "orarl")}
-    steps["sft"] = round(seconds / pace["sft"])
+    steps = {name: round(SECONDS / min(pace[name], pace[f"{name}-tuned"])) for name in ("grpo", "orarl")}
+    steps["sft"] = round(SECONDS / pace["sft"])
     if method in steps:
         return Arm(runs, method, lambda: {"algorithm": method, "trainer.steps": steps[method]})
     supervised = automatic_sft_steps(len(runs.splits.labelled), PROMPTS_PER_STEP) if method == "auto" else half
     if method == "auto" and (supervised >= steps["sft"] or supervised == half):
         return arm(runs, "sft_grpo" if supervised == half else "sft")
     first = {"algorithm": "auto"} if method == "auto" else {"algorithm": "grpo", "trainer.sft_steps": half}
-    total = supervised + round((seconds - supervised * pace["sft"]) / pace["grpo-tuned"])
+    total = supervised + round((SECONDS - supervised * pace["sft"]) / pace["grpo-tuned"])
     return Arm(runs, method, lambda: first | {"trainer.steps": total, "trainer.sft_lr": arm(runs, "sft").rate()})

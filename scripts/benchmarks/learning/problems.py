@@ -24,7 +24,6 @@ class Splits(NamedTuple):
 
 class Problem(NamedTuple):
     splits: Callable[[], Splits]
-    seconds: int  # of training, for every method
     settings: dict[str, Any]
 
 
@@ -86,14 +85,13 @@ def is_between(completions: list[str], right: list[list[int]], **_: Any) -> list
 
 
 PROBLEMS = {
-    "timelines": Problem(timeline_splits, 240, {"rollout.max_new_tokens": 20}),
-    "xquad": Problem(xquad_splits, 240, {"rollout.max_new_tokens": 16}),
+    "timelines": Problem(timeline_splits, {"rollout.max_new_tokens": 20}),
+    "xquad": Problem(xquad_splits, {"rollout.max_new_tokens": 16}),
     "sums": Problem(
-        lambda: _partly_labelled(_sum, "solution", 32, 968), 240, {"data.task": "math", "rollout.max_new_tokens": 52}
+        lambda: _partly_labelled(_sum, "solution", 32, 968), {"data.task": "math", "rollout.max_new_tokens": 52}
     ),
     "numbers": Problem(
         lambda: _partly_labelled(_number_between, "oracle", 60, 540),
-        240,
         {"reward.function": f"{__file__}:is_between", "rollout.max_new_tokens": 6},
     ),
 }
