@@ -8,7 +8,8 @@ from typing import Any
 from orarl.errors import InputError, brief
 from orarl.tasks.base import Task
 from orarl.tasks.math_answers import boxed_spans, final_answer, plain, without_final_lines, without_headings
-from orarl.tasks.math_values import are_equal, expression, is_found, written
+from orarl.tasks.math_forms import repeats_question
+from orarl.tasks.math_values import are_equal, expression, is_found, unmarked_answer, written
 from orarl.tasks.parsing import last_block
 from orarl.types import Record, message_text
 
@@ -73,7 +74,10 @@ class Math(Task):
         """Right or wrong. Where no answer is marked, math-verify looks for one, and `format` is 0."""
         marked = final_answer(response)
         matches, text = (is_found, without_headings(response)) if marked is None else (are_equal, marked)
-        right = any(matches(label, text) for label in self.truth(record))
+        right = any(
+            matches(label, text) and not repeats_question(marked or str(unmarked_answer(text)[-1]), label, record.text)
+            for label in self.truth(record)
+        )
         return {"overall": float(right), "accuracy": float(right), "format": float(marked is not None)}
 
     def score_cut_off(self, response: str, record: Record) -> dict[str, float]:

@@ -3,7 +3,6 @@
 math-verify evaluates both, so a model could earn the full reward for "What is 97 + 45?" by replying `97 + 45`.
 """
 
-import math
 import re
 from collections.abc import Iterator
 from decimal import Decimal
@@ -12,18 +11,27 @@ from typing import Any
 
 _NUMERAL = re.compile(r"\d+(?:\.\d+)?|\.\d+")
 _SEPARATOR = re.compile(r"(?<=\d)(?:[, ]|\{,\}|,?\\[,;! ])\s?(?=\d)")
-_SHORT_FRACTION = re.compile(r"frac\s?(\d)\s?(\d)")  # \frac12
+SHORT_FRACTION = re.compile(r"frac\s?(\d)\s?(\d)")  # \frac12
 _POWER_OF_TEN = re.compile(r"(?<![\d.])10\s?(?:\^|\*\*)\s?[{(]?([-+]?\d{1,3})(?!\d)")
-_SCALE = re.compile(r"\\times\s?(12|100+)(?![\d.])")  # what words such as dozen and million have become
-_HUNDREDTHS = re.compile(r"/\s?100$")  # what a percent sign has become
 
 
 def is_worked_out(found: list[Any]) -> bool:
     """Whether the text states each number that it comes to. `found` is math-verify's value and text."""
-    text = _SHORT_FRACTION.sub(r"\1/\2", str(found[-1]))
+    text = SHORT_FRACTION.sub(r"\1/\2", str(found[-1]))
     readings = {text, _SEPARATOR.sub("", text), text.replace(",", ".")}
-    stated = {number * scale for own in readings for scale in (1, _scale(own)) for number in _stated(own)}
+    scale = Fraction(10) ** sum(map(int, _POWER_OF_TEN.findall(text)))
+    stated = {number * factor for own in readings for factor in (1, scale) for number in _stated(own)}
     return all(_is_arithmetic(value) and _is_among(value, stated) for value in _numbers(found[0]))
+
+
+def is_left_unsolved(true: Any, given: Any) -> bool:
+    """math-verify solves equations too, so that `2x + 1 = 7` would pass for `x = 3`."""
+    from sympy import Rel
+
+    def is_solved(relation: Any) -> bool:
+        return any(side.is_Symbol for side in relation.args) and any(side.is_number for side in relation.args)
+
+    return isinstance(true, Rel) and isinstance(given, Rel) and is_solved(true) and not is_solved(given)
 
 
 def _is_among(value: Any, numbers: set[Fraction]) -> bool:
@@ -51,13 +59,13 @@ def _numbers(parsed: Any) -> Iterator[Any]:
 
 
 def _is_arithmetic(value: Any) -> bool:
-    """Roots, functions and towers of powers are calculations in any case, and may take for ever to evaluate."""
-    from sympy import Add, Mul, UnevaluatedExpr
+    """Sums, roots, functions and towers of powers are calculations in any case. Some take for ever to evaluate."""
+    from sympy import Mul, UnevaluatedExpr
 
     if value.is_Pow:
         small = value.exp == -1 or (value.exp.is_Integer and abs(value.exp) < 1000 and value.base.is_Number)
         return bool(small) and _is_arithmetic(value.base)
-    if isinstance(value, Add | Mul | UnevaluatedExpr):
+    if isinstance(value, Mul | UnevaluatedExpr):
         return all(map(_is_arithmetic, value.args))
     return bool(value.is_Rational or value.is_Float)
 
@@ -69,8 +77,3 @@ def _stated(text: str) -> Iterator[Fraction]:
     for before, top, bottom in zip([Fraction(0), *numerals], numerals, numerals[1:], strict=False):
         if bottom and top % bottom:
             yield from (top / bottom, before + top / bottom)
-
-
-def _scale(text: str) -> Fraction:
-    power = sum(map(int, _POWER_OF_TEN.findall(text))) - 2 * bool(_HUNDREDTHS.search(text))
-    return Fraction(10) ** power * math.prod(map(int, _SCALE.findall(text)))

@@ -4,10 +4,11 @@ import math
 import re
 import unicodedata
 from decimal import Decimal
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from orarl.tasks.math_digits import is_worked_out
+from orarl.tasks.math_digits import is_left_unsolved, is_worked_out
 
 _UNITS = (
     *(
@@ -23,7 +24,8 @@ _UNITS = (
     *("inch(es)?", "foot|feet|ft", "yards?", "miles?", "kg|kilograms?|千克|公斤", "grams?|克", "ounces?|oz"),
     *("ml|millilit..s?|毫升", "lit(er|re)s?|升", "dollars?|美元", "cents?"),
 )
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "万": 10**4, "亿": 10**8}
+_POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "万": 4, "亿": 8}
+_DOZENS = re.compile(r"(?<![\d.,/])(\d{1,9}(?:\.\d{1,9}|/[1-9])?)\s{0,9}dozens?(?![a-z])")
 # Words with which a sentence no longer states the value in it.
 _HEDGES = re.compile(
     r"\b(?:not|no|\w+n't|than|least|most|negative|minus|half|twice|squared|cubed|root)\b|[不非负]|[大小]于|至[少多]"
@@ -72,18 +74,27 @@ def _are_equal(true: str, given: str) -> bool:
     pairs = [bare]
     if (bare[0] != true) != (bare[1] != given):
         pairs.append(
-            [part if part == whole else f"({part}) / 100" for part, whole in zip(bare, (true, given), strict=True)]
+            [
+                part if part == whole else f"({part}) \\times 10^{{-2}}"
+                for part, whole in zip(bare, (true, given), strict=True)
+            ]
         )
     return any(agree(expression(one), expression(other)) for one, other in pairs)
 
 
 def is_found(label: str, text: str) -> bool:
     """Whether math-verify finds the label in a text that marks no answer."""
-    from math_verify import parse
-
     true = _read(label)
     value = true.values[0].rstrip("\\% ")
-    return len(true.values) == 1 and not true.hedges and agree(expression(value), parse(text))
+    return len(true.values) == 1 and not true.hedges and agree(expression(value), unmarked_answer(text))
+
+
+@lru_cache(maxsize=1)
+def unmarked_answer(text: str) -> list[Any]:
+    """Its value and how it is written, or nothing."""
+    from math_verify import parse
+
+    return list(parse(text))
 
 
 @lru_cache(maxsize=4096)
@@ -93,12 +104,15 @@ def expression(value: str) -> Any:
     if _SCIENTIFIC.fullmatch(value):
         sign, digits, power = Decimal(value).as_tuple()
         value = f"{'-' * sign}{''.join(map(str, digits))} \\times 10^{{{power}}}"
+    value = re.sub(r"^(-?\d{1,9}) (\d{1,9})/(\d{1,9})$", r"\1\\frac{\2}{\3}", value)  # math-verify reads 2 1/2 as 3/2
     return parse(f"\\boxed{{{value}}}")
 
 
 def agree(true: list[Any], given: list[Any]) -> bool:
     """Where the label is a plain number, a calculation that comes to it is not yet the answer."""
-    return _have_one_value(true, given) and (is_worked_out(given) or not is_worked_out(true))
+    if not _have_one_value(true, given) or is_left_unsolved(true[0], given[0]):
+        return False
+    return is_worked_out(given) or not is_worked_out(true)
 
 
 def _have_one_value(true: list[Any], given: list[Any]) -> bool:
@@ -126,8 +140,9 @@ def _have_one_value(true: list[Any], given: list[Any]) -> bool:
 def _read(answer: str) -> Reading:
     whole = _in_latex(answer).strip().rstrip(".")
     text = _TEXT.sub(lambda found: f" {found[1]} " if re.search(_WORD, found[1]) else found[0], whole)
-    for word, scale in _SCALES.items():
-        text = re.sub(rf"(?<=\d)\s{{0,9}}{word}s?(?![a-z])", rf" \\times {scale} ", text)
+    text = _DOZENS.sub(lambda found: f" {12 * Fraction(found[1])} ", text)
+    for word, power in _POWERS.items():
+        text = re.sub(rf"(?<=[\d}}])\s{{0,9}}{word}s?(?![a-z])", rf" \\times 10^{{{power}}} ", text)
     pieces = re.split(f"({_WORD})", re.sub(r"(?<=\d)\s{0,9}percent\b", r"\\%", text))
     words, parts = [word.lower() for word in pieces[1::2]], [_bare(part) for part in pieces[::2]]
     listed = bool(words) and set(words) <= {"and", "or", "和", "或", "与"}
@@ -137,6 +152,11 @@ def _read(answer: str) -> Reading:
     units = (n for word in words for n, names in enumerate(_UNITS) if re.fullmatch(names, word))
     hedges = tuple(_HEDGES.findall(" ".join(words)))
     return Reading((", ".join(values),) if listed else tuple(values), tuple(units), hedges)
+
+
+def without_words(text: str) -> list[str]:
+    """What stands between its words."""
+    return [_bare(part) for part in re.split(_WORD, _in_latex(text))]
 
 
 def _bare(part: str) -> str:

@@ -6,6 +6,7 @@ import pytest
 
 from orarl.tasks.math import Math
 from orarl.tasks.math_values import are_equal, is_found
+from orarl.types import Record
 
 UNDONE = [
     ("276", "97 + 45 + 40 + 94"),
@@ -30,6 +31,11 @@ UNDONE = [
     ("(3, 7)", "(3, 2 + 5)"),
     ("42 apples", "17 + 25 apples"),
     ("42%", "17 + 25%"),
+    ("84", "7 \\times 12"),
+    ("700", "7 \\times 100"),
+    ("7", "700 / 100"),
+    ("x = 3", "2x + 1 = 7"),
+    ("x > 3", "2x + 1 > 7"),
 ]
 DONE = [
     ("276", "97 + 45 + 40 + 94 = 276"),
@@ -46,6 +52,15 @@ DONE = [
     ("1234.5", "\\$1,234.50"),
     ("2500000", "2.5 million"),
     ("36", "3 dozen"),
+    ("2.5", "2 1/2"),
+    ("-2.5", "-2\\frac{1}{2}"),
+    ("2.5", "2½"),
+    ("6", "1/2 dozen"),
+    ("500000", "\\frac{1}{2} million"),
+    ("x = 0.5", "x = \\frac12"),
+    ("x > 3", "3 < x"),
+    ("9", "x^2 = 9"),
+    ("y = 2x + 1", "y - 1 = 2x"),
     ("0.001", "10^{-3}"),
     ("0.00045", "4.5 \\times 10^{-4}"),
     ("0.25", "25\\%"),
@@ -60,6 +75,28 @@ DONE = [
     ("2^{10}", "4^5"),
     ("2\\sqrt{2}", "\\sqrt{8}"),
     ("x^2 + 2x + 1", "1 + 2x + x^2"),
+]
+
+# A question, its label, answers that only repeat it, and other ways to write the label.
+REWRITES = [
+    ("Expand $(x+1)^2$.", "x^2+2x+1", ["(x+1)^2", "(1 + x)^{2}", "(x+1)(x+1)"], ["1 + 2x + x^2", "(x+1)^2 = x^2+2x+1"]),
+    ("Factor x^2 + 2x + 1.", "(x+1)^2", ["x^2 + 2x + 1"], ["\\left(1+x\\right)^2", "(x+1)(x+1)"]),
+    ("Expand (a+b)(a-b)", "a^2-b^2", ["(a-b)(a+b)"], ["-b^2 + a^2"]),
+    ("Simplify \\(\\sqrt{8}\\).", "2\\sqrt{2}", ["\\sqrt8", "√8"], ["2 \\cdot \\sqrt 2", "2√2"]),
+    ("化简 $\\sqrt{18}$。", "3\\sqrt{2}", ["\\sqrt{18}"], ["\\sqrt{2} \\times 3"]),
+    ("For $x > 1$, simplify $\\frac{x^2-1}{2x-2}$.", "\\frac{x+1}{2}", ["\\dfrac{x^2-1}{2x-2}"], ["x/2 + 1/2"]),
+    ("Let $f(x) = 3(x - 4)$. Expand it.", "3x - 12", ["f(x) = 3(x-4)"], ["f(x) = -12 + 3x"]),
+    ("Write 1024 as a power of 2.", "2^{10}", ["1024"], ["2^{10}"]),
+    ("Reduce 6/36. Put it in \\boxed{}.", "\\frac{1}{6}", ["\\frac{6}{36}"], ["1/6", "\\frac16"]),
+    ("What is 3/8 as a decimal?", "0.375", ["3/8"], ["0.375", "0.3750"]),
+    ("Write 0.25 as a percentage.", "25\\%", ["0.25"], ["25", "25 percent"]),
+    ("Of 12 apples, 1/2 are eaten. What share is left?", "0.5", [], ["1/2"]),
+    ("Find the largest x in $[0, \\pi/2]$ below $\\pi/2$.", "\\frac{\\pi}{2}", [], ["\\pi/2", "0.5\\pi"]),
+    ("How long is the diagonal of a square of side 2?", "2\\sqrt{2}", [], ["\\sqrt{8}"]),
+    ("What is $1 - \\frac{1}{2}$?", "0.5", ["1 - 1/2"], ["\\frac{1}{2}"]),
+    ("A coat costs $1,005.50, with no tax. What do you pay?", "1005.5", [], ["1,005.50"]),
+    ("Compute $\\sin(\\pi/4)$.", "\\frac{\\sqrt2}{2}", ["\\sin(\\pi/4)"], ["\\frac{1}{\\sqrt2}"]),
+    ("Solve 2x = 1.", "x = 0.5", ["2x = 1"], ["x = 1/2"]),
 ]
 
 
@@ -91,3 +128,16 @@ def test_repeating_the_question_earns_nothing_where_no_answer_is_marked():
         assert not is_found(total, question)
         assert not is_found(total, f"{question} = <answer>.")
         assert is_found(total, f"{question} = {total}")
+
+
+@pytest.mark.parametrize(("question", "label", "repeats", "answers"), REWRITES)
+def test_a_question_that_asks_for_another_form_is_not_its_own_answer(question, label, repeats, answers):
+    record = Record("row 1", question, label, "math")
+    scores = {answer: Math().score(f"\\boxed{{{answer}}}", record)["overall"] for answer in [*repeats, *answers]}
+    assert scores == dict.fromkeys(repeats, 0) | dict.fromkeys(answers, 1)
+
+
+def test_nor_is_it_where_no_answer_is_marked():
+    record = Record("row 1", "Expand $(x+1)^2$.", "x^2+2x+1", "math")
+    assert Math().score(record.text, record)["overall"] == 0
+    assert Math().score("That is $1 + 2x + x^2$.", record)["overall"] == 1
