@@ -26,10 +26,14 @@ class Arm:
         return self.runs.score(self._run(rate, seed), self.settings() | {"actor.lr": rate, "trainer.seed": seed}, split)
 
     def rate(self) -> float:
-        if self.score(RATES[0], SEEDS[0], "tune").get("updates") == 0:  # then every rate gives the same run
-            return RATES[0]
-        best = max(RATES, key=lambda rate: self.score(rate, SEEDS[0], "tune")["score"])
-        for rate in set(RATES) - {best}:
+        scores = {}
+        for rate in RATES:
+            figures = self.score(rate, SEEDS[0], "tune")
+            scores[rate] = figures["score"]
+            if figures["score"] == 1 or figures.get("updates") == 0:  # then no other rate can do better
+                break
+        best = max(scores, key=scores.__getitem__)
+        for rate in set(scores) - {best}:
             self.runs.discard(self._run(rate, SEEDS[0]))
         return best
 
