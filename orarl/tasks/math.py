@@ -8,7 +8,7 @@ from typing import Any
 from orarl.errors import InputError, brief
 from orarl.tasks.base import Task
 from orarl.tasks.math_answers import boxed_spans, final_answer, plain, without_final_lines, without_headings
-from orarl.tasks.math_forms import repeats_question
+from orarl.tasks.math_forms import is_unfinished
 from orarl.tasks.math_values import are_equal, expression, is_found, unmarked_answer, written
 from orarl.tasks.parsing import last_block
 from orarl.types import Record, message_text
@@ -75,7 +75,7 @@ class Math(Task):
         marked = final_answer(response)
         matches, text = (is_found, without_headings(response)) if marked is None else (are_equal, marked)
         right = any(
-            matches(label, text) and not repeats_question(marked or str(unmarked_answer(text)[-1]), label, record.text)
+            matches(label, text) and not is_unfinished(marked or str(unmarked_answer(text)[-1]), label, record.text)
             for label in self.truth(record)
         )
         return {"overall": float(right), "accuracy": float(right), "format": float(marked is not None)}

@@ -9,7 +9,9 @@ _WORDS = r"A|Answer|(?:The )?final answer|Respuesta|Resposta|Réponse|Antwort|О
 _FINAL_LINE = re.compile(rf"(####[# \t]*|^[# \t]{{0,9}}(?:{_WORDS})[ \t]?:[ \t]*)(\S.*)$", re.I | re.M)
 _ANSWER_HEADING = re.compile(r"^#{1,6}[ \t]*(?:Final )?answer:?[ \t]*\n\s{0,9}", re.I | re.M)
 _TITLE = re.compile(r"(?:[^\W\d]+ ?\d+\b(?:[.:)].*|$)|\d+[.:)] +[^\W\d]{2}|第)")  # Step 1; 2. Add them
-_EMPHASIS = re.compile(r"(?<![\w)^*{])[*`]{1,3}(?=[^\s*])|(?<=[^\s^*{])[*`]{1,3}(?![\w(*\\])|(?<!\w)__|__(?!\w)")
+_EMPHASIS = re.compile(
+    r"(?<![\w)^*{}])[*`]{1,3}(?=[^\s*])|(?<=[^\s^*{])[*`]{1,3}(?![\w(*\\]|-[\d(])|(?<!\w)__|__(?!\w)"
+)
 # What may stand between the boxes of one answer.
 _JOINT = re.compile(
     r"(?:[\s$,;&/、和或与]|\\[][(),; \\]|\\q?quad|\\text\{|\}|\band\b|\bor\b|\b[a-zA-Z](?:_\{?\d)?\s?=){0,40}"

@@ -9,7 +9,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-_NUMERAL = re.compile(r"\d+(?:\.\d+)?|\.\d+")
+NUMERAL = re.compile(r"\d+(?:\.\d+)?|\.\d+")
 _SEPARATOR = re.compile(r"(?<=\d)(?:[, ]|\{,\}|,?\\[,;! ])\s?(?=\d)")
 SHORT_FRACTION = re.compile(r"frac\s?(\d)\s?(\d)")  # \frac12
 _POWER_OF_TEN = re.compile(r"(?<![\d.])10\s?(?:\^|\*\*)\s?[{(]?([-+]?\d{1,3})(?!\d)")
@@ -25,8 +25,11 @@ def is_worked_out(found: list[Any]) -> bool:
 
 
 def is_left_unsolved(true: Any, given: Any) -> bool:
-    """math-verify solves equations too, so that `2x + 1 = 7` would pass for `x = 3`."""
-    from sympy import Rel
+    """math-verify solves and simplifies too, so that `2x + 1 = 7` would pass for `x = 3`, and `x / x` for 1."""
+    from sympy import Expr, Rel
+
+    if isinstance(true, Expr) and isinstance(given, Expr):
+        return bool(given.free_symbols) and not true.free_symbols
 
     def is_solved(relation: Any) -> bool:
         return any(side.is_Symbol for side in relation.args) and any(side.is_number for side in relation.args)
@@ -72,7 +75,7 @@ def _is_arithmetic(value: Any) -> bool:
 
 def _stated(text: str) -> Iterator[Fraction]:
     """Each numeral, and what neighbours may be: a fraction that is no whole number, or a mixed number."""
-    numerals = [Fraction(Decimal(numeral)) for numeral in _NUMERAL.findall(_POWER_OF_TEN.sub("1", text))]
+    numerals = [Fraction(Decimal(numeral)) for numeral in NUMERAL.findall(_POWER_OF_TEN.sub("1", text))]
     yield from numerals
     for before, top, bottom in zip([Fraction(0), *numerals], numerals, numerals[1:], strict=False):
         if bottom and top % bottom:

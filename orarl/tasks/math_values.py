@@ -3,12 +3,13 @@
 import math
 import re
 import unicodedata
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from orarl.tasks.math_digits import is_left_unsolved, is_worked_out
+from orarl.tasks.math_digits import NUMERAL, is_left_unsolved, is_worked_out
 
 _UNITS = (
     *(
@@ -40,6 +41,7 @@ _WORD = (
 _TEXT = re.compile(r"\\(?:text|mbox|textbf|mathrm)\s?\{([^{}]{0,200})\}(?:\^\{?[23]\}?)?")
 # Not 2e-1, which is how people write one less than twice Euler's number.
 _SCIENTIFIC = re.compile(r"(?![2-9]e[+-][12]$)-?\d{1,30}(?:\.\d{0,30})?[eE][+-]?\d{1,3}")
+_PYTHON_POWER = re.compile(r"(?<=[\w)}]) ?\*\* ?(?:(-?\d+(?:\.\d+)?|[a-z]\b)|\(([^()]{1,99})\))")
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 
 
@@ -99,13 +101,19 @@ def unmarked_answer(text: str) -> list[Any]:
 
 @lru_cache(maxsize=4096)
 def expression(value: str) -> Any:
-    from math_verify import parse
+    """Its value and how it is written, as math-verify reads it."""
+    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
 
-    if _SCIENTIFIC.fullmatch(value):
+    if _SCIENTIFIC.fullmatch(value := _in_latex(value)):
         sign, digits, power = Decimal(value).as_tuple()
         value = f"{'-' * sign}{''.join(map(str, digits))} \\times 10^{{{power}}}"
     value = re.sub(r"^(-?\d{1,9}) (\d{1,9})/(\d{1,9})$", r"\1\\frac{\2}{\3}", value)  # math-verify reads 2 1/2 as 3/2
-    return parse(f"\\boxed{{{value}}}")
+    latex = LatexExtractionConfig()
+    if re.search(r"[\w)}] ?[+-]", value) and re.search(r"[\d} ][a-z]$", value):  # in 2 + 6s, s is no unit
+        latex = LatexExtractionConfig(normalization_config=replace(latex.normalization_config, units=False))
+    if len(NUMERAL.findall(value)) > 1:  # or a text that cannot be read would count as its last number
+        return parse(f"\\boxed{{{value}}}", [latex], extraction_mode="first_match")
+    return parse(f"\\boxed{{{value}}}", [latex, ExprExtractionConfig()])
 
 
 def agree(true: list[Any], given: list[Any]) -> bool:
@@ -169,6 +177,8 @@ def _bare(part: str) -> str:
 
 
 def _in_latex(text: str) -> str:
+    text = _PYTHON_POWER.sub(lambda power: f"^{{{power[1] or power[2]}}}", text)
+    text = re.sub(r"(?<![\\a-z])sqrt\(([^()]{1,99})\)", r"\\sqrt{\1}", text)
     if text.isascii():
         return text
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power[0].translate(_RAISED)}}}", text)

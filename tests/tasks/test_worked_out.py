@@ -36,6 +36,8 @@ UNDONE = [
     ("7", "700 / 100"),
     ("x = 3", "2x + 1 = 7"),
     ("x > 3", "2x + 1 > 7"),
+    ("1", "\\sin^2 x + \\cos^2 x"),
+    ("2", "\\frac{2d^2}{d \\cdot d}"),
 ]
 DONE = [
     ("276", "97 + 45 + 40 + 94 = 276"),
@@ -77,7 +79,7 @@ DONE = [
     ("x^2 + 2x + 1", "1 + 2x + x^2"),
 ]
 
-# A question, its label, answers that only repeat it, and other ways to write the label.
+# A question, its label, answers that repeat it or stop halfway, and other ways to write the label.
 REWRITES = [
     ("Expand $(x+1)^2$.", "x^2+2x+1", ["(x+1)^2", "(1 + x)^{2}", "(x+1)(x+1)"], ["1 + 2x + x^2", "(x+1)^2 = x^2+2x+1"]),
     ("Factor x^2 + 2x + 1.", "(x+1)^2", ["x^2 + 2x + 1"], ["\\left(1+x\\right)^2", "(x+1)(x+1)"]),
@@ -97,6 +99,17 @@ REWRITES = [
     ("A coat costs $1,005.50, with no tax. What do you pay?", "1005.5", [], ["1,005.50"]),
     ("Compute $\\sin(\\pi/4)$.", "\\frac{\\sqrt2}{2}", ["\\sin(\\pi/4)"], ["\\frac{1}{\\sqrt2}"]),
     ("Solve 2x = 1.", "x = 0.5", ["2x = 1"], ["x = 1/2"]),
+    ("Expand $(x+1)^2$.", "x^2+2x+1", ["x^2 + x + x + 1", "x(x+2) + 1", "x \\cdot x + 2x + 1"], ["x**2 + 2*x + 1"]),
+    ("Factor $x^8-1$.", "(x-1)(x+1)(x^2+1)(x^4+1)", ["(x^2-1)(x^2+1)(x^4+1)"], ["(x^4+1)(1+x^2)(x+1)(x-1)"]),
+    ("Factor $4x^2+8x$.", "4x(x+2)", ["2x(2x+4)", "4(x^2+2x)"], ["4(x+2)x"]),
+    ("Simplify $\\sqrt{72}$.", "6\\sqrt{2}", ["2\\sqrt{18}", "3\\sqrt{8}", "2 \\cdot 3\\sqrt2"], ["6√2"]),
+    ("Reduce 12/36.", "1/3", ["1/3 \\cdot 2/2", "3/9", "2/6"], ["\\frac13"]),
+    ("Simplify $\\frac{x^3}{x^5}$.", "x^{-2}", ["\\frac{x}{x^3}"], ["\\frac{1}{x^2}"]),
+    ("Simplify $3(2a+b) - 2(a-b)$.", "4a+5b", ["4a + 3b + 2b"], ["5b + 4a"]),
+    ("Simplify $\\frac{x^2-9}{2x-6}$.", "\\frac{x+3}{2}", [], ["(x+3)/2", "\\frac{1}{2}(x+3)"]),
+    ("Collect the terms in 9*b**2 - 50*b**2.", "-41*b**2", ["-42*b**2 + b**2"], ["-41b^2"]),
+    ("Simplify $-1 - -12\\sqrt{5}$.", "-1 + 12\\sqrt{5}", ["-1 - -12\\sqrt{5}"], ["12\\sqrt5 - 1"]),
+    ("Evaluate $\\int_1^4 \\frac{1}{x} dx$.", "2\\ln 2", ["\\int_1^4 \\frac{1}{x} dx"], ["\\ln 4"]),
 ]
 
 
@@ -114,6 +127,25 @@ def test_a_calculation_is_not_its_result(label, answer):
 @pytest.mark.parametrize(("label", "answer"), DONE)
 def test_a_result_counts_however_it_is_written(label, answer):
     assert are_equal(label, answer)
+
+
+@pytest.mark.parametrize(
+    ("label", "right", "wrong"),
+    [
+        ("x**2 + 2*x + 1", "1 + 2x + x^2", "1"),
+        ("w**(-21/116)", "w^{-\\frac{21}{116}}", "-21/116"),
+        ("4*(r - 3)**2", "4(r-3)^2", "2"),
+        ("x**-2", "1/x^2", "x - 2"),
+        ("y*-2", "-2y", "y - 2"),
+        ("\\sqrt{2}*x", "x\\sqrt2", "2"),
+        ("sqrt(7) - 63", "-63 + sqrt(7)", "-63"),
+        ("2 + 6s", "6 s + 2", "8"),
+        ("3 @ 4 + 1", "3 @ 4 + 1", "1"),
+    ],
+)
+def test_an_expression_is_read_whole_in_latex_and_in_python(label, right, wrong):
+    for one, other, score in [(label, right, 1), (right, label, 1), (label, wrong, 0), (wrong, label, 0)]:
+        assert Math().score(f"\\boxed{{{other}}}", Record("row 1", "Which?", one, "math"))["overall"] == score
 
 
 def test_a_percentage_is_found_where_no_answer_is_marked():
