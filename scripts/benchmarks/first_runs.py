@@ -28,6 +28,7 @@ RUNS = {
     "maze-orarl": f"{RECIPE} maze algorithm=orarl",
     "tools": f"{RECIPE} linear_algebra",
     "tools-sft": f"{RECIPE} linear_algebra algorithm=sft",
+    "tools-grpo": f"{RECIPE} linear_algebra algorithm=grpo",
     "video": f"{RECIPE} video",
 }
 

@@ -28,7 +28,8 @@ TABLES = {
     ],
     "waiting": [f"waiting.py {RELEASE}"],
     "first-runs": ["first_runs.py default default-auto default-grpo tickets tickets-auto"],
-    "learning": ["learning/suite.py timelines sums numbers", "learning/suite.py xquad --methods grpo"],
+    "learning": ["learning/suite.py timelines xquad sums numbers"],
+    "tools": ["first_runs.py tools tools-sft tools-grpo"],
     "game": ["first_runs.py maze maze-sft maze-orarl"],
 }
 
