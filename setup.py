@@ -1,6 +1,13 @@
+import sys
 from pathlib import Path
 
 from setuptools import find_packages, setup
+
+if sys.platform == "win32":
+    sys.exit("orarl does not run on Windows itself. Install it in WSL, the Windows Subsystem for Linux.")
+
+# Only the releases of vLLM with which our adapter has been tested. docs/install.md says how each was.
+VLLM = "vllm>=0.24,<0.37,!=0.25.*,!=0.26.*,!=0.27.*,!=0.28.*,!=0.29.*,!=0.30.*,!=0.33.*,!=0.34.*,!=0.35.*"
 
 setup(
     name="orarl",
@@ -8,15 +15,16 @@ setup(
     description="RL post-training that learns from labels as oracle rollouts",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.10,<3.13",  # verl's range
+    python_requires=">=3.10,<3.14",  # the tensordict that verl needs has no build for 3.14
     # orarl/workers and orarl/trainer are symlinks, which find_packages follows.
     packages=find_packages(include=["orarl", "orarl.*"]),
     package_data={"orarl": ["py.typed"], "orarl.config": ["*.yaml", "*/*.yaml"], "orarl.reporting": ["page.*"]},
     install_requires=[
-        # Exactly the tested versions, since we rely on details of these.
-        "torch==2.11.0",
-        "transformers==5.9.0",
-        "verl==0.9.1",
+        # These are ranges, so that a user's own torch stays in place. scripts/locks/ has the exact versions.
+        "torch>=2.11,<3",
+        "transformers>=5.9,<6",
+        "verl>=0.9,<0.10",  # pip takes 0.9.0 on Python 3.13 and later, which 0.9.1 does not admit
+        "orjson",  # verl imports it, and does not declare it
         "tensordict>=0.10,<0.11",
         "ray[default]>=2.52",
         "hydra-core>=1.3,<1.4",
@@ -45,9 +53,10 @@ setup(
         "jsonschema>=4.18",
     ],
     extras_require={
-        "vllm": ["vllm==0.24.0"],
+        "vllm": [f"{VLLM}; sys_platform == 'linux'"],
         "video": ["av>=15", "pillow>=11", "torchvision", "num2words", "pycocotools>=2.0.8"],
-        "hybrid": ["flash-linear-attention[tilelang]>=0.6"],  # on an H100, its Triton kernels refuse Triton 3.6
+        # On an H100, its Triton kernels refuse Triton 3.6.
+        "hybrid": ["flash-linear-attention[tilelang]>=0.6; sys_platform == 'linux'"],
         "quantize": ["bitsandbytes>=0.49"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
@@ -61,10 +70,12 @@ setup(
             "ruff",
             "mypy",
             "mkdocs>=1.6,<2",
-            "import-linter>=2.18",
+            "import-linter>=2.18; python_version >= '3.11'",
             "nbclient",
             "ipykernel",
             "openenv==0.10.0",
+            "trl",
+            "uv",
             "fla-core>=0.6; sys_platform == 'linux'",
         ],
     },

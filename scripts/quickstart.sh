@@ -3,7 +3,5 @@
 # Arguments go to `python -m orarl.main`.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
-package=.
-if nvidia-smi --list-gpus >/dev/null 2>&1; then package='.[vllm,hybrid,quantize]'; fi
-install base --editable "$package"
+install_for_training
 exec "$venv/bin/python" -m orarl.main "$@"
