@@ -1,13 +1,18 @@
 """The one way to name a user's part: as `file.py:name`, by import path, or from Python as the object itself."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import pickle
+import site
 import sys
+import sysconfig
 import uuid
+from collections.abc import Iterator
 from functools import cache, cached_property
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +21,7 @@ from orarl import redaction
 from orarl.errors import InputError, suggest
 
 INLINE = "python:"
+LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 
 
 class Inline(str):
@@ -123,6 +129,70 @@ def values_used_by(function: Any) -> dict[str, Any]:
         return dict(getattr(function, "__dict__", {}))
     found = inspect.getclosurevars(function)
     return dict(sorted({**found.globals, **found.nonlocals}.items()))
+
+
+def source_files(reference: str) -> dict[str, Path]:
+    """Find the user's modules that loading `reference` would import, by name, without running any of them.
+
+    A file that is named by its path has the name "". Import statements are followed, but not into installed packages.
+    """
+    source = _split(reference)[0]
+    if reference.startswith(INLINE) or not source:
+        return {}
+    if source.endswith(".py"):
+        path = Path(source).absolute()
+        search_path = [*sys.path, str(path.parent)]
+        waiting = [("", path)] if path.is_file() else []
+    else:
+        search_path = sys.path
+        waiting = list(_module_files(source, search_path))
+    found: dict[str, Path] = {}
+    while waiting:
+        name, path = waiting.pop()
+        if name in found:
+            continue
+        found[name] = path
+        for imported in _imports(name, path):
+            waiting += [(module, file) for module, file in _module_files(imported, search_path) if not _installed(file)]
+    return dict(sorted(found.items()))
+
+
+def _installed(file: Path) -> bool:
+    return any(file.is_relative_to(folder) for folder in LIBRARY_FOLDERS)
+
+
+def _imports(module: str, path: Path) -> Iterator[str]:
+    """Yield each name that may be a module which this one imports."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # a compiled module, or a fault that its import will report
+        return
+    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(package.split(".")) and (package or not node.level):
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{parent}.{alias.name}" for alias in node.names)
+
+
+def _module_files(module: str, search_path: list[str]) -> Iterator[tuple[str, Path]]:
+    """Yield the file of each package on the way to a module, and then the module's, as far as they exist."""
+    top, *inner = module.split(".")
+    if not top or top in ("orarl", "__main__", *sys.stdlib_module_names):
+        return
+    spec = PathFinder.find_spec(top, search_path)
+    if spec is None:  # an editable installation has a finder of its own
+        spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
+    name = top
+    while spec:
+        if spec.origin and spec.has_location and Path(spec.origin).is_file():
+            yield name, Path(spec.origin)
+        if not inner or not spec.submodule_search_locations:
+            return
+        folders = list(spec.submodule_search_locations)
+        name = f"{name}.{inner[0]}"
+        spec = PathFinder.find_spec(inner.pop(0), folders)
 
 
 def forget_files() -> None:
