@@ -66,6 +66,30 @@ class Own(NamedTuple):
     format_prompt: str | None = None
     max_new_tokens: int | None = None
     weight: float | None = None
+    columns: tuple[tuple[str, Any], ...] = ()  # pairs of a field and its column, on top of `data.columns`
+    label_kind: str | None = None
+    closing_turn: str | None = None
+
+
+class Schema(NamedTuple):
+    """Which column of a file holds which field, and what kind of label it has. Every row is read by it.
+
+    A column is named as `orarl.data.columns.folded` spells it, after `data.columns` has been applied.
+    """
+
+    prompt: tuple[str, ...] = ("prompt",)  # one column, or Alpaca's instruction, input and history
+    answer: str | None = "answer"
+    chat: str | None = None  # the column of messages whose closing assistant turn is read
+    closing_turn: str = "reply"  # that turn is the reply, or its "start"
+    label_kind: str = "text"  # a key of `orarl.prompting.schema.LABEL_KINDS`
+    desirable: str | None = None  # a column that is false where the reply must not be imitated
+    system: str | None = "system"
+    context: str | None = "context"
+    options: tuple[str, ...] = ("options",)  # one column with all options, or one for each
+    tools: str | None = "tools"
+    task: str | None = None  # of the rows that name none
+    mapped: tuple[tuple[str, Any], ...] = ()  # the part of `data.columns` that applied
+    legacy: bool = False  # whether it is of one row alone, under `data.legacy_reading`
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +109,7 @@ class Record:
     added: str = ""  # once its prompt is built: what that holds besides the problem
     thinking: Thinking = Thinking()  # likewise
     own: Own = Own()
+    schema: Schema = Schema()  # of its file
 
     @property
     def source(self) -> str:
@@ -143,10 +168,12 @@ class Prompt:
     scene: Scene | None = None
 
     def __hash__(self) -> int:
-        return hash((self.tokens.tobytes(), self.media))
+        return hash((self.ids.astype(np.int32, copy=False).tobytes(), self.media))
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Prompt) or (self.media, self.tools) != (other.media, other.tools):
+        if not isinstance(other, Prompt):
+            return NotImplemented
+        if (self.media, self.tools) != (other.media, other.tools):
             return False
         return np.array_equal(self.ids, other.ids)
 

@@ -10,6 +10,8 @@ from orarl.types import Own
 
 Entry = str | dict[str, Any]
 KEYS = "path", *Own._fields
+LABEL_SETTINGS = "letter", "option_text", "index", "index_from_1", "accepted", "json"
+CHOICES = {"label_kind": LABEL_SETTINGS, "closing_turn": ("reply", "start")}
 
 
 def checked(entry: Any, key: str, forms: Mapping[str, Callable[[Any], Any]]) -> Entry:
@@ -29,7 +31,24 @@ def checked(entry: Any, key: str, forms: Mapping[str, Callable[[Any], Any]]) -> 
     return {name: forms[name](own[name]) if name in forms else own[name] for name in KEYS if name in own}
 
 
+def check_columns(columns: Any) -> str | None:
+    """Say what a mapping of columns should be, if it is not that."""
+    if isinstance(columns, dict) and all(_names_columns(field, column) for field, column in columns.items()):
+        return None
+    return "one column or dotted path for each field, or null; only options take a list"
+
+
+def _names_columns(field: str, column: Any) -> bool:
+    if isinstance(column, list | tuple):
+        return field == "options" and bool(column) and all(isinstance(name, str | int) for name in column)
+    return column is None or isinstance(column, str | int)
+
+
 def _wanted(name: str, value: Any) -> str | None:
+    if name == "columns":
+        return check_columns(value)
+    if name in CHOICES:
+        return None if value in CHOICES[name] else f"one of {', '.join(CHOICES[name])}"
     if name == "weight":
         return None if type(value) in (int, float) and 0 < value < math.inf else "a number above 0"
     if name == "max_new_tokens":
@@ -47,7 +66,12 @@ def own_of(entry: Entry) -> Own:
     if isinstance(entry, str):
         return Own()
     own = Own(**{name: value for name, value in entry.items() if name != "path"})
-    return own._replace(name=name_of(entry), reward=tuple(own.reward))
+    return own._replace(name=name_of(entry), reward=tuple(own.reward), columns=column_pairs(dict(own.columns)))
+
+
+def column_pairs(columns: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """Write a mapping of columns in a form that can be hashed."""
+    return tuple((field, tuple(column) if isinstance(column, list) else column) for field, column in columns.items())
 
 
 def name_of(entry: Entry) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from orarl.data.entries import own_of, path_of
+from orarl.data.entries import CHOICES, LABEL_SETTINGS, check_columns, own_of, path_of
 from orarl.options import option, walk
 from orarl.types import Own
 
@@ -20,7 +20,18 @@ class DataConfig:
         None, "Files, globs, folders or hf:NAME, each alone or with settings; unset is generated timelines.", free=True
     )
     val_files: Any = option(None, "The same; with your own training files, unset is no validation.", free=True)
-    columns: dict[str, Any] = option({}, "Your column for each field, as in data.columns.prompt=Text.", free=True)
+    columns: dict[str, Any] = option(
+        {}, "Your column or dotted path for each field, as in data.columns.prompt=Text; a list for options.", free=True
+    )
+    label_kind: str | None = option(
+        None, f"How labels are read, where two readings fit: {', '.join(LABEL_SETTINGS)}.", free=True
+    )
+    closing_turn: str | None = option(
+        None, "Whether a closing assistant turn beside a label is the reply, or its start.", free=True
+    )
+    legacy_reading: bool = option(
+        False, "Each row is read by itself, with no schema. Runs that began before schemas keep this.", free=True
+    )
     task: str | None = option(
         None, "The task of records that name none, or file.py:Class of your own. It beats a guess from question_type."
     )
@@ -73,6 +84,11 @@ class DataConfig:
         return [own.weight for own in self.owns("train") if own.weight] or self.file_weights
 
     def problems(self) -> Iterator[str]:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                yield f"data.{name}={getattr(self, name)} is not one of {', '.join(choices)}."
+        if wanted := check_columns(self.columns):
+            yield f"data.columns={self.columns} cannot be read. Use {wanted}."
         try:
             "".encode(self.encoding)
         except LookupError:
