@@ -47,6 +47,7 @@ setup(
         "tenacity>=9",
         "psutil>=5.9",
         "openpyxl>=3.1",
+        "packaging",
         "regex",
         "httpx",
         "websockets>=15",

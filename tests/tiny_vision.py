@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.tiny import with_slow_decay, write_jsonl
 
-KINDS = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
+KINDS = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen4")
 QWEN = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 SMOL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 TESTS = Path(__file__).parent
@@ -83,7 +83,9 @@ def save_model(folder, kind, wide=False):
         text["rope_parameters"]["mrope_interleaved"] = not old  # as the released models' configs have it
         if kind == "qwen3_vl":
             tower["deepstack_visual_indexes"] = [0, 1]
-        if kind == "qwen3_5":
+        if kind == "qwen4":
+            text |= {"indexer_budget": 8, "indexer_head_dim": 8, "indexer_n_heads": 32, "hc_lowrank": 4}
+        if kind in ("qwen3_5", "qwen4"):
             text["rope_parameters"] |= {"partial_rotary_factor": 0.25, "mrope_section": [head // 16, 1, head // 16 - 1]}
             text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
             text |= {"linear_num_value_heads": 2, "linear_key_head_dim": head, "linear_value_head_dim": head}

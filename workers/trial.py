@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from orarl import versions
 from orarl.models import Family, find_family
 from orarl.models.settings import ModelConfig
 from orarl.process import release_memory
@@ -58,9 +59,10 @@ def _few_blocks(config: Any, settings: ModelConfig, family: Family, device: torc
     """They keep their real widths, by which kernels are chosen."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
-    if kinds := list(dict.fromkeys(getattr(text, "layer_types", None) or ())):
-        text.layer_types = kinds
-    text.num_hidden_layers, text.vocab_size, text.pad_token_id = len(kinds) or 1, VOCABULARY, None
+    layer_types = getattr(text, "layer_types", None) or ["full_attention"]
+    versions.keep_layers(text, [layer_types.index(layer_type) for layer_type in dict.fromkeys(layer_types)])
+    text.vocab_size = text.vocab_size_per_layer_input = VOCABULARY
+    text.pad_token_id = None
     with torch.random.fork_rng([]), device:
         torch.manual_seed(0)
         loader = AutoModelForImageTextToText if family.vision else AutoModelForCausalLM

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from orarl import versions
 from orarl.data import limits
 from orarl.data.pictures import is_sideways, shown
 from orarl.errors import InputError
@@ -42,7 +43,7 @@ def _video(source: str | bytes) -> Iterator[tuple[Any, Any]]:
 
     with (
         _reading(source) as file,
-        av.open(file, options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+        av.open(file, options={"protocol_whitelist": "none"}, **versions.video_open_options()) as container,
     ):
         if not container.streams.video:
             raise ValueError("it has no video stream")

@@ -4,7 +4,7 @@ from typing import Any
 
 from orarl import components
 from orarl.calls import CallFormat
-from orarl.models import llama, plain, qwen, qwen_vl, smolvlm
+from orarl.models import gemma, lfm, llama, plain, qwen, qwen4, qwen_vl, smolvlm
 from orarl.models.family import Family
 
 __all__ = ["CallFormat", "Family"]
@@ -12,6 +12,7 @@ CALL_FORMATS = CallFormat(), qwen.XmlCalls(), llama.BareCalls()  # a model has t
 _BUILT_IN = (
     *(llama.Llama, plain.Plain, qwen.Qwen, qwen.QwenMoe, qwen.Qwen35),
     *(qwen_vl.Qwen25Vl, qwen_vl.Qwen3Vl, qwen_vl.Qwen35Vl, smolvlm.SmolVlm),
+    *(qwen4.Qwen4, qwen4.Qwen4Vl, gemma.Gemma4, lfm.Lfm2, lfm.Lfm3),
 )
 FAMILIES: dict[str, type[Family]] = {kind: family for family in _BUILT_IN for kind in family.model_types}
 

@@ -13,7 +13,7 @@ from orarl.types import Prompt
 from orarl.workers import trial
 from orarl.workers.backends import Backend, CudaBackend, FlashBackend, backends_for
 from orarl.workers.backends.cuda import head
-from orarl.workers.model.head import Distribution, Entropy
+from orarl.workers.model.head import Distribution, Entropy, Head
 from orarl.workers.model.policy import Replies
 from tests import tiny
 from tests.stand_ins import FlashOnCpu
@@ -21,7 +21,7 @@ from tests.workers.test_head import Watch
 from tests.workers.test_policy import SHARED, assert_matches_plain_model, row_by_row
 from tests.workers.test_sampling import SAMPLING, engine, ids, requests
 
-KINDS = "qwen3", "gemma3_text", "qwen3_5_text"
+KINDS = "qwen3", "gemma4_text", "qwen3_5_text", "qwen4_text", "lfm3"
 
 
 @pytest.mark.parametrize(("kept", "checkpointing"), [((), False), ((0, 2, 4, 5), True), (range(8), False)])
@@ -40,13 +40,14 @@ def test_its_samples_are_those_of_the_reference(kind):
 @pytest.mark.parametrize("entropy", Entropy)
 @pytest.mark.parametrize("rows", [0, 3, 50])
 @pytest.mark.parametrize("distribution", [Distribution(), Distribution(0.7, 0.8, banned=(2, 38, 39))])
-def test_the_fused_head_is_the_plain_one(monkeypatch, distribution, rows, entropy):
+@pytest.mark.parametrize("softcap", [None, 1.5])
+def test_the_fused_head_is_the_plain_one(monkeypatch, softcap, distribution, rows, entropy):
     monkeypatch.setattr(head, "LEAST_ROWS", 4)
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 40, bias=False), (3 * torch.randn(rows, 8)).requires_grad_()
     results = []
     for backend in (CudaBackend(), Backend()):
-        scores = backend.score_tokens(layer, hidden, torch.arange(rows) % 30 + 3, distribution, entropy)
+        scores = backend.score_tokens(Head(layer, softcap), hidden, torch.arange(rows) % 30 + 3, distribution, entropy)
         loss = (scores.log_probs.sin() + scores.entropy.cos()).sum()
         results.append((scores, torch.autograd.grad(loss, [hidden, layer.weight])))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -56,13 +57,13 @@ def test_the_fused_head_holds_a_few_chunks_of_logits_and_one_gradient_of_its_wei
     monkeypatch.setattr(head, "LEAST_ROWS", 1)
     layer, hidden = torch.nn.Linear(2, 500, bias=False), torch.randn(64, 2)
     with Watch() as watch:
-        scores = CudaBackend().score_tokens(layer, hidden, torch.arange(64), Distribution(), Entropy.EXACT)
+        scores = CudaBackend().score_tokens(Head(layer), hidden, torch.arange(64), Distribution(), Entropy.EXACT)
         scores.log_probs.sum().backward()
     assert watch.peak < 64 * 500 * 4 * 0.6 and watch.names.count("addmm_") == 8
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text", "qwen4_text"])
 def test_blocks_are_compiled_once_for_all_layers_and_trees(kind, monkeypatch):
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
@@ -79,6 +80,19 @@ def test_blocks_are_compiled_once_for_all_layers_and_trees(kind, monkeypatch):
     gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (policy.model, plain)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
     assert 0 < counts[0] == counts[-1]
+
+
+def test_heads_that_are_too_wide_for_flash_attention_take_the_plain_call(monkeypatch):
+    monkeypatch.setattr("orarl.workers.backends.cuda.attention.WIDEST_HEAD", 8)
+    assert_matches_plain_model("gemma4_text", SHARED["gemma4_text"], backend=FlashOnCpu(), kept=(0, 2))
+
+
+@pytest.mark.parametrize("kind", ["qwen4_text", "gemma4_text", "lfm3"])
+def test_the_check_of_a_backend_builds_one_layer_of_each_kind(kind):
+    config = tiny.make_model(kind, **SHARED[kind]).config
+    candidates = [FlashOnCpu(), Backend()]
+    chosen = trial.first_that_agrees(candidates, config, ModelConfig(), torch.device("cpu"), torch.float32)
+    assert chosen is candidates[0]
 
 
 def test_flash_attention_is_chosen_for_bfloat16_alone():

@@ -9,17 +9,43 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
-from orarl.models import FAMILIES
+from orarl.errors import InputError
+from orarl.models import FAMILIES, Family
 from orarl.types import Prompt
+from orarl.workers.backends import Backend
 from orarl.workers.backends.cpu import linear
-from orarl.workers.model import attention, head
+from orarl.workers.model import attention, building, head, indexed
 from orarl.workers.model.head import Distribution, Entropy
 from orarl.workers.model.policy import Replies
 from orarl.workers.weights.local import Weights
 from tests import tiny
 
 MIXED_LAYERS = ["sliding_attention", "full_attention"]
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "initializer_range": 0.08,
+}
+GEMMA_4 = {
+    "layer_types": MIXED_LAYERS * 2,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 7,
+    "global_head_dim": 16,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 2.0,
+    "use_bidirectional_attention": "vision",
+    "initializer_range": 0.08,
+}
+# The budget is far below the tests' lengths, so that the indexer leaves most keys out.
+INDEXER = {"indexer_budget": 8, "indexer_head_dim": 8, "indexer_n_heads": 32, "hc_lowrank": 4}
 SHARED = {kind: {} for kind in sorted(FAMILIES) if not FAMILIES[kind].vision} | {
     "mistral": {"sliding_window": 5},
     "gemma3_text": {"sliding_window": 7, "layer_types": MIXED_LAYERS},
@@ -28,10 +54,14 @@ SHARED = {kind: {} for kind in sorted(FAMILIES) if not FAMILIES[kind].vision} | 
     "starcoder2": {"sliding_window": 3},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_5_text": LINEAR,
+    "qwen4_text": LINEAR | INDEXER,
+    "gemma4_text": GEMMA_4 | {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": len(tiny.VOCABULARY)},
+    "gemma4_unified_text": GEMMA_4,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_auto_adjust_ff_dim": False},
+    "lfm3": {"layer_types": ["conv", *MIXED_LAYERS, "conv"], "num_hidden_layers": 4, "sliding_window": 6},
 }
-SHARED["qwen3_5_text"] = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-SHARED["qwen3_5_text"] |= {"num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-SHARED["qwen3_5_text"] |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "initializer_range": 0.08}
+SHARED = {kind: settings for kind, settings in SHARED.items() if kind in CONFIG_MAPPING}  # older releases lack some
 PER_ROW = {"gemma2": {}, "bloom": {}, "mamba": {}}
 
 
@@ -93,7 +123,7 @@ def test_shared_prefix(kind, checkpointing):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("kept", [(0, 2, 4, 5), range(8)])
-@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text", "qwen4_text", "gemma4_text", "lfm3"])
 def test_a_kept_prefill_gives_the_same_gradients(kind, kept, checkpointing):
     assert_matches_plain_model(kind, SHARED[kind], kept=kept, checkpointing=checkpointing)
 
@@ -134,8 +164,9 @@ def test_an_unusual_llama_keeps_its_own_block(settings):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "cuda"])
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text", "qwen4_text"])
 def test_blocks_of_queries_chunks_of_the_head_and_every_backends_attention(kind, backend, monkeypatch):
+    monkeypatch.setattr(indexed, "QUERY_BLOCK", 4)
     monkeypatch.setattr(attention, "QUERY_BLOCK", 4)
     monkeypatch.setattr("orarl.workers.backends.cpu.LONG", 4)
     monkeypatch.setattr(head, "CHUNK_ELEMENTS", 100)
@@ -161,6 +192,36 @@ def test_other_models_take_the_per_row_path_and_say_so(kind, caplog):
     assert caplog.text.count("cannot share a prompt") == 1
 
 
+@pytest.mark.parametrize("budget", [92, 96])
+def test_indexed_attention_is_dense_only_while_every_block_fits_its_budget(budget):
+    """The longest row has 100 tokens before its last, and so one block too many for 96."""
+    assert_matches_plain_model("qwen4_text", SHARED["qwen4_text"] | {"indexer_budget": budget})
+
+
+def test_indexed_attention_within_its_budget_is_the_backends_dense_attention(monkeypatch):
+    monkeypatch.setattr(indexed, "_choose_blocks", None)
+    assert_matches_plain_model("qwen4_text", SHARED["qwen4_text"] | {"indexer_budget": 100})
+
+
+def test_the_tests_indexer_changes_the_result():
+    sparse, dense = (
+        tiny.make_model("qwen4_text", **SHARED["qwen4_text"] | {"indexer_budget": budget}) for budget in (8, 1000)
+    )
+    gap = row_by_row(sparse, make_groups())[0] - row_by_row(dense, make_groups())[0]
+    assert gap.abs().max() > 0.01
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("qwen4_text", LINEAR | INDEXER), ("gemma2", {})])
+def test_our_attention_refuses_to_stand_in_for_a_layer_that_does_more(kind, settings):
+    class Careless(Family):
+        def can_share_prefix(self, config):
+            return True
+
+    policy = building.make_policy(tiny.make_model(kind, **settings), Careless(), Backend())
+    with pytest.raises(InputError, match="actor.share_prefix=false"):
+        policy.score(make_groups(), Distribution())
+
+
 def test_the_padded_path_on_request():
     assert not assert_matches_plain_model("llama", {}, share_prefix=False).shares_prefix
 
@@ -177,11 +238,14 @@ def test_the_prompt_is_computed_once_and_the_last_layer_and_the_head_see_little_
     assert seen == [12 + 2 * (1 + 9 + 2), 1 + 2 * (1 + 9 + 2), 2 * (9 + 4)]
 
 
-def test_a_kept_prefill_is_freed_without_a_backward_pass():
-    policy = tiny.make_policy(tiny.make_model(), checkpointing=True)
-    state = weakref.ref(policy.encode([Prompt(np.arange(12)), Prompt(np.arange(20))])[0].state[1][0])
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text"])
+def test_a_kept_prefill_is_freed_without_a_backward_pass(kind):
+    policy = tiny.make_policy(tiny.make_model(kind, **SHARED[kind]), checkpointing=True)
+    segment = policy.encode([Prompt(np.arange(12)), Prompt(np.arange(20))])[0]
+    memory = weakref.ref(segment.state[1][0].untyped_storage())
+    del segment
     gc.collect()
-    assert state() is None
+    assert memory() is None
 
 
 @pytest.mark.parametrize("rows", [1, 20, 200])

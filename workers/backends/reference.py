@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from orarl.models import Family
 from orarl.workers.model import attention, head
-from orarl.workers.model.head import Distribution, Entropy, Scores
+from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 
 
 class Backend:
@@ -53,16 +53,17 @@ class Backend:
     def delta_rule(self, module: nn.Module, decoding: bool) -> Callable[..., tuple[Tensor, Tensor]]:
         """The kernel of a linear-attention layer."""
         kind = "recurrent" if decoding else "chunk"
-        return getattr(inspect.getmodule(type(module)), f"torch_{kind}_gated_delta_rule")
+        rule = getattr(inspect.getmodule(type(module)), f"torch_{kind}_gated_delta_rule")
+        return inspect.unwrap(rule)  # transformers may have wrapped it, to call a fused kernel in its place
 
     def head_rows(self, rows: int, vocabulary: int) -> int:
         """Of so many scored tokens, how many have their logits at one time."""
         return head.chunk_rows(vocabulary)
 
     def score_tokens(
-        self, layer: nn.Linear, hidden: Tensor, targets: Tensor, distribution: Distribution, entropy: Entropy
+        self, output: Head, hidden: Tensor, targets: Tensor, distribution: Distribution, entropy: Entropy
     ) -> Scores:
-        return head.score_tokens(layer, hidden, targets, layer.out_features, distribution, entropy)
+        return head.score_tokens(output, hidden, targets, output.layer.out_features, distribution, entropy)
 
     def decoding(self, *modules: nn.Module) -> Callable[[int], AbstractContextManager[None]]:
         """For one run of decode passes through these modules: given a pass's rows, the context to make it in."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from operator import mul
 from typing import Any
 
 from torch import Tensor
 
+from orarl import versions
 from orarl.models import Family, find_family
 from orarl.models.settings import ModelConfig
 from orarl.workers.model.building import decoder_layers
@@ -64,11 +66,15 @@ def shape_of(model: Any, settings: ModelConfig, share_prefix: bool) -> Shape:
     head = model.get_output_embeddings().weight
     vocabulary, hidden = head.shape
 
-    def size(*names: str, default: int = 0, of: Any = config) -> int:
+    layers = versions.layer_configs(config)
+
+    def size(*names: str, default: int = 0, of: Any = layers[0]) -> int:
         return next((value for name in names if isinstance(value := getattr(of, name, None), int) and value), default)
 
     heads, chosen = size("num_attention_heads", default=1), size("num_experts_per_tok", default=1)
-    width = size("head_dim", default=hidden // heads)
+    widths = [size("head_dim", default=hidden // heads, of=layer) for layer in layers]
+    key_heads = [size("num_key_value_heads", default=heads, of=layer) for layer in layers]
+    keys = sum(map(mul, widths, key_heads)) // len(layers)
     in_blocks = [parameter for block in blocks for parameter in block.parameters()]
     experts = _count(p for p in in_blocks if p.ndim == 3 and chosen > 1)
     recurrent = [module for module in model.modules() if type(module).__name__ == family.recurrent_layer]
@@ -92,8 +98,8 @@ def shape_of(model: Any, settings: ModelConfig, share_prefix: bool) -> Shape:
         vocabulary=vocabulary,
         hidden=hidden,
         inner=chosen * size("moe_intermediate_size", "intermediate_size", default=4 * hidden),
-        queries=heads * width,
-        keys=size("num_key_value_heads", default=heads) * width,
+        queries=heads * sum(widths) // len(layers),
+        keys=keys + size("indexer_head_dim") // 2,  # an indexer keeps a key for each token, and no value
         head_norms=any(name.endswith("q_norm") for name, _ in model.named_modules()),
         attention_layers=max(1, len(blocks)) - len(recurrent),
         recurrent_layers=len(recurrent),

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from orarl.workers.model.packing import KeyValues, Pack, Segment
+from orarl.errors import InputError
+from orarl.workers.model.packing import Pack, Segment, joined
 
 IMPLEMENTATION = "orarl"
 QUERY_BLOCK = 256  # a mask never has more rows than this
+UNSUPPORTED = "indices", "softcap", "s_aux"  # with which a layer asks for chosen keys, capped scores or attention sinks
 
 
 def window_of(module: nn.Module) -> int | None:
@@ -29,12 +31,17 @@ def attention(
     query: Tensor,  # [1, heads, T, D]
     key: Tensor,  # [1, kv heads, T, D]
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     layout: Any,
     scaling: float | None = None,
-    **_: Any,
+    **options: Any,
 ) -> tuple[Tensor, None]:  # [1, T, heads, D]
+    if attention_mask is not None or any(options.get(name) is not None for name in UNSUPPORTED):
+        raise InputError(
+            f"{type(module).__name__} is neither plain nor sliding-window attention, so rows cannot share a prompt. "
+            "Set actor.share_prefix=false, or shares_prefix = False in your model.family."
+        )
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     attend = layout.backend.attend_pack if isinstance(layout, Pack) else type(layout).attend
     layer: Any = module.layer_idx
@@ -47,12 +54,11 @@ AttentionInterface.register(IMPLEMENTATION, attention)
 def attend_pack(
     pack: Pack, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
 ) -> Tensor:
-    states = pack.share(layer, list(map(KeyValues, key.split(pack.lengths, 2), value.split(pack.lengths, 2))))
+    states = pack.share_keys_and_values(layer, key, value)
     runs = list(_runs(pack.segments, QUERY_BLOCK if pack.backend.bundles_responses else 0))
     outputs = []
     for run, queries in zip(runs, query.split([sum(map(len, run)) for run in runs], 2), strict=True):
-        seen = [states[segment] for segment in (*run[0].ancestors, *run)]
-        keys, values = (torch.cat(parts, 2) if len(parts) > 1 else parts[0] for parts in zip(*seen, strict=True))
+        keys, values = joined([states[segment] for segment in (*run[0].ancestors, *run)])
         past, total = run[0].start, keys.shape[2]
         plain = len(run) == 1 and (window is None or window >= total)
         if plain and (output := pack.backend.attend_causally(queries, keys, values, scale)) is not None:

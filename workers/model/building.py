@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +35,7 @@ def make_policy(
     if checkpointing:  # ours, because transformers' own needs training mode
         for layer in decoder_layers(model):
             layer.forward = partial(_checkpointed, layer.forward)
-    return SharedPrefixPolicy(model, backend, family.recurrent_layer) if share_prefix else PaddedPolicy(model, backend)
+    return SharedPrefixPolicy(model, backend, family) if share_prefix else PaddedPolicy(model, backend)
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
@@ -48,4 +49,19 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # The reentrant kind would give right log-probs and wrong gradients: keys and values leave the layer sideways.
-    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+    shared = kwargs.pop("shared_kv_states", None)
+    if shared is None:
+        return recomputed(forward, *args, **kwargs)
+
+    # Gemma 4's layers pass keys and values to later layers in this mapping. A checkpoint that held the mapping itself
+    # would hold its own results, and a graph that gets no backward pass would never be freed.
+    earlier = copy(shared)
+
+    def forward_on_copy(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        states = copy(earlier)
+        return forward(*args, shared_kv_states=states, **kwargs), states
+
+    output, states = recomputed(forward_on_copy, *args, **kwargs)
+    shared.update(states)
+    return output

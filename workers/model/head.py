@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_ELEMENTS = 2**25  # logits held at once: 128 MiB
@@ -77,6 +77,20 @@ class Scores(NamedTuple):
     log_probs: Tensor  # after temperature
     top_p_log_probs: Tensor  # renormalised over the nucleus, as the engine has them; no gradient
     entropy: Tensor
+
+
+class Head(NamedTuple):
+    """The output layer, and the cap that some models put on its logits."""
+
+    layer: nn.Linear
+    softcap: float | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return capped(self.layer(hidden), self.softcap)
+
+
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
 
 
 def chunk_rows(vocabulary: int) -> int:

@@ -26,14 +26,28 @@ class KeyValues(NamedTuple):
     values: Tensor
 
 
+class BlockKeys(NamedTuple):
+    """What the indexer of a sparse attention layer keeps of a segment's own tokens."""
+
+    keys: Tensor  # [1, 1, tokens, D]
+
+
 class Recurrent(NamedTuple):
-    """What a linear-attention layer keeps of everything up to a segment's end."""
+    """What stands for everything up to a segment's end: linear attention's memory, or a convolution's last inputs."""
 
-    window: Tensor  # [1, kernel - 1, channels]: the convolution's last inputs
-    memory: Tensor  # [1, heads, key D, value D]
+    value: Tensor  # [1, ...]
 
 
-LayerState = KeyValues | Recurrent
+LayerState = KeyValues | BlockKeys | Recurrent
+StateKey = int | tuple[int, str]  # a layer's number, with a name for each further state of that layer
+
+
+def joined(states: Sequence[LayerState]) -> LayerState:
+    """Return the state of a whole path, from those of its segments."""
+    last = states[-1]
+    if len(states) == 1 or isinstance(last, Recurrent):
+        return last
+    return type(last)(*(torch.cat(parts, 2) for parts in zip(*states, strict=True)))
 
 
 class MediaSpan(NamedTuple):
@@ -50,7 +64,7 @@ class Segment:
     ids: Tensor  # [n]
     parent: Segment | None = None
     keep: bool = False  # whether a pass stores `state` and `last_hidden`, for later passes to continue from
-    state: dict[int, LayerState] = field(default_factory=dict)
+    state: dict[StateKey, LayerState] = field(default_factory=dict)
     last_hidden: Tensor | None = None  # [H]
     media: Sequence[MediaSpan] = ()  # in order
     positions: Tensor | None = None  # [axes, n], where media make them more than a count
@@ -157,14 +171,11 @@ def fuse(path: Sequence[Segment]) -> Segment:
     """Encoded segments, each the parent of the next, as one. Gradients flow back to all of them."""
     if len(path) == 1:
         return path[0]
-    state = dict(path[-1].state)
-    for layer, last in state.items():
-        if isinstance(last, KeyValues):
-            state[layer] = KeyValues(*(torch.cat([part.state[layer][n] for part in path], 2) for n in (0, 1)))
+    state = {key: joined([part.state[key] for part in path]) for key in path[-1].state}
     return as_root(path, state)
 
 
-def as_root(path: Sequence[Segment], state: dict[int, LayerState]) -> Segment:
+def as_root(path: Sequence[Segment], state: dict[StateKey, LayerState]) -> Segment:
     """One encoded segment with the `state` of a whole path."""
     root = Segment(torch.cat([part.ids for part in path]), state=state, last_hidden=path[-1].last_hidden)
     root.next_position = path[-1].next_position
@@ -191,7 +202,19 @@ class Pack:
         self.read = torch.tensor([*(end - 1 for end in ends[1:]), *range(ends[-1], self.bounds[-1])])
         self.plans: dict[Any, Any] = {}  # masks and indices, which the first layer makes for all
 
-    def share(self, layer: int, states: Sequence[LayerState]) -> dict[Segment, LayerState]:
+    def token_indices(self) -> dict[Segment, Tensor]:
+        """Return where each segment's tokens lie in the pack."""
+        return dict(zip(self.segments, torch.arange(self.bounds[-1]).split(self.lengths), strict=True))
+
+    def earlier_parents(self) -> list[Segment]:
+        """Return the parents that an earlier pass encoded."""
+        parents = dict.fromkeys(segment.parent for segment in self.segments)
+        return [parent for parent in parents if parent is not None and parent not in self.segments]
+
+    def share_keys_and_values(self, layer: int, keys: Tensor, values: Tensor) -> dict[Segment, LayerState]:
+        return self.share(layer, list(map(KeyValues, keys.split(self.lengths, 2), values.split(self.lengths, 2))))
+
+    def share(self, layer: StateKey, states: Sequence[LayerState]) -> dict[Segment, LayerState]:
         """Note this layer's state of each segment, and return the state of every segment that they see."""
         fresh = dict(zip(self.segments, states, strict=True))
         for segment, state in fresh.items():

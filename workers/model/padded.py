@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from orarl import versions
 from orarl.types import Prompt
 from orarl.workers.model.head import Distribution, Entropy, Scores, score_tokens
 from orarl.workers.model.packing import Segment
@@ -81,5 +82,6 @@ class _PlainDecoder:
         logits, output = self.policy(
             lambda: self.policy._logits(self.ids[:, past:], self.prompts, past, 1, use_cache=True, **self.cache)
         )
-        self.cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+        returned = [name for name in versions.CACHE_NAMES if name in output.keys()]  # noqa: SIM118
+        self.cache = {name: output[name] for name in returned[:1]}
         self.logits = logits[self.live, -1]

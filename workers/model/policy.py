@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,13 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orarl.errors import InputError
+from orarl.models import Family
 from orarl.stems import LONGEST_BRANCH, families
 from orarl.types import Media, Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
+from orarl.workers.model.convolution import short_convolution_forward
 from orarl.workers.model.decoding import DecodeBatch
-from orarl.workers.model.head import Distribution, Entropy, Scores
+from orarl.workers.model.head import Distribution, Entropy, Head, Scores
+from orarl.workers.model.indexed import indexed_attention_forward
 from orarl.workers.model.packing import MediaSpan, Pack, Segment, fuse, media_tree, tree
-from orarl.workers.model.recurrent import wrap_recurrent_layers
+from orarl.workers.model.recurrent import delta_net_forward
 from orarl.workers.model.vision import Vision
 
 if TYPE_CHECKING:
@@ -109,15 +113,29 @@ def _in_order(paths: Iterable[Sequence[Segment]]) -> list[Segment]:
     return list(dict.fromkeys(segment for path in paths for segment in path))
 
 
+def _use_tree_layers(decoder: nn.Module, family: Family) -> bool:
+    """Put in our forward pass for each layer that mixes tokens outside plain attention. Say whether there are any."""
+    forwards: dict[str | None, Callable[..., Any]] = {
+        family.recurrent_layer: delta_net_forward,
+        family.convolution_layer: short_convolution_forward,
+        family.indexed_layer: indexed_attention_forward,
+    }
+    layers = [module for module in decoder.modules() if type(module).__name__ in forwards]
+    for layer in layers:
+        layer.forward = partial(forwards[type(layer).__name__], layer)
+    return bool(layers)
+
+
 class SharedPrefixPolicy(Policy):
     """Lays rows out as a tree, in which what they open with in common is computed once."""
 
     shares_prefix = True
 
-    def __init__(self, model: Any, backend: Backend, recurrent_layer: str | None = None) -> None:
+    def __init__(self, model: Any, backend: Backend, family: Family) -> None:
         super().__init__(model, backend)
         model.get_decoder().config._attn_implementation = IMPLEMENTATION  # a vision tower keeps its own
-        self.recurrent = wrap_recurrent_layers(model.get_decoder(), recurrent_layer)
+        self.head = Head(model.get_output_embeddings(), family.logit_softcap(model.config))
+        self.recurrent = _use_tree_layers(model.get_decoder(), family)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Segment]:
         """Each prompt's state, from one pass. With gradients on, it keeps its graph."""
@@ -208,8 +226,7 @@ class SharedPrefixPolicy(Policy):
         pairs = zip(zip(index, _tokens(work), strict=True), _wanted(work), strict=True)
         order = [1 + places.setdefault(pair, len(places)) if wanted else 0 for pair, wanted in pairs]
         positions, targets = torch.tensor(list(places), dtype=torch.long).view(-1, 2).to(self.device).T
-        head = self.model.get_output_embeddings()
-        scores = self.backend.score_tokens(head, table.index_select(0, positions), targets, distribution, entropy)
+        scores = self.backend.score_tokens(self.head, table.index_select(0, positions), targets, distribution, entropy)
         spread = torch.tensor(order, dtype=torch.long, device=self.device)
         return Scores(*(F.pad(values, (1, 0)).index_select(0, spread) for values in scores))
 
@@ -234,8 +251,8 @@ class SharedPrefixPolicy(Policy):
 class _SharedDecoder:
     def __init__(self, policy: SharedPrefixPolicy, batch: DecodeBatch) -> None:
         self.policy, self.batch, starts = policy, batch, batch.starts
-        self.head = policy.model.get_output_embeddings()
-        self.one_pass = policy.backend.decoding(policy.model.get_decoder(), self.head)
+        self.head = policy.head
+        self.one_pass = policy.backend.decoding(policy.model.get_decoder(), self.head.layer)
         self.twins: Sequence[Hashable] = list(zip(self.batch.lanes, starts, strict=True))
         number = {start: n for n, start in enumerate(dict.fromkeys(starts))}
         last = torch.stack([start.tensors()[0] for start in number])

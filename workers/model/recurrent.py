@@ -1,30 +1,23 @@
-"""Qwen3.5's linear-attention layers on a `Pack` or a `DecodeBatch`: a segment goes on from its parent's state."""
+"""Qwen's linear-attention layers on a `Pack` or a `DecodeBatch`: a segment goes on from its parent's memory."""
 
 from collections import defaultdict
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from orarl.workers.model.convolution import convolve
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.packing import Pack, Recurrent, Segment
 
 CHUNK = 64  # the kernels pad to this, so segments with as many chunks share a padded call for free
 
 
-def wrap_recurrent_layers(model: nn.Module, kind: str | None) -> bool:
-    """Whether the model has any. `kind` is the name of their class."""
-    modules = [module for module in model.modules() if type(module).__name__ == kind]
-    for module in modules:
-        module.forward = partial(_forward, module)
-    return bool(modules)
-
-
-def _forward(module: Any, hidden_states: Tensor, *, layout: Pack | DecodeBatch, **_: Any) -> Tensor:  # [1, T, H]
+def delta_net_forward(module: Any, hidden_states: Tensor, *, layout: Pack | DecodeBatch, **_: Any) -> Tensor:
+    """Compute a gated delta-rule layer, from [1, T, H] to [1, T, H]."""
     hidden = hidden_states.squeeze(0)
     decay = -module.A_log.float().exp() * F.softplus(module.in_proj_a(hidden).float() + module.dt_bias)
     inputs = module.in_proj_qkv(hidden), decay, module.in_proj_b(hidden).sigmoid()  # each [T, ...]
@@ -32,18 +25,23 @@ def _forward(module: Any, hidden_states: Tensor, *, layout: Pack | DecodeBatch, 
 
 
 @torch.compiler.disable  # compiled code must depend on neither the layout nor the layer's number
-def _mix(module: Any, layout: Pack | DecodeBatch, output_gate: Tensor, *inputs: Tensor) -> Tensor:
-    output = _run_pack(module, layout, *inputs) if isinstance(layout, Pack) else _run_step(module, layout, *inputs)
+def _mix(
+    module: Any, layout: Pack | DecodeBatch, output_gate: Tensor, mixed: Tensor, decay: Tensor, gate: Tensor
+) -> Tensor:
+    mixed = F.silu(convolve(layout, module.layer_idx, module.conv1d, mixed))
+    if isinstance(layout, Pack):
+        output = _run_pack(module, layout, mixed, decay, gate)
+    else:
+        output = _run_step(module, layout, mixed, decay, gate)
     output = module.norm(output.reshape(-1, module.head_v_dim), output_gate.reshape(-1, module.head_v_dim))
     return output.reshape(1, len(output_gate), -1)
 
 
 def _run_step(module: Any, batch: DecodeBatch, mixed: Tensor, decay: Tensor, gate: Tensor) -> Tensor:
-    state = batch.recurrent_state(module.layer_idx)
-    window = torch.cat([state[0], mixed[:, None]], 1)
     rule = batch.backend.delta_rule(module, decoding=True)
-    output, memory = _advance(module, rule, _convolve(module, window), decay[:, None], gate[:, None], state[1])
-    state[:] = window[:, 1:], memory
+    memory = batch.recurrent_state(module.layer_idx)
+    output, memory = _advance(module, rule, mixed[:, None], decay[:, None], gate[:, None], memory)
+    batch.set_recurrent_state(module.layer_idx, memory)
     return output
 
 
@@ -56,22 +54,15 @@ class _Call(NamedTuple):
 
 
 class _Plan:
-    """Where things lie, for all layers of a pass. Windows and memories are numbered: a blank one, those that earlier
-    passes kept, and then the pack's own."""
+    """The calls of the delta rule that a pack needs, for all layers of a pass.
 
-    def __init__(self, pack: Pack, width: int, device: torch.device) -> None:
-        parents = dict.fromkeys(segment.parent for segment in pack.segments)
-        self.earlier = [parent for parent in parents if parent is not None and parent not in pack.segments]
-        numbers: dict[Segment | None, int] = {segment: n for n, segment in enumerate([None, *self.earlier])}
-        tokens = dict(zip(pack.segments, torch.arange(pack.bounds[-1]).split(pack.lengths), strict=True))
+    Memories are numbered: a blank one, those that earlier passes kept, and then those that the calls return.
+    """
 
-        # The convolution runs once, over each segment with its parent's last inputs before it.
-        lines = {segment: torch.arange(width) + n * width for segment, n in numbers.items()}
-        for segment, own in tokens.items():
-            lines[segment] = torch.cat([lines[segment.parent][-width:], own + width * len(numbers)])
-        self.lines = torch.cat([lines[segment] for segment in tokens]).to(device)
-        self.windows = torch.cat([lines[segment][-width:] for segment in tokens]).to(device)
-        convolved = torch.cat([own + n * width for n, own in enumerate(tokens.values())])
+    def __init__(self, pack: Pack, device: torch.device) -> None:
+        self.earlier_parents = pack.earlier_parents()
+        numbers: dict[Segment | None, int] = {segment: n for n, segment in enumerate([None, *self.earlier_parents])}
+        tokens = pack.token_indices()
 
         packs, together = pack.backend.packs_sequences, defaultdict(list)
         for segment in tokens:
@@ -86,26 +77,25 @@ class _Plan:
             )
             numbers |= {segment: len(numbers) + n for n, segment in enumerate(segments)}
             places.append(grid.flatten())
-        order = torch.cat(places)
+        order = torch.cat(places)  # the pack's token in each place of the calls, or -1 for padding
         self.memories = [numbers[segment] for segment in tokens]
-        self.tokens, self.convolved = order.clamp(min=0).to(device), convolved[order].to(device)
-        self.real, self.back = (order >= 0)[:, None].to(device), order.argsort()[-len(convolved) :].to(device)
+        self.tokens = order.clamp(min=0).to(device)
+        self.real = (order >= 0)[:, None].to(device)
+        self.back = order.argsort()[-pack.bounds[-1] :].to(device)  # each token's place among the calls' outputs
 
 
 def _run_pack(module: Any, pack: Pack, mixed: Tensor, decay: Tensor, gate: Tensor) -> Tensor:  # [T, heads, D]
-    layer, width = module.layer_idx, module.conv_kernel_size - 1
+    layer = module.layer_idx
     if "recurrent" not in pack.plans:
-        pack.plans["recurrent"] = _Plan(pack, width, mixed.device)
+        pack.plans["recurrent"] = _Plan(pack, mixed.device)
     plan, rule = pack.plans["recurrent"], pack.backend.delta_rule(module, decoding=False)
-    before = [segment.state[layer] for segment in plan.earlier]
-    mixed = torch.cat([mixed.new_zeros(width, module.conv_dim), *(state.window.squeeze(0) for state in before), mixed])
-    windows = mixed.index_select(0, plan.windows).view(-1, 1, width, module.conv_dim).unbind()
-    mixed = _convolve(module, mixed.index_select(0, plan.lines)[None]).squeeze(0).index_select(0, plan.convolved)
+    mixed = mixed.index_select(0, plan.tokens)
     # Padding has no decay and a zero gate, so it leaves the memory as it is.
     decay, gate = (x.index_select(0, plan.tokens) * plan.real for x in (decay, gate))
 
     blank = decay.new_zeros(1, module.num_v_heads, module.head_k_dim, module.head_v_dim)
-    memories, outputs = [blank, *(state.memory for state in before)], []
+    memories = [blank, *(parent.state[layer][0] for parent in plan.earlier_parents)]
+    outputs = []
     sizes = [call.shape.numel() for call in plan.calls]
     for call, *inputs in zip(plan.calls, *(x.split(sizes) for x in (mixed, decay, gate)), strict=True):
         start = torch.cat(memories).index_select(0, call.parents)
@@ -114,12 +104,8 @@ def _run_pack(module: Any, pack: Pack, mixed: Tensor, decay: Tensor, gate: Tenso
         memories.append(memory)
         outputs.append(output.flatten(0, 1))
     ends = [memory for part in memories for memory in part.split(1)]
-    pack.share(layer, [Recurrent(window, ends[n]) for window, n in zip(windows, plan.memories, strict=True)])
+    pack.share(layer, [Recurrent(ends[number]) for number in plan.memories])
     return torch.cat(outputs).index_select(0, plan.back)
-
-
-def _convolve(module: Any, inputs: Tensor) -> Tensor:  # [B, kernel - 1 + T, channels] -> [B, T, channels]
-    return F.silu(F.conv1d(inputs.mT, module.conv1d.weight, groups=module.conv_dim)).mT
 
 
 def _advance(

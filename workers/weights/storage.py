@@ -5,13 +5,14 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
+from orarl import versions
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.workers.weights.export import export_model
@@ -27,7 +28,6 @@ INDEX_TYPES = {
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.serialization": {"_get_layout"},
     "torch": {"Size"},
-    "pathlib": {"PosixPath"},
 }
 
 
@@ -88,6 +88,8 @@ class _Index(pickle.Unpickler):
     """A checkpoint's index is a pickle, which can call any function that it names."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if module in versions.PATHLIB_MODULES and name == "PosixPath":
+            return PosixPath
         if name in INDEX_TYPES.get(module, ()) or (
             module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         ):

@@ -12,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 from orarl.models import Family
 from orarl.workers.backends.cuda import attention, head
 from orarl.workers.backends.reference import Backend
-from orarl.workers.model.head import Distribution, Entropy, Scores
+from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 from orarl.workers.model.packing import Pack
 
 
@@ -55,11 +55,11 @@ class CudaBackend(Backend):
         return head.chunk_rows(rows)
 
     def score_tokens(
-        self, layer: nn.Linear, hidden: Tensor, targets: Tensor, distribution: Distribution, entropy: Entropy
+        self, output: Head, hidden: Tensor, targets: Tensor, distribution: Distribution, entropy: Entropy
     ) -> Scores:
-        if layer.bias is not None:
-            return super().score_tokens(layer, hidden, targets, distribution, entropy)
-        return head.score_tokens(layer.weight, hidden, targets, distribution, entropy, self._fused)
+        if output.layer.bias is not None:
+            return super().score_tokens(output, hidden, targets, distribution, entropy)
+        return head.score_tokens(output, hidden, targets, distribution, entropy, self._fused)
 
 
 class FlashBackend(CudaBackend):

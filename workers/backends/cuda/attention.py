@@ -10,7 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from orarl.workers.model.packing import KeyValues, Pack, Segment
+from orarl import versions
+from orarl.workers.model import attention
+from orarl.workers.model.packing import Pack, Segment
+
+WIDEST_HEAD = 256  # that flash attention takes. Those of Gemma 4's global layers are wider
 
 
 class _Sequences(NamedTuple):
@@ -24,17 +28,19 @@ class _Sequences(NamedTuple):
 def attend_pack(
     pack: Pack, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
 ) -> Tensor:
+    if query.shape[-1] > WIDEST_HEAD:
+        return attention.attend_pack(pack, layer, query, key, value, scale, window)
     if "sequences" not in pack.plans:
         pack.plans["sequences"] = _sequences(pack, query.device)
     sequences = pack.plans["sequences"]
-    pack.share(layer, list(map(KeyValues, key.split(pack.lengths, 2), value.split(pack.lengths, 2))))
+    pack.share_keys_and_values(layer, key, value)
 
     def seen(own: Tensor, which: int) -> Tensor:
         parts = [_by_token(x) for x in (own, *(segment.state[layer][which] for segment in sequences.earlier))]
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
         return joined if sequences.keys is None else joined.index_select(0, sequences.keys)
 
-    options = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    options = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **versions.varlen_attention_options()}
     output = varlen_attn(_by_token(query), seen(key, 0), seen(value, 1), *sequences.bounds, **options)  # type: ignore[arg-type]
     assert isinstance(output, Tensor)
     return output[None]

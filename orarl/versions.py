@@ -1,0 +1,54 @@
+"""All that differs between the releases of torch, transformers, PyAV and vLLM that we admit.
+
+When `setup.py` drops a release, delete what only that release needs. Importing this module loads none of them.
+"""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from packaging.version import Version
+
+# The names under which a model returns its KV cache, and takes it back. Newer transformers use the first.
+CACHE_NAMES = "cache", "past_key_values", "cache_params"
+# Python 3.13 pickles a path under the second name. A checkpoint's index holds one.
+PATHLIB_MODULES = "pathlib", "pathlib._local"
+
+
+@cache
+def is_at_least(package: str, release: str) -> bool:
+    return Version(version(package)).release >= Version(release).release
+
+
+def varlen_attention_options() -> dict[str, Any]:
+    """Return what torch's `varlen_attn` needs in order to take fewer key heads than query heads."""
+    return {"enable_gqa": True} if is_at_least("torch", "2.12") else {}
+
+
+def video_open_options() -> dict[str, Any]:
+    """Return what `av.open` needs in order to open a video whose metadata are not UTF-8."""
+    return {} if is_at_least("av", "19") else {"metadata_errors": "ignore"}
+
+
+def lfm2_passes_keywords() -> bool:
+    """Say whether LFM2's blocks hand their keyword arguments on to their convolution."""
+    return is_at_least("transformers", "5.12")
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """Return a config for each layer where a model's layers differ in size, as in Gemma 4, and else just `config`."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config]
+
+
+def keep_layers(config: Any, numbers: list[int]) -> None:
+    """Change a language model's config, so that it has only the layers of these numbers."""
+    overrides = {int(number): values for number, values in config.to_dict().get("per_layer_config", {}).items()}
+    if getattr(config, "layer_types", None):
+        config.layer_types = [config.layer_types[number] for number in numbers]
+    config.num_hidden_layers = len(numbers)
+    if overrides:
+        config.per_layer_config = {place: overrides.get(number, {}) for place, number in enumerate(numbers)}
+    if getattr(config, "num_kv_shared_layers", 0):  # the layers whose keys and values they reused may be gone
+        config.num_kv_shared_layers = 0
