@@ -49,6 +49,7 @@ setup(
         "openpyxl>=3.1",
         "packaging",
         "regex",
+        "xxhash>=3",
         "httpx",
         "websockets>=15",
         "jsonschema>=4.18",

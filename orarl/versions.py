@@ -52,3 +52,23 @@ def keep_layers(config: Any, numbers: list[int]) -> None:
         config.per_layer_config = {place: overrides.get(number, {}) for place, number in enumerate(numbers)}
     if getattr(config, "num_kv_shared_layers", 0):  # the layers whose keys and values they reused may be gone
         config.num_kv_shared_layers = 0
+
+
+def smolvlm_image_text(processor: Any) -> str:
+    """Return the tokens that SmolVLM's processor writes for an image of one tile."""
+    if hasattr(processor, "replace_image_token"):
+        return processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0)
+    return processor.expand_text_with_image_tokens([processor.image_token], [[0]], [[0]])[0]
+
+
+def smolvlm_video_text(processor: Any, video_inputs: dict[str, Any]) -> str:
+    """Return the tokens that SmolVLM's processor writes for the one video of `video_inputs`."""
+    if hasattr(processor, "replace_video_token"):
+        return processor.replace_video_token(video_inputs, 0)
+    return processor.expand_text_with_video_tokens([processor.video_token], video_inputs)[0]
+
+
+def qwen_deepstack_features(tower_output: Any) -> list[Any]:
+    """Return the features that Qwen3-VL adds to its first layers, for one image or video."""
+    layers = tower_output.get("deepstack_features") or ()
+    return [features[0] if isinstance(features, tuple) else features for features in layers]  # split by item, or not

@@ -138,6 +138,7 @@ def save_segmenter(folder):
     """A random SAM2 that works on 64 x 64 pixels."""
     backbone = {"hidden_size": 8, "blocks_per_stage": [1, 1, 1, 1], "embed_dim_per_stage": [8, 16, 32, 64]}
     backbone |= {"image_size": [64, 64], "window_size_per_stage": [4, 4, 2, 2], "global_attention_blocks": []}
+    backbone["model_type"] = "sam2_hiera_det_model"
     vision = {"backbone_config": backbone, "backbone_channel_list": [64, 32, 16, 8]}
     config = hf.Sam2VideoConfig(
         vision_config=vision | {"backbone_feature_sizes": [[16, 16], [8, 8], [4, 4]]},

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orarl import versions
 from orarl.models.family import Family
 from orarl.models.qwen import Qwen35
 from orarl.models.vision import EngineItem, VisionFormat, metadata
@@ -49,7 +50,7 @@ class Qwen25Format(VisionFormat):
             output = model.get_image_features(pixels["pixel_values"], pixels["image_grid_thw"], return_dict=True)
         else:
             output = model.get_video_features(pixels["pixel_values_videos"], pixels["video_grid_thw"], return_dict=True)
-        return torch.stack([torch.cat(output.pooler_output), *(output.get("deepstack_features") or ())], dim=1)
+        return torch.stack([torch.cat(output.pooler_output), *versions.qwen_deepstack_features(output)], dim=1)
 
     def engine_items(self, media: Media, features: Tensor) -> list[EngineItem]:
         fields = {f"{media.kind}_embeds": features, f"{media.kind}_grid_thw": torch.tensor(self._grid(media))}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orarl import versions
 from orarl.models.family import Family
 from orarl.models.vision import EngineItem, VisionFormat, metadata
 from orarl.types import Media
@@ -20,11 +21,10 @@ class SmolVlmFormat(VisionFormat):
         self.feature_tokens = (processor.image_token,)
 
     def expand(self, media: Media) -> str:
-        text = [self.placeholder(media.kind)]
         if media.kind == "image":
-            return self.processor.expand_text_with_image_tokens(text, [[0]], [[0]])[0]
+            return versions.smolvlm_image_text(self.processor)
         shapes = {"pixel_values": torch.empty(1, len(media.times)), "video_metadata": [metadata(media)]}
-        return self.processor.expand_text_with_video_tokens(text, shapes)[0]
+        return versions.smolvlm_video_text(self.processor, shapes)
 
     def features(self, model: Any, pixels: dict[str, Tensor]) -> Tensor:
         output = model.get_image_features(pixels["pixel_values"], pixels.get("pixel_attention_mask"))
