@@ -1,6 +1,7 @@
 """A model's chat template, and what it takes: a system turn, tools, calls, and content as text or as parts."""
 
 import datetime
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -12,6 +13,7 @@ from orarl.types import Call, Messages
 MARKERS = "<image>", "<video>"  # where a prompt places its media
 ASKED, SOUGHT = "a-question-goes-here", "a-probe-goes-here"
 QUESTION = {"role": "user", "content": ASKED}
+_DATE_CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFGhHIjmMprRSTuUVwWxXyYzZ"]
 
 
 class ChatTemplate:
@@ -29,8 +31,7 @@ class ChatTemplate:
         self.owner, self.write_call, self.options, self.parts = owner, write_call, dict(options), parts
         self.source = str(owner.chat_template or "")
         self.tells_date = "strftime_now" in self.source
-        if date and self.tells_date:
-            self.options["strftime_now"] = datetime.date.fromisoformat(date).strftime
+        self.preamble = _fixed_date_macro(date) if date and self.tells_date else ""
         self.parts = parts or ASKED not in self.probe([QUESTION])
 
     def render(self, messages: Messages, media: Sequence[str] = (), generate: bool = True, **options: Any) -> str:
@@ -65,7 +66,16 @@ class ChatTemplate:
     def _apply(self, messages: Messages, media: Sequence[str], generate: bool, options: Mapping[str, Any]) -> str:
         chat = _with_parts(messages, media) if self.parts else messages
         given = {name: value for name, value in {**self.options, **options}.items() if name in self.source}
+        if self.preamble:
+            given["chat_template"] = self.preamble + self._source_for(given.get("tools"))
         return self.owner.apply_chat_template(chat, tokenize=False, add_generation_prompt=generate, **given)
+
+    def _source_for(self, tools: Any) -> str:
+        """Return the Jinja text that transformers would pick, as a tokenizer may have a second template for tools."""
+        named = self.owner.chat_template
+        if isinstance(named, str):
+            return named
+        return named["tool_use" if tools and "tool_use" in named else "default"]
 
     def _without_calls(self, message: dict[str, Any]) -> dict[str, Any]:
         if message["role"] == "tool":
@@ -74,6 +84,21 @@ class ChatTemplate:
         return {key: value for key, value in message.items() if key != "tool_calls"} | {
             "content": message["content"] + calls
         }
+
+
+def _fixed_date_macro(date: str) -> str:
+    """Return Jinja that redefines `strftime_now` to print `date`. transformers passes no functions to a template."""
+    day = datetime.date.fromisoformat(date)
+    values = {code: day.strftime(code) for code in _DATE_CODES}
+    return (
+        "{% macro strftime_now(format) %}"
+        "{% set result = namespace(text=format) %}"
+        "{% for code, value in " + json.dumps(values) + ".items() %}"
+        "{% set result.text = result.text.replace(code, value) %}"
+        "{% endfor %}"
+        "{{ result.text }}"
+        "{% endmacro %}\n"
+    )
 
 
 def _joined(messages: Messages) -> Messages:
