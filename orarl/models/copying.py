@@ -1,46 +1,150 @@
-"""An export's small files. They are the source's own, so that they open wherever those did."""
+"""An export's small files. They are copies of the source's, so that they open wherever those did."""
 
 import json
+import logging
 import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from orarl.errors import InputError
+from orarl.models import adapters
 from orarl.models.files import ModelFiles
-from orarl.models.hub import LICENCES
 from orarl.redaction import hide
 
-# A user's folder may hold anything else, such as a trainer's state or a key.
-KEPT = (
-    *("config.json", "*_config.json", "tokenizer*", "vocab*", "merges.txt", "*_tokens.json", "*_tokens_map.json"),
-    *("*.model", "*.tiktoken", "tekken.json", "chat_template*", "additional_chat_templates/*", *LICENCES),
+logger = logging.getLogger(__name__)
+# Only these are copied. A user's folder may hold anything else, such as a trainer's state or a key.
+CONFIGS = (
+    *("config.json", "generation_config.json", "processor_config.json", "preprocessor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
 )
+TOKENIZER = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+VOCABULARIES = (
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("tiktoken.model", "qwen.tiktoken", "tekken.json"),
+)
+TEMPLATES = "chat_template.jinja", "chat_template.json"
+NAMED_TEMPLATES = "additional_chat_templates"
+LICENCE = re.compile(r"(licen[sc]e([-_](model|code|apache|mit))?|notice|use_policy|usage_policy)(\.md|\.txt)?", re.I)
 _DEFAULTS = re.compile(r"^\{% set .*\{# orarl #\}\n", re.M)
 
 
-def copy_small_files(files: ModelFiles, folder: Path, dtype: str, template_kwargs: Mapping[str, Any]) -> None:
-    """But for the weights' type, the ids that end a reply, and the chat template's defaults, which training chose."""
-    source = Path(files.folder)
-    own_code = any(b'"auto_map"' in path.read_bytes() for path in source.glob("*config.json"))
-    for pattern in (*KEPT, *files.tokenizer.vocab_files_names.values(), *["*.py"] * own_code):
-        for path in source.glob(pattern):
-            if path.is_file() and path.name != "adapter_config.json":
-                (folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, folder / path.relative_to(source))
+def is_small_file(name: str) -> bool:
+    """Whether transformers may read a file of this name when it opens a model's folder."""
+    named_template = re.fullmatch(rf"{NAMED_TEMPLATES}/[^/]+\.jinja", name)
+    return name in (*CONFIGS, *TOKENIZER, *VOCABULARIES, *TEMPLATES) or bool(named_template)
 
+
+def small_files(folder: Path, vocabularies: tuple[str, ...] = ()) -> dict[str, Path]:
+    """List a model's files but its weights, by name. `vocabularies` are further ones that its tokenizer reads."""
+    found, code = {}, _code_files(folder)
+    for path in sorted((*folder.iterdir(), *folder.glob(f"{NAMED_TEMPLATES}/*"))):
+        name = path.relative_to(folder).as_posix()
+        if not path.is_file() or not (is_small_file(name) or LICENCE.fullmatch(name) or name in (*vocabularies, *code)):
+            continue
+        if _is_what_its_name_says(path):
+            found[name] = path
+        elif LICENCE.fullmatch(name) or (name in VOCABULARIES and (folder / "tokenizer.json").is_file()):
+            logger.warning("%s is a link to another file, and is left out of the export.", path)
+        else:
+            raise InputError(
+                f"{path} is a link to {path.resolve()}, which an export would publish. If that file belongs to the "
+                "model, put a copy of it in place of the link."
+            )
+    return found
+
+
+def _is_what_its_name_says(path: Path) -> bool:
+    """A link counts if it leads to a file of the same name, or is one of those that the hub's cache is made of."""
+    in_hub_cache = any(
+        parent.name == "snapshots" and parent.parent.name.startswith("models--")
+        for parent in path.parent.resolve().parents
+    )
+    if in_hub_cache or not path.is_symlink():
+        return True
+    target = path.parent / path.readlink()
+    return target.name == path.name and _is_what_its_name_says(target)
+
+
+def _code_files(folder: Path) -> set[str]:
+    """The modules that the model's configs name under `auto_map`, and those that they import."""
+    from transformers.dynamic_module_utils import get_relative_imports
+
+    waiting = []
+    for name in (*CONFIGS, "tokenizer_config.json"):
+        config = _read(folder / name)
+        auto_map = config.get("auto_map") if isinstance(config, dict) else None
+        waiting += re.findall(r'"(\w+)\.\w+"', json.dumps(auto_map))
+    found: set[str] = set()
+    while waiting:
+        name = f"{waiting.pop()}.py"
+        if name not in found and (folder / name).is_file():
+            found.add(name)
+            waiting += get_relative_imports(folder / name)
+    return found
+
+
+def source_files(files: ModelFiles, adapter: str | None) -> dict[str, Path]:
+    """List the base model's small files, with those that the starting adapter has in their place."""
+    found = small_files(Path(files.folder), tuple(files.tokenizer.vocab_files_names.values()))
+    if adapters.has_chat_template(adapter):
+        replaced = (*TEMPLATES, *TOKENIZER) if adapters.has_tokenizer(adapter) else TEMPLATES
+        found = {name: path for name, path in found.items() if name not in replaced and "/" not in name}
+    return found | _adapters_files(adapter)
+
+
+def _adapters_files(adapter: str | None) -> dict[str, Path]:
+    if adapter is None or not adapters.has_chat_template(adapter):
+        return {}
+    wanted = (*TOKENIZER, *VOCABULARIES) if adapters.has_tokenizer(adapter) else ()
+    return {name: path for name, path in small_files(Path(adapter)).items() if name in wanted}
+
+
+def copy_small_files(files: ModelFiles, folder: Path, dtype: str, template_kwargs: Mapping[str, Any]) -> None:
+    """Copy them unchanged, but for the weights' type, the ids that end a response, and the chat template's defaults."""
+    _copy(source_files(files, files.adapter), folder)
+    _write_adapters_template(files, folder)
     _edit(folder / "config.json", lambda config: _with_dtype(config, dtype, top=True))
-    declared = getattr(files.generation, "eos_token_id", None)
-    if {*files.eos_ids} - {files.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}:
-        _edit(folder / "generation_config.json", lambda given: given | {"eos_token_id": [*files.eos_ids]})
-    for path in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
+    declared = getattr(files.generation, "eos_token_id", None)  # `generate` stops at these, and not at the tokenizer's
+    if not set(files.eos_ids) <= set(declared if isinstance(declared, list) else [declared]):
+        ids = {name: getattr(files.generation, name, None) for name in ("bos_token_id", "pad_token_id")}
+        known = {name: value for name, value in ids.items() if value is not None}
+        _edit(folder / "generation_config.json", lambda given: known | given | {"eos_token_id": [*files.eos_ids]})
+    for path in (*folder.glob("chat_template.jinja"), *folder.glob(f"{NAMED_TEMPLATES}/*.jinja")):
         path.write_bytes(_with_defaults(path.read_bytes().decode(), template_kwargs).encode())
-    for path in (*folder.glob("chat_template.json"), *folder.glob("*_config.json")):
-        _edit(path, lambda given: _in_config(given, template_kwargs))
+    for name in ("chat_template.json", "tokenizer_config.json", "processor_config.json"):
+        _edit(folder / name, lambda given: _in_config(given, template_kwargs))
+
+
+def copy_adapters_files(files: ModelFiles, folder: Path) -> None:
+    """Give a new adapter the chat template and tokenizer that the starting adapter came with."""
+    _copy(_adapters_files(files.adapter), folder)
+    _write_adapters_template(files, folder)
+
+
+def _write_adapters_template(files: ModelFiles, folder: Path) -> None:
+    if not adapters.has_chat_template(files.adapter):
+        return
+    template = files.tokenizer.chat_template
+    for name, text in ({"default": template} if isinstance(template, str) else template).items():
+        path = folder / ("chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{Path(name).name}.jinja")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+
+
+def _copy(sources: Mapping[str, Path], folder: Path) -> None:
+    for name, path in sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def _edit(path: Path, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    given = json.loads(path.read_bytes()) if path.exists() else {}
+    given = _read(path)
     if isinstance(given, dict) and (changed := change(given)) != given:
         path.write_text(json.dumps(changed, indent=2) + "\n")
 

@@ -9,6 +9,7 @@ from typing import Any
 from orarl.calls import CallFormat
 from orarl.errors import InputError
 from orarl.models import find_family
+from orarl.models.adapters import has_chat_template, with_adapters_template
 from orarl.models.settings import ModelConfig
 from orarl.models.template import ChatTemplate
 from orarl.models.text import TextCodec
@@ -23,12 +24,13 @@ class ModelFiles:
         from transformers.utils import logging
 
         logging.disable_progress_bar()
-        self.folder = folder
+        self.folder, self.adapter = folder, settings.adapter
         try:
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
             if not self.tokenizer.chat_template and (path := Path(folder) / "chat_template.json").is_file():
                 self.tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]  # its processor's
+            self.tokenizer = with_adapters_template(self.tokenizer, self.adapter, self.config)
             saved = (Path(folder) / "generation_config.json").is_file()
             self.generation = GenerationConfig.from_pretrained(folder) if saved else self.config.get_text_config()
         except Exception as error:
@@ -45,6 +47,8 @@ class ModelFiles:
             )
         self.family = find_family(self.config, settings.family)
         self.vision, self.codec = self._vision(settings, key), TextCodec(self.tokenizer)
+        if self.vision and has_chat_template(self.adapter):
+            self.vision.processor.chat_template = self.tokenizer.chat_template
         self.vocabulary: int = self.config.get_text_config().vocab_size  # the embedding's rows
         if not self._declared_ends or not self.tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{key}={settings.path} has no tokenizer with an EOS token. Save one beside it.")
