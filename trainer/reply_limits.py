@@ -9,12 +9,21 @@ from orarl.tasks import Task, task_of
 from orarl.types import Example, Record
 
 EPISODE_TOKENS = 1024  # in an environment, whose observations count too
+THOUGHT_TOKENS = 2048  # before the answer, where the model thinks
 
 
 def default_limit(
-    data: DataConfig, records: Sequence[Record], labels: Iterable[int], room: float, in_environment: bool
+    data: DataConfig,
+    records: Sequence[Record],
+    labels: Iterable[int],
+    room: float,
+    in_environment: bool,
+    thinks: bool = False,
 ) -> int:
-    """The largest of the tasks' own limits, raised to the longest label that fits the model's `room` for a reply."""
+    """Return the largest of the tasks' limits, raised to the longest label that fits the model's `room` for a reply.
+
+    A model that `thinks` gets more tokens for that, up to half of the room that is left.
+    """
     tasks = map(task_of, {record.task: record for record in records}.values())
     by_task = max((task.max_new_tokens for task in tasks), default=Task.max_new_tokens)
     if not (data.train_files or data.val_files):
@@ -22,7 +31,10 @@ def default_limit(
     if in_environment:
         by_task = max(by_task, int(min(room, EPISODE_TOKENS)))
     most = min(room, data.max_oracle_tokens)
-    return max([by_task, *(length for length in labels if length <= most)])
+    limit = max([by_task, *(length for length in labels if length <= most)])
+    if thinks and room > limit:
+        limit += int(min(THOUGHT_TOKENS, (room - limit) / 2))
+    return limit
 
 
 def limits_by_task(
