@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from orarl.redaction import redact
+from orarl.redaction import redact, redact_message
 
 
 class InputError(ValueError):
@@ -37,7 +37,7 @@ def brief(value: object, limit: int = 80) -> str:
 
 def printable(text: str) -> str:
     """Text for a terminal, with its control codes spelled out and no secret."""
-    text = redact(text, guess=True)
+    text = redact_message(text)
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
 
 

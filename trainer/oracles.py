@@ -16,6 +16,7 @@ from orarl.prompting.format_prompt import compile_template
 from orarl.prompting.messages import thought_of
 from orarl.prompting.prompts import PromptBuilder
 from orarl.prompting.replies import ReplyWriter
+from orarl.redaction import redact_message
 from orarl.tasks import task_of
 from orarl.types import THINK, Call, Episode, Example, Oracle, Record, message_text
 from orarl.workers.rollout.episodes import Episodes
@@ -152,5 +153,7 @@ def _replay_problem(record: Record, episode: Episode) -> Problem | None:
     reason = STALE if (recorded := record.ending.demonstration) else UNWRITTEN
     errors = sum(turn["role"] == "tool" and "error" in message_text(turn).lower() for turn in recorded)
     if len(failed := [call for call in episode.calls if call.failed]) > errors:
-        return Problem(reason, f"the teacher's call of {failed[0].tool} gave {brief(failed[0].result)}")
+        return Problem(
+            reason, f"the teacher's call of {failed[0].tool} gave {brief(redact_message(str(failed[0].result)))}"
+        )
     return Problem(reason, episode.failure) if episode.failure else None

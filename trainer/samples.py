@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from orarl.algorithm.groups import row_means
 from orarl.errors import brief, printable
-from orarl.redaction import redact
+from orarl.redaction import redact_message
 from orarl.types import Source
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def glimpse(group: dict[str, Any]) -> str:
 
 
 def _ends(text: str) -> str:
-    text = redact(text, guess=True)  # before a key could be cut in two
+    text = redact_message(text)  # before a key could be cut in two
     return text if len(text) <= 300 else f"{text[:100]} ... {text[-200:]}"
 
 

@@ -36,4 +36,4 @@ class Setup:
     objective: Objective | None = None  # None on a rank that only generates
     exact_entropy: bool = True
     frozen: Mapping[str, FrozenSource] = field(default_factory=dict)
-    secrets: frozenset[str] = field(default=frozenset(), repr=False)  # a tool may use a key of the reward's
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)  # for a rank's messages

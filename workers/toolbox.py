@@ -9,7 +9,6 @@ from typing import Any
 
 from pebble import ProcessExpired
 
-from orarl import redaction
 from orarl.process import serve_parent
 from orarl.tools.functions import Result, Tool, failure, load_tool, tools_by_name
 from orarl.tools.settings import ToolsConfig
@@ -24,7 +23,7 @@ class Toolbox:
         self.settings = settings
         self.late = failure(f"the tool took longer than {settings.timeout_s:g} s")
         limits = settings.processes, settings.concurrency, settings.timeout_s
-        self.runner = Runner(*limits, _start, settings.functions, redaction.known())
+        self.runner = Runner(*limits, _start, settings.functions)
 
     def start(self, call: Call | ValueError, prompt: Prompt) -> Future[Result]:
         result: Future[Result] = Future()
@@ -64,10 +63,9 @@ class Toolbox:
         self.runner.close()
 
 
-def _start(parent: int, references: Sequence[str], secrets: frozenset[str]) -> None:
+def _start(parent: int, references: Sequence[str]) -> None:
     """Imports happen here, so that they do not count against a call's time limit."""
     serve_parent(parent)
-    redaction.remember(secrets)
     with suppress(Exception):  # then each call fails instead, and says so
         for reference in references:
             load_tool(reference)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from orarl.process import serve_parent
-from orarl.redaction import redact, remember
+from orarl.redaction import redact_message, remember
 from orarl.tasks import get_task
 from orarl.workers.rewards.functions import Answer, Components, Failure, RewardFunction
 
@@ -39,6 +39,5 @@ def guarded(function: RewardFunction, answers: Sequence[Answer]) -> list[Compone
 
 
 def raised(error: BaseException) -> Failure:
-    return Failure(
-        "error", redact(f"raised {type(error).__name__}: {error}", guess=True), isinstance(error, PARSING_ERRORS)
-    )
+    detail = redact_message(f"raised {type(error).__name__}: {error}")
+    return Failure("error", detail, isinstance(error, PARSING_ERRORS))

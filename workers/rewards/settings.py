@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.options import option
+from orarl.redaction import exposed_keys
 
 
 @dataclass(frozen=True)
@@ -39,5 +40,10 @@ class RewardConfig:
             yield "reward.function is empty. Use task, or file.py:function."
         if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             yield f"reward.device={self.device} is no device. Use cpu, cuda or cuda:N."
+        for name in exposed_keys(self.kwargs):
+            yield (
+                f"reward.kwargs.{name} starts as an API key does, and would be saved with the run as you typed it. Put "
+                f"it in an environment variable, and pass 'reward.kwargs.{name}=${{oc.env:VARIABLE}}'."
+            )
         if self.weights and len(self.weights) != len(self.function):
             yield f"reward.weights={self.weights} must have one weight for each of {len(self.function)} functions."
