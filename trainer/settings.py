@@ -68,12 +68,15 @@ class TrainerConfig:
     keep_best: bool = option(True, "Also save and keep the checkpoint with the best val/score.", free=True)
     export: str = option("last", "Which checkpoint model/ holds: last, best or a step number.", free=True)
     samples_every: int = option(1, "Steps between files in samples/; 0 writes none for training.", ge=0, free=True)
-    show_every: int = option(
-        10, "Steps between a few replies in the terminal and the trackers; 0 shows none.", ge=0, free=True
-    )
+    show_every: int = option(10, "Steps between a few replies in the terminal; 0 shows none.", ge=0, free=True)
     dry_run: bool = option(False, "Check everything and print the plan; load no weights, write no run.", free=True)
     trackers: list[str] = option(
         [], "Also log metrics to any of tensorboard, wandb, mlflow and file.py:Class.", free=True
+    )
+    track_samples: bool = option(
+        False,
+        "Also send the trackers those replies, with their prompt and label. Otherwise they get no text.",
+        free=True,
     )
     project: str | None = option(
         None,

@@ -121,7 +121,7 @@ def tracking(trainer: TrainerConfig, settings: Mapping[str, Any], folder: Path, 
     path, failed = folder / "trackers.json", True
     trackers: dict[str, Any] = {}
     # Not the free-form arguments, where keys to services are usually given.
-    shown = {key: hide(value) for key, value in settings.items() if not isinstance(value, dict)}
+    shown = {key: hide(value, key) for key, value in settings.items() if not isinstance(value, dict)}
 
     def each(action: Callable[[Any], object]) -> None:
         for name, tracker in trackers.items():
@@ -132,7 +132,8 @@ def tracking(trainer: TrainerConfig, settings: Mapping[str, Any], folder: Path, 
 
     def log(row: dict[str, Any], text: str) -> None:
         metrics = {k: v for k, v in row.items() if k != "step" and isinstance(v, int | float) and math.isfinite(v)}
-        each(lambda tracker: text and hasattr(tracker, "log_text") and tracker.log_text(row["step"], text))
+        if text and trainer.track_samples:
+            each(lambda tracker: hasattr(tracker, "log_text") and tracker.log_text(row["step"], text))
         each(lambda tracker: tracker.log(row["step"], metrics))
 
     try:

@@ -1,10 +1,12 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from orarl.errors import InputError
 from orarl.trainer import trackers
+from orarl.trainer.settings import TrainerConfig
 from tests.conftest import series
 
 
@@ -92,3 +94,14 @@ def test_one_that_fails_later_costs_no_step_and_one_that_cannot_start_is_named(t
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nothing://here")
     with pytest.raises(InputError, match="mlflow cannot start"):
         train("trainer.trackers=[mlflow]")
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_text_of_records_goes_to_a_tracker_only_when_asked(tmp_path, monkeypatch, asked):
+    sent = []
+    monkeypatch.setitem(trackers.TRACKERS, "wandb", lambda *_: tracker)
+    tracker = SimpleNamespace(log=lambda *_: None, close=lambda _: None, log_text=lambda _, text: sent.append(text))
+    settings = TrainerConfig(trackers=["wandb"], **({"track_samples": True} if asked else {}))
+    with trackers.tracking(settings, {}, tmp_path, 0) as log:
+        log({"step": 1}, "a prompt")
+    assert sent == (["a prompt"] if asked else [])
