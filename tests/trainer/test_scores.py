@@ -239,3 +239,11 @@ def test_replies_are_scored_as_they_end_and_each_only_once(train, monkeypatch):
     run = train(*settings)
     assert waiting == [32, 7] and len(components.load_module(settings[0][17:-1], "").CALLS) == 39
     assert all(row["reward"] == len(row["response"]) for group in groups(run) for row in group["rows"])
+
+
+def test_with_dynamic_sampling_the_highest_reward_is_that_of_all_draws_and_no_maxent_is_logged(train):
+    settings = "algorithm=grpo", "algorithm.dynamic_sampling=true", "algorithm.allow_short_batch=true"
+    run = train(rewards("rare"), *settings, "trainer.steps=1", "rollout.n=2", "data.val_files=null")
+    assert series(run, "refill/draws")[0] > 2
+    assert series(run, "reward/max") == [1]
+    assert not [name for name in run.history()[-1] if name.startswith("maxent/")]

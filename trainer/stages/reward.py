@@ -54,6 +54,15 @@ def last_place(outcomes: Sequence[Outcome]) -> float:
     return min(scores) - 0.1 * (max(scores) - min(scores) or 1)
 
 
+def over_draws(name: str, values: Sequence[float]) -> float:
+    """Combine a metric over the draws of one step. Extremes stay extremes, counts add up, and the rest are means."""
+    if name.endswith(("/max", "_max")):
+        return max(values)
+    if name.endswith(("/min", "_min")):
+        return min(values)
+    return sum(values) if isinstance(values[0], int) else sum(values) / len(values)
+
+
 class Reward(Stage):
     """Scores every row, and deals with those that could not be scored."""
 
@@ -143,9 +152,8 @@ class Refill(Stage):
                 )
             logger.warning(report)
         metrics: Metrics = {"refill/draws": len(rounds), "refill/groups_missing": missing}
-        for name in {name for reported in rounds for name in reported}:  # counts add up; the rest are means
-            values = [reported[name] for reported in rounds if name in reported]
-            metrics[name] = sum(values) if isinstance(values[0], int) else sum(values) / len(values)
+        for name in {name for reported in rounds for name in reported}:
+            metrics[name] = over_draws(name, [reported[name] for reported in rounds if name in reported])
         return (join([part for part in parts if len(part)]) if missing < wanted else parts[0]), metrics
 
     def after_update(self, metrics: Metrics) -> Metrics:

@@ -106,8 +106,6 @@ class Update(Stage):
         names = {name for result in results for name in result}
         metrics = {name: float(np.mean([result[name] for result in results if name in result])) for name in names}
         skipped = sum(not math.isfinite(result["actor/grad_norm"]) for result in results)
-        if "advantages" in data.batch and "maxent_weight" not in data.batch:
-            metrics["maxent/weight_entropy"] = 0.0  # so that runs with and without weights plot alike
         return data, metrics | {
             "actor/lr": lr,
             "actor/updates": len(results) - skipped,
