@@ -6,6 +6,7 @@ import logging
 import os
 import platform
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP
 HEAP_SLACK = 1.1  # giving memory back costs the next step its page faults, so it waits for this much growth
 UNTIL_SAVED = "ORARL_REMOVE_WHEN_SAVED"  # names a file
+_sentinels: list[subprocess.Popen] = []  # held, so that their pipes stay open
 
 
 class _Stderr(logging.Handler):
@@ -84,16 +86,35 @@ class Heap:
 
 
 def serve_parent(parent: int) -> None:
-    """For a helper process: end when the parent does, however that happens, and leave its signals to it."""
+    """Make this helper process end when its parent does, together with the programs that it has started.
+
+    The stop signals are left to the parent.
+    """
+    os.setpgid(0, 0)  # a signal to the run's process group then also misses the programs that a reward or tool runs
+    outlast_stop_signals()
+    # This process may be killed at a time limit, with no chance to clean up. The shell's input then closes.
+    _sentinels.append(subprocess.Popen(["/bin/sh", "-c", "read line; kill -s KILL 0"], stdin=subprocess.PIPE))
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
-        os._exit(1)
+        kill_process_tree(os.getpid())
 
-    os.setpgid(0, 0)  # a signal to the run's process group then also misses the programs that a reward or tool runs
-    outlast_stop_signals()
     threading.Thread(target=watch, daemon=True).start()
+
+
+def kill_process_tree(pid: int) -> None:
+    """Kill a helper process, its process group, and those of its descendants that have left the group."""
+    import psutil
+
+    with suppress(psutil.Error):
+        for descendant in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+    with suppress(OSError):  # it may not lead a group yet
+        os.kill(pid, signal.SIGKILL)
 
 
 @contextmanager

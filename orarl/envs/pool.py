@@ -1,5 +1,6 @@
 """A rank's environments. Each waits in a thread of its own, so that no episode waits for another."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,6 +11,8 @@ from orarl.envs.processes import Forked, Forker
 from orarl.envs.settings import EnvConfig
 from orarl.tools.functions import Result
 from orarl.types import Call, Scene
+
+RESET_WAITS_S = 0.25, 1.0  # before each further try of a reset that failed
 
 
 def describe(settings: EnvConfig) -> Described | None:
@@ -26,6 +29,7 @@ class Environments:
         self.forker: Forker | None = None
         self.idle: list[Environment] = []
         self.all: set[Environment] = set()
+        self.closed = False
 
     def session(self) -> "Session":
         if self.settings.factory and self.forker is None:
@@ -33,6 +37,8 @@ class Environments:
         return Session(self)
 
     def take(self, scene: Scene) -> Environment:
+        if self.closed:
+            raise Broken("the job has ended")
         try:
             return self.idle.pop()
         except IndexError:
@@ -43,6 +49,7 @@ class Environments:
             return new
 
     def close(self) -> None:
+        self.closed = True
         for environment in list(self.all):
             environment.close()
         if self.forker:
@@ -55,22 +62,33 @@ class Session:
 
     def __init__(self, pool: Environments) -> None:
         self.pool = pool
-        self.own: Any = None
+        self.environment: Any = None
 
     def reset(self, scene: Scene, seed: int) -> Future[Result]:
-        def begin() -> Result:
-            self.own = self.pool.take(scene)
-            return self.own.reset(dict(scene.row), seed)
+        """Start the episode. A reset that fails is tried again, each time in another instance or connection."""
 
-        return self._start(begin)
+        def try_once() -> Result:
+            self.environment = self.pool.take(scene)
+            return self.environment.reset(dict(scene.row), seed)
+
+        def keep_trying() -> Result:
+            for wait_s in RESET_WAITS_S:
+                try:
+                    return try_once()
+                except Broken:
+                    self._discard()
+                    time.sleep(wait_s)
+            return try_once()
+
+        return self._start(keep_trying)
 
     def step(self, call: Call) -> Future[Result]:
-        return self._start(lambda: self.own.step(call))
+        return self._start(lambda: self.environment.step(call))
 
     def finish(self) -> Future[Final]:
         def end() -> Final:
-            final = self.own.finish()
-            self.pool.idle.append(self.own)
+            final = self.environment.finish()
+            self.pool.idle.append(self.environment)
             return final
 
         return self._start(end)
@@ -80,9 +98,13 @@ class Session:
             try:
                 return work()
             except Broken:
-                if self.own is not None:
-                    self.own.close()
-                    self.pool.all.discard(self.own)
+                self._discard()
                 raise
 
         return self.pool.threads.submit(guarded)
+
+    def _discard(self) -> None:
+        if self.environment is not None:
+            self.environment.close()
+            self.pool.all.discard(self.environment)
+            self.environment = None

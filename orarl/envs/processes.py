@@ -16,7 +16,7 @@ import psutil
 from orarl import components, redaction
 from orarl.envs.base import Broken, Final
 from orarl.envs.classes import KEY, Instance
-from orarl.process import outlast_stop_signals, serve_parent, stop_signals_held
+from orarl.process import kill_process_tree, outlast_stop_signals, serve_parent, stop_signals_held
 from orarl.tools.functions import Result
 from orarl.types import Call
 
@@ -47,8 +47,7 @@ class Forker:
 
     def close(self) -> None:
         self.line.close()
-        with suppress(ProcessLookupError):
-            os.kill(self.helper.pid, signal.SIGKILL)
+        kill_process_tree(self.helper.pid)
         self.helper.join()
 
 
@@ -81,9 +80,8 @@ class Forked:
         return value
 
     def close(self) -> None:
-        with suppress(OSError, psutil.Error):
-            if self.process.is_running():
-                os.killpg(self.process.pid, signal.SIGKILL)  # with the programs that it has started
+        if self.process.is_running():
+            kill_process_tree(self.process.pid)
         self.line.close()
 
 
@@ -104,10 +102,11 @@ def _fork_on_demand(line: Connection, reference: str, secrets: frozenset[str]) -
                         line.close()
                         _serve(own, reference, helper)
                     finally:
-                        os._exit(0)
+                        kill_process_tree(os.getpid())
                 with suppress(OSError):  # the child does so too; either may be first
                     os.setpgid(child, child)
                 line.send(child)
+    kill_process_tree(helper)
 
 
 def _serve(line: Connection, reference: str, helper: int) -> None:
@@ -120,4 +119,4 @@ def _serve(line: Connection, reference: str, helper: int) -> None:
             instance = instance or Instance(reference)
             line.send((None, getattr(instance, method)(*arguments)))
         except Exception as error:
-            line.send((redaction.redact(f"{type(error).__name__}: {error}", guess=True), None))
+            line.send((redaction.redact_message(f"{type(error).__name__}: {error}"), None))
