@@ -1,6 +1,5 @@
 """A sequence-classification model as a reward. It is named `model:NAME`, or `model:NAME#CLASS`."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +32,14 @@ def folder_of(reference: str) -> str:
     return locate(_parts(reference)[0], "reward.function")
 
 
+def _usable_positions(model: Any) -> int:
+    """Count the tokens that fit. RoBERTa and its relatives number their positions from after the padding index."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding_index = getattr(table, "padding_idx", None)
+    reserved = 0 if padding_index is None else padding_index + 1
+    return getattr(model.config, "max_position_embeddings", 2**20) - reserved
+
+
 class Classifier:
     """Called as TRL calls a reward. A model with one output gives that; any other gives its class's probability."""
 
@@ -56,16 +63,30 @@ class Classifier:
             )
         self.rewarded = classes[label] if len(classes) > 1 else None
         self.independent = config.problem_type == "multi_label_classification"
-        self.positions = min(self.tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**20))
         self.pads = self.tokenizer.pad_token_id is not None and self.tokenizer.pad_token_id == config.pad_token_id
+        self.model = self._load_model()
+        self.positions = min(self.tokenizer.model_max_length, _usable_positions(self.model))
 
-    @cached_property
-    def model(self) -> Any:
+    def _load_model(self) -> Any:
+        """Load the model, and refuse it if its files lack a weight, which transformers would fill at random."""
         import torch
         from transformers import AutoModelForSequenceClassification
 
         dtype = torch.float32 if self.device == "cpu" else "auto"
-        return AutoModelForSequenceClassification.from_pretrained(self.folder, dtype=dtype).to(self.device).eval()
+        try:
+            model, loading = AutoModelForSequenceClassification.from_pretrained(
+                self.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"{self.key} cannot be loaded: {brief(str(error), 200)}") from error
+        if missing := sorted(loading["missing_keys"]):
+            unused = sorted(loading["unexpected_keys"])
+            instead = f" Its files have {', '.join(unused[:3])} instead." if unused else ""
+            raise InputError(
+                f"{self.key} has no weights for {', '.join(missing[:3])}, so its scores would be random.{instead} "
+                "Save it under the names that transformers expects, or load it in a reward function of your own."
+            )
+        return model.to(self.device).eval()
 
     def __call__(self, prompts: list[str | Messages], completions: list[str | Messages]) -> list[float]:
         import torch
@@ -86,7 +107,10 @@ class Classifier:
         """In its chat template, or else as a pair of texts. What is too long loses its start."""
         asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         turns = [{"role": turn["role"], "content": message_text(turn)} for turn in asked]
-        reply = completion if isinstance(completion, str) else message_text(completion[-1])
+        if isinstance(completion, str):
+            reply = completion
+        else:
+            reply = message_text(next(turn for turn in reversed(completion) if turn["role"] == "assistant"))
         cut = {"truncation": True, "max_length": self.positions}
         if not self.tokenizer.chat_template:
             return self.tokenizer("\n".join(turn["content"] for turn in turns), reply, **cut)
