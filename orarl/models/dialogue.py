@@ -13,7 +13,7 @@ from orarl.models.gemma_calls import GemmaCalls
 from orarl.models.llama import BareCalls
 from orarl.models.python_calls import PythonCalls
 from orarl.models.qwen import XmlCalls
-from orarl.models.template import QUESTION, SOUGHT
+from orarl.models.template import QUESTION, SOUGHT, SYSTEM_ROLES
 from orarl.models.turns import ANSWER, REPLY, TurnFormat
 from orarl.types import MEDIA_MARK, Call, Media, Messages
 
@@ -77,7 +77,7 @@ class Dialogue:
         if not self.turns.template.takes_tools:
             lines = (json.dumps(schema, ensure_ascii=False, separators=(",", ":")) for schema in schemas)
             text, options = "\n".join(["You have these tools:", *lines, text]), {}
-        if messages[0]["role"] == "system":
+        if messages[0]["role"] in SYSTEM_ROLES:
             text, messages = f"{messages[0]['content']}\n\n{text}", messages[1:]
         return [{"role": "system", "content": text}, *messages], options
 

@@ -8,9 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from orarl.calls import as_call
+from orarl.models.skeleton import Skeletons
 from orarl.types import Call, Messages
 
 MARKERS = "<image>", "<video>"  # where a prompt places its media
+SYSTEM_ROLES = "system", "developer"
 ASKED, SOUGHT = "a-question-goes-here", "a-probe-goes-here"
 QUESTION = {"role": "user", "content": ASKED}
 _DATE_CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFGhHIjmMprRSTuUVwWxXyYzZ"]
@@ -36,11 +38,23 @@ class ChatTemplate:
 
     def render(self, messages: Messages, media: Sequence[str] = (), generate: bool = True, **options: Any) -> str:
         """`media` are the kinds of the prompt's files. With `generate`, the text ends where a reply starts."""
+        if generate and not media and not options and (text := self._skeletons.fill(messages)) is not None:
+            return text
+        return self._apply(self.adapted(messages), media, generate, options)
+
+    @cached_property
+    def _skeletons(self) -> Skeletons:
+        return Skeletons(self._source_for(None), lambda messages: self.probe(self.adapted(messages)))
+
+    def adapted(self, messages: Messages) -> Messages:
+        """Give each message a role that the template writes."""
+        if any(message["role"] == "developer" for message in messages) and not self.takes_developer:
+            messages = _joined([m | {"role": "system"} if m["role"] == "developer" else m for m in messages], "system")
         if any(message["role"] == "tool" or message.get("tool_calls") for message in messages) and not self.takes_calls:
             messages = _joined([self._without_calls(message) for message in messages])
         if any(message["role"] == "system" for message in messages) and not self.takes_system:
             messages = _joined([m | {"role": "user"} if m["role"] == "system" else m for m in messages])
-        return self._apply(messages, media, generate, options)
+        return messages
 
     def probe(self, messages: Messages, generate: bool = True, **options: Any) -> str:
         """The template's own text for these messages; empty if it refuses them."""
@@ -52,6 +66,11 @@ class ChatTemplate:
     @cached_property
     def takes_system(self) -> bool:
         return SOUGHT in self.probe([{"role": "system", "content": SOUGHT}, QUESTION])
+
+    @cached_property
+    def takes_developer(self) -> bool:
+        """A template that prints any role's name has taught its model no such role."""
+        return "developer" in self.source and SOUGHT in self.probe([{"role": "developer", "content": SOUGHT}, QUESTION])
 
     @cached_property
     def takes_tools(self) -> bool:
@@ -73,8 +92,8 @@ class ChatTemplate:
     def _source_for(self, tools: Any) -> str:
         """Return the Jinja text that transformers would pick, as a tokenizer may have a second template for tools."""
         named = self.owner.chat_template
-        if isinstance(named, str):
-            return named
+        if not isinstance(named, dict):
+            return named or ""
         return named["tool_use" if tools and "tool_use" in named else "default"]
 
     def _without_calls(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -101,11 +120,11 @@ def _fixed_date_macro(date: str) -> str:
     )
 
 
-def _joined(messages: Messages) -> Messages:
-    """With user turns in a row as one, since such templates want the roles to alternate."""
+def _joined(messages: Messages, role: str = "user") -> Messages:
+    """Join this role's turns where they follow each other, since such templates want the roles to alternate."""
     result: Messages = []
     for message in messages:
-        if result and result[-1]["role"] == message["role"] == "user":
+        if result and result[-1]["role"] == message["role"] == role:
             result[-1] = result[-1] | {"content": f"{result[-1]['content']}\n\n{message['content']}"}
         else:
             result.append(message)

@@ -16,6 +16,7 @@ from orarl.envs.pool import describe
 from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError, brief
 from orarl.models import FAMILIES
+from orarl.models.completeness import CompletenessCheck
 from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
 from orarl.models.template import QUESTION, SOUGHT
@@ -23,6 +24,7 @@ from orarl.models.text import unescaped
 from orarl.prompting.conversation import conversation, described_tools
 from orarl.prompting.demonstration import with_demonstration
 from orarl.prompting.format_prompt import FormatPrompt
+from orarl.refusals import refuse
 from orarl.tasks import task_of
 from orarl.tools.functions import schemas_of
 from orarl.types import Example, Media, Messages, Prompt, Record, Scene, message_text
@@ -47,6 +49,7 @@ class PromptBuilder:
             raise InputError(f"tools.functions and the environment both have a tool {twice.pop()}. Rename one.")
         self.turns = files.turn_format(config.template_kwargs, config.date)
         self.template, self.dialogue = self.turns.template, Dialogue(files, self.turns)
+        self.completeness = CompletenessCheck(self.template, self.turns.tags[1])
         paths = config.format_prompt, *(own.format_prompt for own in config.owns("train", "val"))
         self.format_prompts = {path: FormatPrompt(path) if path else None for path in paths}
         if self.turns.problem:
@@ -139,9 +142,16 @@ class PromptBuilder:
             return str(messages[0]["content"])
         messages, options = self.dialogue.offer(messages, run, self.files.codec.escape(shown))
         try:
-            return self.template.render(messages, [file.kind for file in record.media], **options)
+            text = self.template.render(messages, [file.kind for file in record.media], **options)
+            lost = self.completeness.lost(messages, text, options)
         except Exception as error:  # Jinja's own, and those of the operations that a template applies to a message
             raise InputError(f"{record.where} cannot be written in the chat template: {error}.") from error
+        if lost:
+            refuse(
+                f"{record.where}: the model's chat template leaves out {unescaped(lost)}. Move that to a turn which "
+                "the template writes, or remove it. The usual roles are system (first), user, assistant and tool."
+            )
+        return text
 
     def _begun(self, record: Record) -> str:
         """The start of the reply that the record gives, as the template would have it."""

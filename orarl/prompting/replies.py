@@ -1,5 +1,6 @@
 """A label's text as the turn that follows its prompt, in the model's own template."""
 
+from collections import Counter
 from typing import Any
 
 import jinja2
@@ -44,7 +45,11 @@ class ReplyWriter:
 
     def call(self, message: dict[str, Any]) -> str:
         thought, bare = self._placed(thought_of(message)), without_thought(message) | {"content": message_text(message)}
-        return self.turns.write_message(with_thought(bare, thought) if thought else bare)
+        text = self.turns.write_message(with_thought(bare, thought) if thought else bare)
+        names = Counter(as_call(call).name for call in message["tool_calls"])
+        if any(text.count(name) < count for name, count in names.items()):
+            raise ValueError("the chat template leaves out one of its calls. Give each call a turn of its own")
+        return text
 
     def _placed(self, thought: str | None) -> str | None:
         if not thought or self.turns.around_thought:
