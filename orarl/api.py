@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -100,32 +100,53 @@ def score(
     reward: Any = None,
     output_dir: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
+    source: str | None = None,
 ) -> dict[str, Any]:
-    """Answer each record greedily and score it, as `python -m orarl.evaluate` does. Returns its `evaluation.json`."""
+    """Answer each record greedily and score it, as `python -m orarl.evaluate` does. Returns its `evaluation.json`.
+
+    `source` names the source of the model's run whose settings the records get.
+    """
     with _as_guest():
-        given = {"data.val_files": _source(records, "records")}
+        given = {"data.val_files": _as_source(_source(records, "records"), source)}
         return score_with(_config(model, task, reward, output_dir, given, settings, train=False))
 
 
 def generate(
-    model: PathLike, prompts: Sequence[Any], *, task: Any = None, settings: Mapping[str, Any] | None = None
-) -> list[str]:
-    """A greedy reply to each prompt: text, chat messages or a record. An export is prompted as in validation."""
+    model: PathLike,
+    prompts: Any,
+    *,
+    task: Any = None,
+    settings: Mapping[str, Any] | None = None,
+    source: str | None = None,
+) -> list[Any]:
+    """Return a response to each prompt: text, chat messages, a record or a table's row.
+
+    An export is prompted as in validation. Responses are greedy unless `settings` ask for samples, and with `rollout.n`
+    above 1 each prompt gets a list of them.
+    """
     if isinstance(prompts, str | dict):
         raise InputError("prompts is a single prompt. Put it in a list.")
-    records = [prompt if isinstance(prompt, dict) else {"prompt": prompt} for prompt in prompts]
-    if not records:
+    if hasattr(prompts, "columns"):  # iterating over a DataFrame gives the names of its columns
+        records, bare = prompts, False
+    else:
+        prompts = list(prompts)
+        records = [prompt if isinstance(prompt, dict) else {"prompt": prompt} for prompt in prompts]
+        bare = not any(isinstance(prompt, dict) for prompt in prompts)
+    if not len(records):
         return []
     with _as_guest():
         from orarl.inference import jobs
 
-        given = {"data.val_files": _source(records, "prompts")}
-        return jobs.generate(_config(model, task, None, None, given, settings, train=False))
+        given = {"data.val_files": _as_source(_source(records, "prompts"), source)}
+        responses = jobs.generate(_config(model, task, None, None, given, settings, train=False), bare)
+    return [of_prompt if len(of_prompt) > 1 else of_prompt[0] for of_prompt in responses]
 
 
 def train_with(config: Config) -> Run:
+    from orarl.shipping.scratch import remove_abandoned
     from orarl.trainer import build
 
+    remove_abandoned()
     return Run(build.train(config).path)
 
 
@@ -143,6 +164,13 @@ def _source(records: Any, name: str) -> Any:
     if records is None or all(isinstance(path, str | os.PathLike) for path in paths):
         return records
     return in_memory(records, name)
+
+
+def _as_source(files: Any, source: str | None) -> Any:
+    """Give each of the files the name of a source of the model's run."""
+    if source is None:
+        return files
+    return [{"path": path, "name": source} for path in (files if isinstance(files, list | tuple) else [files])]
 
 
 def _config(

@@ -1,5 +1,6 @@
 """Give an exported model a record exactly as its validation did."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from orarl.errors import InputError
 __all__ = ["model_inputs"]
 
 
-def model_inputs(model: str | Path, row: dict[str, Any]) -> dict[str, Any]:
+def model_inputs(model: str | Path, row: dict[str, Any], source: str | None = None) -> dict[str, Any]:
     """The arguments of transformers' `generate` for one record of data, with a run's `model/` folder.
 
-    The record needs no answer. Its media paths start at the working directory.
+    The record needs no answer. Its media paths start at the working directory. `source` names the run's source
+    that it is prompted as, where those differ.
     """
     import torch
 
@@ -22,7 +24,7 @@ def model_inputs(model: str | Path, row: dict[str, Any]) -> dict[str, Any]:
     from orarl.prompting.records import make_record
     from orarl.tasks import CUSTOM, task_of
 
-    config, builder, saved = _opened(str(model))
+    config, builder, limits = _opened(str(model), source)
     record, files = make_record("The row", config.data.fields | row, config.data.task, True, Path()), builder.files
     (prompt,) = builder.build([record], config.media)
     ids = torch.tensor(prompt.ids, dtype=torch.long)[None]
@@ -35,11 +37,11 @@ def model_inputs(model: str | Path, row: dict[str, Any]) -> dict[str, Any]:
             inputs["position_ids"] = positions[:, None]
     if config.rollout.stop:
         inputs["stopping_criteria"] = _stop_at(config.rollout.stop, files.tokenizer, prompt.length)
-    untrained = saved["max_new_tokens"] if record.task == CUSTOM else task_of(record).max_new_tokens
+    untrained = max(limits.values()) if record.task == CUSTOM else task_of(record).max_new_tokens
     return inputs | {
         "input_ids": ids,
         "attention_mask": torch.ones_like(ids),
-        "max_new_tokens": saved["max_new_tokens_by_task"].get(record.task, untrained),
+        "max_new_tokens": record.own.max_new_tokens or limits.get(record.task, untrained),
         "suppress_tokens": list(files.banned_ids) or None,
         "eos_token_id": [*files.eos_ids],
         "do_sample": False,
@@ -60,15 +62,15 @@ def _stop_at(strings: list[str], tokenizer: Any, start: int) -> Any:
 
 
 @cache
-def _opened(folder: str) -> tuple[Config, Any, dict[str, Any]]:
+def _opened(folder: str, source: str | None) -> tuple[Config, Any, Mapping[str, int]]:
     from orarl.models.files import ModelFiles
     from orarl.prompting.prompts import PromptBuilder
+    from orarl.trainer.protocol import Protocol
 
-    if not (saved := exported.read(Path(folder))):
-        raise InputError(f"{folder} has no {exported.SETTINGS}. Name the model/ folder of a run.")
-    config = exported.adopted(
-        Config().with_settings({"model.path": folder}),
-        saved,
-        ("reward.function", "tools.functions", "env.factory", "env.url"),
-    )
-    return config, PromptBuilder(ModelFiles(folder, config.model), config.data, described=saved["tools"]), saved
+    if not (protocol := Protocol.read(Path(folder))):
+        raise InputError(f"{folder} has no orarl.json. Name the model/ folder of a run.")
+    entry = {"path": "the row", "name": source} if source else "the row"
+    asked = Config().with_settings({"model.path": folder, "data.val_files": [entry]})
+    config = exported.adopted(asked, protocol, without=("reward.", "tools.", "env."))
+    builder = PromptBuilder(ModelFiles(folder, config.model), config.data, described=protocol.tool_schemas)
+    return config, builder, protocol.token_limits

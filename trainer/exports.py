@@ -1,58 +1,73 @@
 """Write a run's `model/` and `adapter/`, and keep hold of an export that another run starts from."""
 
-import json
 import os
 import re
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from orarl import atomic
 from orarl.errors import saving
+from orarl.models.copying import copy_adapters_files, is_foreign_link, small_files, source_files
+from orarl.models.files import ModelFiles
+from orarl.models.hub import PROTOCOL
 from orarl.trainer import checkpoints
+from orarl.trainer.protocol import TEMPLATE_NAME, Protocol
 from orarl.trainer.run_folder import RunFolder
 from orarl.workers.group import WorkerGroup
 
-SETTINGS, TEMPLATE = "orarl.json", "orarl_prompt.jinja"
-DESCRIPTION = "setup/export"
-# Files of an earlier export that a later one may not have. Whatever else the folder holds is the user's.
-_STALE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|orarl_prompt(_\d+)?\.jinja")
+DESCRIPTION = "setup/export"  # holds the protocol, so that any checkpoint can be exported with it
+_SHARD = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def describe(run: RunFolder, described: Mapping[str, Any], templates: Mapping[str, str], dtype: str) -> None:
-    """Keep how the model is prompted and scored, so that any checkpoint can be exported with that.
+def is_shard_or_template(name: str) -> bool:
+    """Tell whether an earlier export may have written a file of this name, which a later one lacks."""
+    return bool(_SHARD.fullmatch(name) or TEMPLATE_NAME.fullmatch(name))
 
-    `templates` are the prompt templates' paths, by their names in an export.
+
+def save_protocol(run: RunFolder, protocol: Protocol, limits: Mapping[str, int], dtype: str, files: ModelFiles) -> None:
+    """Store the protocol with the run, and check that the model's files can be exported.
+
+    `limits` are the token limits of all the run's tasks, and `dtype` is the type that it computes in.
     """
+    source_files(files, files.adapter)
+    protocol = replace(protocol, token_limits=limits, compute_dtype=dtype.removeprefix("torch."))
     with saving(folder := run.path / DESCRIPTION), atomic.new_folder(folder) as partial:
-        atomic.write_text(partial / SETTINGS, atomic.to_json({**described, "dtype": dtype.removeprefix("torch.")}))
-        for name, path in templates.items():
-            shutil.copyfile(path, partial / name)
+        replace(protocol, merged_adapter=protocol.model.lora_rank > 0).write(partial)
 
 
-def add_description(source: Path, folder: Path, **changes: Any) -> None:
-    """Copy it from a run's `DESCRIPTION`, or from an export."""
-    described = json.loads((source / SETTINGS).read_bytes())
-    atomic.write_text(folder / SETTINGS, atomic.to_json(described | changes, indent=1))
-    for path in source.glob("orarl_prompt*.jinja"):
-        shutil.copyfile(path, folder / path.name)
+def complete_adapter(folder: Path, protocol: Protocol, files: ModelFiles) -> None:
+    """Add to an adapter's tensors all that says how it is prompted and scored."""
+    replace(protocol, merged_adapter=False).write(folder)
+    copy_adapters_files(files, folder)
 
 
-def export(run: RunFolder, workers: WorkerGroup, which: str) -> None:
+def export(run: RunFolder, workers: WorkerGroup, which: str, files: ModelFiles | None = None) -> None:
     """`which` is the setting `trainer.export`."""
-    store, folder = run.checkpoints, run.path / "model"
+    store = run.checkpoints
     step = store.choose(which)
     if step != store.steps()[-1]:
         workers.broadcast("storage.load", store.path(step) / checkpoints.TENSORS)
-    with saving(folder):
-        with atomic.new_files(folder) as model, atomic.new_files(run.path / "adapter") as adapter:
+    saved = Protocol.read(run.path / DESCRIPTION)
+    assert saved is not None
+    protocol = replace(saved, step=step)
+    with saving(run.path / "model"):
+        with atomic.new_files(run.path / "model") as model, atomic.new_files(run.path / "adapter") as adapter:
             workers.broadcast("storage.export", model, adapter)
-            add_description(run.path / DESCRIPTION, model, step=step)
-            written = {path.name for path in model.iterdir()}
-        for path in folder.iterdir():
-            if path.name not in written and _STALE.fullmatch(path.name):
-                path.unlink()
+            protocol.write(model)
+            if adapter.exists() and files:
+                complete_adapter(adapter, protocol, files)
+            written = {"model": set(os.listdir(model)), "adapter": {PROTOCOL, *protocol.templates()}}
+        for part, names in written.items():  # whatever else a folder holds is the user's
+            for path in (run.path / part).glob("*"):
+                if path.name not in names and is_shard_or_template(path.name):
+                    path.unlink()
+
+
+def describe(run: RunFolder, described: Protocol, templates: object, dtype: str) -> None:  # TRANSITIONAL
+    with saving(folder := run.path / DESCRIPTION), atomic.new_folder(folder) as partial:
+        replace(described, compute_dtype=dtype.removeprefix("torch.")).write(partial)
 
 
 def own_base(run: RunFolder, model_path: str) -> str | None:
@@ -65,13 +80,19 @@ def own_base(run: RunFolder, model_path: str) -> str | None:
 def keep_base(run: RunFolder, folder: str, model_path: str) -> str:
     """The folder to load from. An export is replaced when its own run goes on, so this run links to its files."""
     source, base = Path(folder), run.path / "base"
-    if not (source / SETTINGS).is_file() or source.resolve() == base.resolve():
+    if not (source / PROTOCOL).is_file() or source.resolve() == base.resolve():
         return folder
+    left_out = shutil.ignore_patterns(".*", "*.gguf")(source, os.listdir(source))
+    left_out |= {path.name for path in source.iterdir() if is_foreign_link(path) and not _is_weights(path)}
+    small_files(source)  # refuses such a link where the model needs it
     with saving(base), atomic.new_folder(base) as partial:
-        theirs = shutil.ignore_patterns(".*", "*.gguf")
-        shutil.copytree(source, partial, ignore=theirs, copy_function=link)
+        shutil.copytree(source, partial, ignore=lambda *_: left_out, copy_function=link)
     run.write_marker(run.marker() | {"base": model_path})
     return str(base)
+
+
+def _is_weights(path: Path) -> bool:
+    return path.suffix in (".safetensors", ".bin")
 
 
 def link(source: str | Path, target: str | Path) -> None:

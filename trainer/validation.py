@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -12,9 +13,12 @@ from orarl.errors import RunError
 from orarl.models.files import ModelFiles
 from orarl.models.text import unescaped
 from orarl.stems import families
+from orarl.tools.functions import schemas_of
 from orarl.trainer.by_source import metric_suffixes
+from orarl.trainer.dataset import ExampleBuilder
 from orarl.trainer.predictions import Prediction, by_source, logged_metrics, summarise
-from orarl.trainer.reply_limits import limit_of
+from orarl.trainer.protocol import Protocol
+from orarl.trainer.reply_limits import check_room, limit_of
 from orarl.trainer.settings import ValidationConfig
 from orarl.trainer.stages.reward import component_means, failure_counts, failure_report, last_place
 from orarl.trainer.stages.rollout import as_answer
@@ -35,12 +39,30 @@ class ValidationSet(NamedTuple):
     examples: Sequence[Example]
     limits: Mapping[str, int]  # a reply's tokens, by task
     label: Callable[[Record], str | None] = lambda record: None  # its label as a reply, if it can be written as one
+    protocol: Protocol = Protocol()  # by which they are prompted and scored
+    numbers: Sequence[int] | None = None  # each one's place among all records, where these are only some
 
     def label_answer(self, example: Example) -> Answer | None:
         if example.prompt.scene or (label := self.label(example.record)) is None:
             return None
         episode = Episode((Turn(unescaped(label)),)) if example.prompt.acts else None
         return Answer(unescaped(label), [], example.record, episode)
+
+
+def validation_set(protocol: Protocol, builder: ExampleBuilder, records: Sequence[Record]) -> ValidationSet:
+    """Build and check the examples. The result's protocol also has what an export must know of them."""
+    examples = builder.validation(records, protocol.media)
+    protocol = replace(
+        protocol,
+        longest_label=max(builder.label_lengths(records), default=0),
+        tool_schemas=[*schemas_of(protocol.tools.functions), *builder.prompts.described],
+    )
+    validation = ValidationSet(examples, protocol.reply_limits(examples), builder.writer.label, protocol)
+    check_room(examples, validation.limits, builder.files.context)
+    usual = next((example for example in examples if not example.record.own.reward), None)
+    if usual and (answer := validation.label_answer(usual)):
+        builder.rewards.of(answer.record).check_verdict(answer)
+    return validation
 
 
 class Answerer:
@@ -62,11 +84,16 @@ class Answerer:
         k: int,
         between_calls: Callable[[], None] = lambda: None,
         heard: Callable[[Answer], None] = lambda answer: None,
+        greedy: bool = True,
     ) -> list[list[Answer]]:
-        """For each record its greedy answer, and then `k` sampled ones. Each is `heard` as it ends."""
+        """Return each record's `greedy` answer, and then `k` sampled ones. Each is `heard` as it ends."""
         examples, size = self.data.examples, self.chunk
         answers: list[list[Answer]] = [[] for _ in examples]
-        bar = tqdm(desc="Answering", total=len(examples) * (1 + k), unit="answer", leave=False, disable=None, delay=1)
+        rounds = [(1, True)] if greedy else []
+        if k:
+            rounds.append((k, False))
+        total = len(examples) * sum(count for count, _ in rounds)
+        bar = tqdm(desc="Answering", total=total, unit="answer", leave=False, disable=None, delay=1)
 
         def hear(answer: Answer) -> None:
             bar.update()
@@ -82,10 +109,11 @@ class Answerer:
                     for n in by_prompt[p]
                 ]
                 for indices in (order[start : start + size] for start in range(0, len(order), size)):
-                    for count, greedy in [(1, True), (k, False)][: 1 + bool(k)]:
+                    for count, is_greedy in rounds:
                         between_calls()
                         places = [(index, sample) for index in indices for sample in range(count)]
-                        for (index, _), answer in zip(places, self._answer(indices, count, greedy, hear), strict=True):
+                        new = self._answer(indices, count, is_greedy, hear)
+                        for (index, _), answer in zip(places, new, strict=True):
                             answers[index].append(answer)
         return answers
 
@@ -93,8 +121,9 @@ class Answerer:
         examples, answers = [self.data.examples[index] for index in indices], {}
         ranks = [rank for rank in self.workers.spread([example.prompt for example in examples]) for _ in range(count)]
         # Step 0 is no training step, so these seeds are no training sample's, and every validation uses the same.
+        numbers = self.data.numbers or range(len(self.data.examples))
         requests = [
-            Request(example.prompt, (self.seed, 0, index, sample))
+            Request(example.prompt, (self.seed, 0, numbers[index], sample))
             for index, example in zip(indices, examples, strict=True)
             for sample in range(count)
         ]

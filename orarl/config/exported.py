@@ -1,181 +1,209 @@
-"""The settings with which an exported model was prompted and scored in validation, and how a job takes them up."""
+"""From a config to its evaluation protocol, and from an export's protocol to the config of a job that uses it."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import fields, replace
+from pathlib import PurePath
 from typing import Any
 
-from orarl import atomic, components
-from orarl.config.schema import KEYS, Config
+from orarl import components
+from orarl.config import trust
+from orarl.config.schema import Config
 from orarl.data import entries
-from orarl.data.media_plan import cache_folder
-from orarl.errors import InputError
-from orarl.redaction import hide
-from orarl.tasks import CUSTOM, TASKS
-from orarl.tools.functions import schemas_of
-from orarl.trainer.exports import SETTINGS, TEMPLATE
+from orarl.data.settings import MediaLimits
+from orarl.errors import InputError, brief
+from orarl.redaction import HIDDEN
+from orarl.trainer.protocol import Protocol, names_code
+from orarl.workers.rewards.classifier import is_classifier
 
 logger = logging.getLogger(__name__)
-FORMAT = 2
-SOURCES = "sources"  # among the settings: those that single sources had, by their names
-PLAIN_KEYS = (
-    *("data.date", "data.preformatted", "rollout.stop", "rollout.temperature", "rollout.top_p", "rollout.top_k"),
-    *("data.instruction", "data.system_prompt", "data.fields"),
-    *("tools.max_turns", "tools.max_turn_tokens", "tools.max_output_tokens"),
-)
-GENERAL = {  # for each setting of a source, the run's
-    "task": "data.task",
-    "reward": "reward.function",
-    "format_prompt": "data.format_prompt",
-    "max_new_tokens": "rollout.max_new_tokens",
+# The user's value for any key on the left replaces the export's value for each on the right.
+REPLACES = {
+    "data.instruction": ("data.format_prompt", "data.release"),
+    "data.format_prompt": ("data.instruction", "data.release"),
+    "env.factory": ("env.url",),
+    "env.url": ("env.factory",),
 }
-# Settings that may name code, each with those that go with it. The first two shape the prompt.
-CODE_KEYS = {
-    "data.task": (),
-    "model.family": (),
-    "tools.functions": (),
-    "env.factory": (),
-    "env.url": (),
-    "reward.function": ("reward.weights", "reward.kwargs", "reward.verdict"),
-}
+REWARD_KEYS = "reward.function", "reward.weights", "reward.kwargs", "reward.verdict"
+# The run's keys for those settings of a source that are not under `data.`.
+RUN_KEYS = {"reward": ("reward.function",), "max_new_tokens": ("rollout.max_new_tokens", "validation.max_new_tokens")}
 
 
-def describe(config: Config, limits: Mapping[str, int], media: bool, actions: Sequence[Any]) -> dict[str, Any]:
-    """What `orarl.json` holds, besides the step. `limits` are the tokens of a reply, by task.
-
-    `actions` are the schemas of the environment's tools.
-    """
-    settings = config.settings()
-    saved: dict[str, Any] = {
-        "format": FORMAT,
-        "max_new_tokens": max(limits.values()),
-        "max_new_tokens_by_task": dict(limits),
-        "chat_template_kwargs": hide(config.data.template_kwargs),
-        "media": asdict(config.validation.media_limits(config.media)) if media else None,
-        "tools": [*schemas_of(config.tools.functions), *actions],
-        "merged_adapter": config.model.lora_rank > 0,
-        "settings": {key: hide(settings[key]) for key in (*PLAIN_KEYS, *CODE_KEYS, *CODE_KEYS["reward.function"])},
-    }
-    if sources := _sources(config):
-        saved["settings"][SOURCES] = hide(sources)
-        saved["every_source_has_settings"] = all(own.name in sources for own in config.data.owns("train", "val"))
-    with suppress(OSError):  # then an evaluation asks for the code's names, as it does of anyone else's export
-        atomic.write_text(_receipt(atomic.plain(saved)), "")
-    return saved
-
-
-def templates(config: Config) -> dict[str, str]:
-    """The paths of the prompt templates, by their names in an export."""
-    of_sources = dict.fromkeys(filter(None, (own.format_prompt for own in config.data.owns("train", "val"))))
-    named = {TEMPLATE: config.data.format_prompt} if config.data.format_prompt else {}
-    return {f"orarl_prompt_{number}.jinja": path for number, path in enumerate(of_sources, 1)} | named
-
-
-def _sources(config: Config) -> dict[str, dict[str, Any]]:
-    """Of a training and a validation source of one name, the second counts."""
-    stored, sources = {path: name for name, path in templates(config).items()}, {}
-    for own in config.data.owns("train", "val"):
-        own = own._replace(weight=None, format_prompt=stored.get(own.format_prompt or ""))
-        if settings := {key: value for key, value in own._asdict().items() if value and key != "name"}:
-            sources[str(own.name)] = settings
-    return sources
-
-
-def read(folder: Path) -> dict[str, Any]:
-    """In today's format. Empty if the folder is no export."""
-    if not (folder / SETTINGS).is_file():
-        return {}
-    saved = json.loads((folder / SETTINGS).read_bytes())
-    if saved["format"] > FORMAT:
-        raise InputError(f"{folder / SETTINGS} has format {saved['format']}, from a later orarl. Upgrade to open it.")
-    format_1 = {"max_new_tokens_by_task": dict.fromkeys((*TASKS, CUSTOM), saved["max_new_tokens"]), "tools": []}
-    return format_1 | {"merged_adapter": False, "settings": {}} | saved
-
-
-def adopted(config: Config, saved: Mapping[str, Any], without: tuple[str, ...] = ()) -> Config:
-    """`config` with the export's settings, except where the user has set their own. `without` are code keys to skip."""
-    settings = {key: value for key, value in saved["settings"].items() if key in PLAIN_KEYS}
-    settings |= {key: value for name, value in (saved["media"] or {}).items() if (key := f"media.{name}") in KEYS}
-    if (template := Path(config.model.path) / TEMPLATE).is_file():
-        settings["data.format_prompt"] = str(template)
-    if config.env.name:  # in place of the export's, however that was named
-        without += ("env.factory", "env.url")
-    if saved["merged_adapter"]:
-        settings["model.dtype"] = "float32"
-    for key in CODE_KEYS:
-        if key in saved["settings"] and key not in without:
-            settings |= _code_settings(config, saved, key)
-    settings = {key: value for key, value in settings.items() if key not in config.given}
-    settings["data.chat_template_kwargs"] = saved["chat_template_kwargs"] | config.data.chat_template_kwargs
-    settings["data.fields"] = settings.get("data.fields", {}) | config.data.fields
-    if config.data.val_files and SOURCES in saved["settings"]:
-        settings["data.val_files"] = [_as_source(config, saved, entry, without) for entry in config.data.val_files]
-    if "reward.kwargs" in settings:
-        settings["reward.kwargs"] = settings["reward.kwargs"] | config.reward.kwargs
-    return config.with_settings(settings)
-
-
-def _as_source(
-    config: Config, saved: Mapping[str, Any], entry: entries.Entry, without: tuple[str, ...]
-) -> entries.Entry:
-    """An entry of `data.val_files`, with the settings of the run's source of its name, or those that all had."""
-    sources, path = saved["settings"][SOURCES], entries.path_of(entry)
-    given = entry if isinstance(entry, dict) else {"path": entry}
-    if (name := entries.name_of(entry)) not in sources:
-        first, *others = sources.values()
-        if "name" in given or not saved["every_source_has_settings"] or any(other != first for other in others):
-            if given.keys() <= {"path", "name"}:
-                logger.warning(
-                    "%s gets the run's general settings. For those of one of its sources (%s), name that: "
-                    "{path: FILE, name: NAME} in data.val_files, or --source NAME in orarl.predict.",
-                    *(path, ", ".join(sources)),
-                )
-            return entry
-        name = next(iter(sources))
-    own = {
-        key: value
-        for key, value in sources[name].items()
-        if GENERAL[key] not in (*config.given, *without) and key not in given
-    }
-    if any(map(components.is_reference, [own.get("task", ""), *own.get("reward", ())])) and not is_trusted(
-        config, saved
-    ):
-        raise _not_run_unasked(config, f"the source {name}'s {own}", "its task and reward")
-    if "format_prompt" in own:
-        own["format_prompt"] = str(Path(config.model.path) / Path(own["format_prompt"]).name)
-    return own | given
-
-
-def is_trusted(config: Config, saved: Mapping[str, Any]) -> bool:
-    """Whether the code that an export names may run."""
-    return config.model.trust_remote_code or _receipt(saved).exists()
-
-
-def _not_run_unasked(config: Config, what: str, key: str) -> InputError:
-    return InputError(
-        f"model.path={config.model.path} was validated with {what}, and was not exported here, so that code is "
-        f"not run unasked. Set {key} yourself, or model.trust_remote_code=true."
+def protocol_of(config: Config) -> Protocol:
+    """Return the protocol by which a job with this config prompts its model and scores the responses."""
+    limits = config.validation.media_limits(config.media)
+    names = [field.name for field in fields(MediaLimits)]
+    sources = {}
+    for split in ("train", "val"):  # of two sources with one name, the validation's counts
+        listed = getattr(config.data, f"{split}_files") or ()
+        for name, entry in zip(map(entries.name_of, listed), listed, strict=True):
+            settings = {} if isinstance(entry, str) else entry | {"name": name}
+            sources[name] = {key: value for key, value in settings.items() if key not in ("path", "weight")}
+    return Protocol(
+        model=config.model,
+        data=config.data,
+        media=replace(config.media, **{name: getattr(limits, name) for name in names}),
+        rollout=config.rollout,
+        reward=config.reward,
+        tools=config.tools,
+        env=config.env,
+        validation=replace(config.validation, **{name: None for name in names if hasattr(config.validation, name)}),
+        seed=config.trainer.seed,
+        sources=sources,
     )
 
 
-def _code_settings(config: Config, saved: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """A model from elsewhere must not choose what code runs here, nor with which arguments."""
-    theirs, named = saved["settings"][key], key in config.given
-    if named and theirs != config.settings()[key]:
-        return {}
-    is_code = any(map(components.is_reference, theirs if isinstance(theirs, list) else [theirs or ""]))
-    if not is_code or is_trusted(config, saved):
-        return {name: saved["settings"][name] for name in (key, *CODE_KEYS[key])}
-    if named:
-        return {}
-    raise _not_run_unasked(config, f"{key}={theirs}", key)
+def templates(config: Config) -> dict[str, str]:
+    """Return the paths of the prompt templates, by their names in an export."""
+    return protocol_of(config).templates()
 
 
-def _receipt(saved: Mapping[str, Any]) -> Path:
-    """A file that says that this user has run the code that these settings name."""
-    digest = hashlib.sha256(json.dumps(saved["settings"], sort_keys=True).encode()).hexdigest()
-    return cache_folder() / "exports" / digest
+def adopted(config: Config, protocol: Protocol, without: tuple[str, ...] = ()) -> Config:
+    """Return `config` with the export's settings, except those that the user set and those that start with `without`.
+
+    Code that only the export names is refused, unless this user has named the same code before.
+    """
+    stored = protocol.settings() | {"trainer.seed": protocol.seed}
+    if protocol.merged_adapter:  # bfloat16 would round most of the adapter away
+        stored |= {"model.dtype": "float32", "model.quantize": None}
+    without = (*without, *_replaced_keys(config, stored, without))
+    asked = config.settings()
+    settings = {}
+    for key, value in stored.items():
+        if key.startswith(without):
+            continue
+        if isinstance(value, dict) and (asked[key] or key not in config.given):
+            value = {name: item for name, item in value.items() if name not in asked[key]}
+            _check_stored(config, key, value, stored)
+            settings[key] = value | asked[key]
+        elif key not in config.given:
+            _check_stored(config, key, value, stored)
+            settings[key] = value
+    if config.data.val_files:
+        sources = {name: _usable(source, config, without) for name, source in protocol.sources.items()}
+        settings["data.val_files"] = [_as_source(config, entry, sources, stored) for entry in config.data.val_files]
+    result = config.with_settings(settings)
+    if "reward.kwargs" in settings:
+        _check_arguments(config, result, stored["reward.kwargs"])
+    return result
+
+
+def _replaced_keys(config: Config, stored: Mapping[str, Any], without: tuple[str, ...]) -> list[str]:
+    """List the export's settings that make no sense beside those that the user gave."""
+    asked = config.settings()
+    keys = [other for key, others in REPLACES.items() if asked[key] is not None for other in others]
+    functions = stored["reward.function"]
+    if "reward.function" in config.given:
+        if _short_names(config.reward.function) != _short_names(functions):
+            keys += REWARD_KEYS
+    elif config.data.task and any(name.startswith(components.INLINE) for name in functions):
+        if not "reward.function".startswith(without):
+            logger.info("The task %s scores, as the run's reward was an object in a Python call.", config.data.task)
+        keys += REWARD_KEYS
+    return keys
+
+
+def _short_names(references: Sequence[str]) -> list[str]:
+    """Return the names without their folders, which differ from one machine to the next."""
+    return [PurePath(reference).name for reference in references]
+
+
+def _usable(source: Mapping[str, Any], config: Config, without: tuple[str, ...]) -> dict[str, Any]:
+    """Return a source's settings, without those that the user has set for the whole job."""
+    usable = {}
+    for name, value in source.items():
+        run_keys = RUN_KEYS.get(name, (f"data.{name}",))
+        if any(key in config.given or key.startswith(without) for key in run_keys):
+            continue
+        if name == "columns":
+            value = {field: column for field, column in value.items() if field not in config.data.columns}
+        usable[name] = value
+    return usable
+
+
+def _as_source(
+    config: Config, entry: entries.Entry, sources: Mapping[str, dict[str, Any]], stored: Mapping[str, Any]
+) -> entries.Entry:
+    """Give an entry of `data.val_files` the settings of the run's source of its name, or those that all share."""
+    given = entry if isinstance(entry, dict) else {"path": entry}
+    if (name := _source_name(given, sources)) is not None:
+        source = sources[name]
+    else:
+        unnamed = [{key: value for key, value in source.items() if key != "name"} for source in sources.values()]
+        if all(source == unnamed[0] for source in unnamed):
+            source = unnamed[0] if unnamed else {}
+        elif given.keys() - {"path", "name"}:
+            source = {}  # the entry says itself how it is prompted
+        else:
+            raise InputError(
+                f"The model's sources ({', '.join(sources)}) were prompted or scored in different ways, and "
+                f"{given.get('name', given['path'])} is none of them. Name one: --source NAME in orarl.predict, "
+                "source=NAME in Python, or {path: FILE, name: NAME} in data.val_files."
+            )
+    source = {key: value for key, value in source.items() if key not in given}
+    for key, value in source.items():
+        _check_stored(config, RUN_KEYS.get(key, (f"data.{key}",))[0], value, stored)
+    return entries.checked(source | given, "data.val_files", {}) if source else entry
+
+
+def _source_name(entry: Mapping[str, Any], sources: Mapping[str, Any]) -> str | None:
+    """Find the source that an entry names, or else the one whose name is the longest ending of its path."""
+    if "name" in entry:
+        return entry["name"] if entry["name"] in sources else None
+    path = PurePath("/", entry["path"])
+    spellings = str(path), str(path.parent / entries.name_of(entry["path"]))
+    matches = [name for name in sources if any(spelling.endswith(f"/{name}") for spelling in spellings)]
+    return max(matches, key=len, default=None)
+
+
+def _check_stored(config: Config, key: str, value: Any, stored: Mapping[str, Any]) -> None:
+    """Refuse an export's value that is incomplete, or that names code which this user has not named."""
+    if HIDDEN in str(value):
+        raise InputError(
+            f"The model was validated with {key}={brief(value, 200)}, of which its export withholds a part. Set "
+            f"{key} yourself."
+        )
+    if not names_code(key):
+        return
+    arguments = stored["reward.kwargs"] if key == "reward.function" else None
+    for reference in value if isinstance(value, list) else [value]:
+        if not isinstance(reference, str):
+            continue
+        if reference.startswith(components.INLINE):
+            raise InputError(
+                f"The model was validated with {key}={reference}, which was an object in a Python call. Pass it "
+                "again, or name another."
+            )
+        is_model = key == "reward.function" and is_classifier(reference)
+        trusted = key != "data.release" and (
+            is_model or trust.is_trusted(reference, arguments)
+        )  # a release is a folder
+        if not (trusted or config.model.trust_remote_code):
+            raise InputError(
+                f"The model was validated with {key}={reference}. You have not run that code as it is now, so it is "
+                f"not run unasked. Set {key} yourself, or model.trust_remote_code=true."
+            )
+
+
+def _check_arguments(asked: Config, config: Config, arguments: Mapping[str, Any]) -> None:
+    """Refuse to pass text that only the export gives, such as an address, to a reward that never got it here."""
+    stored = {name: value for name, value in arguments.items() if name not in asked.reward.kwargs}
+    texts = {name: value for name, value in stored.items() if not isinstance(value, int | float | None)}
+    if not texts or config.model.trust_remote_code:
+        return
+    for reference in config.rewards():
+        if not is_classifier(reference) and not trust.is_trusted(reference, arguments):
+            raise InputError(
+                f"The model was validated with reward.kwargs={brief(texts, 200)}, which {reference} does not get "
+                "unasked. Set those yourself, or model.trust_remote_code=true."
+            )
+
+
+def describe(
+    config: Config, limits: Mapping[str, int], media: bool, actions: Sequence[Any]
+) -> Protocol:  # TRANSITIONAL
+    from orarl.tools.functions import schemas_of
+
+    schemas = [*schemas_of(config.tools.functions), *actions]
+    merged = config.model.lora_rank > 0
+    return replace(protocol_of(config), token_limits=limits, tool_schemas=schemas, merged_adapter=merged)

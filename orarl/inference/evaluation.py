@@ -43,12 +43,13 @@ def write_evaluation(
     result["sources"] = {source: table(part) for source, part in by_source(predictions).items()}
     result["files"] = {file: table(part) for file, part in split_by(predictions, "origin").items()}
     result["max_new_tokens_by_task"] = dict(limits)
-    result["settings"] = {key: hide(value) for key, value in settings.items() if key.partition(".")[0] in SECTIONS}
+    result["settings"] = {key: hide(value, key) for key, value in settings.items() if key.partition(".")[0] in SECTIONS}
     result["settings"]["trainer.seed"] = settings["trainer.seed"]
     text = atomic.to_json(result, indent=1)
-    _set_aside(folder, text)
-    atomic.write_lines(folder / "predictions.jsonl", rows)
-    atomic.write_text(folder / "evaluation.json", text)
+    with atomic.writing(folder, "Free some space, or choose another trainer.output_dir, and evaluate again."):
+        _set_aside(folder, text)
+        atomic.write_lines(folder / "predictions.jsonl", rows)
+        atomic.write_text(folder / "evaluation.json", text)
     return json.loads(text)
 
 

@@ -1,5 +1,6 @@
 """Score a model on labelled records, or have it reply to a list of prompts."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,13 @@ from orarl.config.schema import Config
 from orarl.errors import InputError
 from orarl.inference.evaluation import write_evaluation
 from orarl.inference.model import opened
-from orarl.prompting.prompts import PromptBuilder
-from orarl.prompting.reading import read_records
+from orarl.inference.responses import UNSCORED, Responder
+from orarl.prompting.schema import describe_schemas, source_schemas
 from orarl.trainer import build
 from orarl.trainer.masks import check_segmenter, with_masks
-from orarl.trainer.reply_limits import check_room
-from orarl.trainer.validation import ValidationSet, Validator
+from orarl.trainer.validation import Validator, validation_set
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(asked: Config) -> dict[str, Any]:
@@ -22,11 +24,11 @@ def evaluate(asked: Config) -> dict[str, Any]:
         model.config, records = build.surveyed(model.config, build.records_of(model.config, "val"))
         if not records:
             raise InputError("data.val_files is not set. Name the file to evaluate on.")
+        logger.info(describe_schemas(source_schemas(records)))
         with build.scoring(model.config, records) as (rewards, model.files):
             builder = build.example_builder(model.config, model.files, rewards)
-            usual = [record for record in records if not record.own.max_new_tokens]
-            model.choose_limit(usual, builder.label_lengths(usual))
-            validation = build.validation_set(model.config, builder, records, model.trained)
+            records = model.fit_labels(records, builder.label_lengths)
+            validation = validation_set(model.protocol, builder, records)
             segmenter = check_segmenter(asked.validation.segmenter, records)
             if asked.trainer.dry_run:
                 raise InputError(
@@ -44,14 +46,7 @@ def evaluate(asked: Config) -> dict[str, Any]:
     return write_evaluation(folder, settings, validation.limits, predictions, metrics)
 
 
-def generate(asked: Config) -> list[str]:
-    """The greedy reply to each record of `data.val_files`, which needs no label."""
-    with opened(asked, scores=False) as model:
-        model.choose_limit(records := read_records(model.config.data, "val", None, bool(model.config.env.name)))
-        config = model.config
-        prompts = PromptBuilder(model.files, config.data, config.tools.functions, config.env)
-        examples = prompts.examples(records, config.validation.media_limits(config.media))
-        questions = ValidationSet(examples, build.reply_limits(config, examples, model.trained))
-        check_room(examples, questions.limits, model.files.context)
-        with model.answering(questions) as answerer:
-            return [greedy.text for (greedy,) in answerer(k=0)]
+def generate(asked: Config, bare: bool = False) -> list[list[str]]:
+    """Return the responses to each record of `data.val_files`. `bare` prompts have no columns to map."""
+    with opened(asked, (*UNSCORED, "data.columns") if bare else UNSCORED) as model:
+        return [[response.text for response in responses] for chunk in Responder(model)() for responses in chunk]

@@ -1,10 +1,11 @@
-"""Write a file's rows again with one more column, as JSON Lines, CSV, TSV or Parquet."""
+"""Write a file's rows again with the responses, as JSON Lines, CSV, TSV or Parquet."""
 
 import base64
 import csv
 import json
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from orarl.data.settings import DataConfig
 from orarl.data.sources import expand, raw_rows
 from orarl.data.text_files import kind_of
 from orarl.errors import InputError
+from orarl.inference.responses import Response
 
 KEY = "IN"
 KINDS = ".jsonl", ".csv", ".tsv", ".parquet"
@@ -35,8 +37,11 @@ class Table:
         if output.exists():
             raise InputError(f"{output} is already there, and is not overwritten. Delete it, or choose another name.")
         self.columns = list({name: None for row in self._rows() for name in row})
-        if folded(column) in map(folded, self.columns):
-            raise InputError(f"The records already have a column {column}. Name the new one: --column prediction.")
+        taken = set(map(folded, self.columns))
+        self.truncated = f"{column}_truncated" if "truncated" in (*taken, folded(column)) else "truncated"
+        for name in (column, self.truncated):
+            if folded(name) in taken:
+                raise InputError(f"The records already have a column {name}. Name the new one: --column prediction.")
         output.parent.mkdir(parents=True, exist_ok=True)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
@@ -45,31 +50,42 @@ class Table:
             for _, row in raw_rows(name, KEY, self.data, "val"):
                 yield dict.fromkeys(getattr(row, "header", ())) | row
 
-    def write(self, replies: Iterator[str]) -> None:
+    def write(self, responses: Iterator[Sequence[Response]]) -> None:
+        """Write each row once for each of its responses."""
         with atomic.new_file(self.output) as partial:
             if self.kind == ".parquet":
-                return self._write_parquet(partial, replies)
-            rows = (row | {self.column: reply} for row, reply in zip(self._rows(), replies, strict=True))
+                return self._write_parquet(partial, responses)
+            rows = (
+                row | {self.column: response.text, self.truncated: response.truncated}
+                for row, of_row in zip(self._rows(), responses, strict=True)
+                for response in of_row
+            )
             with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 if self.kind == ".jsonl":
                     return file.writelines(_json(row) + "\n" for row in rows)
-                header = [*self.columns, self.column]
+                header = [*self.columns, self.column, self.truncated]
                 # Quoted, a cell stays whole also in a spreadsheet that splits lines at semicolons.
                 writer = csv.writer(file, "excel" if self.kind == ".csv" else "excel-tab", quoting=csv.QUOTE_ALL)
                 writer.writerow(map(_cell, header))
                 writer.writerows([_cell(row.get(name)) for name in header] for row in rows)
 
-    def _write_parquet(self, path: Path, replies: Iterable[str]) -> None:
+    def _write_parquet(self, path: Path, responses: Iterator[Sequence[Response]]) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        field = pa.field(self.column, pa.string())
+        text, truncated = pa.field(self.column, pa.string()), pa.field(self.truncated, pa.bool_())
         with (
             pq.ParquetFile(self.names[0], buffer_size=2**20, pre_buffer=False) as source,
-            pq.ParquetWriter(path, source.schema_arrow.append(field)) as writer,
+            pq.ParquetWriter(path, source.schema_arrow.append(text).append(truncated)) as writer,
         ):
             for batch in source.iter_batches(1024):
-                writer.write_batch(batch.append_column(field, pa.array(islice(replies, len(batch)), field.type)))
+                of_rows = list(islice(responses, len(batch)))
+                flat = [response for of_row in of_rows for response in of_row]
+                if len(flat) > len(batch):
+                    batch = batch.take([number for number, of_row in enumerate(of_rows) for _ in of_row])
+                batch = batch.append_column(text, pa.array([response.text for response in flat], text.type))
+                flags = pa.array([response.truncated for response in flat], truncated.type)
+                writer.write_batch(batch.append_column(truncated, flags))
 
 
 def _plain(value: Any) -> str:
@@ -77,7 +93,16 @@ def _plain(value: Any) -> str:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_plain)
+    return json.dumps(_finite(value), ensure_ascii=False, default=_plain)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has neither NaN nor infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _cell(value: Any) -> str:

@@ -43,7 +43,7 @@ def small_files(folder: Path, vocabularies: tuple[str, ...] = ()) -> dict[str, P
         name = path.relative_to(folder).as_posix()
         if not path.is_file() or not (is_small_file(name) or LICENCE.fullmatch(name) or name in (*vocabularies, *code)):
             continue
-        if _is_what_its_name_says(path):
+        if not is_foreign_link(path):
             found[name] = path
         elif LICENCE.fullmatch(name) or (name in VOCABULARIES and (folder / "tokenizer.json").is_file()):
             logger.warning("%s is a link to another file, and is left out of the export.", path)
@@ -55,16 +55,15 @@ def small_files(folder: Path, vocabularies: tuple[str, ...] = ()) -> dict[str, P
     return found
 
 
-def _is_what_its_name_says(path: Path) -> bool:
-    """A link counts if it leads to a file of the same name, or is one of those that the hub's cache is made of."""
-    in_hub_cache = any(
-        parent.name == "snapshots" and parent.parent.name.startswith("models--")
-        for parent in path.parent.resolve().parents
-    )
-    if in_hub_cache or not path.is_symlink():
-        return True
+def is_foreign_link(path: Path) -> bool:
+    """Tell whether a link leads to a file of another name. The links that make up the hub's cache do not count."""
+    if not path.is_symlink():
+        return False
+    folders = path.parent.resolve().parents
+    if any(folder.name == "snapshots" and folder.parent.name.startswith("models--") for folder in folders):
+        return False
     target = path.parent / path.readlink()
-    return target.name == path.name and _is_what_its_name_says(target)
+    return target.name != path.name or not target.exists() or is_foreign_link(target)
 
 
 def _code_files(folder: Path) -> set[str]:

@@ -1,5 +1,6 @@
 """A model card: the base model, the method, the data and the scores. It names files, and never their folders."""
 
+import hashlib
 import re
 from pathlib import Path, PurePath
 from typing import Any
@@ -10,6 +11,8 @@ from orarl.data import generated
 from orarl.data.hub import HUB, dataset_name
 from orarl.redaction import redact
 from orarl.shipping.checkpoint import Checkpoint
+
+STAMP = "<!-- The next upload by orarl replaces this card, unless it has been edited. "
 
 
 def model_card(checkpoint: Checkpoint, adapter: bool) -> str:
@@ -37,7 +40,18 @@ def model_card(checkpoint: Checkpoint, adapter: bool) -> str:
     lines = ["---", header.to_yaml(), "---", "", f"# {_name(base)}, trained with orarl", "", "| | |", "|---|---|"]
     lines += [f"| {name} | {value} |" for name, value in facts.items() if value]
     lines += ["", "## Scores", "", *_scores(checkpoint), "", "The base model's licence applies to this one too."]
-    return redact("\n".join(lines), guess=True) + "\n"
+    text = redact("\n".join(lines)) + "\n\n"
+    return text + _stamp(text)
+
+
+def is_unedited(card: str) -> bool:
+    """Tell whether a card is exactly as `model_card` wrote it, so that replacing it loses nobody's words."""
+    text, found, rest = card.rpartition(STAMP)
+    return found + rest == _stamp(text)
+
+
+def _stamp(text: str) -> str:
+    return f"{STAMP}{hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
 
 
 def _scores(checkpoint: Checkpoint) -> list[str]:

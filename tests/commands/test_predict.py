@@ -8,6 +8,7 @@ import pytest
 import orarl
 from orarl import predict
 from orarl.data.settings import DataConfig
+from orarl.inference.responses import Response
 from orarl.inference.tables import Table
 from orarl.trainer.validation import Answerer
 from tests import tiny
@@ -20,9 +21,9 @@ def test_a_csv_keeps_its_columns_and_gets_the_replies_of_validation(train, scrip
     lines = ["ID;Question;Notes", *(f"00{n};{question};{'é' * (n % 2)}" for n, question in enumerate(QUESTIONS))]
     (tmp_path / "in é.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
     assert script_command(predict, f"{run.path}:last", "in é.csv", "out.csv")[0] == 0
-    replies = ["response", *(answer["response"] for answer in run.answers(3))]
+    added = [["response", "truncated"], *([row["response"], json.dumps(row["truncated"])] for row in run.answers(3))]
     assert list(csv.reader((tmp_path / "out.csv").open())) == [
-        [*line.split(";"), reply] for line, reply in zip(lines, replies, strict=True)
+        [*line.split(";"), *cells] for line, cells in zip(lines, added, strict=True)
     ]
     assert sorted(path.name for path in tmp_path.glob("*out*")) == ["out.csv"]
     for arguments, message in [
@@ -45,7 +46,7 @@ def test_parquet_keeps_its_types(model_dir, script_command, tmp_path):
         == 0
     )
     written = pq.read_table(tmp_path / "out.parquet")
-    assert written.drop_columns("response").equals(table)
+    assert written.drop_columns(["response", "truncated"]).equals(table)
     assert written["response"].to_pylist() == orarl.generate(
         model_dir, QUESTIONS, settings={"rollout.max_new_tokens": 3}
     )
@@ -75,16 +76,18 @@ def test_it_goes_on_where_it_stopped_and_only_with_the_same_job(model_dir, scrip
     assert script_command(predict, model_dir, "in.jsonl", "out.jsonl", *settings)[0] == 0 and asked[3:] == [2, 1]
     assert (tmp_path / "out.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
     written = map(json.loads, (tmp_path / "out.jsonl").open())
-    assert [{key: value for key, value in row.items() if key != "response"} for row in written] == rows
+    assert [{key: value for key, value in row.items() if key in ("prompt", "Nested")} for row in written] == rows
 
 
 @pytest.mark.parametrize("kind", ["csv", "tsv"])
 def test_what_a_spreadsheet_would_run_stays_text(tmp_path, kind):
     texts = ["=1+1", " @SUM(A1)", "-2+3", "+cmd", "\t=1", "-5", "a;=1\n=2"]
     source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"=prompt": text} for text in texts])
-    Table(DataConfig(val_files=[str(source)]), tmp_path / f"out.{kind}", "response").write(iter(texts))
+    Table(DataConfig(val_files=[str(source)]), tmp_path / f"out.{kind}", "response").write(
+        [Response(text, None)] for text in texts
+    )
     rows = csv.reader((tmp_path / f"out.{kind}").open(newline=""), delimiter="," if kind == "csv" else "\t")
-    assert list(rows) == [
+    assert [row[:2] for row in rows] == [
         ["'=prompt", "response"],
         *([f"'{text}"] * 2 for text in texts[:5]),
         *([text] * 2 for text in texts[5:]),
