@@ -9,6 +9,7 @@ import numpy as np
 from orarl.data.curriculum import Curriculum
 from orarl.errors import printable
 from orarl.prompting.unread import unread_columns
+from orarl.trainer.oracle_checks import DRY_RUN_RECORDS
 from orarl.trainer.phases import Phases
 from orarl.trainer.settings import TrainerConfig, ValidationConfig
 from orarl.trainer.stage import Context
@@ -46,7 +47,7 @@ def describe(
         *_plan(context, trainer, validating if validation else None),
         str(memory or "Memory: set memory.device_gb to the size of the ranks' cards, and it is planned."),
         *_unread(context),
-        *([_probe_reward(context)] if context.config.algorithm.uses_reward and not first.prompt.scene else []),
+        *_probe_reward(context),
         "",
         f"Prompt of {first.record.where}:",
     ]
@@ -101,16 +102,21 @@ def _when(every: int) -> str:
     return f"every {every} steps and at the end" if every else "at the end"
 
 
-def _probe_reward(context: Context) -> str:
-    """Oracles were scored when the records were checked. This shows what a wrong answer gets."""
-    ids, examples = context.files.tokenizer.encode(PROBE, add_special_tokens=False), context.source.examples[:8]
+def _probe_reward(context: Context) -> list[str]:
+    """Show the user what a wrong answer gets on a few records. Nothing is decided from it."""
+    method, examples = context.config.algorithm, context.source.examples[:DRY_RUN_RECORDS]
+    if not (method.uses_reward and method.samples) or examples[0].prompt.scene:
+        return []
+    ids = context.files.tokenizer.encode(PROBE, add_special_tokens=False)
     answers = [Answer(PROBE, ids, e.record, Episode((Turn(PROBE),)) if e.prompt.acts else None) for e in examples]
     scores = []
     for example, outcome in zip(examples, context.rewards.score(answers, retry=False), strict=True):
         if isinstance(outcome, Failure):
-            return f"Reward: on the reply {PROBE!r} to {example.record.where}, {outcome.detail}. That counts as wrong."
+            return [
+                f"Reward: on the reply {PROBE!r} to {example.record.where}, {outcome.detail}. That counts as wrong."
+            ]
         scores.append(outcome["overall"])
-    return f"Reward: the reply {PROBE!r} scores {np.mean(scores):.3f} on the first {len(scores)} records"
+    return [f"Reward: the reply {PROBE!r} scores {np.mean(scores):.3f} on the first {len(scores)} records"]
 
 
 def _text(context: Context, ids: np.ndarray) -> str:

@@ -1,218 +1,258 @@
-"""Ask the reward which oracles would teach the right thing, by comparing them with replies that we make up."""
+"""Find the oracles that would teach the wrong thing. A reward sees each oracle at most once, and no other text."""
 
-import codecs
+import json
+import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import NamedTuple
 
-import numpy as np
+from tqdm import tqdm
 
 from orarl.algorithm.groups import group_rows
 from orarl.data.settings import DataConfig
 from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
-from orarl.tasks import TASKS
-from orarl.tasks.math_answers import final_answer
+from orarl.refusals import refuse
+from orarl.tasks import CUSTOM
+from orarl.trainer.bare_labels import bare_labels, oracle_of
+from orarl.trainer.oracle_probes import NO_BETTER, OracleJudge  # noqa: F401
 from orarl.trainer.oracles import STALE, OracleWriter, Problem
-from orarl.types import Episode, Example, Record, Turn
-from orarl.workers.rewards.functions import Answer, Failure
-from orarl.workers.rewards.pool import Outcome, RewardPool
+from orarl.types import Example, Record
+from orarl.workers.rewards.functions import BUILT_IN, Answer, Components, Failure
+from orarl.workers.rewards.pool import MAX_CALL, RewardPool
+from orarl.workers.rewards.routing import Rewards
 
-T = TypeVar("T")
-SAMPLE = 16  # records that stand for others of their file, task and data_source
+logger = logging.getLogger(__name__)
+DRY_RUN_RECORDS = 8
 MARGIN = 1e-6
-WORKING = "Let us work through this step by step.\nFirst we see what is given, and then we check each step.\n\n"
-RAMBLING = "and so on " * 300
+# These tasks compare a response with the very text that they write as the oracle, so it needs no scoring.
+EXACT_TASKS = "extractive_qa", "classification", "multiple_choice"
 BARE = "the label is only a final answer, and the reply should reason"
 NO_CALLS = "tools are offered, and the record has no tool_calls"
 UNSCORED = "oracle cannot be scored"
-NO_BETTER = "oracle scores no better than a wrong reply"
+WORTHLESS = "oracle earns nothing"
 ADVICE = (
     "Write oracles in the reward's format with data.oracle_template, as in '<answer>{{ answer }}</answer>', or in an "
     "oracle field; those are taken as you wrote them. algorithm=grpo trains without oracles."
 )
-IN_ENVIRONMENT = (
-    "Give each record the seed or the fields that its demonstration was recorded with. If success scores 0 or less, "
-    "set data.min_oracle_reward."
-)
+IN_ENVIRONMENT = "Give each record the seed or the fields that its demonstration was recorded with."
 
 
-def garbled(text: str) -> str:
-    """A wrong reply of the same length and layout, so that a reward for length treats both alike."""
-    shifted = codecs.encode(text, "rot13").translate(str.maketrans("0123456789", "3456789012"))
-    return re.sub(r"[^A-Za-z0-9\s]", lambda match: "!" if match[0] == "?" else "?", shifted)
+class Start(NamedTuple):
+    """What kind of start the oracles are checked for."""
+
+    dry_run: bool = False  # a user's reward then scores only a few
+    recorded_in: Path | None = None  # a run folder, whose lists of records without an oracle replace the checks
 
 
-def _wrong(reply: str, record: Record) -> str:
-    """A thought that the prompt opened still ends."""
-    parts = reply.partition(record.thinking.closing) if record.thinking.opened else (reply, "", "")
-    return garbled(parts[0]) + parts[1] + garbled(parts[2])
+def check_oracles(
+    examples: Sequence[Example],
+    *,
+    data: DataConfig,
+    writer: OracleWriter,
+    rewards: Rewards,
+    samples: bool,
+    token_limit: int | None,
+    start: Start,
+) -> dict[int, Problem]:
+    """Give the problem of each example, by position, whose oracle must not be trained on.
+
+    `samples` says whether the method samples responses, and `token_limit` is `rollout.max_new_tokens` if that was set.
+    """
+    if start.recorded_in and (start.recorded_in / "rows_without_oracle.jsonl").exists():
+        name = "rows_without_oracle.jsonl" if samples else "dropped_rows.jsonl"
+        return _recorded_problems(examples, start.recorded_in / name)
+    problems = _misleading(examples, data, writer, token_limit) if samples else {}
+    if data.min_oracle_reward is None:
+        return problems
+    for pool, places in rewards.shares(example.record for example in examples):
+        needless = data.min_oracle_reward == "auto" and pool.config.function == ["task"]
+        chosen = [
+            place
+            for place in places
+            if place not in problems
+            and not (needless and _is_exact(examples[place], writer))
+            and not _lacks_a_task(examples[place].record, pool)
+        ]
+        chosen = _announced(chosen, examples, pool, start)
+        scores = _Scores(pool, data.min_oracle_reward)
+        found = scores.problems([examples[place] for place in chosen])
+        if samples and any(not writer.is_users_own(examples[place].record) for place in chosen):
+            scores.check_parts()
+        for index, problem in found.items():
+            if samples or problem.reason != UNSCORED:  # supervised steps do not need the reward
+                problems[chosen[index]] = problem
+    return problems
 
 
-def shows_working(reply: str, record: Record) -> bool:
-    thought, text = record.thinking.split(reply)
-    if thought:
-        return True
-    if record.task in TASKS and not TASKS[record.task].reasons:  # it writes nothing but the answer
-        return False
-    rest = re.sub(r"</?\w+>|\\[a-zA-Z]+", " ", text.replace(final_answer(text) or "\0", " ")).strip()
-    words = re.findall(r"[\u3040-\u9fff]|\w+", rest)  # Chinese and Japanese have no spaces
-    return len(words) >= 12 or ("=" in rest and "\n" in text.strip())
-
-
-def _spread(items: Sequence[T], count: int) -> list[T]:
-    return [items[index] for index in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
+def _misleading(
+    examples: Sequence[Example], data: DataConfig, writer: OracleWriter, token_limit: int | None
+) -> dict[int, Problem]:
+    """Find the oracles that would teach the model to skip its working or its tools. The user's own are not judged."""
+    records = [example.record for example in examples]
+    keys = ((record.file, record.task, str(record.fields.get("data_source"))) for record in records)
+    problems: dict[int, Problem] = {}
+    for places in group_rows(keys, [not writer.is_users_own(record) for record in records]).values():
+        source = [examples[place] for place in places]
+        if source[0].prompt.acts:
+            reason, found = NO_CALLS, [index for index, example in enumerate(source) if not _has_calls(example.record)]
+        else:
+            _check_answer_tags(source, data)
+            reason, found = BARE, bare_labels(source, data, token_limit)
+        for index in found:
+            problems[places[index]] = Problem(reason, brief(oracle_of(source[index]).text))
+    return problems
 
 
 def _has_calls(record: Record) -> bool:
     return bool(record.ending.demonstration) or teacher_calls(record) is not None
 
 
-def _total(outcome: Outcome) -> float:
-    return -np.inf if isinstance(outcome, Failure) else outcome["overall"]
-
-
-class OracleJudge:
-    """Judges oracles for a method that `samples`, or not. `refuse` is told when the labels do not fit the reward."""
-
-    def __init__(
-        self, data: DataConfig, samples: bool, writer: OracleWriter, rewards: RewardPool, refuse: Callable[[str], None]
-    ) -> None:
-        self.data, self.samples, self.writer, self.rewards, self.refuse = data, samples, writer, rewards, refuse
-        self.own_reward = rewards.config.function != ["task"]
-        self.worthless: list[str] = []  # records whose oracle earns nothing, in words
-
-    def __call__(
-        self, examples: Sequence[Example], chunks: Callable[[list[int]], Iterable[Sequence[int]]]
-    ) -> dict[int, Problem]:
-        """The problem of each example, by position, whose oracle must not be trained on."""
-        problems: dict[int, Problem | None] = {**self._misleading(examples)} if self.samples else {}
-        judged = [number for number in range(len(examples)) if number not in problems]
-        for chunk in chunks(judged):
-            problems |= dict(zip(chunk, self._score([examples[number] for number in chunk]), strict=True))
-        unscored = [(n, problem) for n in judged if (problem := problems[n]) and problem.reason == UNSCORED]
-        if 2 * len(unscored) > len(judged):
-            where, detail = examples[unscored[0][0]].record.where, unscored[0][1].detail
-            raise InputError(
-                f"The reward fails on {len(unscored)} of {len(judged)} oracles. On {where}, {detail}. Mend the reward, "
-                f"or if the oracles' form is the cause: {ADVICE}"
-            )
-        if 2 * len(self.worthless) > len(judged):
-            advice = IN_ENVIRONMENT if examples[0].prompt.scene else ADVICE
-            self.refuse(f"{len(self.worthless)} of {len(judged)} oracles earn nothing. {self.worthless[0]}. {advice}")
-        return {number: problem for number, problem in problems.items() if problem}
-
-    def _misleading(self, examples: Sequence[Example]) -> dict[int, Problem]:
-        """Oracles that score well, and would teach the model to skip its working or its tools."""
-        ours = [not self.writer.is_users_own(example.record) for example in examples]
-        keys = ((e.record.file, e.record.task, str(e.record.fields.get("data_source"))) for e in examples)
-        kinds = list(group_rows(keys, ours).values())
-        problems: dict[int, Problem] = {}
-        if kinds and self.own_reward and not examples[0].prompt.scene:  # a made-up reply was played in no environment
-            sample = _spread([number for kind in kinds for number in _spread(kind, SAMPLE)], 4 * SAMPLE)
-            self._check_format([examples[number] for number in sample])
-        for kind in kinds:
-            if examples[kind[0]].prompt.acts:
-                alone = (number for number in kind if not _has_calls(examples[number].record))
-                problems |= {number: Problem(NO_CALLS, brief(_text(examples[number]))) for number in alone}
-                continue
-            bare = [number for number in kind if not shows_working(_text(examples[number]), examples[number].record)]
-            if not bare or not self._expects_working([examples[number] for number in _spread(bare, SAMPLE)]):
-                bare = [number for number in bare if "<think>" in examples[number].record.asked]
-            problems |= {number: Problem(BARE, brief(_text(examples[number]))) for number in bare}
-        return problems
-
-    def _expects_working(self, sample: Sequence[Example]) -> bool:
-        """Whether the model is told to think, or the reward reads only a reply's ending."""
-        record = sample[0].record
-        if (
-            self.data.template_kwargs["enable_thinking"]
-            or record.thinking.opened
-            or record.thinking.opening in record.added
-        ):
-            return True
-        alone, after_working = (self._margins(sample, opening) for opening in ("", WORKING))
-        return bool(np.mean((alone > MARGIN) & (after_working >= 0.99 * alone)) >= 0.5)
-
-    def _margins(self, sample: Sequence[Example], opening: str) -> np.ndarray:
-        """How much more each oracle earns than a wrong reply, when both follow `opening`."""
-        right = self._probe(sample, lambda e: opening + _text(e))
-        wrong = self._probe(sample, lambda e: opening + garbled(_text(e)))
-        wrong_totals = [0.0 if isinstance(outcome, Failure) else _total(outcome) for outcome in wrong]
-        return np.subtract(list(map(_total, right)), wrong_totals)
-
-    def _check_format(self, sample: Sequence[Example]) -> None:
-        """Refuse labels that miss a part of the reward which a reply in the right form would earn."""
-        outcomes = self.rewards.score([_answer(example) for example in sample])
-        pairs = [(e, outcome) for e, outcome in zip(sample, outcomes, strict=True) if not isinstance(outcome, Failure)]
-        if not pairs:
-            return
-        sample, scores = [example for example, _ in pairs], [outcome for _, outcome in pairs]
-        wrong = self._probe(sample, lambda e: _wrong(_text(e), e.record)) + self._probe(sample[:1], lambda _: RAMBLING)
-        everything = [outcome for outcome in (*scores, *wrong) if not isinstance(outcome, Failure)]
-        # A penalty also gives an oracle 0, but it gives a rambling reply less.
-        parts = [*self.rewards.gains, *(name for name in scores[0] if "format" in name.rpartition("/")[2].lower())]
-        missed = [name for name in parts if len({o.get(name) for o in everything}) == 1 and scores[0][name] <= 0]
-        cause = f"earn nothing from {', '.join(name.removesuffix('/overall') for name in missed)}"
-        if missed in ([], ["overall"]):  # one function may hide a reward for format in its sum
-            dressed, plain = (self._probe(sample, form) for form in (_in_tags, lambda e: garbled(_in_tags(e))))
-            better = [
-                _total(d) > max(map(_total, rest)) + MARGIN for d, *rest in zip(dressed, plain, scores, strict=True)
-            ]
-            if np.mean(better) <= 0.5:
-                return
-            cause = "earn less than they would inside the tags that the prompt asks for"
-        shown = ", ".join(f"{name.removesuffix('/overall')} {value:g}" for name, value in scores[0].items())
-        self.refuse(
-            f"The labels {cause}, so as oracles they would teach the wrong form. On {sample[0].record.where}, "
-            f"{brief(_text(sample[0]))} scores: {shown}. {ADVICE}"
+def _check_answer_tags(source: Sequence[Example], data: DataConfig) -> None:
+    """Refuse labels that lack the `<answer>` tags that their prompts ask for. A task writes those tags itself."""
+    first = source[0].record
+    if first.task != CUSTOM or False in (data.imitate_answers, first.own.imitate_answers):
+        return
+    plain = [e for e in source if "</answer>" in e.record.asked and "</answer>" not in oracle_of(e).text]
+    if 2 * len(plain) > len(source):
+        refuse(
+            f"The prompts of {first.origin} ask for <answer> tags, and {len(plain)} of {len(source)} labels have none, "
+            f"such as {brief(oracle_of(plain[0]).text)}. As oracles they would teach the wrong form. {ADVICE}"
         )
 
-    def _score(self, examples: Sequence[Example]) -> list[Problem | None]:
-        least, answers = self.data.min_oracle_reward, list(map(_answer, examples))
-        floors = [-np.inf if least is None else MARGIN if least == "auto" else least] * len(examples)
-        # Our tasks give a wrong reply 0, and so is an environment taken to.
-        if least == "auto" and (self.own_reward or examples[0].record.own_task) and not examples[0].prompt.scene:
-            wrong = [_with_text(answer, _wrong(answer.text, answer.record)) for answer in answers]
-            floors = [_total(outcome) + MARGIN for outcome in self.rewards.score(wrong, retry=False)]
-        problems: list[Problem | None] = []
-        for answer, outcome, floor in zip(answers, self.rewards.score(answers), floors, strict=True):
-            if isinstance(outcome, Failure):
-                problems.append(Problem(UNSCORED, outcome.detail))
-            elif outcome["overall"] >= floor:
-                problems.append(None)
-            else:
-                reason = NO_BETTER if least == "auto" else f"oracle scores below data.min_oracle_reward={least:g}"
-                reason = STALE if answer.record.ending.demonstration else reason
-                problems.append(Problem(reason, detail := f"{brief(answer.text)} scores {outcome['overall']:g}"))
-                self.worthless += [f"On {answer.record.where}, {detail}"] * (outcome["overall"] < MARGIN)
+
+def _is_exact(example: Example, writer: OracleWriter) -> bool:
+    record, oracle = example.record, oracle_of(example)
+    if record.task not in EXACT_TASKS or writer.is_users_own(record) or oracle.episode:
+        return False
+    return record.final(oracle.text) == oracle.written
+
+
+def _lacks_a_task(record: Record, pool: RewardPool) -> bool:
+    """Only supervised training takes such a record, and nothing can score it."""
+    return record.task == CUSTOM and "task" in pool.config.function
+
+
+def _announced(places: list[int], examples: Sequence[Example], pool: RewardPool, start: Start) -> list[int]:
+    """Choose the oracles to score, and say so first if the user's code scores them, since each call may cost money."""
+    names = [function.name for function in pool.functions if function.reference not in BUILT_IN]
+    if "task" in pool.config.function:
+        names += sorted({examples[place].record.task for place in places if examples[place].record.own_task})
+    if not names or not places:
+        return places
+    total, cost = len(places), "at most one call for each unless that fails; data.min_oracle_reward=null makes none"
+    if start.dry_run and total > DRY_RUN_RECORDS:
+        logger.info("Trying %d of %d oracles on %s. A run makes %s.", DRY_RUN_RECORDS, total, ", ".join(names), cost)
+        return [places[index * total // DRY_RUN_RECORDS] for index in range(DRY_RUN_RECORDS)]
+    logger.info("Scoring %d oracles with %s. That takes %s.", total, ", ".join(names), cost)
+    return places
+
+
+class _Scores:
+    """Scores oracles with one pool of rewards, and refuses a run whose labels do not fit those."""
+
+    def __init__(self, pool: RewardPool, least: float | str) -> None:
+        self.pool, self.least = pool, least
+        self.earned: set[str] = set()  # the components that some oracle has other than 0
+        self.shown: tuple[Answer, Components] | None = None  # an oracle and its score, for messages
+
+    def problems(self, examples: Sequence[Example]) -> dict[int, Problem]:
+        problems: dict[int, Problem] = {}
+        failures: list[tuple[Answer, Failure]] = []
+        worthless: list[str] = []
+        with tqdm(
+            desc="Scoring oracles", total=len(examples), unit="record", delay=2, leave=False, disable=None
+        ) as bar:
+            for first in range(0, len(examples), MAX_CALL):
+                answers = list(map(_answer, examples[first : first + MAX_CALL]))
+                for index, (answer, outcome) in enumerate(zip(answers, self.pool.score(answers), strict=True), first):
+                    if isinstance(outcome, Failure):
+                        failures.append((answer, outcome))
+                        # The list is saved with the run, and the text of a user's error may quote a key.
+                        problems[index] = Problem(UNSCORED, outcome.detail.partition(": ")[0])
+                        continue
+                    self.shown = self.shown or (answer, outcome)
+                    self.earned.update(name for name, value in outcome.items() if value)
+                    if not self._is_enough(outcome):
+                        problems[index] = self._too_low(answer, outcome)
+                        if not self._earns_something(outcome):
+                            worthless.append(f"On {answer.record.where}, {problems[index].detail}")
+                bar.update(len(answers))
+        if failures:
+            answer, failure = failures[0]
+            report = f"The reward fails on {len(failures)} of {len(examples)} oracles. On {answer.record.where}"
+            if 2 * len(failures) > len(examples):
+                raise InputError(f"{report}, {failure.detail}. Mend the reward, or the oracles: {ADVICE}")
+            logger.warning("%s, %s.", report, failure.detail)
+        if 2 * len(worthless) > len(examples):
+            refuse(
+                f"{len(worthless)} of {len(examples)} oracles earn nothing. {worthless[0]}. If a right response scores "
+                "0 or less, set data.min_oracle_reward to the least that it scores, or to null. Otherwise: "
+                + (IN_ENVIRONMENT if examples[0].prompt.scene else ADVICE)
+            )
         return problems
 
-    def _probe(self, sample: Sequence[Example], reply: Callable[[Example], str]) -> list[Outcome]:
-        texts = list(map(reply, sample))
-        made_up = zip(sample, texts, self.writer.files.codec.encode(texts), strict=True)
-        answers = [_with_text(_answer(example), text)._replace(ids=ids.tolist()) for example, text, ids in made_up]
-        return self.rewards.score(answers, retry=False)
+    def check_parts(self) -> None:
+        """Refuse labels that all get 0 for format. Another function that gives them all 0 may be a penalty."""
+        if self.shown is None or self.pool.config.function == ["task"]:
+            return
+        answer, scores = self.shown
+        weighted = zip(self.pool.prefixes, self.pool.weights, strict=True)
+        rewarded = tuple(prefix for prefix, weight in weighted if weight > 0)
+        unearned = [name for name in scores if name not in self.earned and name.startswith(rewarded)]
+        missed = [name for name in unearned if "format" in name.lower() and "penal" not in name.lower()]
+        if missed:
+            listed = ", ".join(f"{_short(name)} {value:g}" for name, value in scores.items())
+            refuse(
+                f"The labels earn nothing from {', '.join(map(_short, missed))}, so as oracles they would teach the "
+                f"wrong form. On {answer.record.where}, {brief(answer.text)} scores: {listed}. {ADVICE}"
+            )
+        elif silent := [_short(name) for name in unearned if name.endswith("/overall")]:
+            logger.warning("Every oracle gets 0 from %s. Unless that is a penalty: %s", ", ".join(silent), ADVICE)
+
+    def _is_enough(self, scores: Components) -> bool:
+        return self._earns_something(scores) if isinstance(self.least, str) else scores["overall"] >= self.least
+
+    def _earns_something(self, scores: Components) -> bool:
+        """A wrong response is taken to score 0, except on a reward model's scale, which has no such point."""
+        functions = self.pool.config.function
+        if "task" in functions:
+            return scores[f"{self.pool.prefixes[functions.index('task')]}overall"] >= MARGIN
+        if scores["overall"] >= MARGIN or self.pool.is_right(scores):
+            return True
+        return any(function.is_model for function in self.pool.functions)
+
+    def _too_low(self, answer: Answer, scores: Components) -> Problem:
+        if answer.record.ending.demonstration:
+            reason = STALE
+        elif isinstance(self.least, str):
+            reason = WORTHLESS
+        else:
+            reason = f"oracle scores below data.min_oracle_reward={self.least:g}"
+        return Problem(reason, f"{brief(answer.text)} scores {scores['overall']:g}")
 
 
-def _text(example: Example) -> str:
-    assert example.oracle is not None
-    return example.oracle.text
+def _short(component: str) -> str:
+    return component.removesuffix("/overall")
 
 
 def _answer(example: Example) -> Answer:
-    assert example.oracle is not None
-    return Answer(example.oracle.text, example.oracle.ids.tolist(), example.record, example.oracle.episode)
+    oracle = oracle_of(example)
+    return Answer(oracle.text, oracle.ids.tolist(), example.record, oracle.episode)
 
 
-def _with_text(answer: Answer, text: str) -> Answer:
-    episode = answer.episode and Episode((Turn(text),))  # with no calls, as a reward may look at those alone
-    return answer._replace(text=text, episode=episode)
-
-
-def _in_tags(example: Example) -> str:
-    """The oracle in the last pair of tags that the prompt shows, after some working in any others."""
-    *others, last = list(dict.fromkeys(re.findall(r"</(\w+)>", example.record.asked))) or [""]
-    if not last or f"</{last}>" in _text(example):
-        return _text(example)
-    return "".join(f"<{tag}>\nLet us see.\n</{tag}>\n" for tag in others) + f"<{last}>\n{_text(example)}\n</{last}>\n"
+def _recorded_problems(examples: Sequence[Example], path: Path) -> dict[int, Problem]:
+    """Read a run's list back. If its data has moved since, records are found by file name and number."""
+    listed: dict[str, Problem] = {}
+    try:
+        for entry in map(json.loads, path.read_bytes().splitlines()):
+            if row := re.fullmatch(r"(.*? (?:line|row) \d+): (.*)", entry["row"], re.S):
+                listed[row[1]] = Problem(entry["reason"], row[2])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it.") from error
+    wheres = [example.record.where for example in examples]
+    if listed and listed.keys().isdisjoint(wheres):
+        listed = {PurePath(where).name: problem for where, problem in listed.items()}
+        wheres = [PurePath(where).name for where in wheres]
+    return {place: listed[where] for place, where in enumerate(wheres) if where in listed}
