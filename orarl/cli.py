@@ -71,7 +71,8 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
             multirun = HydraConfig.get().mode == RunMode.MULTIRUN
             try:
                 with plain_errors():
-                    job(finalize(composed, given, train, swept if multirun else None, resume=bool(resume)))
+                    varied = swept if multirun else None
+                    job(finalize(composed, given, train, varied, resume=bool(resume), typed=keys_of(words)))
             except SystemExit as end:
                 if not multirun or end.code not in (1, 2):  # a signal ends them all
                     raise

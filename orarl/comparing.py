@@ -10,10 +10,12 @@ from typing import Any
 from orarl import atomic
 from orarl.config.schema import Config
 from orarl.errors import InputError, RunError, suggest
+from orarl.trainer import migrations
+from orarl.trainer.identity import Identity, RunContents, digest, run_identity
 from orarl.trainer.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
-FORMAT = 1
+FORMAT = 2
 FINISHED = "compared.json"  # in a run's folder: what it was trained and scored with
 VALIDATIONS = 4  # during a run whose trainer.val_every is unset, for the curve of score against time
 
@@ -39,15 +41,21 @@ class Comparison:
         if (self.folder / "run.json").exists():
             raise InputError(f"trainer.output_dir={self.folder} is a run's folder. Choose one for the comparison.")
         recipes, yardsticks = {}, set()
-        for name, (config, *_) in self.arms.items():
+        for name, configs in self.arms.items():
+            config = configs[0]
             if config.trainer.dry_run:
                 raise InputError("trainer.dry_run is for orarl.main. A comparison checks every arm before it trains.")
             logger.info("Checking %s.", name)
-            identity, steps, questions = build.fingerprints(config.with_settings({"trainer.seed": 0}))
+            with build.planned(config.with_settings({"trainer.seed": 0})) as plan:
+                contents, steps = plan.contents(), plan.step.context.steps
+                identity = run_identity(contents)
+            questions = digest([(e.record.text, str(e.record.answer)) for e in contents.validation.examples])
             if VALIDATION not in identity.watched:
                 raise InputError(f"{name} has no validation records to be scored on. Set data.val_files.")
             scoring = [config.validation.greedy_only, config.validation.k]
             recipes[name] = {"format": FORMAT, "steps": steps, "scoring": scoring, **identity._asdict()}
+            for run in (RunFolder(Path(str(seed.trainer.output_dir))) for seed in configs):
+                _upgrade_marker(run, recipes[name], contents, identity)
             reward = [identity.watched[REWARD], *(v for key, v in identity.fixed.items() if key.startswith("reward."))]
             yardsticks.add((questions, *reward * (self.metric == "val/score")))
         if len({questions for questions, *_ in yardsticks}) > 1:
@@ -72,8 +80,7 @@ class Comparison:
                     failures.append(run.path.name)
                     continue
                 for part in ("checkpoints", "model", "adapter", "base") if discard_weights else ():
-                    if (run.path / part).exists():
-                        atomic.remove_folder(run.path / part)
+                    atomic.remove_folder(run.path / part)
                 self.finished[name].append(run.path)
                 if trained:
                     self._report()
@@ -118,3 +125,13 @@ class Comparison:
 
     def summary(self) -> str:
         return self.table and f"\n{self.table}\n\nReport: {self.folder / 'report.html'}"
+
+
+def _upgrade_marker(run: RunFolder, recipe: dict[str, Any], contents: RunContents, identity: Identity) -> None:
+    """A finished run of an earlier release stays finished, as its weights may have been discarded."""
+    marker = run.path / FINISHED
+    saved = json.loads(marker.read_bytes()) if marker.exists() else recipe
+    if saved["format"] == FORMAT or (saved["steps"], saved["scoring"]) != (recipe["steps"], recipe["scoring"]):
+        return
+    if migrations.is_same_comparison_run(run, saved, contents, identity):
+        atomic.write_text(marker, atomic.to_json(recipe))

@@ -5,23 +5,28 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import pickle
-import site
 import sys
 import sysconfig
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, cached_property
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import psutil
+
 from orarl import redaction
 from orarl.errors import InputError, suggest
 
 INLINE = "python:"
-LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_checked: set[str] = set()  # the sources whose modules this job has compared with their files
+_imported: dict[Path, bytes] = {}  # what each of the user's files held when it was last imported
 
 
 class Inline(str):
@@ -29,6 +34,7 @@ class Inline(str):
 
     part: Any
     token: str  # tells apart two parts of one name, also in another process
+    digest = ""  # of its pickle, taken before a training run first calls it
 
     def __new__(cls, part: Any, name: str | None = None, token: str | None = None) -> "Inline":
         own = getattr(part, "__name__", type(part).__name__).strip("<>")
@@ -38,6 +44,9 @@ class Inline(str):
 
     def __eq__(self, other: object) -> bool:
         return self.token == other.token if isinstance(other, Inline) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     __hash__ = str.__hash__
 
@@ -89,7 +98,6 @@ def absolute(reference: str) -> str:
 def load(reference: str, key: str) -> Any:
     """The callable that `reference` names. `key` is the setting that it came from, for messages."""
     if isinstance(reference, Inline):
-        redaction.learn_environment(values_used_by(reference.part))
         return reference.part
     module, (source, name) = load_module(reference, key), _split(reference)
     found = getattr(module, name, None)
@@ -115,20 +123,15 @@ def load_module(reference: str, key: str) -> ModuleType:
         raise InputError(f"{key}={reference} names no function. Write file.py:function or package.module:function.")
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"{key}={reference}: there is no file {source}. Check the path.")
+    if source not in _checked:
+        _forget_edited_modules(reference)
+        _checked.add(source)
     try:
         module = _import_file(Path(source).absolute()) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
         raise InputError(f"{key}={reference}: importing {source} raised {type(error).__name__}: {error}") from error
-    redaction.learn_environment(vars(module))  # it may have read a .env file, or hold a key itself
+    redaction.learn_environment()  # it may have read a .env file
     return module
-
-
-def values_used_by(function: Any) -> dict[str, Any]:
-    """The variables outside a function that it reads."""
-    if not inspect.isfunction(function):
-        return dict(getattr(function, "__dict__", {}))
-    found = inspect.getclosurevars(function)
-    return dict(sorted({**found.globals, **found.nonlocals}.items()))
 
 
 def source_files(reference: str) -> dict[str, Path]:
@@ -157,8 +160,19 @@ def source_files(reference: str) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
-def _installed(file: Path) -> bool:
-    return any(file.is_relative_to(folder) for folder in LIBRARY_FOLDERS)
+def user_modules() -> dict[str, ModuleType]:
+    """Return the imported modules that belong neither to Python, to an installed package, nor to orarl."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        ours = name.partition(".")[0] in ("orarl", "__main__")
+        if isinstance(file, str) and os.path.isabs(file) and module.__name__ == name and not (ours or _installed(file)):
+            found[name] = module
+    return found
+
+
+def _installed(file: Path | str) -> bool:
+    return str(file).startswith(STANDARD_LIBRARY) or "/site-packages/" in str(file) or "/dist-packages/" in str(file)
 
 
 def _imports(module: str, path: Path) -> Iterator[str]:
@@ -197,8 +211,30 @@ def _module_files(module: str, search_path: list[str]) -> Iterator[tuple[str, Pa
 
 def forget_files() -> None:
     """Make the next job import users' files anew. In a notebook they may have been edited since the last one."""
+    _checked.clear()
     for name in [name for name in sys.modules if name.startswith("orarl_user_")]:
         del sys.modules[name]
+
+
+def _forget_edited_modules(reference: str) -> None:
+    """If Python holds an outdated version of one of the user's modules that this needs, have them all imported anew."""
+    importlib.invalidate_caches()
+    files = {name: path for name, path in source_files(reference).items() if name and not _installed(path)}
+    if any(_is_outdated(name, path) for name, path in files.items()):
+        for name, path in files.items():
+            sys.modules.pop(name, None)
+            with suppress(OSError):  # cached bytecode misses an edit that keeps the size, within one second
+                os.unlink(importlib.util.cache_from_source(str(path)))
+    _imported.update({path: path.read_bytes() for path in files.values()})
+
+
+def _is_outdated(name: str, path: Path) -> bool:
+    if name in sys.modules and Path(getattr(sys.modules[name], "__file__", None) or path).resolve() != path.resolve():
+        return True
+    if path in _imported:
+        return _imported[path] != path.read_bytes()
+    # The caller imported it, at some time since the process began.
+    return name in sys.modules and path.stat().st_mtime > psutil.Process().create_time()
 
 
 def _split(reference: str) -> tuple[str, str]:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import operator
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, TypeVar
@@ -18,6 +19,10 @@ _BOUNDS = {
     "lt": (operator.lt, "below"),
 }
 
+TYPED_TEXTS = "data.oracle_template", "data.instruction", "data.system_prompt", "teacher.hint", "rollout.stop"
+_LATEX = "e|eq|eg|u|i|ot|otin|abla|mid|leq|geq|exists|ewline|onumber|parallel|subseteq"  # after a backslash and an n
+_ESCAPES = re.compile(rf"\\\\[nt]|\\n(?!(?:{_LATEX})(?![a-zA-Z]))|\\t(?![a-z])")
+
 
 def option(default: Any, meaning: str, *, free: bool = False, **limits: Any) -> Any:
     """A config key. `limits` are `choices`, `ge`, `gt`, `le` and `lt`; a float is finite unless `le=inf`.
@@ -28,6 +33,15 @@ def option(default: Any, meaning: str, *, free: bool = False, **limits: Any) -> 
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def read_escapes(value: Any) -> Any:
+    r"""Read `\n` and `\t` in text from a command line. LaTeX's `\neq` and `\text` stay; `\\n` gives `\n`."""
+    if isinstance(value, list):
+        return list(map(read_escapes, value))
+    if not isinstance(value, str):
+        return value
+    return _ESCAPES.sub(lambda match: {r"\n": "\n", r"\t": "\t"}.get(match[0], match[0][1:]), value)
 
 
 def section(schema: type) -> Any:

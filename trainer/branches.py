@@ -1,22 +1,32 @@
 """Start a run from another's checkpoint. The new folder gets that as its own first one, and is then simply resumed."""
 
-import json
 import shutil
 from typing import Any
 
 from orarl import atomic
 from orarl.errors import InputError, saving
-from orarl.trainer import state
+from orarl.trainer import migrations, state
 from orarl.trainer.checkpoints import CONTROLLERS, REWARD, TENSORS, VALIDATION
 from orarl.trainer.exports import link
-from orarl.trainer.identity import DATA, POOL, SOURCES, WEIGHTS, WHOLE, Identity, as_text, changed_keys, differences
+from orarl.trainer.identity import (
+    DATA,
+    OBJECT,
+    ORACLES,
+    POOL,
+    SOURCES,
+    WEIGHTS,
+    Identity,
+    RunContents,
+    changed_keys,
+    differences,
+)
 from orarl.trainer.phases import Phases
 from orarl.trainer.points import Point
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run_folder import Length, RunFolder
 
 # With any of these changed, the parent's place in its order of draws means nothing here.
 DRAWS = (
-    *(DATA, POOL, SOURCES, "sampler.", "trainer.seed", "trainer.sft_steps"),
+    *(DATA, POOL, ORACLES, SOURCES, "sampler.", "trainer.seed", "trainer.sft_steps"),
     *("data.shuffle", "data.draw_together", "data.file_weights", "data.group_by_task", "data.prompts_per_step"),
 )
 
@@ -24,15 +34,15 @@ DRAWS = (
 class Branch:
     """Making one checks that the checkpoint fits the new run. The parent's folder is only read."""
 
-    def __init__(self, parent: Point, identity: Identity, phases: Phases) -> None:
-        self.parent, self.identity, self.phases, self.saved = parent, identity, phases, parent.state()
-        self.before = before = self.saved["identity"] | self.saved.get("watched", {})
-        if self.saved["format"] == 1:  # it wrote its settings another way, and listed only rows that it drew from
-            settings = {key: json.loads(value) for key, value in before.items() if " " not in key}
-            settings["actor.importance_cap"] = settings.get("actor.importance_cap") or 0.0
-            before |= as_text(settings) | {POOL: WHOLE}
+    def __init__(
+        self, parent: Point, kept: migrations.Kept, contents: RunContents, identity: Identity, phases: Phases
+    ) -> None:
+        """`kept` are the settings that the parent keeps."""
+        self.parent, self.identity, self.phases = parent, identity, phases
+        self.saved, upgrades = migrations.upgraded_state(parent.run, parent.state(), contents, identity, kept)
+        self.before = before = self.saved["identity"] | self.saved["watched"]
         now = identity.fixed | identity.watched
-        self.changed, self.changes = changed_keys(before, now), differences(before, now)
+        self.changed, self.changes = changed_keys(before, now), [*upgrades, *differences(before, now)]
         if other := differences(before, {key: now[key] for key in WEIGHTS}):
             raise InputError(
                 f"trainer.start_from={parent} builds on its run's model, but {other[0]}. Undo that. For other adapters "
@@ -43,23 +53,27 @@ class Branch:
                 f"trainer.start_from={parent} leaves none of the run's {steps} steps to take. They count from the "
                 f"parent's start, so set trainer.steps above {parent.step}."
             )
-        self.rescored = self._changes(VALIDATION, REWARD, "reward.function", "reward.weights", "reward.kwargs")
+        self.rescored = self._changes(
+            VALIDATION, REWARD, OBJECT + REWARD, "reward.function", "reward.weights", "reward.kwargs"
+        )
 
     def _changes(self, *keys: str) -> bool:
         return any(key.startswith(keys) for key in self.changed)
 
-    def start(self, run: RunFolder, settings: dict[str, Any], kept: dict[str, list[Any]]) -> None:
+    def start(self, run: RunFolder, settings: dict[str, Any], kept: migrations.Kept, length: Length) -> None:
         """The checkpoint comes last, so that a start that is cut short is made again."""
         parent, step = self.parent
         if "parent" not in run.marker() and (run.history() or (run.path / "model").exists()):
             raise InputError(f"trainer.output_dir={run.path} holds another run. Choose a new folder for the branch.")
-        moved = self.before.get("reference.ema") == "true" or self.before.get("trainer.sft_steps", "0") != "0"
+        supervised = migrations.stored_length(parent, length.records).supervised_steps
+        moved = self.before.get("reference.ema") == "true" or supervised > 0
         origin = {"run": str(parent.path), "step": step, "changes": self.changes, "rescored": self.rescored}
         with saving(run.path):
             run.write_config(settings)
             run.write_marker(
                 {
                     "kept": kept,
+                    "length": length._asdict(),
                     "parent": origin,
                     "reference_moved": moved or bool(parent.marker().get("reference_moved")),
                 }
@@ -96,8 +110,8 @@ class Branch:
         return {key: value for key, value in metrics.items() if not (self.rescored and key.startswith("val/"))}
 
     def _state(self) -> dict[str, Any]:
-        saved: dict[str, Any] = self.saved | {"identity": self.identity.fixed, "watched": self.identity.watched}
-        saved |= {"metrics": self._own(saved["metrics"]), "settled": saved.get("settled", True) or bool(self.changed)}
+        saved: dict[str, Any] = self.saved | self.identity.as_state()
+        saved |= {"metrics": self._own(saved["metrics"]), "settled": saved["settled"] or bool(self.changed)}
         if self.changed:
             saved["sampled_ahead"] = {}
         if self._changes(*DRAWS):

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orarl import redaction
+from orarl import redaction, refusals
 from orarl.algorithm.groups import group_rows
-from orarl.config import exported
+from orarl.config import exported, trust
 from orarl.config.checks import check_world_size
-from orarl.config.fingerprints import identity_of, method_of_records, records_key, users_code
+from orarl.config.fingerprints import contents_of, method_of_records, records_digest, records_key
 from orarl.config.kept import kept_by
 from orarl.config.schema import Config
 from orarl.data.samplers import choose_pool
@@ -21,19 +21,21 @@ from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
 from orarl.prompting.reading import read_records
+from orarl.prompting.schema import describe_schemas, schemas_as_json, source_schemas
 from orarl.tasks import task_of
-from orarl.trainer import exports, points, prepared, provenance
+from orarl.trainer import exports, migrations, points, prepared, provenance
 from orarl.trainer.branches import Branch
 from orarl.trainer.dataset import ExampleBuilder, TrainingSet
 from orarl.trainer.dry_run import describe
-from orarl.trainer.identity import Identity, digest
+from orarl.trainer.identity import Identity, RunContents, run_identity
 from orarl.trainer.load import load_of
 from orarl.trainer.loop import Loop
-from orarl.trainer.method import phases_of, with_rates
+from orarl.trainer.method import phases_of, supervised_steps, with_rates
 from orarl.trainer.phases import Phases
 from orarl.trainer.reply_limits import check_room, limits_by_task
 from orarl.trainer.resuming import state_to_resume
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run_folder import Length, RunFolder
+from orarl.trainer.schedule import planned_steps
 from orarl.trainer.stage import REFERENCE, TEACHER
 from orarl.trainer.step import Step
 from orarl.trainer.trackers import tracking
@@ -45,13 +47,15 @@ from orarl.workers.frozen import FrozenSource
 from orarl.workers.group import LocalGroup, WorkerGroup
 from orarl.workers.orders import Setup
 from orarl.workers.planning import plan_dry_run
+from orarl.workers.rewards.classifier import is_classifier
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.weights.loading import load_model
 from orarl.workers.weights.lora import fused_experts
 
 logger = logging.getLogger(__name__)
 # Where these are unset, a run keeps what was chosen at its start.
-CHOSEN = "actor.lr", "trainer.sft_lr", "rollout.max_new_tokens", "data.date"
+CHOSEN = "actor.lr", "trainer.sft_lr", "rollout.max_new_tokens", "data.date", "data.fields"
+WAIVED_SHOWN = 10
 
 
 class Plan(NamedTuple):
@@ -61,31 +65,40 @@ class Plan(NamedTuple):
     phases: Phases
     training: TrainingSet
     validation: ValidationSet
+    length: Length
+    schemas: dict[str, Any]  # of each source, as JSON
+    waived: list[str]  # what a new run would have been refused for
 
     @property
     def step(self) -> Step:
         return self.phases.method
 
+    def contents(self) -> RunContents:
+        return contents_of(self.config, self.step.context.files, self.training, self.validation)
 
-def train(asked: Config) -> RunFolder:
+
+def train(asked: Config, resume: bool = False) -> RunFolder:
+    """With `resume`, the run in `trainer.output_dir` goes on although an object that was passed may have changed."""
+    if resume and "trainer.output_dir" not in asked.given:
+        raise InputError("resume=True goes on in the run that output_dir names. Set output_dir.")
     run = RunFolder(Path(str(asked.trainer.output_dir)))
     with ExitStack() as stack:
-        config, phases, training, validation = stack.enter_context(planned(asked))
-        context, files, settings = phases.method.context, phases.method.context.files, config.settings()
-        identity = identity_of(config, files, training, validation)
+        plan = stack.enter_context(planned(asked))
+        config, phases, training, validation = plan.config, plan.phases, plan.training, plan.validation
+        context, files = phases.method.context, phases.method.context.files
+        contents = plan.contents()
+        identity = run_identity(contents)
         loop = Loop(phases, run, identity, config.trainer)
-        branch = _branch(config, identity, phases)
+        branch = _branch(plan, contents, identity)
         stack.enter_context(run.claimed())
-        chosen = {key: [None, settings[key]] for key in CHOSEN if asked.settings()[key] != settings[key]}
-        if branch and not run.checkpoints.steps():
-            branch.start(run, settings, chosen)
-        state = state_to_resume(run, identity, training, files, settings, kept_by(run), context.steps, config.given)
+        state = _take_up(run, asked, plan, contents, identity, branch, resume)
         if state:
             loop.restore(state)
-        run.write_marker((run.marker() if state else {"kept": chosen}) | {"steps": context.steps})
+        settings = config.settings()
         run.write_config(settings)
-        code = [name for names in users_code(config).values() for name in names]
-        provenance.record(run, state["step"] if state else 0, code, exported.templates(config).values())
+        run.write_schemas(plan.schemas)
+        code = [name for _, name in config.parts() if not is_classifier(name)]
+        provenance.record(run, state["step"] if state else 0, code, contents.templates)
         run.write_unused(training.dropped, training.without_oracle)
         loop.trackers = stack.enter_context(tracking(config.trainer, settings, run.path, state["step"] if state else 0))
 
@@ -116,66 +129,119 @@ def train(asked: Config) -> RunFolder:
     return run
 
 
+def _take_up(
+    run: RunFolder,
+    asked: Config,
+    plan: Plan,
+    contents: RunContents,
+    identity: Identity,
+    branch: Branch | None,
+    resume: bool,
+) -> dict[str, Any] | None:
+    """Return the state to go on from, if there is one, and store in `run.json` what was chosen at the start."""
+    unset, settings = asked.settings(), plan.config.settings()
+    chosen = {key: [unset[key], settings[key]] for key in CHOSEN if unset[key] != settings[key]}
+    if branch and not run.checkpoints.steps():
+        branch.start(run, settings, chosen, plan.length)
+    steps, kept = plan.step.context.steps, kept_by(run)
+    state = state_to_resume(run, contents, identity, kept=kept, steps=steps, given=asked.given, same_objects=resume)
+    if state:
+        run.record_changes(state["step"], [f"a new run would be refused: {text}" for text in plan.waived])
+    marker = run.marker() | {"kept": kept} if state else {"kept": chosen}
+    run.write_marker(marker | {"steps": steps, "length": plan.length._asdict()})
+    return state
+
+
 @contextmanager
 def stepping(asked: Config) -> Iterator[Step]:
     """The step with its workers started, and no run folder. Benchmarks time this."""
-    with planned(asked) as (config, phases, training, _):
-        step = phases.method
-        setup = worker_setup(config, step.context.files, training.examples, {}, step)
-        with started(config, setup) as (step.context.workers,):
+    with planned(asked) as plan:
+        step = plan.step
+        setup = worker_setup(plan.config, step.context.files, plan.training.examples, {}, step)
+        with started(plan.config, setup) as (step.context.workers,):
             yield step
 
 
 def dry_run(asked: Config) -> str:
     """Every check that `train` makes before it takes its folder, and a description of what it would then do."""
-    with planned(asked) as (config, phases, training, validation):
-        examples, step = [*training.examples, *validation.examples], phases.method
+    with planned(asked) as plan:
+        config, step, validation = plan.config, plan.step, plan.validation.examples
         if config.trainer.start_from:
-            _branch(config, identity_of(config, step.context.files, training, validation), phases)
+            contents = plan.contents()
+            _branch(plan, contents, run_identity(contents))
+        examples = [*plan.training.examples, *validation]
         setup = worker_setup(config, step.context.files, examples, reply_limits(config, examples), step)
-        return describe(phases, validation.examples, config.trainer, config.validation, plan_dry_run(setup))
-
-
-def fingerprints(asked: Config) -> tuple[Identity, int, str]:
-    """After those checks: what the run would be made of, its steps, and a digest of its validation records."""
-    with planned(asked) as (config, phases, training, validation):
-        context, records = phases.method.context, [example.record for example in validation.examples]
-        questions = digest([(record.text, str(record.answer)) for record in records])
-        return identity_of(config, context.files, training, validation), context.steps, questions
+        return describe(plan.phases, validation, config.trainer, config.validation, plan_dry_run(setup))
 
 
 @contextmanager
 def planned(config: Config) -> Iterator[Plan]:
-    run = RunFolder(Path(str(config.trainer.output_dir)))
-    folder = exports.own_base(parent.run if (parent := _parent(config)) else run, config.model.path)
-    predates_checks = run.marker().get("began_in_format") == 1 and bool(run.checkpoints.steps())
-    key = None if predates_checks else records_key(config, folder)
-    if known := key and prepared.load(key):
-        config, records = config.with_settings(known[0]), [example.record for example in known[1].written]
-    else:
-        config, everything = surveyed(config, records_of(config, "train"))
-        records = list(choose_pool(config.sampler, everything, config.trainer.seed))
-    val_records = records_of(config, "val")
-    with scoring(config, [*(records if method_of_records(config).uses_reward else ()), *val_records], folder) as (
-        rewards,
-        files,
-    ):
-        if config.data.date is None and files.turns.template.tells_date:
-            config = config.with_settings({"data.date": datetime.date.today().isoformat()})
-        with closing(example_builder(config, files, rewards, lenient=predates_checks)) as builder:
-            training = (
-                known[1]
-                if known
-                else builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
-            )
-            config = config.with_settings({"rollout.max_new_tokens": training.max_new_tokens})
-            validation = validation_set(config, builder, val_records, {})
-        if key and not known:
-            prepared.store(key, ({"data.fields": config.data.fields}, training))
+    run, parent = RunFolder(Path(str(config.trainer.output_dir))), _parent(config)
+    folder = exports.own_base(parent.run if parent else run, config.model.path)
+    began_earlier = migrations.began_earlier(run)
+    with ExitStack() as stack:
+        with refusals.waiving(began_earlier) as waived:
+            files_digest = records_digest(config, folder)
+            key = files_digest and f"{records_key(config, files_digest)}-{began_earlier:d}"
+            known = _prepared(config, run, files_digest, began_earlier) if files_digest else None
+            if known:
+                config, records = config.with_settings(known[0]), [example.record for example in known[1].written]
+            else:
+                config, everything = surveyed(config, records_of(config, "train"))
+                records = list(choose_pool(config.sampler, everything, config.trainer.seed))
+            val_records = records_of(config, "val")
+            schemas = source_schemas([*records, *val_records])
+            logger.info(describe_schemas(schemas))
+
+            scored = [*records, *val_records] if method_of_records(config).uses_reward else val_records
+            rewards, files = stack.enter_context(scoring(config, scored, folder))
+            if config.data.date is None and files.turns.template.tells_date:
+                config = config.with_settings({"data.date": datetime.date.today().isoformat()})
+            with closing(example_builder(config, files, rewards, began_earlier)) as builder:
+                if known:
+                    training = known[1]
+                else:
+                    training = builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
+                config = config.with_settings({"rollout.max_new_tokens": training.max_new_tokens})
+                validation = validation_set(config, builder, val_records, {})
+            waived += getattr(training, "refusals", [])
+            calls_user = method_of_records(config).oracle and set(config.rewards()) != {"task"}
+            if key and not known and not calls_user:
+                prepared.store(key, ({"data.fields": config.data.fields}, training))
         logger.info(training.report())
 
-        config = with_rates(config, files)
-        yield Plan(config, phases_of(config, files, rewards, builder.writer, training), training, validation)
+        length = _length(config, run, parent, training)
+        config = with_rates(config, files, length.supervised_steps)
+        steps = planned_steps(config.trainer, config.data, length.records, length.supervised_steps)
+        with_steps = config.with_settings({"trainer.steps": steps})
+        phases = phases_of(with_steps, files, rewards, builder.writer, training, length.supervised_steps)
+        first_lines = list(dict.fromkeys(text.splitlines()[0] for text in waived))
+        yield Plan(config, phases, training, validation, length, schemas_as_json(schemas), first_lines[:WAIVED_SHOWN])
+
+
+def _prepared(config: Config, run: RunFolder, files_digest: str, began_earlier: bool) -> prepared.Prepared | None:
+    """Load the training set for these settings, or the one from which a resumed run chose them."""
+    if known := prepared.load(f"{records_key(config, files_digest)}-{began_earlier:d}"):
+        return known
+    if known := prepared.load(f"{records_key(config, files_digest, run.marker()['kept'])}-{began_earlier:d}"):
+        settings, training = known
+        if settings["data.fields"] == config.data.fields and training.max_new_tokens == config.rollout.max_new_tokens:
+            return known
+    return None
+
+
+def _length(config: Config, run: RunFolder, parent: points.Point | None, training: TrainingSet) -> Length:
+    """Choose the length at a run's start, and read it back later. A branch does not return to supervised steps."""
+    asked, records = config.trainer.sft_steps, len(training.examples)
+    origin = parent.run if parent else run
+    stored = None
+    if origin.checkpoints.steps() and origin.settings(["trainer.sft_steps"]).get("trainer.sft_steps", 0) == asked:
+        stored = migrations.stored_length(origin, records + sum(map(len, training.dropped.values())))
+    if stored and not parent:
+        return stored
+    if stored and parent and parent.step >= stored.supervised_steps:
+        return Length(stored.supervised_steps, records)
+    return Length(supervised_steps(config, training), records)
 
 
 def _parent(config: Config) -> points.Point | None:
@@ -184,8 +250,9 @@ def _parent(config: Config) -> points.Point | None:
     return points.start_of(name) if (name := config.trainer.start_from) and not begun else None
 
 
-def _branch(config: Config, identity: Identity, phases: Phases) -> Branch | None:
-    return Branch(parent, identity, phases) if (parent := _parent(config)) else None
+def _branch(plan: Plan, contents: RunContents, identity: Identity) -> Branch | None:
+    parent = _parent(plan.config)
+    return Branch(parent, kept_by(parent.run), contents, identity, plan.phases) if parent else None
 
 
 def records_of(config: Config, split: str) -> list[Record]:
@@ -227,7 +294,8 @@ def worker_setup(
     load = load_of(examples, max([config.rollout.token_limit, *limits.values(), *of_sources]), files, step)
     folder, model = str(Path(files.folder).absolute()), config.model
     marker = RunFolder(Path(str(config.trainer.output_dir))).marker()  # a branch keeps its parent's reference
-    moves = bool(config.reference.ema or config.trainer.sft_steps or marker.get("reference_moved"))
+    supervised = step.context.source.draws.steps_before if step else 0
+    moves = bool(config.reference.ema or supervised or marker.get("reference_moved"))
     known = {
         REFERENCE: FrozenSource(
             None if model.lora_rank and not (moves or model.adapter) else folder, model, follows=moves
@@ -284,6 +352,7 @@ def scoring(
 ) -> Iterator[tuple[Rewards, ModelFiles]]:
     """`folder` holds the model in place of `model.path`."""
     check_driver()
+    trust.remember_config(config, folder)
     with closing(Rewards(config.reward, [own.reward for own in config.data.owns("train", "val")])) as rewards:
         rewards.check(records)
         model = config.model

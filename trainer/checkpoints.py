@@ -15,7 +15,7 @@ from orarl import atomic
 from orarl.errors import InputError, saving
 
 logger = logging.getLogger(__name__)
-FORMAT = 2
+FORMAT = 3
 STATE, CONTROLLERS, TENSORS = "state.json", "controller_state.json", "tensors"
 # Two of the things that a state says it was trained with. Scores compare only where both are the same.
 VALIDATION, REWARD = "the validation rows or limits", "the reward's code"
@@ -48,14 +48,16 @@ class Checkpoints:
                 self.write_state(partial, state, _checksums(partial / TENSORS))
 
     def write_state(self, folder: Path, state: dict[str, Any], checksums: dict[str, int]) -> None:
-        atomic.write_text(folder / STATE, atomic.to_json({**state, "format": FORMAT, "checksums": checksums}))
+        atomic.write_text(
+            folder / STATE, atomic.to_json({**state, "format": FORMAT, "checksums": checksums}, as_written=True)
+        )
 
-    def rewrite_states(self, changes: dict[str, Any]) -> None:
+    def rewrite_states(self, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         """Bring every state up to today's format, the newest last. One that is damaged stays as it is."""
         for step in self.steps():
             with suppress(ValueError, KeyError, TypeError, FileNotFoundError):
                 state = self.state(step)
-                self.write_state(self.path(step), state | changes, state["checksums"])
+                self.write_state(self.path(step), upgrade(state), state["checksums"])
 
     def state(self, step: int) -> dict[str, Any]:
         state = json.loads((self.path(step) / STATE).read_bytes())
@@ -131,6 +133,13 @@ class Checkpoints:
             }
             if ours and step not in kept and str(step) != export.lstrip("0"):
                 atomic.remove_folder(self.path(step))
+
+
+def with_new_draws(state: dict[str, Any], method: bool = True) -> dict[str, Any]:
+    """Return a state without its place in the records: that of the supervised steps, and with `method` all."""
+    anew = {"draws": None, "sampled_ahead": {}}
+    earlier = [phase | anew for phase in state.get("earlier_phases", ())]
+    return state | {"earlier_phases": earlier} | (anew if method else {})
 
 
 def _yardstick(watched: Mapping[str, str]) -> tuple:

@@ -174,7 +174,7 @@ class Loop:
         """`settled` says that the stages have heard of the step's update."""
         parts, controllers = state.capture(self.phases)
         parts |= {"step": metrics["step"], "settled": settled}
-        parts |= {"identity": self.identity.fixed, "watched": self.identity.watched}
+        parts |= self.identity.as_state()
         self.unsaved = Snapshot(
             metrics, pickle.dumps((parts, controllers)), self.context.workers.broadcast("storage.version")
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orarl.errors import InputError
+from orarl.trainer import migrations
 from orarl.trainer.run_folder import RunFolder
 
 
@@ -27,6 +28,10 @@ class Point(NamedTuple):
             gone = "was pruned by its run just now" if not self.folder.exists() else f"is damaged: {reason}"
             raise InputError(f"{self.folder} {gone}. Choose another step.")
         return self.run.checkpoints.state(self.step)
+
+    def started_from(self, folder: Path) -> bool:
+        """Tell whether this checkpoint builds on the weights in that folder."""
+        return migrations.started_from(self.run.checkpoints.state(self.step), folder)
 
 
 def split(name: str) -> tuple[Path, str | None]:

@@ -1,7 +1,6 @@
 """Keep a large training set once it has been read and checked, so that a later start need not do that again."""
 
 import dataclasses
-import hashlib
 import logging
 import os
 import pickle
@@ -18,6 +17,7 @@ from orarl import atomic
 from orarl.data.media_plan import cache_folder
 from orarl.process import collector_paused
 from orarl.trainer.dataset import CHUNK, TrainingSet
+from orarl.trainer.identity import digest, files_digest
 from orarl.trainer.provenance import packages
 from orarl.types import Example, Oracle, Prompt, Record
 
@@ -34,19 +34,14 @@ def worth_keeping(names: Iterable[str]) -> bool:
 
 
 def key_of(files: Iterable[Path], settings: Any) -> str:
-    """From the content of these files, of our own code, and the versions of all packages."""
-    digest = hashlib.sha256(ascii([settings, packages()]).encode())
-    own = Path(atomic.__file__).parent
-    for path in (*files, *sorted(file for part in ("", "trainer", "workers") for file in (own / part).rglob("*.py"))):
-        digest.update(os.fsencode(f"{path}:{path.stat().st_size}"))
-        with path.open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
-    return digest.hexdigest()[:32]
+    """Hash the content of these files and of our own code, these settings, and the versions of all packages."""
+    root = Path(atomic.__file__).parent
+    ours = sorted(file for part in ("", "trainer", "workers") for file in (root / part).rglob("*.py"))
+    return digest([ascii(settings), packages(), files_digest([*files, *ours])])
 
 
 def _path(key: str) -> Path:
-    return cache_folder() / "records" / f"{key}.pickle"
+    return cache_folder() / "records" / f"orarl-{key}.pickle"
 
 
 @collector_paused()
@@ -71,9 +66,10 @@ def store(key: str, prepared: Prepared) -> None:
     try:
         _path(key).parent.mkdir(0o700, parents=True, exist_ok=True)
         with atomic.new_file(_path(key), f".{os.getpid()}") as partial, partial.open("wb") as file:
+            partial.chmod(0o600)
             for part in _parts(*prepared):
                 _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(part)
-        for old in sorted(_path(key).parent.iterdir(), key=os.path.getmtime)[:-KEPT]:
+        for old in sorted(_path(key).parent.glob("orarl-*.pickle*"), key=os.path.getmtime)[:-KEPT]:
             old.unlink()
     except (OSError, pickle.PicklingError) as error:
         logger.warning("Cannot keep the records in %s (%s), so each start reads them again.", cache_folder(), error)

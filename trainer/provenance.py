@@ -1,23 +1,22 @@
 """What a run folder records of its surroundings: the versions of packages, and the user's code and templates."""
 
+import hashlib
 import importlib.metadata
-import inspect
 import json
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from orarl import atomic, components
-from orarl.components import Inline
+from orarl.data.media_plan import cache_folder
 from orarl.errors import saving
-from orarl.redaction import redact
-from orarl.trainer.identity import code_files
+from orarl.trainer.identity import code_references, digest
 from orarl.trainer.run_folder import RunFolder
 
-PACKAGES, CODE = "setup/packages.json", "setup/code"
+PACKAGES, DIGESTS, COPIES = "setup/packages.json", "setup/code.json", "setup/code"
 DECISIVE = "python", "orarl", "torch", "transformers", "tokenizers", "peft", "vllm", "verl"
 
 
@@ -28,41 +27,50 @@ def packages() -> dict[str, str]:
     return dict(sorted(versions.items())) | {"python": platform.python_version()}
 
 
-def record(run: RunFolder, step: int, references: Sequence[str], templates: Iterable[str]) -> None:
-    """`step` is where the run goes on. A file is kept under its whole path, without the keys in it."""
+def record(run: RunFolder, step: int, names: Iterable[str], templates: Iterable[str]) -> None:
+    """Record the packages, the code of these parts and the templates. `step` is where the run goes on.
+
+    Code may hold a key, and a run folder gets shared. So it holds digests, and the copies are in the user's own cache.
+    """
     with saving(path := run.path / PACKAGES):
         before, now = json.loads(path.read_bytes()) if path.exists() and step else {}, packages()
         changed = (name for name in DECISIVE if name in before and before[name] != now.get(name))
         run.record_changes(step, [f"{name} was {before[name]} and is now {now.get(name)}" for name in changed])
-        _keep(path, atomic.to_json(now, indent=1), step)
-        for file in (*code_files(references), *map(Path, templates)):
+        _keep(path, atomic.to_json(now, indent=1).encode(), step)
+        for file in map(Path, templates):
             if not file.is_relative_to(run.path):
-                _keep(_copy_of(file, run), file.read_bytes().decode(errors="backslashreplace"), step)
-        for reference in references:
-            with suppress(OSError, TypeError):  # not every object has a source
-                if isinstance(reference, Inline):
-                    _keep(
-                        run.path / CODE / f"{components.short_name(reference)}.py",
-                        inspect.getsource(reference.part),
-                        step,
-                    )
+                _keep(_copy_of(file, run.path / COPIES), file.read_bytes(), step)
+        files = {file for name in code_references(names) for file in components.source_files(name).values()}
+        sources = {str(file): file.read_bytes() for file in sorted(files)}
+        digests = {file: hashlib.sha256(source).hexdigest() for file, source in sources.items()}
+        _keep(run.path / DIGESTS, json.dumps(digests, indent=1).encode(), step)
+    with suppress(OSError):  # without the copies, only a run whose code is gone cannot be resumed
+        for file, source in sources.items():
+            (cache_folder() / "code").mkdir(0o700, parents=True, exist_ok=True)
+            _keep(_copy_of(Path(file), _private_copies(digests)), source, 0)
 
 
-def _keep(path: Path, text: str, step: int) -> None:
-    """What the earlier steps ran with stays beside it."""
-    text = redact(text, guess=True)
+def _keep(path: Path, content: bytes, step: int) -> None:
+    """Write a file. What the earlier steps ran with stays beside it."""
+    if path.exists() and path.read_bytes() == content:
+        return
     earlier = path.with_name(f"{path.name}.until_step_{step}")
-    if step and path.exists() and not earlier.exists() and path.read_bytes() != text.encode(errors="backslashreplace"):
+    if step and path.exists() and not earlier.exists():
         path.rename(earlier)
-    atomic.write_text(path, text)
+    with atomic.new_file(path) as partial:
+        partial.write_bytes(content)
 
 
-def _copy_of(file: Path, run: RunFolder) -> Path:
-    return run.path.joinpath(CODE, *(part.replace("..", "__") for part in file.absolute().parts[1:]))
+def _private_copies(digests: dict[str, str]) -> Path:
+    return cache_folder() / "code" / digest(digests)
+
+
+def _copy_of(file: Path, folder: Path) -> Path:
+    return folder.joinpath(*(part.replace("..", "__") for part in file.absolute().parts[1:]))
 
 
 def with_recorded_files(value: Any, run: RunFolder) -> Any:
-    """Settings in which the run's copies stand for the files that are gone."""
+    """Settings in which the recorded copies stand for the files that are gone."""
     if isinstance(value, dict):
         return {key: with_recorded_files(item, run) for key, item in value.items()}
     if isinstance(value, list):
@@ -70,6 +78,10 @@ def with_recorded_files(value: Any, run: RunFolder) -> Any:
     if isinstance(value, str) and value.startswith("/"):
         file = value.rpartition(":")[0] if ".py:" in value else value
         with suppress(OSError, ValueError):  # text that is no path
-            if not Path(file).exists() and (copy := _copy_of(Path(file), run)).is_file():
-                return f"{copy}{value.removeprefix(file)}"
+            if not Path(file).exists():
+                path = run.path / DIGESTS
+                digests = json.loads(path.read_bytes()) if path.exists() else {}
+                for folder in (_private_copies(digests), run.path / COPIES):
+                    if (copy := _copy_of(Path(file), folder)).is_file():
+                        return f"{copy}{value.removeprefix(file)}"
     return value

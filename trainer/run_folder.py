@@ -12,7 +12,7 @@ from functools import reduce
 from itertools import count
 from operator import getitem
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import yaml
 from filelock import FileLock, Timeout
@@ -22,15 +22,21 @@ from omegaconf.errors import OmegaConfBaseException
 from orarl import atomic
 from orarl.errors import InputError, saving
 from orarl.redaction import hide, variable_holding
-from orarl.trainer.checkpoints import REWARD, VALIDATION, Checkpoints
+from orarl.trainer.checkpoints import FORMAT, REWARD, VALIDATION, Checkpoints
 
 logger = logging.getLogger(__name__)
-FORMAT = 2
 PLAIN = r"[A-Za-z0-9_./:+-]+"  # what Hydra reads without quotes
 OURS = (
     *("config.yaml", "metrics.jsonl", "samples", "checkpoints", "model", "adapter", "base", "rich_completions"),
     *("dropped_rows.jsonl", "rows_without_oracle.jsonl", "changes.jsonl", "trackers.json", "setup"),
 )
+
+
+class Length(NamedTuple):
+    """What a run's steps are planned from. It is chosen at the start, and stays if other records pass later."""
+
+    supervised_steps: int
+    records: int  # in an epoch
 
 
 class RunFolder:
@@ -75,9 +81,9 @@ class RunFolder:
         """What `run.json` holds. One that is absent or damaged reads as a new run's; `claimed` reports the damage."""
         try:
             marker = {"kept": {}} | json.loads((self.path / "run.json").read_bytes())
-            return marker | {"began_in_format": 1} if marker["format"] == 1 else marker
+            return {"began_in_format": marker["format"]} | marker
         except (OSError, ValueError, KeyError, TypeError):
-            return {"format": FORMAT, "kept": {}}
+            return {"format": FORMAT, "began_in_format": FORMAT, "kept": {}}
 
     def write_marker(self, content: dict[str, Any]) -> None:
         atomic.write_text(self.path / "run.json", atomic.to_json(content | {"format": FORMAT}))
@@ -109,6 +115,9 @@ class RunFolder:
             raise InputError(
                 f"{path} takes a secret from the environment: {str(error).splitlines()[0]}. Set it."
             ) from error
+
+    def write_schemas(self, schemas: Mapping[str, Any]) -> None:
+        atomic.write_text(self.path / "setup" / "schemas.json", atomic.to_json(schemas, indent=1))
 
     def write_unused(self, dropped: Mapping[str, list[str]], without_oracle: Mapping[str, list[str]]) -> None:
         for name, listed in (("dropped_rows", dropped), ("rows_without_oracle", without_oracle)):

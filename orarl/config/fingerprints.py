@@ -1,25 +1,28 @@
 """Which settings, code and files decide what a run is, and what its training set is."""
 
 import datetime
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
+from typing import Any
 
-from orarl import redaction
+from orarl import components, redaction
 from orarl.algorithm.settings import AlgorithmConfig
-from orarl.components import Inline
 from orarl.config import exported
 from orarl.config.schema import KEYS, Config
-from orarl.data.sources import expand
+from orarl.data.sources import expand, training_files
 from orarl.models.files import ModelFiles
-from orarl.models.hub import SMALL_FILES, locate
+from orarl.models.hub import locate
 from orarl.trainer import prepared
 from orarl.trainer.checkpoints import REWARD
 from orarl.trainer.dataset import TrainingSet
-from orarl.trainer.identity import SOURCES, Identity, code_files, run_identity, weights_fingerprint
+from orarl.trainer.identity import ADAPTER, MODEL, SOURCES, TEACHER, RunContents, tokenizer_files, weights_fingerprint
 from orarl.trainer.validation import ValidationSet
-from orarl.workers.rewards.classifier import is_classifier
+from orarl.workers.rewards import classifier
 
+TOOLS, METHOD = "the tools' code", "the method's code"
+READING = "data.columns", "data.encoding", "data.fields"
 # Of these, a run knows what they lead to.
 BY_CONTENT = (
     "model.path",
@@ -42,51 +45,82 @@ def users_code(config: Config) -> dict[str, Sequence[str]]:
     method, tasks = config.algorithm, [config.data.task, *(own.task for own in config.data.owns("train", "val"))]
     parts = [*method.collect, *method.stages, method.estimator, method.loss, *method.terms, config.model.family or ""]
     return {
-        REWARD: [*(name for name in config.rewards() if not is_classifier(name)), *filter(None, tasks)],
-        "the tools' code": [*config.tools.functions, *filter(None, [config.env.factory])],
-        "the method's code": parts,
+        REWARD: [*(name for name in config.rewards() if not classifier.is_classifier(name)), *filter(None, tasks)],
+        TOOLS: [*config.tools.functions, *filter(None, [config.env.factory])],
+        METHOD: parts,
     }
 
 
-def identity_of(config: Config, files: ModelFiles, training: TrainingSet, validation: ValidationSet) -> Identity:
-    model = config.model
-    fixed = {
-        key: value for key, value in config.settings().items() if not KEYS[key][1]["free"] and key not in BY_CONTENT
-    }
-    trained = enumerate((own.reward, own.max_new_tokens, own.weight) for own in config.data.owns("train"))
-    fixed[SOURCES] = [(number, *own) for number, own in trained if any(own)]
+def contents_of(config: Config, files: ModelFiles, training: TrainingSet, validation: ValidationSet) -> RunContents:
+    settings, data = config.settings(), config.data
+    fixed = {key: value for key, value in settings.items() if not KEYS[key][1]["free"] and key not in BY_CONTENT}
+    trained = enumerate((source.reward, source.max_new_tokens, source.weight) for source in data.owns("train"))
+    fixed[SOURCES] = [(number, *source) for number, source in trained if any(source)]
     teacher = config.teacher.path if config.teacher.weight else None
-    fixed["the teacher"] = teacher and weights_fingerprint(Path(locate(teacher, "teacher.path")))
-    fixed["the starting adapter"] = model.adapter and weights_fingerprint(Path(model.adapter))
-    return run_identity(fixed, users_code(config), files, training, validation)
+    reading = {key: settings[key] for key in READING}
+    reading["sources"] = [source._replace(name=None, format_prompt=None) for source in data.owns("train")]
+
+    # An argument that is read from the environment is hidden among the settings, and so counts here, in a digest.
+    arguments = {key: redaction.hide(value) for key, value in fixed.items() if isinstance(value, dict)}
+    reward_models = [Path(classifier.folder_of(name)) for name in config.rewards() if classifier.is_classifier(name)]
+    of_reward = [arguments.pop("reward.kwargs"), *map(weights_fingerprint, reward_models)]
+    return RunContents(
+        settings=fixed,
+        unchecked={key: value for key, value in settings.items() if key not in fixed},
+        reading=reading,
+        sources=[name for source in data.paths("train") for name in training_files(source, ())],
+        templates=list(exported.templates(config).values()),
+        weights={
+            MODEL: Path(files.folder),
+            TEACHER: Path(locate(teacher, "teacher.path")) if teacher else None,
+            ADAPTER: Path(config.model.adapter) if config.model.adapter else None,
+        },
+        code=users_code(config),
+        arguments={REWARD: of_reward, METHOD: {key: value for key, value in arguments.items() if value}},
+        files=files,
+        training=training,
+        validation=validation,
+    )
 
 
-def records_key(config: Config, folder: str | None) -> str | None:
-    """Of all that decides the training set; None if it is not to be kept."""
-    data, model, code = config.data, config.model, users_code(config)
+def records_digest(config: Config, folder: str | None) -> str | None:
+    """Hash the files that decide the training set. Return None if it is not to be kept.
+
+    What the user's code returns is never kept, as it may read anything. So a set is not if such code writes it.
+    """
+    data, model = config.data, config.model
+    writers = [data.task, model.family, *(source.task for source in data.owns("train", "val"))]
+    if (
+        data.release
+        or config.tools.functions
+        or config.env.name
+        or any(map(components.is_reference, filter(None, writers)))
+    ):
+        return None
     names = [
         name for split in ("train", "val") for path in data.paths(split) for name in expand(path, f"data.{split}_files")
     ]
-    inline = any(isinstance(name, Inline) for names in code.values() for name in names)  # its data may have changed
-    if not data.train_files or data.release or inline or not prepared.worth_keeping(names):
+    if not data.train_files or model.trust_remote_code or not prepared.worth_keeping(names):
         return None
-    folder = folder or locate(model.path, weights=not config.trainer.dry_run, revision=model.revision)
-    small = sorted(path for path in Path(folder).rglob("*") if any(map(path.match, SMALL_FILES)) and path.is_file())
-    sources = code_files([name for names in code.values() for name in names if not is_classifier(name)])
-    settings = {
-        key: value
-        for key, value in config.settings().items()
-        if key.startswith(("data.", "sampler.", "reward.", "tools.", "env."))
-    }
+    model_folder = Path(folder or locate(model.path, weights=not config.trainer.dry_run, revision=model.revision))
+    small = [model_folder / "config.json", *tokenizer_files(model_folder)]
+    tells_date = any(b"strftime_now" in path.read_bytes() for path in small if path.is_file())
+    date = data.date or (datetime.date.today().isoformat() if tells_date else None)
+    return prepared.key_of([*map(Path, [*names, *exported.templates(config).values()]), *small], [names, date])
+
+
+def records_key(config: Config, files_digest: str, kept: Mapping[str, Sequence[Any]] | None = None) -> str:
+    """Hash all that decides the training set. With `kept`, the values chosen at a run's start count as still unset."""
+    settings = config.settings()
+    for key, (asked, used) in (kept or {}).items():
+        if key in ("data.fields", "rollout.max_new_tokens") and settings[key] == used:
+            settings[key] = asked
+    sections = "data.", "sampler.", "reward.function", "reward.weights", "rollout.max_new_tokens"
+    deciding = {key: value for key, value in settings.items() if key.startswith(sections) and key != "data.date"}
     others = (
         astuple(method_of_records(config)),
-        model.family,
-        config.rollout.max_new_tokens,
+        config.model.family,
         bool(config.trainer.sft_steps),
         config.sampler.length and config.trainer.seed,
     )
-    today = not data.date and any(b"strftime_now" in path.read_bytes() for path in small) and datetime.date.today()
-    return prepared.key_of(
-        [*map(Path, [*names, *exported.templates(config).values()]), *small, *sources],
-        [redaction.hide(settings), others, today],
-    )
+    return hashlib.sha256(ascii([files_digest, deciding, others]).encode()).hexdigest()[:32]

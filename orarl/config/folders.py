@@ -7,9 +7,10 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from orarl import redaction
+from orarl.components import Inline
 from orarl.config.schema import KEYS, Config
 from orarl.options import walk
-from orarl.trainer import points
+from orarl.trainer import migrations, points
 from orarl.trainer.run_folder import RunFolder
 
 
@@ -23,14 +24,13 @@ def default_folder(parent: Path, config: Config, train: bool, swept: Sequence[st
         if (value != KEYS[key][0] or key in own) and (key in named or not limits["free"] or not train)
     ]
     start = _start(config, train)
-    # Format 1 named a run after its secrets too, had two other defaults, and one name for two tasks.
-    own_then = [pair for pair in changed if pair not in (("actor.lr", 3e-5), ("data.min_oracle_reward", 1e-6))]
-    earlier = _digest(
-        [("data.task", "video_qa") if pair == ("data.task", "multiple_choice") else pair for pair in own_then]
-    )
-    if RunFolder(parent / f"{start}-{earlier}").marker().get("began_in_format") == 1:
-        return parent / f"{start}-{earlier}"
-    digest = _digest([(key, redaction.hide(value)) for key, value in changed])
+    hidden = [(key, redaction.hide(value, key)) for key, value in changed]
+    for version, settings in migrations.earlier_settings(changed, hidden) if train else ():
+        for folder in sorted(parent.expanduser().glob(f"{start}*-{_digest(settings)}")):
+            if RunFolder(folder).marker()["began_in_format"] == version:
+                return folder
+    objects = [(key, name.digest) for key, name in config.parts() if isinstance(name, Inline) and name.digest]
+    digest = _digest([*hidden, *((f"{key} {number}", value) for number, (key, value) in enumerate(objects))])
     varied = [
         _label(key, config) for key in swept if config.trainer.start_from or key not in ("algorithm", "trainer.seed")
     ]

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +14,33 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from orarl import components, redaction
 from orarl.components import Inline
+from orarl.config import trust
 from orarl.config.checks import check
 from orarl.config.folders import default_folder
 from orarl.config.inherited import inherited
 from orarl.config.kept import with_kept_settings
 from orarl.config.recipes import SCHEMA, as_choices, group_settings, store_recipe
 from orarl.config.reference import groups
-from orarl.config.schema import KEYS, Config
+from orarl.config.schema import KEYS, PART_LISTS, PARTS, Config
 from orarl.data import entries
 from orarl.errors import InputError, brief, suggest
 from orarl.models.adapters import adapter_settings
-from orarl.options import walk
+from orarl.options import TYPED_TEXTS, read_escapes, walk
 from orarl.tasks import TASKS, find_task
+from orarl.trainer.pickles import pickle_digest
+from orarl.trainer.run_folder import RunFolder
 from orarl.workers.rewards import classifier
 
 ConfigStore.instance().store("schema", SCHEMA)
-# The keys that name parts, as a list of them or as one.
-PART_LISTS = (
-    *("reward.function", "tools.functions", "trainer.trackers"),
-    *("algorithm.collect", "algorithm.stages", "algorithm.terms"),
-)
-PARTS = "algorithm.estimator", "algorithm.loss", "data.task", "model.family", "env.factory"
 
 
 def load_config(overrides: Sequence[str] = (), train: bool = True, recipe: Path | None = None) -> Config:
     """The config that these command-line overrides give."""
     name, given = store_recipe(recipe)
     with initialize_config_module("orarl.config", version_base="1.3"):
-        return finalize(compose(name, as_choices(overrides)), given | keys_of(overrides), train)
+        return finalize(
+            compose(name, as_choices(overrides)), given | keys_of(overrides), train, typed=keys_of(overrides)
+        )
 
 
 def config_from(settings: Mapping[str, Any], train: bool = True) -> Config:
@@ -100,27 +99,37 @@ def finalize(
     swept: Sequence[str] | None = None,
     objects: Mapping[str, Any] | None = None,
     resume: bool = False,
+    typed: Collection[str] = (),
 ) -> Config:
     """`given` are the keys that the user set, and `swept` those that a multirun varies, each job in its own folder.
 
     `objects` are further values, which OmegaConf could not hold. With `resume`, the run folder gives the rest.
+    `typed` are the keys that were set on a command line.
     """
     try:  # merging again catches the keys that Hydra's + let in
         _learn_secrets(composed)
-        typed = OmegaConf.to_object(OmegaConf.merge(SCHEMA, composed))
+        structured = OmegaConf.to_object(OmegaConf.merge(SCHEMA, composed))
     except OmegaConfBaseException as error:
         raise explain(error) from error
-    settings = {key: value for key, value, _ in walk(typed)} | dict(objects or {})
+    settings = {key: value for key, value, _ in walk(structured)} | dict(objects or {})
+    settings |= {key: read_escapes(settings[key]) for key in TYPED_TEXTS if key in typed}
     config = Config(given=frozenset(given)).with_settings(_normalised(settings))
+    for key, name in config.parts():
+        if train and isinstance(name, Inline) and key != "trainer.trackers":  # a tracker changes no result
+            name.digest = pickle_digest(name.part)
     folder = config.trainer.output_dir
     if folder is None or swept is not None:
         folder = str(default_folder(Path(folder or "runs"), config, train, swept or ()))
-    config = config.with_settings({"trainer.output_dir": _absolute(folder)})
+    config = asked = config.with_settings({"trainer.output_dir": _absolute(folder)})
+    origin = RunFolder(Path(_absolute(folder)))
     if train and (resume or config.trainer.start_from):
-        taken = inherited(config, resume)
+        origin, taken = inherited(config, resume)
         redaction.learn([value for value in taken.values() if isinstance(value, dict)])
         config = config.with_settings(_normalised(config.settings() | taken))
-    config = (with_kept_settings(config) if train else config).with_environment(train)
+    if train:
+        config = with_kept_settings(config)
+        trust.check_stored_code(asked, config, origin)
+    config = config.with_environment(train)
     check(config, train)
     return config
 
@@ -171,7 +180,7 @@ def _normalised(settings: dict[str, Any]) -> dict[str, Any]:
         listed = settings[key] if isinstance(settings[key], list) else [settings[key]] * (settings[key] is not None)
         forms: Any = {"path": _source, "task": _task, "format_prompt": _absolute, "reward": _rewards}
         result[key] = [entries.checked(entry, key, forms) for entry in listed] or None
-    for key in ("data.format_prompt", "data.media_root", "data.release", "model.adapter", "trainer.start_from"):
+    for key in ("data.format_prompt", "data.media_root", "data.release", "trainer.start_from"):
         result[key] = settings[key] and _absolute(settings[key])
     for key in PART_LISTS:
         result[key] = [components.absolute(name) for name in _as_list(settings[key], key)]

@@ -17,6 +17,13 @@ from orarl.workers.rewards.settings import RewardConfig
 from orarl.workers.rollout.settings import RolloutConfig
 from orarl.workers.settings import ActorConfig, WorkersConfig
 
+# The keys that name parts, as a list of them or as one.
+PART_LISTS = (
+    *("reward.function", "tools.functions", "trainer.trackers"),
+    *("algorithm.collect", "algorithm.stages", "algorithm.terms"),
+)
+PARTS = "algorithm.estimator", "algorithm.loss", "data.task", "model.family", "env.factory"
+
 
 @dataclass(frozen=True)
 class Config:
@@ -50,6 +57,16 @@ class Config:
         """The run's reward functions, and then those of single sources."""
         return [*self.reward.function, *(name for own in self.data.owns("train", "val") for name in own.reward)]
 
+    def parts(self) -> list[tuple[str, str]]:
+        """List each name of a reward, task, tool or other part that may be the user's code, with its key."""
+        settings = self.settings()
+        named = [(key, name) for key in PART_LISTS for name in _listed(settings[key])]
+        named += [(key, settings[key]) for key in PARTS]
+        for split in ("train", "val"):
+            for source in self.data.owns(split):
+                named += [(f"data.{split}_files", name) for name in (source.task, *source.reward)]
+        return [(key, name) for key, name in named if name]
+
     def with_environment(self, train: bool) -> "Config":
         """An environment's reward joins the others, as in TRL, and it needs neither a task nor records."""
         if not self.env.name:
@@ -68,6 +85,10 @@ class Config:
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Config":
         return changed(self, settings)
+
+
+def _listed(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names
 
 
 KEYS = {key: (value, limits) for key, value, limits in walk(Config())}  # each key's default, and what is known of it

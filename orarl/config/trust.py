@@ -12,10 +12,77 @@ from pathlib import Path
 from typing import Any
 
 from orarl import atomic, components
+from orarl.config.schema import Config
 from orarl.data.media_plan import cache_folder
+from orarl.errors import InputError, brief
+from orarl.models.hub import locate
 from orarl.redaction import hide
+from orarl.trainer import exports
+from orarl.trainer.run_folder import RunFolder
+from orarl.workers.rewards.classifier import is_classifier
 
 logger = logging.getLogger(__name__)
+REWARD_KEYS = "reward.function", "data.train_files", "data.val_files"  # their code may get reward.kwargs
+ENGINE = "orarl.rollout:engine"  # stands for vLLM, whose arguments can name code too
+
+
+def remember_config(config: Config, base: str | None = None) -> None:
+    """Record all the code that a job with these settings runs. `base` holds the model in place of `model.path`."""
+    for key, name in config.parts():
+        remember(name)
+        if key in REWARD_KEYS:
+            remember(name, config.reward.kwargs)
+    if config.rollout.engine_kwargs:
+        remember(ENGINE, config.rollout.engine_kwargs)
+    if config.data.release:
+        remember_model(config.data.release)
+    if config.model.trust_remote_code:
+        for folder in _model_folders(config, base):
+            remember_model(folder)
+
+
+def check_stored_code(asked: Config, config: Config, run: RunFolder) -> None:
+    """Refuse the code that `run` has added to the settings which the user `asked` for, unless it is trusted."""
+    if asked.model.trust_remote_code:
+        return
+    named = {name for _, name in asked.parts()}
+    arguments = _stored_arguments(asked, config, run, "reward.kwargs")
+    for key, name in config.parts():
+        if name in named or is_classifier(name) or name.startswith(components.INLINE):  # the last cannot be loaded
+            continue
+        if not is_trusted(name, arguments if key in REWARD_KEYS else None):
+            raise _not_run_unasked(run, key, name)
+    engine_arguments = _stored_arguments(asked, config, run, "rollout.engine_kwargs")
+    if engine_arguments and not is_trusted(ENGINE, engine_arguments):
+        raise _not_run_unasked(run, "rollout.engine_kwargs", brief(hide(engine_arguments)))
+    if (release := config.data.release) and release != asked.data.release and not is_model_trusted(release):
+        raise _not_run_unasked(run, "data.release", release)
+    if config.model.trust_remote_code:
+        folders = _model_folders(config, exports.own_base(run, config.model.path))
+        if not all(map(is_model_trusted, folders)):
+            raise _not_run_unasked(run, "model.trust_remote_code", "true")
+
+
+def _stored_arguments(asked: Config, config: Config, run: RunFolder, key: str) -> dict[str, Any]:
+    """Return the free-form arguments that the run has under `key`, or none if the user has set each that is used."""
+    given = asked.settings()[key]
+    added = {name: value for name, value in config.settings()[key].items() if name not in given}
+    return run.settings([key], resolve=True).get(key, {}) | added if added else {}
+
+
+def _model_folders(config: Config, base: str | None) -> list[str]:
+    model, teacher = config.model, config.teacher
+    folders = [base or locate(model.path, weights=False, revision=model.revision)]
+    return (
+        [*folders, locate(teacher.path, "teacher.path", weights=False)] if teacher.path and teacher.weight else folders
+    )
+
+
+def _not_run_unasked(run: RunFolder, key: str, value: str) -> InputError:
+    return InputError(
+        f"{run.path} has {key}={value}. You have not named that code as it is now, so it is not run unasked. Read it, "
+        f"and then set {key} yourself. model.trust_remote_code=true allows all the code that the run names."
+    )
 
 
 def remember(reference: str, arguments: Mapping[str, Any] | None = None) -> None:

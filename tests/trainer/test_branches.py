@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shlex
 import shutil
@@ -105,11 +106,12 @@ def test_the_folder_records_packages_and_code_without_its_keys(train, tmp_path):
     code = tmp_path / "mine.py"
     code.write_text('API_KEY = "sk-0123456789abcdefgh"\ndef score(response):\n    return len(response)\n')
     run = train(f"reward.function={code}:score", "algorithm=grpo", folder="run")
-    copy = run.path / "setup/code" / code.relative_to("/")
-    assert copy.read_text() == code.read_text().replace("sk-0123456789abcdefgh", "<hidden>")
+    assert not [path for path, content in contents(run.path).items() if b"sk-0123456789" in content]
+    digests = json.loads((run.path / "setup/code.json").read_text())
+    assert digests == {str(code): hashlib.sha256(code.read_bytes()).hexdigest()}
     versions = json.loads((path := run.path / "setup/packages.json").read_text())
     path.write_text(json.dumps(versions | {"torch": "1.0"}))
     code.write_text("def score(response):\n    return -len(response)\n")
     train(f"reward.function={code}:score", "algorithm=grpo", "trainer.steps=4", folder="run")
     assert {"step": 3, "change": f"torch was 1.0 and is now {versions['torch']}"} in run.changes()
-    assert "-len" in copy.read_text() and "API_KEY" in copy.with_name("mine.py.until_step_3").read_text()
+    assert json.loads((run.path / "setup/code.json.until_step_3").read_text()) == digests

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from orarl.trainer import prepared
-from orarl.trainer.dataset import TrainingSet, fingerprint
+from orarl.trainer.dataset import TrainingSet
+from orarl.trainer.identity import tokens_fingerprint as fingerprint
 from orarl.types import Example, Oracle, Prompt, Record
 
 
@@ -31,7 +32,7 @@ def test_a_kept_set_comes_back_as_it_was(stored):
 
 
 def test_a_file_that_is_cut_short_anywhere_is_not_used(stored, tmp_path):
-    whole = (path := tmp_path / "records" / "key.pickle").read_bytes()
+    whole = (path := tmp_path / "records" / "orarl-key.pickle").read_bytes()
     for size in range(len(whole)):
         path.write_bytes(whole[:size])
         assert prepared.load("key") is None

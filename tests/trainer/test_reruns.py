@@ -11,7 +11,6 @@ from peft import AutoPeftModelForCausalLM
 
 from orarl.errors import InputError
 from orarl.trainer import checkpoints
-from orarl.trainer.dataset import ExampleBuilder
 from orarl.trainer.summary import run_summary
 from tests import tiny
 from tests.conftest import assert_same_weights, series
@@ -25,8 +24,8 @@ def contents(folder):
 def reward(tmp_path):
     """A reward in two files; it is edited by calling this again."""
 
-    def write(factor=1, comment=""):
-        (tmp_path / "reward_parts.py").write_text(f"FACTOR = {factor}  # {comment}\n")
+    def write(factor=1):
+        (tmp_path / "reward_parts.py").write_text(f"FACTOR = {factor}\n")
         source = (
             "import reward_parts\ndef score(response, answer):\n    return (response == answer) + len(response) / 99\n"
         )
@@ -38,7 +37,7 @@ def reward(tmp_path):
 
 def test_a_finished_run_refuses_new_code_new_validation_and_fewer_steps(train, reward, tmp_path):
     run = train(reward(), folder="run")
-    train(reward(comment="only a comment"), folder="run")
+    train(reward(), folder="run")
     before, other = contents(run.path), tiny.write_jsonl(tmp_path / "other.jsonl", tiny.rows(5))
     for factor, change, message in [
         (2, "trainer.steps=3", "finished run, and since then the reward's code changed"),
@@ -132,21 +131,3 @@ def test_a_checkpoints_index_runs_no_code(train, tmp_path):
     with pytest.raises(InputError, match="names posix.mkdir.*not loaded"):
         train("trainer.steps=4", folder="run")
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_large_set_is_read_once_and_again_when_anything_that_decides_it_changes(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("orarl.trainer.prepared.LEAST_BYTES", 0)
-    monkeypatch.setenv("ORARL_CACHE", str(tmp_path / "cache"))
-    made, training = [], ExampleBuilder.training
-    monkeypatch.setattr(ExampleBuilder, "training", lambda *given: made.append(1) or training(*given))
-    path, code = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.rows(20)), tmp_path / "mine.py"
-    code.write_text("def score(response, answer):\n    return float(response == answer)\n")
-    settings = f"data.train_files={path}", f"reward.function={code}:score", "trainer.steps=1"
-    assert_same_weights(train(*settings), train(*settings, "trainer.save_every=7"))
-    assert len(made) == 1
-    path.write_text(path.read_text().replace("cat", "dog"))
-    train(*settings)
-    code.write_text(code.read_text() + "\n")
-    train(*settings)
-    train(*settings, "data.instruction=say")
-    assert len(made) == 4 and len(list((tmp_path / "cache/records").iterdir())) == 3
