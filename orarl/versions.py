@@ -72,3 +72,9 @@ def qwen_deepstack_features(tower_output: Any) -> list[Any]:
     """Return the features that Qwen3-VL adds to its first layers, for one image or video."""
     layers = tower_output.get("deepstack_features") or ()
     return [features[0] if isinstance(features, tuple) else features for features in layers]  # split by item, or not
+
+
+def smolvlm_features(tower_output: Any) -> Any:
+    """Return the features [tokens, H] of one image or video from the output of SmolVLM's tower."""
+    features = tower_output.pooler_output
+    return features[0] if isinstance(features, list) else features.flatten(0, 1)  # split by item, or by tile

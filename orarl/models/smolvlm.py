@@ -28,7 +28,7 @@ class SmolVlmFormat(VisionFormat):
 
     def features(self, model: Any, pixels: dict[str, Tensor]) -> Tensor:
         output = model.get_image_features(pixels["pixel_values"], pixels.get("pixel_attention_mask"))
-        return output.pooler_output.flatten(0, 1)[:, None]
+        return versions.smolvlm_features(output)[:, None]
 
     def engine_items(self, media: Media, features: Tensor) -> list[EngineItem]:
         """vLLM's model knows no video, so each frame is an image."""

@@ -105,10 +105,10 @@ def test_a_sync_that_leaves_a_weight_out_is_an_error(base, settings):
 import sys
 from orarl.config.loading import load_config
 from tests.conftest import make_worker
-worker = make_worker(load_config(sys.argv[1:]), 400)
-tensors = worker.weights.named_tensors
-worker.weights.named_tensors = lambda: (pair for pair in tensors() if pair[0] != "model.norm.weight")
-worker.replier.generate([], 1)
+from orarl.workers.weights import Weights
+tensors = Weights.named_tensors
+Weights.named_tensors = lambda self: (pair for pair in tensors(self) if pair[0] != "model.norm.weight")
+make_worker(load_config(sys.argv[1:]), 400)
 """
     errors = in_a_process(script, *base, *settings(tied=True)).stderr
     assert "vLLM did not take all of the actor's weights" in errors and "model.norm.weight" in errors
@@ -196,6 +196,12 @@ def test_qwen3_5_in_float32_is_refused_before_its_weights_load(train, tmp_path, 
     monkeypatch.delattr("orarl.workers.worker.load_weights")
     with pytest.raises(InputError, match="needs model.dtype=bfloat16"):
         train(*with_media(tmp_path), model)
+
+
+def test_qwen4_is_refused_as_vllm_would_put_dense_attention_in_its_place(launch, tmp_path):
+    model = f"model.path={tiny_vision.save_model(tmp_path / 'model', 'qwen4', wide=True)}"
+    _, errors = launch(*with_media(tmp_path), model, "model.dtype=bfloat16", code=2)
+    assert "rollout=transformers" in errors
 
 
 def test_features_reach_every_rank_of_an_engine(launch, tmp_path):

@@ -11,5 +11,5 @@ class EagerCalls(CallFormat):
         return [Call("echo", {"times": 1 + len(turn) % 2})]
 
 
-for kind in ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm"):
+for kind in ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen4", "smolvlm"):
     globals()[kind] = type(kind, (FAMILIES[kind],), {"calls": EagerCalls()})

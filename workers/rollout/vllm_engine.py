@@ -21,8 +21,12 @@ from orarl.workers.rollout.vllm_weights import sender_for
 STEPS_BETWEEN_LOOKS = 8  # how long a turn that is ready may have to wait, before it joins those that are running
 
 
+def _has_layer(model_config: Any, layer_type: str) -> bool:
+    return layer_type in (getattr(model_config.get_text_config(), "layer_types", None) or ())
+
+
 def _is_hybrid(model_config: Any) -> bool:
-    return "linear_attention" in (getattr(model_config.get_text_config(), "layer_types", None) or ())
+    return _has_layer(model_config, "linear_attention")
 
 
 def token_budget(max_tokens: int, cuda: bool, media: bool) -> dict[str, int]:
@@ -60,10 +64,18 @@ class VllmEngine(Engine):
             defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         for name, value in defaults.items():
             os.environ.setdefault(name, value)
+        from vllm import ModelRegistry
         from vllm.platforms import current_platform
 
         if not cuda and not current_platform.is_cpu():
             raise InputError("rollout=vllm: this vLLM build needs CUDA, and there is none. Use rollout=transformers.")
+        # vLLM runs a model that it does not know through transformers, with its own dense attention in every layer.
+        is_known = set(model_config.architectures or ()) & set(ModelRegistry.get_supported_archs())
+        if _has_layer(model_config, "indexed_attention") and not is_known:
+            raise InputError(
+                f"rollout=vllm: this vLLM lacks the sparse attention of {model_config.model_type}. "
+                "Use rollout=transformers."
+            )
 
     def __init__(self, setup: EngineSetup) -> None:
         from vllm import LLM

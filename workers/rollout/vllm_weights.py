@@ -1,10 +1,8 @@
 """How the actor's weights reach vLLM: all of them at every change, or the frozen ones once and then the adapter."""
 
-import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,7 @@ LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # the sizes that vLLM makes room
 
 
 class WholeWeights:
-    """With any adapter merged in. vLLM starts with random weights, and reads none from disk."""
+    """With any adapter merged in. vLLM reads no weights from disk."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -31,13 +29,15 @@ class WholeWeights:
         self.aliases = {first: others for first, *others in names.values() if others}
 
     def engine_options(self) -> dict[str, Any]:
-        return {"load_format": "dummy", "hf_overrides": _untie}
+        return {"load_format": _register_loader(self._untied_tensors()), "hf_overrides": _untie}
 
     def send(self, llm: Any) -> None:
-        tensors = self.weights.named_tensors()
-        named = ((alias, tensor) for name, tensor in tensors for alias in (name, *self.aliases.get(name, ())))
-        with _missing_weights_raise():
-            llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._untied_tensors()})
+
+    def _untied_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in self.weights.named_tensors():
+            for alias in (name, *self.aliases.get(name, ())):
+                yield alias, tensor
 
     def close(self) -> None:
         pass
@@ -51,23 +51,10 @@ class AdapterOnly(WholeWeights):
         self.rank, self.folder = rank, tempfile.TemporaryDirectory(prefix="orarl")
 
     def engine_options(self) -> dict[str, Any]:
-        """The frozen weights go in while vLLM builds its model, as it renames those that it gives adapters."""
-        from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
-
-        weights = self.weights
-
-        @register_model_loader("orarl")
-        class FromActor(DummyModelLoader):
-            def load_weights(self, model: Any, model_config: Any) -> None:
-                nonlocal weights
-                with torch.no_grad():
-                    loaded = model.load_weights(weights.named_tensors(merged=False))
-                del weights  # vLLM keeps this class for good
-                if missing := sorted(dict(model.named_parameters()).keys() - loaded):
-                    raise RunError(f"vLLM did not take all of the actor's weights. It lacks {missing[:3]}.")
-
+        """The frozen weights go in only while vLLM builds its model, as it then renames those that get adapters."""
         room = next(size for size in LORA_RANKS if size >= self.rank)
-        return {"load_format": "orarl", "enable_lora": True, "max_lora_rank": room}
+        load_format = _register_loader(self.weights.named_tensors(merged=False))
+        return {"load_format": load_format, "enable_lora": True, "max_lora_rank": room}
 
     def send(self, llm: Any) -> None:
         """Through a folder, which is the only way in that vLLM has."""
@@ -93,26 +80,25 @@ def sender_for(weights: Weights, family: Family, ranks: int) -> WholeWeights:
     return AdapterOnly(weights, rank) if fits else WholeWeights(weights)
 
 
+def _register_loader(tensors: Iterator[tuple[str, Tensor]]) -> str:
+    """Return a `load_format` with which vLLM builds its model from these tensors.
+
+    A reload only logs the weights that it left out, and sampling with those would be silently wrong. Every reload has
+    the names of this first load, so they are checked here.
+    """
+    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
+
+    @register_model_loader("orarl")
+    class FromActor(DummyModelLoader):
+        def load_weights(self, model: Any, model_config: Any) -> None:
+            with torch.no_grad():
+                loaded = model.load_weights(tensors)
+            if missing := sorted(dict(model.named_parameters()).keys() - loaded):
+                raise RunError(f"vLLM did not take all of the actor's weights. It lacks {missing[:3]}.")
+
+    return "orarl"
+
+
 def _untie(config: Any) -> Any:
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return config
-
-
-@contextmanager
-def _missing_weights_raise() -> Iterator[None]:
-    """vLLM only logs the weights that a reload left out; sampling with those would be silently wrong."""
-
-    def check(record: logging.LogRecord) -> bool:
-        if "not loaded" in record.getMessage():
-            raise RunError(f"vLLM did not take all of the actor's weights. {record.getMessage()}")
-        return False
-
-    logger = logging.getLogger("vllm.v1.worker.gpu_model_runner")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    logger.addFilter(check)
-    try:
-        yield
-    finally:
-        logger.removeFilter(check)
-        logger.setLevel(level)
