@@ -78,6 +78,7 @@ setup(
             "openenv==0.10.0",
             "trl",
             "uv",
+            "pip",
             "fla-core>=0.6; sys_platform == 'linux'",
         ],
     },

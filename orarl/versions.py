@@ -78,3 +78,8 @@ def smolvlm_features(tower_output: Any) -> Any:
     """Return the features [tokens, H] of one image or video from the output of SmolVLM's tower."""
     features = tower_output.pooler_output
     return features[0] if isinstance(features, list) else features.flatten(0, 1)  # split by item, or by tile
+
+
+def vllm_seeds_rows_in_one_kernel(vllm_config: Any) -> bool:
+    """Say whether vLLM has its second model runner for this model. Its newest releases have no other."""
+    return getattr(vllm_config, "use_v2_model_runner", True)

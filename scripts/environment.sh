@@ -14,9 +14,10 @@ case "$(uname -s) $(uname -m)" in
 esac
 
 cpu_extras=math,video,quantize,tensorboard,wandb,mlflow
+gpu_extras=$cpu_extras,vllm,hybrid
 if nvidia-smi --list-gpus >/dev/null 2>&1; then
   hardware=gpu
-  extras=$cpu_extras,vllm,hybrid
+  extras=$gpu_extras
   oldest_python=11 # vLLM needs it
 else
   hardware=cpu
@@ -30,9 +31,9 @@ is_supported() {
   "$1" -c "import sys; sys.exit(not (3, $oldest_python) <= sys.version_info[:2] <= (3, $newest_python))" 2>/dev/null
 }
 
-# get_uv PYTHON FOLDER: prints the path of a uv. It is the machine's own, or else one that is installed into FOLDER.
+# get_uv PYTHON FOLDER: prints the path of a uv. It is one that is there, or else one that is installed into FOLDER.
 get_uv() {
-  command -v uv && return
+  command -v "$venv/bin/uv" || command -v uv && return
   if PIP_ROOT_USER_ACTION=ignore "$1" -m pip install --quiet --target "$2" uv >&2; then
     echo "$2/bin/uv"
   elif "$1" -m venv "$2" >&2 && "$2/bin/python" -m pip install --quiet uv >&2; then
@@ -42,10 +43,18 @@ get_uv() {
   fi
 }
 
+# Prints the locked versions of the two installers. The manual's commands use pip.
+installers() {
+  grep -E '^(uv|pip)==' "$root/scripts/locks/$hardware.txt"
+}
+
 make_venv() (
-  is_supported "$venv/bin/python" && [[ -x $venv/bin/uv ]] && return
   python=${PYTHON:-python3}
-  if is_supported "$python"; then
+  if [[ -e $venv/pyvenv.cfg ]]; then
+    python=$venv/bin/python
+    is_supported "$python" || fail "$venv does not have $pythons, which orarl needs here. Remove it, and run again."
+    [[ $("$venv/bin/uv" --version 2>/dev/null) != "uv $(installers | sed -n 's/^uv==//p')"* ]] || return 0
+  elif is_supported "$python"; then
     request=$("$python" -c 'import sys; print(sys.executable)')
   elif [[ -n ${PYTHON:-} ]]; then
     fail "PYTHON=$PYTHON is not $pythons. Name one that is, or unset PYTHON and uv fetches one."
@@ -55,9 +64,11 @@ make_venv() (
   scratch=$(mktemp -d)
   trap 'rm -r "$scratch"' EXIT
   uv=$(get_uv "$python" "$scratch") || exit 1
-  "$uv" venv --quiet --no-config --clear --python "$request" "$venv" ||
-    fail "orarl needs $pythons, and uv could not get one. Install one, and run again with PYTHON=/path/to/it."
-  "$uv" pip install --quiet --no-config --python "$venv/bin/python" "$(grep -o '^uv==[0-9.]*' "$root/scripts/locks/$hardware.txt")"
+  if [[ ! -e $venv/pyvenv.cfg ]]; then
+    "$uv" venv --quiet --no-config --no-project --python "$request" "$venv" ||
+      fail "orarl needs $pythons, and uv could not get one. Install one, and run again with PYTHON=/path/to/it."
+  fi
+  installers | "$uv" pip install --quiet --no-config --python "$venv/bin/python" --requirement -
 )
 
 # Prints the lock for .venv. Python 3.10 has its own, as the newest transformers needs 3.11.

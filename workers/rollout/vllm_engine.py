@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from orarl import versions
 from orarl.errors import InputError
 from orarl.types import Media
 from orarl.workers.collectives import join_on_loopback
@@ -126,7 +127,7 @@ class VllmEngine(Engine):
         if not self.cuda and self.tensor_parallel > 1:
             _unlink_shared_memory()
         # vLLM's older runner launches a kernel per seeded request and token. There, one seed serves a whole batch.
-        self.seeds_rows = not self.cuda or self.llm.llm_engine.vllm_config.use_v2_model_runner
+        self.seeds_rows = not self.cuda or versions.vllm_seeds_rows_in_one_kernel(self.llm.llm_engine.vllm_config)
         self.asleep: list[str] = []
         self._sleep()
 
