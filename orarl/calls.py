@@ -1,6 +1,8 @@
 """How a tool call is written and read. Hermes' JSON is here, and other forms are with their families."""
 
+import ast
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,8 @@ Parameters = Mapping[str, Mapping[str, Any]]  # by tool, the JSON schema of its 
 class CallFormat:
     """Hermes' form: JSON between tags. A model's text is only ever read, never executed."""
 
+    tags = OPEN, CLOSE  # around each call
+
     # These two serve where the chat template has no place for calls. Elsewhere the template teaches and writes them.
     instruction = (
         f'To use a tool, write <think>...</think>{OPEN}{{"name": ..., "arguments": {{...}}}}{CLOSE}. '
@@ -26,12 +30,13 @@ class CallFormat:
     def read(self, turn: str, parameters: Parameters) -> Sequence[Call | ValueError]:
         """Each of a turn's calls, or why it cannot be read. A final turn has none."""
         calls: list[Call | ValueError] = []
-        for rest in turn.split(OPEN)[1:]:
-            body, closed, _ = rest.partition(CLOSE)
+        opening, closing = self.tags
+        for rest in turn.split(opening)[1:]:
+            body, closed, _ = rest.partition(closing)
             try:
-                calls.append(
-                    self.read_body(body, parameters) if closed else ValueError(f"the call does not end with {CLOSE}")
-                )
+                if not closed:
+                    raise ValueError(f"the call does not end with {closing}")
+                calls.append(self.read_body(body, parameters))
             except ValueError as error:
                 calls.append(error)
         return calls
@@ -48,6 +53,32 @@ def from_json(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise ValueError("the call is not valid JSON") from error
+
+
+def parse_expression(text: str) -> ast.expr:
+    """Parse a Python expression without running it, or raise `ValueError`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of a string's unknown escapes
+            return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise ValueError("the call is not valid Python") from error
+
+
+def from_literal(node: ast.expr | None) -> Any:
+    """Return the JSON value that a literal spells, in Python's way or in JSON's, or raise `ValueError`."""
+    match node:
+        case ast.Constant(value=None | bool() | int() | float() | str() as value):
+            return value
+        case ast.Name(id="true" | "false" | "null" as name):
+            return json.loads(name)
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as value)):
+            return -value
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [from_literal(item) for item in items]
+        case ast.Dict(keys=keys, values=items):
+            return {str(from_literal(key)): from_literal(item) for key, item in zip(keys, items, strict=True)}
+    raise ValueError("an argument must be a number, a string, a list, an object or a constant")
 
 
 def as_call(value: Any) -> Call:

@@ -16,7 +16,7 @@ from orarl.workers.rollout.episodes import Episodes
 from tests import tiny
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-CONTROLS = r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?(?:INST|THINK)\]|</assistant>"
+CONTROLS = r"<\|\"\|>|<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?(?:INST|THINK)\]|</assistant>"
 # With which these models' makers end a reply.
 ENDS = (
     *(
@@ -26,6 +26,7 @@ ENDS = (
         "<|call|>",
         "<end_of_turn>",
         "<turn|>",
+        "<|tool_response>",
         "<｜end▁of▁sentence｜>",
         "<|eot|>",
     ),

@@ -8,13 +8,18 @@ from typing import Any
 
 from orarl.calls import CUT, CallFormat
 from orarl.errors import InputError, brief
-from orarl.models import CALL_FORMATS
 from orarl.models.files import ModelFiles
+from orarl.models.gemma_calls import GemmaCalls
+from orarl.models.llama import BareCalls
+from orarl.models.python_calls import PythonCalls
+from orarl.models.qwen import XmlCalls
 from orarl.models.template import QUESTION, SOUGHT
 from orarl.models.turns import ANSWER, REPLY, TurnFormat
 from orarl.types import MEDIA_MARK, Call, Media, Messages
 
-RESULT, CALL_ID = "a-result-goes-here", "a" * 9
+# A model has the format that reads the calls which its template writes.
+CALL_FORMATS = CallFormat(), XmlCalls(), BareCalls(), GemmaCalls(), PythonCalls()
+RESULT = "a-result-goes-here"
 PROBE = Call(SOUGHT, {"word": "7", "times": 2})
 _LAST_WORD = re.compile(r"^[0-9A-Za-z.,+\ufffd-]{1,40}")  # of reversed text
 Schemas = Sequence[dict[str, Any]]
@@ -22,8 +27,12 @@ Schemas = Sequence[dict[str, Any]]
 
 def calling(calls: Sequence[Call], content: str = "") -> dict[str, Any]:
     """An assistant's message."""
-    listed = [{"type": "function", "id": CALL_ID, "function": call._asdict()} for call in calls]
+    listed = [{"type": "function", "id": _call_id(n), "function": call._asdict()} for n, call in enumerate(calls)]
     return {"role": "assistant", "content": content, "tool_calls": listed}
+
+
+def _call_id(number: int) -> str:
+    return str(number or "").rjust(9, "a")  # Mistral's templates insist on nine characters
 
 
 class Dialogue:
@@ -47,8 +56,8 @@ class Dialogue:
             return known
         raise InputError(
             f"model.path writes a tool call as {brief(written, 160)}, which is none of the forms that we read: "
-            "Hermes', Qwen's XML and Llama's. Subclass orarl.models.CallFormat, and name it in your own model.family; "
-            "docs/architecture.md shows how."
+            "Hermes', Qwen's XML, Llama's, Gemma 4's and LFM2's. Subclass orarl.models.CallFormat, and name it in your "
+            "own model.family; docs/architecture.md shows how."
         )
 
     def offer(self, messages: Messages, run: Schemas, shown: Schemas = ()) -> tuple[Messages, dict[str, Any]]:
@@ -112,13 +121,25 @@ class Dialogue:
         if not self.turns.template.takes_calls:
             before, after = self._around_result
             return before + "</tool_response><tool_response>".join(text for _, text in results) + after
-        told = [{"role": "tool", "name": name, "tool_call_id": CALL_ID, "content": text} for name, text in results]
-        rest = self.turns.template.probe([QUESTION, calling([PROBE]), *told]).partition(SOUGHT)[2]
+        asked = calling([Call(name, {"word": SOUGHT}) for name, _ in results])  # a result may repeat its call's name
+        told = [
+            {"role": "tool", "name": name, "tool_call_id": call["id"], "content": text}
+            for call, (name, text) in zip(asked["tool_calls"], results, strict=True)
+        ]
+        probe = self.turns.template.probe
+        whole = probe([QUESTION, asked, *told]) or probe(
+            [QUESTION, calling([PROBE]), *told]
+        )  # some take one call a turn
+        rest = whole.partition(SOUGHT)[2]
         if not (ends := [place for end in self.turns.ends if (place := rest.find(end)) >= 0]):
             raise InputError(
-                "The chat template of model.path writes no result after a call. Mend its chat_template.jinja."
+                f"The chat template of model.path follows a call with {brief(rest, 160)}, which has none of the "
+                "model's end tokens. Add the one that ends a call to eos_token_id in its generation_config.json."
             )
-        return rest[min(ends) :]
+        rest = rest[min(ends) :]
+        if rest.rstrip().endswith(self.turns.tags[0]) and not self.turns.opened:
+            return rest.rpartition(self.turns.tags[0])[0]  # the model opens each thought itself, as in its first turn
+        return rest
 
     @cached_property
     def _around_result(self) -> tuple[str, str]:
