@@ -4,6 +4,7 @@ use_directory_urls: false
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - Home: README.md
+  - Installation: docs/install.md
   - Tutorial: docs/tutorial.md
   - Concepts: docs/concepts.md
   - Guides:

@@ -8,7 +8,6 @@ from orarl.models import gemma, lfm, llama, plain, qwen, qwen4, qwen_vl, smolvlm
 from orarl.models.family import Family
 
 __all__ = ["CallFormat", "Family"]
-CALL_FORMATS = CallFormat(), qwen.XmlCalls(), llama.BareCalls()  # a model has the one that reads its template's calls
 _BUILT_IN = (
     *(llama.Llama, plain.Plain, qwen.Qwen, qwen.QwenMoe, qwen.Qwen35),
     *(qwen_vl.Qwen25Vl, qwen_vl.Qwen3Vl, qwen_vl.Qwen35Vl, smolvlm.SmolVlm),
