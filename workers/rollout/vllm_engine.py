@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from orarl import versions
 from orarl.errors import InputError
 from orarl.types import Media
 from orarl.workers.collectives import join_on_loopback
@@ -21,8 +22,12 @@ from orarl.workers.rollout.vllm_weights import sender_for
 STEPS_BETWEEN_LOOKS = 8  # how long a turn that is ready may have to wait, before it joins those that are running
 
 
+def _has_layer(model_config: Any, layer_type: str) -> bool:
+    return layer_type in (getattr(model_config.get_text_config(), "layer_types", None) or ())
+
+
 def _is_hybrid(model_config: Any) -> bool:
-    return "linear_attention" in (getattr(model_config.get_text_config(), "layer_types", None) or ())
+    return _has_layer(model_config, "linear_attention")
 
 
 def token_budget(max_tokens: int, cuda: bool, media: bool) -> dict[str, int]:
@@ -60,10 +65,18 @@ class VllmEngine(Engine):
             defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         for name, value in defaults.items():
             os.environ.setdefault(name, value)
+        from vllm import ModelRegistry
         from vllm.platforms import current_platform
 
         if not cuda and not current_platform.is_cpu():
             raise InputError("rollout=vllm: this vLLM build needs CUDA, and there is none. Use rollout=transformers.")
+        # vLLM runs a model that it does not know through transformers, with its own dense attention in every layer.
+        is_known = set(model_config.architectures or ()) & set(ModelRegistry.get_supported_archs())
+        if _has_layer(model_config, "indexed_attention") and not is_known:
+            raise InputError(
+                f"rollout=vllm: this vLLM lacks the sparse attention of {model_config.model_type}. "
+                "Use rollout=transformers."
+            )
 
     def __init__(self, setup: EngineSetup) -> None:
         from vllm import LLM
@@ -114,7 +127,7 @@ class VllmEngine(Engine):
         if not self.cuda and self.tensor_parallel > 1:
             _unlink_shared_memory()
         # vLLM's older runner launches a kernel per seeded request and token. There, one seed serves a whole batch.
-        self.seeds_rows = not self.cuda or self.llm.llm_engine.vllm_config.use_v2_model_runner
+        self.seeds_rows = not self.cuda or versions.vllm_seeds_rows_in_one_kernel(self.llm.llm_engine.vllm_config)
         self.asleep: list[str] = []
         self._sleep()
 
