@@ -74,11 +74,15 @@ def train(
     algorithm: str | None = None,
     output_dir: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
 ) -> Run:
     """Train `model`, a hub name or a folder. The same call again resumes.
 
     `train` and `val` are each a path, a list of dicts, a `datasets.Dataset` or a DataFrame. `task` is a name or a
     subclass of `orarl.tasks.Task`, and `reward` any function or a list of them. `settings` holds any other config key.
+
+    A function or class counts as changed unless its whole pickle is equal, and the call is then refused. With `resume`,
+    the run in `output_dir` goes on all the same, and records the change.
     """
     with _as_guest():
         given = {
@@ -89,7 +93,7 @@ def train(
         config = _config(model, task, reward, output_dir, given, settings, train=True)
         if config.trainer.dry_run:
             raise InputError("trainer.dry_run gives no run to return. Use it with python -m orarl.main.")
-        return train_with(config)
+        return train_with(config, resume)
 
 
 def score(
@@ -142,12 +146,12 @@ def generate(
     return [of_prompt if len(of_prompt) > 1 else of_prompt[0] for of_prompt in responses]
 
 
-def train_with(config: Config) -> Run:
+def train_with(config: Config, resume: bool = False) -> Run:
     from orarl.shipping.scratch import remove_abandoned
     from orarl.trainer import build
 
     remove_abandoned()
-    return Run(build.train(config).path)
+    return Run(build.train(config, resume=resume).path)
 
 
 def score_with(config: Config) -> dict[str, Any]:

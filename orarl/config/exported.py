@@ -165,7 +165,6 @@ def _check_stored(config: Config, key: str, value: Any, stored: Mapping[str, Any
         )
     if not names_code(key):
         return
-    arguments = stored["reward.kwargs"] if key == "reward.function" else None
     for reference in value if isinstance(value, list) else [value]:
         if not isinstance(reference, str):
             continue
@@ -174,15 +173,19 @@ def _check_stored(config: Config, key: str, value: Any, stored: Mapping[str, Any
                 f"The model was validated with {key}={reference}, which was an object in a Python call. Pass it "
                 "again, or name another."
             )
-        is_model = key == "reward.function" and is_classifier(reference)
-        trusted = key != "data.release" and (
-            is_model or trust.is_trusted(reference, arguments)
-        )  # a release is a folder
-        if not (trusted or config.model.trust_remote_code):
+        if not (config.model.trust_remote_code or _is_trusted(key, reference, stored["reward.kwargs"])):
             raise InputError(
                 f"The model was validated with {key}={reference}. You have not run that code as it is now, so it is "
                 f"not run unasked. Set {key} yourself, or model.trust_remote_code=true."
             )
+
+
+def _is_trusted(key: str, reference: str, reward_kwargs: Mapping[str, Any]) -> bool:
+    if key == "data.release":  # a folder of code
+        return trust.is_model_trusted(reference)
+    if key == "reward.function":
+        return is_classifier(reference) or trust.is_trusted(reference, reward_kwargs)
+    return trust.is_trusted(reference)
 
 
 def _check_arguments(asked: Config, config: Config, arguments: Mapping[str, Any]) -> None:
@@ -192,7 +195,7 @@ def _check_arguments(asked: Config, config: Config, arguments: Mapping[str, Any]
     if not texts or config.model.trust_remote_code:
         return
     for reference in config.rewards():
-        if not is_classifier(reference) and not trust.is_trusted(reference, arguments):
+        if not _is_trusted("reward.function", reference, arguments):
             raise InputError(
                 f"The model was validated with reward.kwargs={brief(texts, 200)}, which {reference} does not get "
                 "unasked. Set those yourself, or model.trust_remote_code=true."

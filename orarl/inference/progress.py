@@ -1,6 +1,5 @@
 """`OUT.progress`: the responses of a prediction under way, from which the same command goes on."""
 
-import hashlib
 import json
 import logging
 import os
@@ -17,7 +16,8 @@ from orarl import atomic
 from orarl.errors import InputError
 from orarl.inference.responses import Responder, Response
 from orarl.redaction import hide
-from orarl.trainer.identity import weights_fingerprint
+from orarl.trainer.identity import digest, weights_fingerprint
+from orarl.trainer.migrations import sampled_weights_fingerprint
 
 logger = logging.getLogger(__name__)
 FORMAT = 2
@@ -98,7 +98,7 @@ def _job(responder: Responder) -> str:
     settings = {key: hide(value, key) for key, value in protocol.settings().items() if key != "data.format_prompt"}
     weights = responder.model.fingerprint(weights_fingerprint)
     prompts = responder.prompts_digest, responder.token_limits
-    return _digest([weights, prompts, settings, responder.samples, protocol.seed])
+    return digest([weights, prompts, settings, responder.samples, protocol.seed])
 
 
 def _job_in_format_1(responder: Responder) -> str | None:
@@ -112,9 +112,5 @@ def _job_in_format_1(responder: Responder) -> str | None:
     settings = responder.model.config.settings()
     texts = {key: json.dumps(hide(settings[key]), sort_keys=True, ensure_ascii=False) for key in keys}
     texts = {key: re.sub(r'"[^"]*/([^"/]*\.py:)', r'"\1', text) for key, text in texts.items()}
-    prompts = _digest([responder.prompts_digest, responder.token_limits])
-    return _digest([responder.model.fingerprint(weights_fingerprint), prompts, texts])
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    prompts = digest([responder.prompts_digest, responder.token_limits])
+    return digest([responder.model.fingerprint(sampled_weights_fingerprint), prompts, texts])

@@ -13,7 +13,6 @@ from orarl.models.hub import locate
 from orarl.tasks import CUSTOM, TASKS
 from orarl.trainer import exports
 from orarl.trainer.checkpoints import TENSORS
-from orarl.trainer.identity import MODEL, weights_fingerprint
 from orarl.trainer.points import Point
 from orarl.trainer.protocol import Protocol
 from orarl.workers.weights import offline
@@ -35,7 +34,7 @@ class Checkpoint:
         self.files = ModelFiles(folder, config.model)
         self.protocol = replace(self._protocol(), step=point.step, merged_adapter=config.model.lora_rank > 0)
         self.state = point.state()
-        if self.state["identity"][MODEL] != weights_fingerprint(Path(self.files.folder)):
+        if not point.started_from(Path(self.files.folder)):
             raise InputError(
                 f"{config.model.path} no longer holds the weights that {run} started from, which its checkpoints "
                 "build on. Restore them."
