@@ -32,14 +32,13 @@ from orarl.trainer.load import load_of
 from orarl.trainer.loop import Loop
 from orarl.trainer.method import phases_of, supervised_steps, with_rates
 from orarl.trainer.phases import Phases
-from orarl.trainer.reply_limits import check_room, limits_by_task
 from orarl.trainer.resuming import state_to_resume
 from orarl.trainer.run_folder import Length, RunFolder
 from orarl.trainer.schedule import planned_steps
 from orarl.trainer.stage import REFERENCE, TEACHER
 from orarl.trainer.step import Step
 from orarl.trainer.trackers import tracking
-from orarl.trainer.validation import Answerer, ValidationSet, Validator
+from orarl.trainer.validation import Answerer, ValidationSet, Validator, validation_set
 from orarl.types import Example, Record
 from orarl.workers import ray_cluster
 from orarl.workers.backends.device import check_driver
@@ -103,8 +102,8 @@ def train(asked: Config, resume: bool = False) -> RunFolder:
         loop.trackers = stack.enter_context(tracking(config.trainer, settings, run.path, state["step"] if state else 0))
 
         examples = [*training.examples, *validation.examples]
-        limits = reply_limits(config, examples)
-        described = exported.describe(config, limits, files.vision is not None, context.writer.prompts.described)
+        protocol = validation.protocol
+        limits = protocol.reply_limits(examples)
         files.folder = exports.keep_base(run, files.folder, config.model.path)
         if Path(files.folder) == run.path / "base":  # an adapter names its base by this
             config = config.with_settings({"model.path": files.folder})
@@ -120,11 +119,10 @@ def train(asked: Config, resume: bool = False) -> RunFolder:
                 "%d of the %d steps are supervised, at a rate of %g.", count, context.steps, config.trainer.sft_lr
             )
 
-        validator = Validator(
-            Answerer(config.validation, config.trainer.seed, validation, files, workers), context.rewards
-        )
-        exports.describe(run, described, exported.templates(config), workers.broadcast("weights.dtype.__str__")[0])
-        export = partial(exports.export, run, workers, config.trainer.export)
+        answerer = Answerer(protocol.validation, protocol.seed, validation, files, workers)
+        validator = Validator(answerer, context.rewards)
+        exports.save_protocol(run, protocol, limits, workers.broadcast("weights.dtype.__str__")[0], files)
+        export = partial(exports.export, run, workers, config.trainer.export, files)
         loop.fit(validator if validation.examples else None, config.validation.before_training, export)
     return run
 
@@ -170,7 +168,8 @@ def dry_run(asked: Config) -> str:
             contents = plan.contents()
             _branch(plan, contents, run_identity(contents))
         examples = [*plan.training.examples, *validation]
-        setup = worker_setup(config, step.context.files, examples, reply_limits(config, examples), step)
+        limits = plan.validation.protocol.reply_limits(examples)
+        setup = worker_setup(config, step.context.files, examples, limits, step)
         return describe(plan.phases, validation, config.trainer, config.validation, plan_dry_run(setup))
 
 
@@ -203,7 +202,7 @@ def planned(config: Config) -> Iterator[Plan]:
                 else:
                     training = builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
                 config = config.with_settings({"rollout.max_new_tokens": training.max_new_tokens})
-                validation = validation_set(config, builder, val_records, {})
+                validation = validation_set(exported.protocol_of(config), builder, val_records)
             waived += getattr(training, "refusals", [])
             calls_user = method_of_records(config).oracle and set(config.rewards()) != {"task"}
             if key and not known and not calls_user:
@@ -326,24 +325,6 @@ def worker_setup(
         frozen={name: known[name] for name in sorted(step.models)} if step else {},
         secrets=redaction.known(),
     )
-
-
-def reply_limits(
-    config: Config, examples: Sequence[Example], trained: Mapping[str, int] | None = None
-) -> dict[str, int]:
-    return limits_by_task(examples, config.validation.max_new_tokens, trained or {}, config.rollout.token_limit)
-
-
-def validation_set(
-    config: Config, builder: ExampleBuilder, records: Sequence[Record], trained: Mapping[str, int]
-) -> ValidationSet:
-    examples = builder.validation(records, config.validation.media_limits(config.media))
-    validation = ValidationSet(examples, reply_limits(config, examples, trained), builder.writer.label)
-    check_room(examples, validation.limits, builder.files.context)
-    usual = next((example for example in examples if not example.record.own.reward), None)
-    if usual and (answer := validation.label_answer(usual)):
-        builder.rewards.of(answer.record).check_verdict(answer)
-    return validation
 
 
 @contextmanager

@@ -116,7 +116,7 @@ def code_references(names: Iterable[str]) -> list[str]:
 
 def as_text(settings: Mapping[str, Any]) -> dict[str, str]:
     """Write each setting without secrets, and without the folders of users' code."""
-    texts = {key: json.dumps(hide(value), sort_keys=True, ensure_ascii=False) for key, value in settings.items()}
+    texts = {key: json.dumps(hide(value, key), sort_keys=True, ensure_ascii=False) for key, value in settings.items()}
     return {key: re.sub(r'"[^"]*/([^"/]*\.py:)', r'"\1', text) for key, text in texts.items()}
 
 

@@ -94,7 +94,7 @@ class RunFolder:
         for key, value in settings.items():
             *sections, name = key.split(".")
             reduce(lambda level, section: level.setdefault(section, {}), sections, tree)[name] = _as_recipe(
-                value, hide(value)
+                value, hide(value, key)
             )
         atomic.write_text(self.path / "config.yaml", OmegaConf.to_yaml(tree))
 

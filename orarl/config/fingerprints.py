@@ -61,7 +61,7 @@ def contents_of(config: Config, files: ModelFiles, training: TrainingSet, valida
     reading["sources"] = [source._replace(name=None, format_prompt=None) for source in data.owns("train")]
 
     # An argument that is read from the environment is hidden among the settings, and so counts here, in a digest.
-    arguments = {key: redaction.hide(value) for key, value in fixed.items() if isinstance(value, dict)}
+    arguments = {key: redaction.hide_named(value) for key, value in fixed.items() if isinstance(value, dict)}
     reward_models = [Path(classifier.folder_of(name)) for name in config.rewards() if classifier.is_classifier(name)]
     of_reward = [arguments.pop("reward.kwargs"), *map(weights_fingerprint, reward_models)]
     return RunContents(

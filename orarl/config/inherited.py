@@ -1,6 +1,5 @@
 """The settings that a command takes from a run folder: its own with `--resume`, or its parent's in a branch."""
 
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ def saved_settings(run: RunFolder, keys: list[str]) -> dict[str, Any]:
         raise InputError(f"{run.path} has no config.yaml. Name the folder of a run that has started.")
     saved = run.settings(keys, resolve=True)
     for variable in re.findall(r"\$\{oc\.env:(\w+)", str(run.settings(keys))):
-        redaction.learn(os.environ.get(variable), "key")
+        redaction.learn_variable(variable)
     if (method := run.settings(["algorithm.name"]).get("algorithm.name")) in groups()["algorithm"]:
         saved = {key: value for key, value in method_settings(method).items() if key in keys} | saved
     return saved | {key: used for key, (asked, used) in kept_by(run).items() if saved.get(key, ...) == asked}

@@ -139,7 +139,7 @@ def _learn_secrets(composed: DictConfig) -> None:
     for key, (default, _) in KEYS.items():
         if isinstance(default, dict) and OmegaConf.is_dict(arguments := OmegaConf.select(composed, key)):
             for variable in re.findall(r"\$\{oc\.env:(\w+)", str(OmegaConf.to_container(arguments))):
-                redaction.learn(os.environ.get(variable), "key")  # whatever it is called, that is where keys are kept
+                redaction.learn_variable(variable)
             redaction.learn(OmegaConf.to_container(arguments, resolve=True))
 
 

@@ -32,6 +32,9 @@ def remember_config(config: Config, base: str | None = None) -> None:
         remember(name)
         if key in REWARD_KEYS:
             remember(name, config.reward.kwargs)
+    if config.env.url:
+        remember(hide(config.env.url))  # an export names a server only as this user has
+        remember(config.env.url)
     if config.rollout.engine_kwargs:
         remember(ENGINE, config.rollout.engine_kwargs)
     if config.data.release:
