@@ -115,3 +115,24 @@ def test_the_folder_records_packages_and_code_without_its_keys(train, tmp_path):
     train(f"reward.function={code}:score", "algorithm=grpo", "trainer.steps=4", folder="run")
     assert {"step": 3, "change": f"torch was 1.0 and is now {versions['torch']}"} in run.changes()
     assert json.loads((run.path / "setup/code.json.until_step_3").read_text()) == digests
+
+
+def test_a_branch_refuses_another_parent_of_the_same_name(train, branch):
+    first, other = (train("trainer.steps=1", folder=folder) for folder in ("a", "x/a"))
+    branch(first.path, "trainer.steps=2")
+    with pytest.raises(InputError, match="did not start from"):
+        branch(other.path, "trainer.steps=3")
+
+
+def test_a_branch_takes_its_classes_from_its_own_records(train, tmp_path):
+    def labelled(name, classes):
+        rows = [{"prompt": row["prompt"], "answer": classes[n % len(classes)]} for n, row in enumerate(tiny.rows())]
+        return f"data.train_files={tiny.write_jsonl(tmp_path / name, rows)}"
+
+    parent = train(
+        labelled("a.jsonl", ["cat", "dog"]), "data.task=classification", "data.val_files=null", "trainer.steps=1"
+    )
+    more = labelled("b.jsonl", ["bird", "cat", "dog"]), "trainer.steps=2"
+    with build.planned(load_config([f"trainer.start_from={parent.path}", *more])) as plan:
+        assert sorted(plan.config.data.fields["classes"]) == ["bird", "cat", "dog"]
+        assert len(plan.training.examples) == 12

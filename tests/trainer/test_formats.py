@@ -1,16 +1,22 @@
 """Run folders that a release wrote. Never regenerate one: a new format version adds a folder of its own."""
 
 import json
+import os
 import shutil
+import time
+from pathlib import Path
 
 import pytest
 
 from orarl.config.loading import load_config
+from orarl.config.schema import KEYS
 from orarl.errors import InputError
 from orarl.inference import jobs
 from orarl.reporting.page import render
 from orarl.reporting.runs import find_runs
-from orarl.trainer import build
+from orarl.trainer import build, migrations
+from orarl.trainer.identity import DATA
+from orarl.trainer.run_folder import RunFolder
 from tests import tiny
 from tests.conftest import ROOT, responses, series
 
@@ -84,3 +90,53 @@ def test_a_run_whose_records_have_a_column_that_format_1_left_out_resumes_and_sa
     tiny.write_jsonl(old_runs / "plain.jsonl", rows)
     run = build.train(load_config(["trainer.steps=3"], recipe=old_runs / "bare.yaml"))
     assert len(series(run, "actor/rows")) == 3 and "now follow the record's layout" in str(run.changes())
+
+
+@pytest.fixture
+def format_2(tmp_path, monkeypatch):
+    """Return the command of the run of format 2, whose files are all older than its last start."""
+    monkeypatch.chdir(folder := shutil.copytree(FIXTURES[1], tmp_path / "copy"))
+    (folder / "run" / "config.yaml").touch()
+    return json.loads((folder / "expected.json").read_text())["settings"]
+
+
+def edit_state(**changes):
+    state = json.loads((path := Path("run/checkpoints/step_000002/state.json")).read_text())
+    path.write_text(json.dumps(state | {"identity": state["identity"] | changes}))
+
+
+def test_a_finished_run_of_format_2_is_returned_unchanged_in_todays_format(format_2):
+    history = RunFolder(Path("run")).history()
+    for _ in range(2):
+        run = build.train(load_config([*format_2, "trainer.steps=2"]))
+    assert run.history() == history
+    assert run.changes() == []
+    assert (run.marker()["format"], run.checkpoints.state(2)["format"]) == (3, 3)
+
+
+def test_untouched_files_that_are_now_read_another_way_resume_and_say_so(format_2):
+    edit_state(**{DATA: "as that release read them"})
+    run = build.train(load_config([*format_2, "trainer.steps=3"]))
+    assert series(run, "step") == [0, 1, 2, 3]
+    assert "other prompts or labels" in run.changes()[0]["change"]
+
+
+def test_edited_files_of_an_old_run_are_refused_and_nothing_is_upgraded(format_2):
+    rows = Path("rows.jsonl")
+    rows.write_text(rows.read_text().replace("cat", "dog"))
+    os.utime(rows, (time.time() + 1,) * 2)
+    with pytest.raises(InputError, match="the training rows changed"):
+        build.train(load_config([*format_2, "trainer.steps=3"]))
+    assert RunFolder(Path("run")).checkpoints.state(2)["format"] == 2
+
+
+def test_an_old_run_keeps_the_backslash_that_its_command_then_meant(format_2):
+    run = RunFolder(Path("run"))
+    run.write_config(run.settings(KEYS) | {"rollout.stop": [r"\n"]})
+    assert load_config([*format_2, r'rollout.stop=["\n"]']).rollout.stop == [r"\n"]
+
+
+def test_an_old_auto_run_keeps_the_supervised_steps_that_it_took(format_2):
+    run = RunFolder(Path("run"))
+    run.write_config(run.settings(KEYS) | {"trainer.sft_steps": "auto"})
+    assert migrations.stored_length(run, records=12) == (1, 12)
