@@ -33,7 +33,7 @@ def remember_config(config: Config, base: str | None = None) -> None:
         if key in REWARD_KEYS:
             remember(name, config.reward.kwargs)
     if config.env.url:
-        remember(hide(config.env.url))  # an export names a server only as this user has
+        remember(hide(config.env.url))  # as an export holds it
         remember(config.env.url)
     if config.rollout.engine_kwargs:
         remember(ENGINE, config.rollout.engine_kwargs)
@@ -58,6 +58,8 @@ def check_stored_code(asked: Config, config: Config, run: RunFolder) -> None:
     engine_arguments = _stored_arguments(asked, config, run, "rollout.engine_kwargs")
     if engine_arguments and not is_trusted(ENGINE, engine_arguments):
         raise _not_run_unasked(run, "rollout.engine_kwargs", brief(hide(engine_arguments)))
+    if (url := config.env.url) and url != asked.env.url and not is_trusted(url):  # it would be sent the user's records
+        raise _not_run_unasked(run, "env.url", hide(url))
     if (release := config.data.release) and release != asked.data.release and not is_model_trusted(release):
         raise _not_run_unasked(run, "data.release", release)
     if config.model.trust_remote_code:

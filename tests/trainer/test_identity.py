@@ -153,7 +153,7 @@ def test_an_imported_function_counts_with_its_code(client, tmp_path, monkeypatch
 
 
 def test_a_notebooks_cell_has_one_pickle_in_every_kernel():
-    cell = "class Reward:\n    words = set(WORDS)\n    def __call__(self, response):\n        return response in self.words"
+    cell = "class Reward:\n    words = set(WORDS)\n    def __call__(self, text):\n        return text in self.words"
     digests, words = set(), [str(number) for number in range(50)]
     for kernel, order in enumerate((words, words[::-1])):
         exec(

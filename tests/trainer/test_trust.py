@@ -58,6 +58,7 @@ def test_a_branch_refuses_the_parents_code(key, theirs, reward):
     [
         ("data.task", "their.module:Task"),
         ("data.train_files", [{"path": "/rows.jsonl", "reward": ["their.module:score"]}]),
+        ("env.url", "http://their.invalid:8000"),
         ("data.release", "/their/release"),
         ("rollout.engine_kwargs", {"worker_cls": "their.Worker"}),
     ],
