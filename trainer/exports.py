@@ -43,7 +43,7 @@ def complete_adapter(folder: Path, protocol: Protocol, files: ModelFiles) -> Non
     copy_adapters_files(files, folder)
 
 
-def export(run: RunFolder, workers: WorkerGroup, which: str, files: ModelFiles | None = None) -> None:
+def export(run: RunFolder, workers: WorkerGroup, which: str, files: ModelFiles) -> None:
     """`which` is the setting `trainer.export`."""
     store = run.checkpoints
     step = store.choose(which)
@@ -56,18 +56,13 @@ def export(run: RunFolder, workers: WorkerGroup, which: str, files: ModelFiles |
         with atomic.new_files(run.path / "model") as model, atomic.new_files(run.path / "adapter") as adapter:
             workers.broadcast("storage.export", model, adapter)
             protocol.write(model)
-            if adapter.exists() and files:
+            if adapter.exists():
                 complete_adapter(adapter, protocol, files)
             written = {"model": set(os.listdir(model)), "adapter": {PROTOCOL, *protocol.templates()}}
         for part, names in written.items():  # whatever else a folder holds is the user's
             for path in (run.path / part).glob("*"):
                 if path.name not in names and is_shard_or_template(path.name):
                     path.unlink()
-
-
-def describe(run: RunFolder, described: Protocol, templates: object, dtype: str) -> None:  # TRANSITIONAL
-    with saving(folder := run.path / DESCRIPTION), atomic.new_folder(folder) as partial:
-        replace(described, compute_dtype=dtype.removeprefix("torch.")).write(partial)
 
 
 def own_base(run: RunFolder, model_path: str) -> str | None:

@@ -37,14 +37,6 @@ def default_limit(
     return limit
 
 
-def limits_by_task(
-    examples: Sequence[Example], asked: int | None, trained: Mapping[str, int], otherwise: int
-) -> dict[str, int]:
-    """For validation. `trained` holds the limits with which an exported model was validated."""
-    tasks = sorted({example.record.task for example in examples})
-    return {task: asked or trained.get(task) or otherwise for task in tasks}
-
-
 def limit_of(example: Example, limits: Mapping[str, int]) -> int:
     return example.record.own.max_new_tokens or limits[example.record.task]
 

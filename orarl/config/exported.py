@@ -200,13 +200,3 @@ def _check_arguments(asked: Config, config: Config, arguments: Mapping[str, Any]
                 f"The model was validated with reward.kwargs={brief(texts, 200)}, which {reference} does not get "
                 "unasked. Set those yourself, or model.trust_remote_code=true."
             )
-
-
-def describe(
-    config: Config, limits: Mapping[str, int], media: bool, actions: Sequence[Any]
-) -> Protocol:  # TRANSITIONAL
-    from orarl.tools.functions import schemas_of
-
-    schemas = [*schemas_of(config.tools.functions), *actions]
-    merged = config.model.lora_rank > 0
-    return replace(protocol_of(config), token_limits=limits, tool_schemas=schemas, merged_adapter=merged)
