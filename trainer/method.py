@@ -26,19 +26,15 @@ from orarl.workers.weights.loading import load_model
 def supervised_steps(config: Config, training: TrainingSet) -> int:
     """Count the supervised steps that precede the method's. With `auto` and no oracle there are none."""
     asked = config.trainer.sft_steps
-    if not asked:
-        return 0
+    if asked != "auto":
+        return asked
     labelled = sum(example.oracle is not None for example in training.examples)
-    if asked == "auto":
-        return automatic_sft_steps(labelled, config.data.prompts_per_step)
-    if not labelled:
-        raise InputError(f"trainer.sft_steps={asked} needs records with an oracle. {training.report()}")
-    return asked
+    return automatic_sft_steps(labelled, config.data.prompts_per_step)
 
 
-def with_rates(config: Config, files: ModelFiles, sft_steps: int | None = None) -> Config:
+def with_rates(config: Config, files: ModelFiles, sft_steps: int) -> Config:
     """Fill in the learning rates that were left unset, for a run with so many supervised steps first."""
-    two = bool(config.trainer.sft_steps if sft_steps is None else sft_steps)
+    two = sft_steps > 0
     if config.actor.lr is not None and (config.trainer.sft_lr is not None or not two):
         return config
     size, lora = load_model(files.folder, config.model, weights=False).num_parameters(), config.model.lora_rank > 0
@@ -53,14 +49,17 @@ def phases_of(
     rewards: Rewards,
     writer: OracleWriter,
     training: TrainingSet,
-    sft_steps: int | None = None,
+    sft_steps: int,
 ) -> Phases:
     """Build the supervised phase, if there is one, and the method's. With `auto`, a short run may end in the first."""
     parts, labelled = (files, rewards, writer), [example for example in training.examples if example.oracle]
-    first = supervised_steps(config, training) if sft_steps is None else sft_steps
-    steps = planned_steps(config.trainer, config.data, len(training.examples), first)
-    method = _phase(config, *parts, training.examples, first, steps)
-    return Phases([_phase(supervised(config), *parts, labelled, 0, min(first, steps)), method] if first else [method])
+    if sft_steps and not labelled:
+        raise InputError(f"trainer.sft_steps={sft_steps} needs records with an oracle. {training.report()}")
+    steps = planned_steps(config.trainer, config.data, len(training.examples), sft_steps)
+    method = _phase(config, *parts, training.examples, sft_steps, steps)
+    if not sft_steps:
+        return Phases([method])
+    return Phases([_phase(supervised(config), *parts, labelled, 0, min(sft_steps, steps)), method])
 
 
 def _phase(
