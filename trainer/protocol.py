@@ -16,6 +16,7 @@ from orarl import atomic
 from orarl.data.settings import DataConfig, MediaConfig
 from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError
+from orarl.models.copying import is_foreign_link
 from orarl.models.hub import PROTOCOL
 from orarl.models.settings import ModelConfig
 from orarl.options import changed, section, walk
@@ -62,9 +63,9 @@ class Protocol:
     data: DataConfig = section(DataConfig)
     media: MediaConfig = section(MediaConfig)
     rollout: RolloutConfig = section(RolloutConfig)
-    reward: RewardConfig = section(RewardConfig)
     tools: ToolsConfig = section(ToolsConfig)
     env: EnvConfig = section(EnvConfig)
+    reward: RewardConfig = section(RewardConfig)
     validation: ValidationConfig = section(ValidationConfig)
     seed: int = 42
     sources: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # each one's entry without its path, by name
@@ -163,7 +164,7 @@ class Protocol:
         protocol = changed(protocol, saved["settings"])
         names = protocol.templates().values()
         for name in names:
-            if not TEMPLATE_NAME.fullmatch(name) or not (folder / name).is_file():
+            if not TEMPLATE_NAME.fullmatch(name) or not (folder / name).is_file() or is_foreign_link(folder / name):
                 raise InputError(f"{folder / PROTOCOL} names the template {name}, which is not beside it. Restore it.")
         return protocol._with_templates({name: str(folder.absolute() / name) for name in names})
 

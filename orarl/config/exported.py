@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import PurePath
 from typing import Any
 
@@ -12,6 +12,7 @@ from orarl.config.schema import Config
 from orarl.data import entries
 from orarl.data.settings import MediaLimits
 from orarl.errors import InputError, brief
+from orarl.options import changed
 from orarl.redaction import HIDDEN
 from orarl.trainer.protocol import Protocol, names_code
 from orarl.workers.rewards.classifier import is_classifier
@@ -31,7 +32,7 @@ RUN_KEYS = {"reward": ("reward.function",), "max_new_tokens": ("rollout.max_new_
 
 def protocol_of(config: Config) -> Protocol:
     """Return the protocol by which a job with this config prompts its model and scores the responses."""
-    limits = config.validation.media_limits(config.media)
+    limits = config.validation.media_limits(config.media)  # they go under `media.`, where a later job overrides them
     names = [field.name for field in fields(MediaLimits)]
     sources = {}
     for split in ("train", "val"):  # of two sources with one name, the validation's counts
@@ -42,20 +43,24 @@ def protocol_of(config: Config) -> Protocol:
     return Protocol(
         model=config.model,
         data=config.data,
-        media=replace(config.media, **{name: getattr(limits, name) for name in names}),
+        media=changed(config.media, {name: getattr(limits, name) for name in names}),
         rollout=config.rollout,
         reward=config.reward,
         tools=config.tools,
         env=config.env,
-        validation=replace(config.validation, **{name: None for name in names if hasattr(config.validation, name)}),
+        validation=changed(config.validation, {name: None for name in names if hasattr(config.validation, name)}),
         seed=config.trainer.seed,
         sources=sources,
     )
 
 
 def templates(config: Config) -> dict[str, str]:
-    """Return the paths of the prompt templates, by their names in an export."""
-    return protocol_of(config).templates()
+    """Return the path of each prompt template, by the setting that names it."""
+    paths = {
+        f"format_prompt of source {n}": own.format_prompt for n, own in enumerate(config.data.owns("train", "val"))
+    }
+    paths["data.format_prompt"] = config.data.format_prompt
+    return {name: path for name, path in paths.items() if path}
 
 
 def adopted(config: Config, protocol: Protocol, without: tuple[str, ...] = ()) -> Config:
@@ -63,7 +68,7 @@ def adopted(config: Config, protocol: Protocol, without: tuple[str, ...] = ()) -
 
     Code that only the export names is refused, unless this user has named the same code before.
     """
-    stored = protocol.settings() | {"trainer.seed": protocol.seed}
+    stored: dict[str, Any] = protocol.settings() | {"trainer.seed": protocol.seed}
     if protocol.merged_adapter:  # bfloat16 would round most of the adapter away
         stored |= {"model.dtype": "float32", "model.quantize": None}
     without = (*without, *_replaced_keys(config, stored, without))

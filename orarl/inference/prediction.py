@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 def predict(asked: Config, output: Path, column: str) -> int:
     """Return the number of records. Responses gather in a file beside `output`, from which the same call goes on."""
-    table = Table(asked.data, output, column)
     with opened(asked, UNSCORED) as model:
+        table = Table(model.config.data, output, column)
         responder = Responder(model)
         with open_progress(output.with_name(f"{output.name}.progress")) as progress:
             done = progress.resume(responder)

@@ -1,19 +1,25 @@
-import base64
+import errno
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import shutil
 
 import pytest
 import torch
-from huggingface_hub import ModelCard, constants
+import yaml
+from huggingface_hub import ModelCard, hf_hub_download
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import orarl
 from orarl import export
+from orarl.config.loading import load_config
+from orarl.data.media_plan import cache_folder
+from orarl.inference.model import opened
 from orarl.serving import model_inputs
+from orarl.shipping import scratch
+from orarl.shipping.checkpoint import Checkpoint
+from tests import hub as stand_in
 from tests import tiny
-from tests.conftest import weights
+from tests.conftest import ROOT, weights
 
 SAVING = "trainer.save_every=1", "trainer.val_every=1", "trainer.keep_last=9"
 
@@ -67,49 +73,20 @@ def test_refusals_cost_nothing(train, script_command, tmp_path, model_dir):
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    """A stand-in on loopback. It holds each repository's `private` and files."""
-    repositories = {"me/open": {"private": False, "files": {}}}
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self, value, status=200):
-            self.send_response(status), self.end_headers(), self.wfile.write(json.dumps(value).encode())
-
-        def do_GET(self):
-            name = "/".join(self.path.partition("?")[0].split("/")[3:5])
-            self.answer([] if "/tree/" in self.path else {"id": name, "private": repositories[name]["private"]})
-
-        def do_POST(self):
-            sent = [json.loads(line) for line in self.rfile.read(int(self.headers["Content-Length"])).splitlines()]
-            name = "/".join(self.path.split("/")[3:5])
-            if self.path.endswith("/repos/create"):
-                name = f"{sent[0]['organization']}/{sent[0]['name']}"
-                private = sent[0].get("private", sent[0].get("visibility") == "private")
-                repositories.setdefault(name, {"private": private, "files": {}})
-                self.answer({"url": f"{constants.ENDPOINT}/{name}"})
-            elif "/preupload/" in self.path:
-                self.answer(
-                    {
-                        "files": [
-                            {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False}
-                            for f in sent[0]["files"]
-                        ]
-                    }
-                )
-            elif "/commit/" in self.path:
-                files = (line["value"] for line in sent if line["key"] == "file")
-                repositories[name]["files"] |= {file["path"]: base64.b64decode(file["content"]) for file in files}
-                self.answer({"commitUrl": f"{constants.ENDPOINT}/{name}/commit/1", "commitOid": "1"})
-            else:
-                self.answer({})
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", "hf_ofTheStandIn0123456789")
+def hub(monkeypatch, tmp_path):
+    with stand_in.serving(monkeypatch, tmp_path / "hub") as repositories:
         yield repositories
-        server.shutdown()
+
+
+@pytest.fixture
+def old_run(tmp_path, script_command):
+    """A run that needs no training. Its model is in the working directory."""
+    shutil.copytree(ROOT / "tests/fixtures/format_2", tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "run/config.yaml"
+    settings = yaml.safe_load(config.read_text())
+    settings["model"]["path"] = str(tmp_path / "model")
+    config.write_text(yaml.safe_dump(settings))
+    return tmp_path / "run"
 
 
 def test_an_upload_happens_only_when_asked_and_is_private(train, script_command, tmp_path, hub):
@@ -125,3 +102,106 @@ def test_an_upload_happens_only_when_asked_and_is_private(train, script_command,
     assert not hub["me/open"]["files"]
     assert script_command(export, run.path, "--to", "open", "--upload", "me/open", "--public")[0] == 0
     assert hub["me/open"]["files"]
+
+
+def test_an_upload_names_no_folder_and_no_server(train, script_command, tmp_path, hub, model_dir):
+    source = shutil.copytree(model_dir, tmp_path / "source")
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"_name_or_path": str(source)}))
+    (tmp_path / "judge.py").write_text("def score(response, host, bonus):\n    return bonus\n")
+    reward = f"reward.function={tmp_path}/judge.py:score", "++reward.kwargs={host:judge-7,bonus:0.5}"
+    data = f"++data.fields.database={tmp_path}/shop.sqlite", "data.val_files=null"
+    run = train(f"model.path={source}", *reward, *data, "model.lora_rank=2", "algorithm=grpo", "trainer.steps=1")
+    assert script_command(export, run.path, "--to", "merged", "--upload", "me/merged")[0] == 0
+    assert script_command(export, run.path, "--to", "adapter", "--upload", "me/adapter", "--adapter")[0] == 0
+    sent = b"".join(data for name in ("me/merged", "me/adapter") for data in hub[name]["files"].values())
+    assert str(tmp_path.parent).encode() not in sent
+    assert b"judge-7" not in sent
+    assert b"judge.py:score" in sent
+    with pytest.raises(orarl.InputError, match="withholds"):
+        orarl.score("me/merged", tiny.rows(1), output_dir="scored")
+
+
+def test_a_second_upload_deletes_our_stale_files_and_keeps_an_edited_card(old_run, script_command, hub):
+    assert script_command(export, old_run, "--to", "first", "--upload", "me/model")[0] == 0
+    files = hub["me/model"]["files"]
+    ours = set(files)
+    files |= dict.fromkeys(["orarl_prompt.jinja", "adapter_config.json", "added_tokens.json", "notes.md"], b"{}")
+    files["README.md"] = edited = files["README.md"].replace(b"## Scores", b"Use it well.\n\n## Scores")
+    assert script_command(export, old_run, "--to", "second", "--upload", "me/model")[0] == 0
+    assert set(files) == ours | {"notes.md"}
+    assert files["README.md"] == edited
+
+
+def test_a_second_upload_replaces_a_card_that_nobody_edited(old_run, script_command, hub):
+    assert script_command(export, old_run, "--to", "first", "--upload", "me/model")[0] == 0
+    config = old_run / "config.yaml"
+    config.write_text(config.read_text().replace("rows.jsonl", "renamed.jsonl"))
+    assert script_command(export, old_run, "--to", "second", "--upload", "me/model")[0] == 0
+    assert b"renamed.jsonl" in hub["me/model"]["files"]["README.md"]
+
+
+def test_an_export_that_transformers_has_cached_gets_its_protocol_too(old_run, script_command, hub):
+    assert script_command(export, old_run, "--to", "sent", "--upload", "me/model")[0] == 0
+    for name in hub["me/model"]["files"].keys() - {"orarl.json"}:
+        hf_hub_download("me/model", name)
+    with opened(load_config(["model.path=me/model"], train=False)) as model:
+        assert model.token_limits == {"extractive_qa": 6}
+
+
+def test_an_adapter_on_the_hub_brings_its_base_and_its_protocol(train, script_command, hub, model_dir):
+    hub["me/base"] = {"private": False, "files": {path.name: path.read_bytes() for path in model_dir.iterdir()}}
+    run = train("model.path=me/base", "model.lora_rank=2", "trainer.steps=1", "data.system_prompt=two")
+    assert script_command(export, run.path, "--to", "sent", "--adapter", "--upload", "me/adapter")[0] == 0
+    prompts = [row["prompt"] for row in tiny.rows(7)]
+    assert orarl.generate("me/adapter", prompts) == [answer["response"] for answer in run.answers(1)]
+
+
+def test_a_second_export_into_a_folder_that_is_being_written_is_refused(old_run, script_command, tmp_path, monkeypatch):
+    write_model, second = Checkpoint.write_model, []
+
+    def write_and_compete(self, *arguments):
+        write_model(self, *arguments)
+        second.append(script_command(export, old_run, "--to", "out"))
+
+    monkeypatch.setattr(Checkpoint, "write_model", write_and_compete)
+    assert script_command(export, old_run, "--to", "out")[0] == 0
+    assert [code for code, _, _ in second] == [2]
+    assert (tmp_path / "out/model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_full_disk_leaves_no_part_of_a_model(old_run, script_command, tmp_path, monkeypatch, exists):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if exists:
+        (tmp_path / "out").mkdir()
+    monkeypatch.setattr("orarl.models.copying._copy", full)  # which follows the weights
+    code, _, errors = script_command(export, old_run, "--to", "out")
+    assert code == 1
+    assert str(tmp_path / "out") in errors
+    assert [path.name for path in (*tmp_path.glob("out*"), *tmp_path.glob("out/*"))] == (["out"] if exists else [])
+
+
+def test_the_next_command_removes_a_killed_jobs_model_and_not_a_live_ones(old_run, script_command):
+    killed = cache_folder() / f"{scratch.PREFIX}{'0' * 32}"
+    killed.mkdir(parents=True)
+    with scratch.scratch_folder() as live:
+        assert script_command(export, old_run, "--to", "out")[0] == 0
+        assert live.exists()
+    assert not list(cache_folder().glob(f"{scratch.PREFIX}*"))
+
+
+def test_the_code_of_another_persons_model_is_not_run_by_an_export(old_run, train, script_command, tmp_path):
+    train("trainer.steps=1", "data.val_files=null")
+    (tmp_path / "model/theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    path = tmp_path / "model/tokenizer_config.json"
+    theirs = {"auto_map": {"AutoTokenizer": [None, "theirs.Tokenizer"]}, "tokenizer_class": "Tokenizer"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | theirs))
+    config = old_run / "config.yaml"
+    config.write_text(config.read_text().replace("trust_remote_code: false", "trust_remote_code: true"))
+    code, _, errors = script_command(export, old_run, "--to", "out")
+    assert code == 2
+    assert "--trust-remote-code" in errors
+    assert not (tmp_path / "ran").exists()

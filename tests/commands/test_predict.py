@@ -1,6 +1,9 @@
 import csv
+import errno
 import json
+import shutil
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +15,7 @@ from orarl.inference.responses import Response
 from orarl.inference.tables import Table
 from orarl.trainer.validation import Answerer
 from tests import tiny
+from tests.conftest import ROOT
 
 QUESTIONS = [row["prompt"] for row in tiny.rows(7)]
 
@@ -92,3 +96,67 @@ def test_what_a_spreadsheet_would_run_stays_text(tmp_path, kind):
         *([f"'{text}"] * 2 for text in texts[:5]),
         *([text] * 2 for text in texts[5:]),
     ]
+
+
+SHORT = {"rollout.max_new_tokens": 3}
+
+
+def strict_rows(path):
+    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
+
+
+def test_a_blank_cell_gets_an_empty_response_and_the_others_keep_their_places(model_dir, script_command, tmp_path):
+    (tmp_path / "in.csv").write_text(f"id,text\n1,{QUESTIONS[0]}\n2,\n3, \n4,{QUESTIONS[1]}\n")
+    settings = "data.columns.prompt=text", "rollout.max_new_tokens=3"
+    assert script_command(predict, model_dir, "in.csv", "out.jsonl", *settings)[0] == 0
+    first, last = orarl.generate(model_dir, QUESTIONS[:2], settings=SHORT)
+    assert [row["response"] for row in strict_rows(tmp_path / "out.jsonl")] == [first, "", "", last]
+
+
+def test_generate_answers_the_rows_of_a_dataframe(model_dir):
+    table = pd.DataFrame({"id": range(7), "question": QUESTIONS})
+    assert orarl.generate(model_dir, table, settings=SHORT) == orarl.generate(model_dir, QUESTIONS, settings=SHORT)
+
+
+def test_a_nan_is_written_as_null(tmp_path):
+    pq.write_table(pa.table({"prompt": ["?"], "x": [float("nan")], "y": [[float("inf")]]}), tmp_path / "in.parquet")
+    table = Table(DataConfig(val_files=[str(tmp_path / "in.parquet")]), tmp_path / "out.jsonl", "response")
+    table.write(iter([[Response("a", True)]]))
+    expected = {"prompt": "?", "x": None, "y": [None], "response": "a", "truncated": True}
+    assert strict_rows(tmp_path / "out.jsonl") == [expected]
+
+
+def test_samples_differ_and_do_not_depend_on_the_batches(model_dir, script_command, tmp_path, monkeypatch):
+    prompts = [QUESTIONS[0]] * 3
+    samples = orarl.generate(model_dir, prompts, settings=SHORT | {"rollout.temperature": 1, "rollout.n": 4})
+    assert [len(of_prompt) for of_prompt in samples] == [4] * 3
+    assert len({text for of_prompt in samples for text in of_prompt}) > 4
+    monkeypatch.setattr("orarl.trainer.validation.BATCHES_PER_CALL", 1)
+    pq.write_table(pa.table({"id": range(3), "prompt": prompts}), tmp_path / "in.parquet")
+    settings = "rollout.max_new_tokens=3", "rollout.n=4", "validation.batch_size=1"
+    assert script_command(predict, model_dir, "in.parquet", "out.parquet", *settings)[0] == 0
+    written = [(row["id"], row["response"]) for row in pq.read_table(tmp_path / "out.parquet").to_pylist()]
+    assert written == [(number, text) for number, of_prompt in enumerate(samples) for text in of_prompt]
+
+
+def test_a_full_disk_names_the_file_and_keeps_the_responses(model_dir, script_command, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tiny.write_jsonl(tmp_path / "in.jsonl", tiny.rows(2))
+    monkeypatch.setattr("orarl.inference.tables._json", full)
+    code, _, errors = script_command(predict, model_dir, "in.jsonl", "out.jsonl", "rollout.max_new_tokens=3")
+    assert code == 1
+    assert str(tmp_path / "out.jsonl") in errors
+    assert [path.name for path in tmp_path.glob("out*")] == ["out.jsonl.progress"]
+
+
+def test_a_prediction_that_began_in_format_1_goes_on(script_command, tmp_path):
+    """The header is the one that release 704c9ab writes for this job."""
+    shutil.copytree(ROOT / "tests/fixtures/format_2/run/model", tmp_path / "model")
+    tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "say red"}, {"prompt": "say the word"}])
+    (tmp_path / "out.jsonl.progress").write_text('{"format": 1, "job": "b800aabc90b58f71"}\n"from before"\n')
+    assert script_command(predict, "model", "in.jsonl", "out.jsonl")[0] == 0
+    first, second = strict_rows(tmp_path / "out.jsonl")
+    assert first == {"prompt": "say red", "response": "from before", "truncated": None}
+    assert [second["response"]] == orarl.generate("model", ["say the word"])

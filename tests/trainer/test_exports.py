@@ -10,12 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
+from orarl.models.copying import copy_small_files
+from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
+from orarl.models.settings import ModelConfig
 from orarl.trainer import build
+from orarl.workers.weights.loading import load_model
 from tests import tiny, tiny_vision
 from tests.conftest import script, series, weights
 
@@ -111,6 +115,98 @@ def test_a_run_goes_on_from_an_adapter_which_is_also_its_reference(train):
     edit(first.path / "adapter" / "adapter_config.json", use_dora=True)
     with pytest.raises(InputError, match="not a plain LoRA adapter; see use_dora"):
         train(start)
+
+
+def small_files_of(source, target):
+    copy_small_files(ModelFiles(str(source), ModelConfig()), target, "float32", {})
+    return {path.name for path in target.iterdir()}
+
+
+def test_neither_a_file_with_a_like_name_nor_a_link_to_another_is_exported(source, tmp_path):
+    expected = small_files_of(source, tmp_path / "before")
+    for name in ("api_tokens.json", "wandb_config.json", "tokenizer_notes.txt", "license_key.txt", "vocab_secret.json"):
+        (source / name).write_text("{}")
+    (tmp_path / "private").write_text("a key")
+    (source / "LICENSE").symlink_to(tmp_path / "private")
+    (source / "tokenizer.json").symlink_to((source / "tokenizer.json").rename(tmp_path / "tokenizer.json"))
+    assert small_files_of(source, tmp_path / "after") == expected
+    (source / "chat_template.jinja").unlink()
+    (source / "chat_template.jinja").symlink_to(tmp_path / "private")
+    with pytest.raises(InputError, match="chat_template.jinja is a link"):
+        small_files_of(source, tmp_path / "refused")
+
+
+def test_only_the_code_that_a_model_names_is_exported(source, tmp_path):
+    edit(source / "config.json", auto_map={"AutoModel": "modeling.Model"})
+    for name, text in (("modeling.py", "from .layers import Layer\n"), ("layers.py", ""), ("train.py", "")):
+        (source / name).write_text(text)
+    assert {name for name in small_files_of(source, tmp_path / "out") if name.endswith(".py")} == {
+        "modeling.py",
+        "layers.py",
+    }
+
+
+def test_plain_generate_stops_at_the_tokenizers_end_token_too(source, tmp_path):
+    edit(source / "generation_config.json", eos_token_id=tiny.EOS)
+    edit(source / "tokenizer_config.json", eos_token="<eot>")
+    small_files_of(source, tmp_path / "out")
+    assert set(GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id) == {tiny.EOS, tiny.EOT}
+
+
+def save_adapter(base, folder, **options):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM", **options)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_()
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"init_lora_weights": "gaussian", "use_rslora": True}, {"layers_to_transform": [1], "lora_dropout": 0.1}],
+)
+def test_an_adapter_that_is_allowed_gives_pefts_logits(model_dir, tmp_path, options):
+    theirs, ids = save_adapter(model_dir, tmp_path, **options), torch.arange(9)[None]
+    shutil.copy(model_dir / "config.json", tmp_path)  # as some trainers do
+    settings = load_config([f"model.path={tmp_path}"], train=False).model
+    torch.testing.assert_close(load_model(settings.path, settings)(ids).logits, theirs(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("init_lora_weights", "pissa"), ("init_lora_weights", "olora"), ("alora_invocation_tokens", [4])),
+        *(("bias", "all"), ("peft_type", "ADALORA"), ("a_later_variant", {"on": True})),
+    ],
+)
+def test_an_adapter_with_a_setting_that_is_not_known_to_be_plain_is_refused(model_dir, tmp_path, name, value):
+    save_adapter(model_dir, tmp_path)
+    edit(tmp_path / "adapter_config.json", **{name: value})
+    with pytest.raises(InputError, match=f"{name}="):
+        load_config([f"model.path={tmp_path}"], train=False)
+
+
+def test_a_folder_with_a_model_and_an_adapter_is_named_as_such(source, train):
+    save_adapter(source, source)
+    with pytest.raises(InputError, match="both a model and an adapter"):
+        train(f"model.path={source}")
+
+
+@pytest.mark.parametrize("with_tokenizer", [False, True])
+def test_an_adapters_chat_template_is_used_and_exported(train, tmp_path, with_tokenizer):
+    adapter = tmp_path / "adapter"
+    save_adapter(tiny.save_model(tmp_path / "plain", template=None), adapter)
+    if with_tokenizer:
+        tiny.make_tokenizer().save_pretrained(adapter)
+    else:
+        (adapter / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    run = train(f"model.path={adapter}", "trainer.steps=1", "data.system_prompt=say", "data.val_files=null")
+    assert AutoTokenizer.from_pretrained(run.path / "model").chat_template.endswith(tiny.TEMPLATE)
+    assert (run.path / "adapter/chat_template.jinja").read_text() == tiny.TEMPLATE
 
 
 def test_an_auto_class_of_peft_loads_a_vision_models_adapter(train, tmp_path):

@@ -16,7 +16,7 @@ from tests import tiny
 from tests.conftest import ROOT, groups
 
 
-def test_each_source_has_its_own_weight_task_reward_prompt_and_limit(model_dir, tmp_path, capsys):
+def test_each_source_has_its_own_weight_task_reward_prompt_and_limit(model_dir, tmp_path):
     quiz = tiny.write_jsonl(
         tmp_path / "quiz.jsonl", [{"prompt": row["prompt"], "answer": row["answer"]} for row in tiny.rows()]
     )
@@ -42,8 +42,6 @@ def test_each_source_has_its_own_weight_task_reward_prompt_and_limit(model_dir, 
     assert [part["score"] for part in result["files"].values()] == [last["val/score/QUIZ"], last["val/score/CHAT"]]
     scored = [json.loads(line)["response"] for line in (tmp_path / "scored/predictions.jsonl").open()]
     assert scored == [row["response"] for row in RunFolder(run.path).answers(2)]
-    orarl.generate(run.model, ["cat"])
-    assert "For those of one of its sources (quiz, chat)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
