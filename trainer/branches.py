@@ -39,10 +39,10 @@ class Branch:
     ) -> None:
         """`kept` are the settings that the parent keeps."""
         self.parent, self.identity, self.phases = parent, identity, phases
-        self.saved, upgrades = migrations.upgraded_state(parent.run, parent.state(), contents, identity, kept)
+        self.saved, self.upgrades = migrations.upgraded_state(parent.run, parent.state(), contents, identity, kept)
         self.before = before = self.saved["identity"] | self.saved["watched"]
         now = identity.fixed | identity.watched
-        self.changed, self.changes = changed_keys(before, now), [*upgrades, *differences(before, now)]
+        self.changed, self.changes = changed_keys(before, now), differences(before, now)
         if other := differences(before, {key: now[key] for key in WEIGHTS}):
             raise InputError(
                 f"trainer.start_from={parent} builds on its run's model, but {other[0]}. Undo that. For other adapters "
@@ -85,9 +85,8 @@ class Branch:
             atomic.write_lines(
                 run.path / "changes.jsonl", [entry for entry in parent.changes() if entry["step"] < step]
             )
-            run.record_changes(
-                step, [f"this run branched from {parent.path}", *(f"in this branch, {text}" for text in self.changes)]
-            )
+            changes = [f"in this branch, {text}" for text in self.changes]
+            run.record_changes(step, [f"this run branched from {parent.path}", *self.upgrades, *changes])
             with atomic.new_folder(run.path / "samples") as samples:
                 samples.mkdir()
                 for split in ("train", *["val"] * (not self.rescored)):
