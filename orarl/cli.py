@@ -69,6 +69,10 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
         def one_job(composed: DictConfig) -> None:
             sys.argv[1:] = []  # trackers record the command line, which may hold a key
             multirun = HydraConfig.get().mode == RunMode.MULTIRUN
+            if multirun:
+                from orarl.guest import forget_user_code  # transformers takes seconds, and a wrong key should not wait
+
+                forget_user_code()
             try:
                 with plain_errors():
                     varied = swept if multirun else None

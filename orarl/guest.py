@@ -28,11 +28,16 @@ def as_guest() -> Iterator[None]:
         _restore_libraries(stack)
         prepare_process()
         transformers_logging.set_verbosity_error()
-        components.forget_files()
-        for cached in (tasks.own_task, functions.load_tool, functions.tools_by_name):
-            cached.cache_clear()
+        forget_user_code()
         stack.enter_context(torch.enable_grad())
         yield
+
+
+def forget_user_code() -> None:
+    """Make the next job load the user's code anew, as it may have been edited since the last one."""
+    components.forget_files()
+    for cached in (tasks.own_task, functions.load_tool, functions.tools_by_name):
+        cached.cache_clear()
 
 
 def _restore_python(stack: ExitStack) -> None:

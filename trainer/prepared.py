@@ -65,10 +65,11 @@ def store(key: str, prepared: Prepared) -> None:
         return
     try:
         _path(key).parent.mkdir(0o700, parents=True, exist_ok=True)
-        with atomic.new_file(_path(key), f".{os.getpid()}") as partial, partial.open("wb") as file:
-            partial.chmod(0o600)
-            for part in _parts(*prepared):
-                _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(part)
+        with atomic.new_file(_path(key), f".{os.getpid()}") as partial:
+            partial.touch(0o600)
+            with partial.open("wb") as file:
+                for part in _parts(*prepared):
+                    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(part)
         for old in sorted(_path(key).parent.glob("orarl-*.pickle*"), key=os.path.getmtime)[:-KEPT]:
             old.unlink()
     except (OSError, pickle.PicklingError) as error:
