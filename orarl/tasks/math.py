@@ -1,4 +1,4 @@
-"""Maths problems, graded by math-verify. The oracle is the worked solution where the record has one."""
+"""Maths problems, graded by their final answer. The oracle is the worked solution where the record has one."""
 
 import logging
 import re
@@ -7,9 +7,9 @@ from typing import Any
 
 from orarl.errors import InputError, brief
 from orarl.tasks.base import Task
-from orarl.tasks.math_answers import boxed_spans, final_answer, plain, without_final_lines, without_headings
-from orarl.tasks.math_forms import is_unfinished
-from orarl.tasks.math_values import are_equal, expression, is_found, unmarked_answer, written
+from orarl.tasks.math_answers import boxed_spans, final_answer, plain, unmarked_answer, without_final_lines
+from orarl.tasks.math_expressions import parsed
+from orarl.tasks.math_values import are_equal, written
 from orarl.tasks.parsing import last_block
 from orarl.types import Record, message_text
 
@@ -30,7 +30,7 @@ class Math(Task):
             import math_verify  # noqa: F401
 
             if threading.current_thread() is threading.main_thread():  # only there can its time limits work
-                expression("1")  # the first parse is slow, and should not count against a call
+                parsed("1")  # the first parse is slow, and should not count against a call
         except ImportError as error:
             raise InputError('Task math needs math-verify. In the checkout, run: pip install ".[math]"') from error
         logging.getLogger("math_verify").setLevel(logging.CRITICAL)
@@ -71,13 +71,10 @@ class Math(Task):
         return None if answer is None else re.sub(r"[\s$]", "", answer)
 
     def score(self, response: str, record: Record) -> dict[str, float]:
-        """Right or wrong. Where no answer is marked, math-verify looks for one, and `format` is 0."""
+        """Right or wrong. Where no answer is marked, the last claim counts, and `format` is 0."""
         marked = final_answer(response)
-        matches, text = (is_found, without_headings(response)) if marked is None else (are_equal, marked)
-        right = any(
-            matches(label, text) and not is_unfinished(marked or str(unmarked_answer(text)[-1]), label, record.text)
-            for label in self.truth(record)
-        )
+        answer = unmarked_answer(response) if marked is None else marked
+        right = any(are_equal(label, answer, record.text) for label in self.truth(record))
         return {"overall": float(right), "accuracy": float(right), "format": float(marked is not None)}
 
     def score_cut_off(self, response: str, record: Record) -> dict[str, float]:

@@ -16,6 +16,8 @@ _EMPHASIS = re.compile(
 _JOINT = re.compile(
     r"(?:[\s$,;&/、和或与]|\\[][(),; \\]|\\q?quad|\\text\{|\}|\band\b|\bor\b|\b[a-zA-Z](?:_\{?\d)?\s?=){0,40}"
 )
+# A number that a word follows, as in "In 4 weeks he earns 200". It is no part of a list or a calculation.
+_COUNTED = re.compile(r"\d[%$,]{0,2} (?=(?!and\b|dozen|hundred|thousand|[mb]illion)[a-z]{3}|is )")
 _WIDE = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: " ", 0x3002: ".", 0x2212: "-", 0x66B: "."}
 
 
@@ -54,9 +56,15 @@ def without_final_lines(text: str) -> str:
     return "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
-def without_headings(text: str) -> str:
-    """Whose numbers count steps, and are no answer."""
-    return re.sub(r"^[ \t]*(?:#{1,6} .*|Step \d+\b)", "", plain(text), flags=re.M | re.I)
+def unmarked_answer(text: str) -> str:
+    """Return the last claim of a text that marks no answer: its last sentence with a digit, from the last number on."""
+    text = re.sub(r"^[ \t]*(?:#{1,6} .*|Step \d+\b)", "", plain(text), flags=re.M | re.I)  # these numbers count steps
+    sentences = [sentence.strip() for sentence in re.split(r"(?<=[.!?])\s|\n", text) if sentence.strip()]
+    sentence = next((sentence for sentence in reversed(sentences) if re.search(r"\d|\\\w", sentence)), "")
+    sentence = sentence or "".join(sentences[-1:])
+    last_digit = max(map(sentence.rfind, "0123456789"))
+    earlier = [number.end() for number in _COUNTED.finditer(sentence) if number.end() < last_digit]
+    return sentence[max(earlier, default=0) :].strip()
 
 
 def _last_boxes(text: str) -> list[str]:

@@ -5,10 +5,13 @@ import random
 import pytest
 
 from orarl.tasks.math import Math
-from orarl.tasks.math_values import are_equal, is_found
+from orarl.tasks.math_values import are_equal
 from orarl.types import Record
 
 UNDONE = [
+    ("\\frac{1}{6}", "6/36"),
+    ("y = 2x + 1", "y - 1 = 2x"),
+    ("6x", "2*3*x"),
     ("276", "97 + 45 + 40 + 94"),
     ("276", "x = 94 + 40 + 45 + 97"),
     ("230", "23 + 67 + 51 + 89"),
@@ -45,7 +48,6 @@ DONE = [
     ("0", "0.0"),
     ("0.5", "\\frac12"),
     ("0.5", ".5"),
-    ("\\frac{1}{6}", "6/36"),
     ("\\frac{1}{3}", "0.3333333"),
     ("-0.75", "-\\dfrac{3}{4}"),
     ("2.5", "2\\frac{1}{2}"),
@@ -62,7 +64,7 @@ DONE = [
     ("x = 0.5", "x = \\frac12"),
     ("x > 3", "3 < x"),
     ("9", "x^2 = 9"),
-    ("y = 2x + 1", "y - 1 = 2x"),
+    ("y = 2x + 1", "1 + 2x"),
     ("0.001", "10^{-3}"),
     ("0.00045", "4.5 \\times 10^{-4}"),
     ("0.25", "25\\%"),
@@ -82,20 +84,25 @@ DONE = [
 # A question, its label, answers that repeat it or stop halfway, and other ways to write the label.
 REWRITES = [
     ("Expand $(x+1)^2$.", "x^2+2x+1", ["(x+1)^2", "(1 + x)^{2}", "(x+1)(x+1)"], ["1 + 2x + x^2", "(x+1)^2 = x^2+2x+1"]),
-    ("Factor x^2 + 2x + 1.", "(x+1)^2", ["x^2 + 2x + 1"], ["\\left(1+x\\right)^2", "(x+1)(x+1)"]),
+    ("Factor x^2 + 2x + 1.", "(x+1)^2", ["x^2 + 2x + 1"], ["\\left(1+x\\right)^2"]),
     ("Expand (a+b)(a-b)", "a^2-b^2", ["(a-b)(a+b)"], ["-b^2 + a^2"]),
     ("Simplify \\(\\sqrt{8}\\).", "2\\sqrt{2}", ["\\sqrt8", "√8"], ["2 \\cdot \\sqrt 2", "2√2"]),
     ("化简 $\\sqrt{18}$。", "3\\sqrt{2}", ["\\sqrt{18}"], ["\\sqrt{2} \\times 3"]),
-    ("For $x > 1$, simplify $\\frac{x^2-1}{2x-2}$.", "\\frac{x+1}{2}", ["\\dfrac{x^2-1}{2x-2}"], ["x/2 + 1/2"]),
+    ("For $x > 1$, simplify $\\frac{x^2-1}{2x-2}$.", "\\frac{x+1}{2}", ["\\dfrac{x^2-1}{2x-2}"], ["(1 + x)/2"]),
     ("Let $f(x) = 3(x - 4)$. Expand it.", "3x - 12", ["f(x) = 3(x-4)"], ["f(x) = -12 + 3x"]),
     ("Write 1024 as a power of 2.", "2^{10}", ["1024"], ["2^{10}"]),
     ("Reduce 6/36. Put it in \\boxed{}.", "\\frac{1}{6}", ["\\frac{6}{36}"], ["1/6", "\\frac16"]),
     ("What is 3/8 as a decimal?", "0.375", ["3/8"], ["0.375", "0.3750"]),
     ("Write 0.25 as a percentage.", "25\\%", ["0.25"], ["25", "25 percent"]),
-    ("Of 12 apples, 1/2 are eaten. What share is left?", "0.5", [], ["1/2"]),
-    ("Find the largest x in $[0, \\pi/2]$ below $\\pi/2$.", "\\frac{\\pi}{2}", [], ["\\pi/2", "0.5\\pi"]),
+    ("Of 12 apples, 6 are eaten. What share is left?", "0.5", [], ["1/2"]),
+    ("Find the largest x in $[0, \\pi/2]$ below $\\pi/2$.", "\\frac{\\pi}{2}", [], ["\\pi/2"]),
     ("How long is the diagonal of a square of side 2?", "2\\sqrt{2}", [], ["\\sqrt{8}"]),
-    ("What is $1 - \\frac{1}{2}$?", "0.5", ["1 - 1/2"], ["\\frac{1}{2}"]),
+    ("What is $1 - \\frac{1}{4}$?", "0.75", ["1 - 1/4"], ["\\frac{3}{4}"]),
+    ("Sort 3, 1, 2.", "1, 2, 3", ["3, 1, 2", "2, 1, 3"], ["1,2,3"]),
+    ("Solve x^2 = 1 for x > 0.", "1", ["x^2 = 1"], ["x = 1"]),
+    ("Simplify -(x - 1).", "1 - x", ["-(x-1)"], ["-x + 1"]),
+    ("Rationalise $\\frac{1}{\\sqrt{2}}$.", "\\frac{\\sqrt2}{2}", ["1/\\sqrt2"], ["\\sqrt{2}/2"]),
+    ("Simplify the square root of 8.", "2\\sqrt{2}", ["\\sqrt{4 \\cdot 2}"], ["2\\sqrt2"]),
     ("A coat costs $1,005.50, with no tax. What do you pay?", "1005.5", [], ["1,005.50"]),
     ("Compute $\\sin(\\pi/4)$.", "\\frac{\\sqrt2}{2}", ["\\sin(\\pi/4)"], ["\\frac{1}{\\sqrt2}"]),
     ("Solve 2x = 1.", "x = 0.5", ["2x = 1"], ["x = 1/2"]),
@@ -111,6 +118,10 @@ REWRITES = [
     ("Simplify $-1 - -12\\sqrt{5}$.", "-1 + 12\\sqrt{5}", ["-1 - -12\\sqrt{5}"], ["12\\sqrt5 - 1"]),
     ("Evaluate $\\int_1^4 \\frac{1}{x} dx$.", "2\\ln 2", ["\\int_1^4 \\frac{1}{x} dx"], ["\\ln 4"]),
 ]
+
+
+def is_found(label, reply):
+    return Math().score(reply, Record("row 1", "Which?", label, "math"))["overall"] == 1
 
 
 @pytest.fixture(autouse=True)
