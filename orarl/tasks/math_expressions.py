@@ -23,7 +23,7 @@ def is_expression(label: str) -> bool:
     """Return whether a label is plainly mathematics, and not a word, a code, a time, a date or a number in a base."""
     if not re.search(r"[\d\\+*/^<>=-]", label.replace("\\text", "")):
         return False
-    if re.search(r":|\d\}?_|\d \d", label) or re.fullmatch(r"\d[\d .-]*|\d+/\d+/\d+|[A-Z]+-?\d+", label):
+    if re.search(r":|\d\}?_|(?<![_^])\d \d", label) or re.fullmatch(r"\d[\d .-]*|\d+/\d+/\d+|[A-Z]+-?\d+", label):
         return False
     bare = re.sub(r"\\(?:begin|end)\{\w+\}", "", label)
     in_formula = r"[-+*/^] ?[a-z]{3}\b|\b[a-z]{3} ?[-+*/^]"  # as in abc + 1

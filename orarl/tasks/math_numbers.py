@@ -39,6 +39,7 @@ _WORDS = re.compile(rf"(?:{_LETTER}|[ ',.:;!?]|(?<={_LETTER})[-/](?={_LETTER}))*
 # After a number, one or two letters are variables, unless they are set as text or are among these.
 _SHORT_WORDS = r"(?:[cmk]m|[km]g|m[lL]|ft|oz|lb|hr|in|of|on|at|to|by|is|a \w+)\b"
 _FIRST_WORD = re.compile(rf" ?(?:\\text|[,.;]|{_SHORT_WORDS}|(?![a-zA-Z]){_LETTER}|/{_LETTER}{{3}})| {_LETTER}{{3}}")
+_TRAILING_UNIT = re.compile(r"(?: square| cubic)?(?:\\text\{\w+\}| [a-z]{4,}| [cmk]m)(?: ?\^\{?[23]\}?)?$")
 
 
 class Number(NamedTuple):
@@ -71,9 +72,21 @@ def read_number(text: str) -> Number | None:
         return None
     value, is_reduced, rounding = _value(found)
     scale = math.prod(_SCALES[word] for word in re.findall(_SCALE, found["scales"]))
-    unit = tuple(word.removesuffix("s") or word for word in re.findall(r"\w+", after.replace("\\text", " ").casefold()))
+    unit = _unit(after)
     sign = -1 if found["sign"] == "-" else 1
     return Number(sign * value * scale, found[0], bool(found["percent"]), is_reduced, rounding, before.strip(), unit)
+
+
+def split_unit(text: str) -> tuple[str, tuple[str, ...]]:
+    """Split an expression in LaTeX from the unit after it, if it has one."""
+    found = _TRAILING_UNIT.search(text)
+    if found is None or "\\" not in text[: found.start()] or _MODIFIERS.search(found[0]) or re.search(_SCALE, found[0]):
+        return text, ()
+    return text[: found.start()].strip(), _unit(found[0])
+
+
+def _unit(words: str) -> tuple[str, ...]:
+    return tuple(word.removesuffix("s") or word for word in re.findall(r"\w+", words.replace("\\text", " ").casefold()))
 
 
 def _with_slash(match: re.Match[str]) -> str:
@@ -100,7 +113,7 @@ def _value(found: re.Match[str]) -> tuple[Fraction, bool, Fraction]:
 
 def are_equal_numbers(true: Number, given: Number) -> bool:
     """Compare values and units. 25% is also 25 and 0.25, as labels differ in which they give."""
-    if not given.is_reduced or not _units_agree(true.unit, given.unit):
+    if not given.is_reduced or not units_agree(true.unit, given.unit):
         return False
     factors = [Fraction(1)]
     if true.is_percent != given.is_percent:
@@ -108,7 +121,7 @@ def are_equal_numbers(true: Number, given: Number) -> bool:
     return any(abs(given.value * k - true.value) <= max(true.rounding, given.rounding * k) for k in factors)
 
 
-def _units_agree(true: tuple[str, ...], given: tuple[str, ...]) -> bool:
+def units_agree(true: tuple[str, ...], given: tuple[str, ...]) -> bool:
     """An answer may add a unit, or leave out one that is a single word, such as "cm" or "square feet"."""
     if not true or true == given:
         return True

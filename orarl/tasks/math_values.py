@@ -5,7 +5,7 @@ import unicodedata
 from decimal import Decimal
 
 from orarl.tasks.math_expressions import are_equal_expressions, is_copied, is_expression
-from orarl.tasks.math_numbers import HEDGES, are_equal_numbers, read_number
+from orarl.tasks.math_numbers import HEDGES, are_equal_numbers, read_number, split_unit, units_agree
 
 MAX_CHARACTERS = 2_000  # of an answer that is not the label's own text
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
@@ -91,8 +91,12 @@ def _matches(label: str, answer: str, question: str) -> bool:
             return is_set and _match_items(items, _items(answer), question, ordered=False)
         same_brackets = other.group(1, 3) == listed.group(1, 3)
         return same_brackets and _match_items(items, _items(other[2]), question, ordered=not is_set)
-    if is_expression(label):
-        return answer == label or are_equal_expressions(label, answer, question)
+    formula, unit = split_unit(label)
+    if is_expression(formula):
+        answer, given_unit = split_unit(answer)
+        if not units_agree(unit, given_unit):
+            return False
+        return answer == formula or are_equal_expressions(formula, answer, question)
     return _as_text(answer) == _as_text(label)
 
 
