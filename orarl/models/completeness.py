@@ -82,7 +82,7 @@ class CompletenessCheck:
     def _dropped(self, messages: Messages, options: dict[str, Any]) -> int | None:
         probes, places = [], {}
         for place, message in enumerate(messages):
-            probe = message | {"content": ""}
+            probe: dict[str, Any] = message | {"content": ""}
             if self._spoken(message).strip():
                 probe["content"] = f"message_{place}_goes_here"
                 places[probe["content"]] = place

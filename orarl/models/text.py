@@ -92,7 +92,8 @@ class TextCodec:
                 for token in self.controls.values()
             ]
         )
-        return core, {core.token_to_id(CONTROL + token.content): id for id, token in self.controls.items()}
+        new_ids = core.get_vocab()
+        return core, {new_ids[CONTROL + token.content]: id for id, token in self.controls.items()}
 
 
 def unescaped(text: str) -> str:
