@@ -13,6 +13,7 @@ from orarl.tasks.parsing import mean, unfenced
 from orarl.types import Record
 
 MOST_KEYS = 64  # that the instruction lists
+MAX_DEPTH = 32  # what is nested deeper counts as one value
 
 
 def _read(value: Any) -> dict | list | None:
@@ -24,15 +25,41 @@ def _read(value: Any) -> dict | list | None:
 
 
 def _fields(value: Any, path: tuple = ()) -> Iterator[Hashable]:
-    """Each plain value with its path. A null field is an absent one, and the items of a list have no order."""
-    if isinstance(value, dict) and len(path) < 32:
+    """Each plain value with its path. A null field is an absent one, and in a list only numbers have a place."""
+    if isinstance(value, dict) and len(path) < MAX_DEPTH:
         yield from (field for key, item in value.items() for field in _fields(item, (*path, key)))
-    elif isinstance(value, list) and len(path) < 32:
-        for item in value:  # an item counts as a whole, or values could be swapped between two
-            yield path, frozenset(Counter(_fields(item, (*path, None))).items())
+    elif isinstance(value, list) and len(path) < MAX_DEPTH:
+        for index, item in enumerate(value):  # an item counts as a whole, or values could be swapped between two
+            place = index if type(item) in (int, float) else None
+            yield path, frozenset(Counter(_fields(item, (*path, place))).items())
     elif value is not None:
         plain = value if isinstance(value, int | float) else " ".join(str(value).split())
         yield path, isinstance(value, bool), plain
+
+
+def _keys(value: Any, depth: int = 0) -> set[str]:
+    """Return the keys of all objects in a value."""
+    if not isinstance(value, dict | list) or depth > MAX_DEPTH:
+        return set()
+    items = value.values() if isinstance(value, dict) else value
+    return set(value if isinstance(value, dict) else ()).union(*(_keys(item, depth + 1) for item in items))
+
+
+def _empty_mistakes(given: Any, true: Any, known: set[str], depth: int = 0) -> int:
+    """Count the mistakes that hold no field: an unknown key, and an empty list or object in place of another type."""
+    if not isinstance(given, dict | list) or depth > MAX_DEPTH:
+        return 0
+    if isinstance(given, list):
+        return sum(_empty_mistakes(item, None, known, depth + 1) for item in given)
+    expected = true if isinstance(true, dict) else {}
+    count = 0
+    for key, item in given.items():
+        has_wrong_type = item is not None and key in expected and type(item) is not type(expected[key])
+        if (key not in known or has_wrong_type) and not any(_fields(item)):
+            count += 1
+        else:
+            count += _empty_mistakes(item, expected.get(key), known, depth + 1)
+    return count
 
 
 @lru_cache(maxsize=256)
@@ -96,9 +123,14 @@ class JsonFields(Task):
     def score(self, response: str, record: Record) -> dict[str, float]:
         if (value := _read(response)) is None or _breach(value, record):
             return {"overall": 0.0, "format": 0.0, "accuracy": 0.0}
-        given, true = Counter(_fields(value)), Counter(_fields(json.loads(self.oracle(record))))
-        f1 = 2 * (given & true).total() / (given.total() + true.total()) if given or true else 1.0
-        return {"overall": f1, "format": 1.0, "accuracy": float(given == true)}
+        label = json.loads(self.oracle(record))
+        if type(value) is not type(label):
+            return {"overall": 0.0, "format": 1.0, "accuracy": 0.0}
+        known = _keys(label) | _keys(_read(_schema(record))) | set(map(str, record.fields.get("json_fields") or ()))
+        given, true = Counter(_fields(value)), Counter(_fields(label))
+        total = given.total() + true.total() + _empty_mistakes(value, label, known)
+        f1 = 2 * (given & true).total() / total if total else 1.0
+        return {"overall": f1, "format": 1.0, "accuracy": float(f1 == 1)}
 
     def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
         scores = list(map(self.score, responses, records))
