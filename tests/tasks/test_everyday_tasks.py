@@ -85,6 +85,27 @@ def test_json_earns_by_field_and_must_follow_its_schema():
         score("{}", "json", label, schema={"$ref": "other.json"})
 
 
+@pytest.mark.parametrize(
+    ("reply", "label", "expected"),
+    [
+        ("[10, 20, 30, 40]", [40, 30, 20, 10], 0),
+        ('{"box": [1, 2, 4, 3]}', {"box": [1, 2, 3, 4]}, 0.5),
+        ('{"lol": null}', {"people": [], "date": None}, 0),
+        ('{"people": {}}', {"people": [], "date": None}, 0),
+        ('{"date": []}', {"people": [], "date": None}, 0),
+        ("[]", {"people": [], "date": None}, 0),
+        ('{"people": []}', {"people": [], "date": None}, 1),
+        ('[{"a": 1, "lol": null}]', [{"a": 1}], 2 / 3),
+    ],
+)
+def test_json_numbers_keep_their_order_and_foreign_keys_and_wrong_types_cost(reply, label, expected):
+    assert score(reply, "json", label) == pytest.approx(expected)
+
+
+def test_a_json_key_that_the_instruction_names_may_be_null():
+    assert score('{"a": 1, "b": null}', "json", {"a": 1}, json_fields=["a", "b"]) == 1
+
+
 @pytest.fixture
 def shop(tmp_path):
     with closing(sqlite3.connect(path := tmp_path / "shop #1?.db")) as connection, connection:
@@ -98,6 +119,43 @@ def test_sql_compares_results(shop):
     assert score("SELECT DISTINCT a FROM t", "sql", "SELECT a FROM t", **own) == 0
     assert score("SELECT a FROM t", "sql", "SELECT a FROM t ORDER BY a DESC", **own) == 0
     assert score("SELECT a FROM t", "sql", "SELECT a FROM (SELECT a FROM t ORDER BY a DESC)", **own) == 1
+
+
+@pytest.mark.parametrize(
+    ("label", "reply", "expected"),
+    [
+        ("SELECT a FROM t WHERE a > 5", "SELECT 1 WHERE 0", 0),
+        ("SELECT a FROM t WHERE a > 5", "SELECT a FROM t WHERE 0", 0),
+        ("SELECT a FROM t WHERE a > 5", "select t.a from t where 5 < a;", 1),
+        ("SELECT count(*) FROM t WHERE a = 1", "SELECT 1", 0),
+        ("SELECT count(*) FROM t", "SELECT count(b) FROM t", 1),
+        ("SELECT 1234567890.25 + a FROM t", "SELECT 1234567891.25 + a FROM t", 0),
+        ("SELECT a * 0.3 FROM t", "SELECT a * 0.1 + a * 0.2 FROM t", 1),
+        ("SELECT a FROM t -- it's sorted\nORDER BY a DESC -- isn't it", "SELECT a FROM t", 0),
+        ("SELECT a FROM t -- order by a desc", "SELECT a FROM t ORDER BY a DESC", 1),
+        ("SELECT value FROM json_each('[1, 2]')", "SELECT j.value FROM json_each('[2, 1]') j", 1),
+        ("SELECT a, b FROM t", "SELECT b, a FROM t", 1),
+        ("SELECT a, 3 - a FROM t", "SELECT a, a FROM t", 0),
+        ("SELECT rowid FROM t ORDER BY a;", "SELECT rowid FROM t ORDER BY a, rowid DESC", 1),
+        ("SELECT rowid FROM t ORDER BY a", "SELECT rowid FROM t ORDER BY rowid = 3, a DESC", 0),
+        ("SELECT rowid, b FROM t ORDER BY a DESC", "SELECT b, rowid FROM t ORDER BY rowid DESC", 1),
+        ("SELECT rowid FROM t ORDER BY a DESC LIMIT 1", "SELECT max(rowid) FROM t", 1),
+        ("SELECT rowid FROM t ORDER BY a DESC LIMIT 1", "SELECT min(rowid) FROM t", 0),
+    ],
+)
+def test_sql_pays_for_the_labels_rows_in_any_order_that_it_allows_and_not_for_a_guess(shop, label, reply, expected):
+    assert score(reply, "sql", label, database=str(shop)) == expected
+
+
+def test_a_label_with_an_empty_result_is_remarked_on(shop):
+    assert TASKS["sql"].remark(record("sql", "SELECT a FROM t WHERE a > 5", database=str(shop)))
+    assert TASKS["sql"].remark(record("sql", "SELECT a FROM t", database=str(shop))) is None
+
+
+def test_scoring_sql_sets_no_limit_on_the_callers_connections(shop):
+    score("SELECT a FROM t", "sql", "SELECT a FROM t", database=str(shop))
+    with closing(sqlite3.connect(":memory:")) as connection:
+        assert connection.execute("PRAGMA hard_heap_limit").fetchone() == (0,)
 
 
 def test_a_models_sql_can_only_read_and_only_so_much(shop, tmp_path, monkeypatch):
