@@ -75,7 +75,7 @@ class Classifier:
         dtype = torch.float32 if self.device == "cpu" else "auto"
         try:
             model, loading = AutoModelForSequenceClassification.from_pretrained(
-                self.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+                self.folder, dtype=dtype, trust_remote_code=False, use_kernels=False, output_loading_info=True
             )
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"{self.key} cannot be loaded: {brief(str(error), 200)}") from error
