@@ -69,6 +69,7 @@ class Own(NamedTuple):
     columns: tuple[tuple[str, Any], ...] = ()  # pairs of a field and its column, on top of `data.columns`
     label_kind: str | None = None
     closing_turn: str | None = None
+    imitate_answers: bool | None = None
 
 
 class Schema(NamedTuple):
@@ -207,6 +208,7 @@ class Turn:
     result: str | None = None  # None where nothing was called
     failed: bool = False
     more: tuple["Turn", ...] = ()  # its further calls
+    arguments: dict[str, Any] | None = field(default=None, hash=False)  # of the call, where it could be read
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,6 +221,8 @@ class Episode:
     reward: float | None = None  # the environment's own
     failure: str | None = None  # why the environment could not go on
     environment: Any = field(default=None, repr=False)  # a snapshot of it at the end
+    started: bool = True  # False where the environment could not be reset
+    finished: bool | None = None  # whether an OpenEnv server said that it is done; None elsewhere
 
     @property
     def calls(self) -> list[Turn]:

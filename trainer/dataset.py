@@ -1,10 +1,8 @@
 """Tokenise and check every record before step 1, so that none can stop a run later or teach the wrong thing."""
 
 import gc
-import hashlib
-import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -12,7 +10,6 @@ from tqdm import tqdm
 
 from orarl.algorithm.groups import group_rows
 from orarl.algorithm.settings import AlgorithmConfig
-from orarl.data.columns import TEACHER_KEYS
 from orarl.data.settings import DataConfig, MediaLimits
 from orarl.envs.settings import REWARD as ENV
 from orarl.envs.settings import EnvConfig
@@ -21,9 +18,10 @@ from orarl.models.files import ModelFiles
 from orarl.process import collector_paused
 from orarl.prompting.earlier import earlier_turns
 from orarl.prompting.prompts import PromptBuilder
+from orarl.refusals import refuse
 from orarl.tasks import task_of
 from orarl.tools.settings import ToolsConfig
-from orarl.trainer.oracle_checks import BARE, NO_CALLS, UNSCORED, OracleJudge
+from orarl.trainer.oracle_checks import BARE, NO_CALLS, Start, check_oracles
 from orarl.trainer.oracles import UNLABELLED, OracleWriter, Problem
 from orarl.trainer.reply_limits import default_limit
 from orarl.types import Example, Oracle, Own, Record, message_text
@@ -32,9 +30,11 @@ from orarl.workers.rollout.episodes import Episodes
 
 T = TypeVar("T")
 CHUNK = 1024
+FIRST_START = Start()
 EMPTY, UNITS = "empty prompt", "label in the wrong units"
+UNTAUGHT = "have an earlier turn that is not trained on, as media follow it, or the template drops it or its thought"
 HINTS = {
-    BARE: "Give worked solutions. To train on the labels all the same, set data.oracle_template.",
+    BARE: "Give worked solutions. To train on the labels all the same, set data.imitate_answers=true.",
     NO_CALLS: "List the teacher's calls; an empty list says that none is needed.",
 }
 
@@ -47,7 +47,8 @@ class TrainingSet:
     written: list[Example] = field(default_factory=list)  # with their oracles as written, before a reward saw any
     dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     without_oracle: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    refusals: list[str] = field(default_factory=list)  # what a new run would have been refused for
+    problems: dict[int, Problem] = field(default_factory=dict)  # of the written ones that have no oracle, by position
+    read: Counter[str] = field(default_factory=Counter)  # how many records each file has
     notes: dict[str, int] = field(default_factory=dict)  # of how many records something else is worth saying
     max_new_tokens: int = 0
 
@@ -70,19 +71,8 @@ def _listed(what: str, records: dict[str, list[str]]) -> Iterator[str]:
         yield from (f"    {row}" for row in [*rows[:3], *["..."] * (len(rows) > 3)])
 
 
-def fingerprint(examples: Iterable[Example]) -> str:
-    """Changes when the prompts, the labels or their order do; not when a file moves or is saved another way."""
-    digest = hashlib.sha256()
-    for example in examples:
-        record, times = example.record, [media.times for media in example.prompt.media]
-        label = [record.answer, record.task, example.oracle and example.oracle.written, times]
-        label += [record.fields.get(key) for key in ("level", "problem_type", *TEACHER_KEYS)]
-        digest.update(example.prompt.ids.tobytes() + json.dumps(label, sort_keys=True, default=str).encode())
-    return digest.hexdigest()[:16]
-
-
 class ExampleBuilder:
-    """Turns records into examples. With `lenient`, what would refuse a new run only costs the records concerned."""
+    """Turns records into examples."""
 
     def __init__(
         self,
@@ -95,9 +85,10 @@ class ExampleBuilder:
         rewards: Rewards,
         lenient: bool = False,
         supervises: bool = False,
+        start: Start = FIRST_START,
     ) -> None:
         self.supervises = supervises or not method.samples
-        self.data, self.method, self.files, self.rewards, self.lenient = data, method, files, rewards, lenient
+        self.data, self.method, self.files, self.rewards, self.start = data, method, files, rewards, start
         self.prompts = PromptBuilder(files, data, tools.functions, env)
         if (
             self.prompts.environment
@@ -108,27 +99,43 @@ class ExampleBuilder:
             raise InputError(f"{env.name} gives no reward. Add a method get_reward(self), or set reward.function.")
         self.episodes = Episodes(tools, self.prompts.dialogue, env, media)
         self.writer = OracleWriter(self.prompts, self.episodes, data.oracle_template)
-        self.refusals: list[str] = []
 
     def close(self) -> None:
         self.episodes.close()
 
-    @collector_paused()
     def training(
         self, records: Sequence[Record], media: MediaLimits, limit: int | None, validation: Sequence[Record] = ()
     ) -> TrainingSet:
-        """`limit` is a reply's tokens. If it is None, one is chosen that covers the labels, the validation's too."""
-        result = TrainingSet(refusals=self.refusals)
-        problems = self._write(records, media, result)
+        """Do `write` and then `finish`."""
+        return self.finish(self.write(records, media), limit, validation)
+
+    @collector_paused()
+    def write(self, records: Sequence[Record], media: MediaLimits) -> TrainingSet:
+        """Tokenise the prompts and write the oracles. No reward is called, so the result may be cached."""
+        result = TrainingSet(read=Counter(record.origin for record in records))
+        result.problems = self._write(records, media, result)
+        left_out = self.writer.replies.thoughts_left_out
+        result.notes["have reasoning that is left out, as the prompt has no place for it"] = left_out
+        return result
+
+    @collector_paused()
+    def finish(self, result: TrainingSet, limit: int | None, validation: Sequence[Record] = ()) -> TrainingSet:
+        """Check the oracles of what `write` gave, and fill in its examples.
+
+        `limit` is a response's tokens. If it is None, one is chosen that covers the labels, the validation's too.
+        """
+        problems = dict(result.problems)
         if self.method.oracle:
-            self._judge(result.written, problems)
+            self._judge(result.written, problems, limit)
         lengths = {n: len(e.oracle.ids) for n, e in enumerate(result.written) if e.oracle and n not in problems}
         if limit is None:
+            records = [example.record for example in result.written]
             usual = [record for record in (*records, *validation) if not record.own.max_new_tokens]
             labels = [length for n, length in lengths.items() if not result.written[n].record.own.max_new_tokens]
             labels += self.label_lengths([r for r in validation if not r.own.max_new_tokens] if labels else usual)
             room = self.files.context - max((example.prompt.length for example in result.written), default=0)
-            limit = default_limit(self.data, usual, labels, room, bool(self.prompts.environment))
+            thinks = bool(self.prompts.turns.opened or self.prompts.turns.around_thought is not None)
+            limit = default_limit(self.data, usual, labels, room, bool(self.prompts.environment), thinks=thinks)
         result.max_new_tokens = limit
         problems |= self._out_of_reach(result.written, lengths, limit)
 
@@ -141,8 +148,8 @@ class ExampleBuilder:
                 listed[problem.reason].append(f"{example.record.where}: {problem.detail}")
             if not problem or plain:
                 result.examples.append(replace(example, oracle=None) if problem else example)
-        result.notes = self._notes(result.examples)
-        self._check_enough_left(records, result)
+        result.notes |= self._notes(result.examples)
+        self._check_enough_left(result)
         return result
 
     def validation(self, records: Sequence[Record], media: MediaLimits) -> list[Example]:
@@ -167,14 +174,16 @@ class ExampleBuilder:
         return lengths
 
     def _notes(self, examples: Sequence[Example]) -> dict[str, int]:
-        short = (e.oracle and len(e.oracle.taught) < len(e.record.ending.taught) for e in examples if self.supervises)
-        return {
-            "end in an assistant turn that the reply goes on from": sum(bool(e.record.ending.begun) for e in examples),
-            "have reasoning that is left out, as the prompt has no place for it": self.writer.replies.thoughts_left_out,
-            "have an earlier turn that is not trained on, as media follow it or the template drops it": sum(
-                map(bool, short)
-            ),
-        }
+        notes = Counter[str | None]()
+        for example in examples:
+            record, oracle = example.record, example.oracle
+            if record.ending.begun:
+                notes["end in an assistant turn that the reply goes on from"] += 1
+            if self.supervises and oracle and len(oracle.taught) < len(record.ending.taught):
+                notes[UNTAUGHT] += 1
+            if self.method.uses_reward and self.rewards.task_scores(record):
+                notes[task_of(record).remark(record)] += 1
+        return {note: count for note, count in notes.items() if note}
 
     def _examples(self, records: Sequence[Record], media: MediaLimits, title: str) -> Iterator[list[Example]]:
         for chunk in _chunks(records, title):
@@ -218,20 +227,23 @@ class ExampleBuilder:
             faults, labelled = problems, len(problems)
         if 2 * len(faults) > labelled:
             number, problem = next(iter(faults.items()))
-            self._refuse(
+            refuse(
                 f"{len(faults)} of {labelled} labels give no oracle. {written[number].record.where}: {problem.reason}: "
                 f"{problem.detail}. Mend that, or train without oracles: algorithm=grpo."
             )
 
-    def _judge(self, written: Sequence[Example], problems: dict[int, Problem]) -> None:
+    def _judge(self, written: Sequence[Example], problems: dict[int, Problem], limit: int | None) -> None:
         numbers = [number for number in range(len(written)) if number not in problems]
-        for pool, places in self.rewards.shares(written[number].record for number in numbers):
-            own = [numbers[place] for place in places]
-            judge = OracleJudge(self.data, self.method.samples, self.writer, pool, self._refuse)
-            found = judge([written[number] for number in own], lambda rows: _chunks(rows, "Scoring oracles"))
-            for place, problem in found.items():
-                if self.method.samples or problem.reason != UNSCORED:  # supervised steps do not need the reward
-                    problems[own[place]] = problem
+        found = check_oracles(
+            [written[number] for number in numbers],
+            data=self.data,
+            writer=self.writer,
+            rewards=self.rewards,
+            samples=self.method.samples,
+            token_limit=limit,
+            start=self.start,
+        )
+        problems |= {numbers[place]: problem for place, problem in found.items()}
 
     def _out_of_reach(self, written: Sequence[Example], lengths: dict[int, int], usual: int) -> dict[int, Problem]:
         problems: dict[int, Problem] = {}
@@ -241,7 +253,7 @@ class ExampleBuilder:
             key = f"max_new_tokens={limit} of {own.name}" if own.max_new_tokens else f"rollout.max_new_tokens={limit}"
             over = {numbers[place]: length for place in places if (length := lengths[numbers[place]]) > limit}
             if 2 * len(over) > len(places):
-                self._refuse(
+                refuse(
                     f"{len(over)} of {len(places)} labels are longer than {key}, so no reply could match them. The "
                     f"longest has {max(over.values())} tokens. Raise the limit, or unset it."
                 )
@@ -261,7 +273,7 @@ class ExampleBuilder:
                 wrong = task_of(record).wrong_units(record, seconds)
                 problem = Problem(UNITS, wrong) if wrong else None
         if problem:
-            self._refuse(f"{record.where}: {problem.detail}.")
+            refuse(f"{record.where}: {problem.detail}.")
         return problem
 
     def _too_long(self, example: Example) -> Problem | None:
@@ -283,21 +295,16 @@ class ExampleBuilder:
             return Problem("unusable label", str(error))
         return None
 
-    def _check_enough_left(self, records: Sequence[Record], result: TrainingSet) -> None:
+    def _check_enough_left(self, result: TrainingSet) -> None:
         if not result.examples:
             raise InputError(f"No record is left to train on. {result.report()}")
         kept = Counter(example.record.origin for example in result.examples)
-        for file, count in Counter(record.origin for record in records).items():
+        for file, count in result.read.items():
             if 2 * kept[file] < count:
-                self._refuse(
+                refuse(
                     f"Most records of {file} would be dropped, {count - kept[file]} of {count}. Mend the cause below, "
                     f"or take those records out.\n{result.report()}"
                 )
-
-    def _refuse(self, message: str) -> None:
-        if not self.lenient:
-            raise InputError(message)
-        self.refusals.append(message)
 
 
 def _chunks(items: Sequence[T], title: str) -> Iterator[Sequence[T]]:

@@ -1,7 +1,7 @@
 """An entry of `data.train_files` or `data.val_files`: a name, or a mapping with that `path` and settings of its own."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -49,6 +49,8 @@ def _wanted(name: str, value: Any) -> str | None:
         return check_columns(value)
     if name in CHOICES:
         return None if value in CHOICES[name] else f"one of {', '.join(CHOICES[name])}"
+    if name == "imitate_answers":
+        return None if isinstance(value, bool) else "true or false"
     if name == "weight":
         return None if type(value) in (int, float) and 0 < value < math.inf else "a number above 0"
     if name == "max_new_tokens":
@@ -77,3 +79,33 @@ def column_pairs(columns: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
 def name_of(entry: Entry) -> str:
     named = entry.get("name") if isinstance(entry, dict) else None
     return named or PurePath(path_of(entry).removesuffix(".gz")).stem
+
+
+def owns_of(entries: Sequence[Entry]) -> list[Own]:
+    """Give each entry's settings, under its name among these entries."""
+    pairs = zip(entries, names_of(entries), strict=True)
+    return [Own() if isinstance(entry, str) else own_of(entry)._replace(name=name) for entry, name in pairs]
+
+
+def names_of(entries: Sequence[Entry]) -> list[str]:
+    """Name the entries. Files with one stem get as many of their folders as tell them apart, or their whole path."""
+    names = [name_of(entry) for entry in entries]
+    paths = [PurePath(path_of(entry)) for entry in entries]
+    unnamed = [place for place, entry in enumerate(entries) if isinstance(entry, str) or not entry.get("name")]
+    for stem in {names[place] for place in unnamed}:
+        places = [place for place in unnamed if names[place] == stem]
+        files = {paths[place] for place in places}
+        if len(files) > 1:
+            distinct = _distinct_names(files, stem)
+            for place in places:
+                names[place] = distinct[paths[place]]
+    return names
+
+
+def _distinct_names(files: set[PurePath], stem: str) -> dict[PurePath, str]:
+    for depth in range(1, max(len(file.parts) for file in files) + 1):
+        for with_extension in (False, True):
+            names = {file: "/".join([*file.parts[-depth:-1], file.name if with_extension else stem]) for file in files}
+            if len(set(names.values())) == len(files):
+                return names
+    return {file: str(file) for file in files}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from orarl.data.entries import CHOICES, LABEL_SETTINGS, check_columns, own_of, path_of
+from orarl.data.entries import CHOICES, LABEL_SETTINGS, check_columns, names_of, owns_of, path_of
 from orarl.options import option, walk
 from orarl.types import Own
 
@@ -46,7 +46,13 @@ class DataConfig:
     max_oracle_tokens: int = option(4096, "A longer oracle is not used.", ge=1, needs="a method with oracles")
     min_oracle_reward: Any = option(
         "auto",
-        "An oracle that scores less is not used; auto is just above a wrong reply's score, and null keeps all.",
+        "An oracle that scores less is not used; auto asks for more than 0, and null keeps all without scoring them.",
+        needs="a method with oracles",
+    )
+    imitate_answers: bool | None = option(
+        None,
+        "Whether a label that is only a final answer becomes an oracle; unset decides from the task, the template and "
+        "the labels.",
         needs="a method with oracles",
     )
     oracle_template: str | None = option(
@@ -76,7 +82,11 @@ class DataConfig:
 
     def owns(self, *splits: str) -> list[Own]:
         """Each source's own settings."""
-        return [own_of(entry) for split in splits for entry in getattr(self, f"{split}_files") or ()]
+        return [own for split in splits for own in owns_of(getattr(self, f"{split}_files") or ())]
+
+    def names(self, split: str) -> list[str]:
+        """Name each source of the split, so that different files have different names."""
+        return names_of(getattr(self, f"{split}_files") or ())
 
     @property
     def weights(self) -> list[float]:

@@ -85,7 +85,7 @@ def prepare(manifest: Manifest, folder: Path) -> dict[str, Any]:
     report: dict[str, Any] = {"format": FORMAT, "seed": seed, "shortfalls": short}
     for name, taker in (("train", train), ("canary", canary)):
         rows = sorted(taker.taken.values(), key=lambda row: row.order(seed, "shuffle"))
-        atomic.write_lines(files[name], (row.row for row in rows))
+        atomic.write_lines(files[name], (row.row for row in rows), as_written=True)
         digest = hashlib.sha256(files[name].read_bytes()).hexdigest()
         report[name] = {"file": files[name].name, "rows": len(rows), "sha256": digest}
     report["sources"] = {

@@ -50,6 +50,10 @@ class Task:
         """Why the label looks to be in other units than the task's. `seconds` is its clip's length, or 0."""
         return None
 
+    def remark(self, record: Record) -> str | None:
+        """Return what is doubtful about a usable label, as it follows "12 records". The start counts each remark."""
+        return None
+
     def oracle(self, record: Record) -> str:
         """The label, written as a response. Raises `ValueError` if it is unusable."""
         if record.answer is None or record.answer == "":
