@@ -37,7 +37,7 @@ def protocol_of(config: Config) -> Protocol:
     sources = {}
     for split in ("train", "val"):  # of two sources with one name, the validation's counts
         listed = getattr(config.data, f"{split}_files") or ()
-        for name, entry in zip(map(entries.name_of, listed), listed, strict=True):
+        for name, entry in zip(config.data.names(split), listed, strict=True):
             settings = {} if isinstance(entry, str) else entry | {"name": name}
             sources[name] = {key: value for key, value in settings.items() if key not in ("path", "weight")}
     return Protocol(
