@@ -222,3 +222,12 @@ CALLS = []
 async def noted(response):
     CALLS.append(response)
     return len(response)
+
+
+def prompt_first(prompt: list[dict], completion, answer):
+    assert prompt == "Say yes."
+    return float(completion == answer)
+
+
+def only_argument(reply):
+    return float(reply == "yes")

@@ -16,7 +16,6 @@ from orarl.errors import InputError, brief
 from orarl.refusals import refuse
 from orarl.tasks import CUSTOM
 from orarl.trainer.bare_labels import bare_labels, oracle_of
-from orarl.trainer.oracle_probes import NO_BETTER, OracleJudge  # noqa: F401
 from orarl.trainer.oracles import STALE, OracleWriter, Problem
 from orarl.types import Example, Record
 from orarl.workers.rewards.functions import BUILT_IN, Answer, Components, Failure

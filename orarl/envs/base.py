@@ -22,6 +22,7 @@ class Final(NamedTuple):
 
     reward: float | None = None
     snapshot: Any = None  # for reward functions that read the environment
+    finished: bool | None = None  # whether a server said that it is done; None where the reward is given at the end
 
 
 class Environment(Protocol):

@@ -12,6 +12,7 @@ from typing import Any
 from orarl.envs.base import Broken, Described, Final
 from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError
+from orarl.redaction import redact_message
 from orarl.tools.functions import Result, failure, result_of
 from orarl.types import Call
 
@@ -61,11 +62,11 @@ class Remote:
     def __init__(self, settings: EnvConfig, schemas: tuple[dict[str, Any], ...]) -> None:
         self.settings, self.has_tools = settings, [schema["name"] for schema in schemas] != [STEP]
         self.socket: Any = None
-        self.reward, self.abandoned = 0.0, False
+        self.reward, self.done, self.abandoned = 0.0, False, False
 
     def reset(self, row: dict[str, Any], seed: int) -> Result:
         if (result := self._result(self.connect("reset", row | {"seed": seed}))).failed:
-            raise Broken(f"reset gave {result.text}")
+            raise Broken(redact_message(f"reset gave {result.text}"))
         self.reward = 0.0
         return result
 
@@ -75,7 +76,7 @@ class Remote:
 
     def finish(self) -> Final:
         self._hang_up()
-        return Final(self.reward)
+        return Final(self.reward, finished=self.done)
 
     def connect(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
         """The answer to a connection's first message, which is also where a server says that it is full."""
@@ -131,7 +132,8 @@ class Remote:
         else:
             seen.pop("tool_name", None)
             result = result_of(seen if len(seen) > 1 else next(iter(seen.values()), ""))
-        return result._replace(done=bool(data.get("done")))
+        self.done = bool(data.get("done"))
+        return result._replace(done=self.done)
 
     def close(self) -> None:
         self.abandoned = True

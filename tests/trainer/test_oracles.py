@@ -6,20 +6,24 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from orarl import refusals
 from orarl.algorithm import compute_orarl_advantages
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.text import TextCodec
 from orarl.trainer import build
-from orarl.trainer.oracle_checks import BARE, NO_BETTER, NO_CALLS
+from orarl.trainer.oracle_checks import BARE, NO_CALLS, WORTHLESS, Start, check_oracles
+from orarl.trainer.run_folder import RunFolder
 from orarl.trainer.schedule import default_lr
+from orarl.workers.rewards.pool import RewardPool
 from tests import tiny, tiny_agent, tiny_vision
 from tests.conftest import assert_same_weights, groups, rewards, series
 
 SYSTEM = {"role": "system", "content": "Reply as <reasoning>\n...\n</reasoning>\n<answer>\n...\n</answer>"}
 SUMS = [{"prompt": f"What is {n} + 30?", "answer": str(n + 30)} for n in range(40, 46)]
 CHATS = [row | {"prompt": [SYSTEM, {"role": "user", "content": row["prompt"]}]} for row in SUMS]
+WORDS = [{"prompt": f"Name animal {n}.", "answer": "a cat"} for n in range(6)]
 GSM8K_REWARDS = rewards("xml_correct", "xml_format", "xml_integer")
 
 
@@ -36,7 +40,10 @@ def check(bytes_model, tmp_path):
     def run(rows, *overrides):
         own = [f"model.path={bytes_model}", f"data.train_files={tiny.write_jsonl(tmp_path / 'rows.jsonl', rows)}"]
         with build.planned(load_config([*own, "reward.processes=0", *overrides])) as plan:
-            run.config = plan.config
+            run.config, run.context = plan.config, plan.step.context
+            run.setup = lambda: build.worker_setup(
+                plan.config, run.context.files, plan.training.examples, {}, plan.step
+            )
             return plan.training
 
     return run
@@ -58,10 +65,14 @@ def test_a_final_answer_is_no_oracle_for_maths_and_a_worked_one_is(check):
 @pytest.mark.parametrize(
     ("row", "overrides", "stays"),
     [
-        ({}, [rewards("last_number")], False),
-        ({}, [rewards("last_number", "brevity")], False),
+        ({}, [rewards("last_number"), "data.imitate_answers=false"], False),
+        ({}, [rewards("native"), "data.imitate_answers=true"], True),
+        ({}, ["data.task=math", "data.imitate_answers=true"], True),
+        ({}, [rewards("native"), "rollout.max_new_tokens=8"], True),
         ({"answer": "40 + 30 = 70\n70"}, [rewards("last_number")], True),
-        ({}, [rewards("native")], True),
+        ({"answer": "Restart it twice."}, [rewards("constant")], True),
+        ({"answer": {"age": 7}}, [rewards("constant")], True),
+        ({"answer": "Wait. " * 20}, [rewards("constant"), "+data.chat_template_kwargs.enable_thinking=true"], False),
         ({}, ["data.task=extractive_qa"], True),
         ({}, ["data.task=extractive_qa", "+data.chat_template_kwargs.enable_thinking=true"], False),
         ({"answer": "B"}, ["data.task=video_qa"], True),
@@ -71,6 +82,80 @@ def test_a_final_answer_is_no_oracle_for_maths_and_a_worked_one_is(check):
 )
 def test_a_bare_label_stays_unless_the_reply_should_reason(check, row, overrides, stays):
     assert [bool(text) for text in texts(check([own | row for own in SUMS], *overrides))] == [stays] * 6
+
+
+@pytest.mark.parametrize("label", ["70", "B", "#### 70", r"\boxed{\frac{1}{2}}", "The answer is 70.", "3x + 2"])
+def test_bare_values_under_a_users_reward_are_refused_with_the_setting_for_each_reading(check, label):
+    with pytest.raises(InputError, match="data.imitate_answers=false.*data.imitate_answers=true"):
+        check([row | {"answer": label} for row in SUMS], rewards("constant"))
+
+
+def test_the_other_labels_of_a_source_say_what_a_number_among_them_is(check):
+    assert all(texts(check([*WORDS, SUMS[0]], rewards("constant"))))
+    worked = {"prompt": "?", "answer": "3 + 4 = 7\n7"}
+    assert texts(check([worked, *SUMS], rewards("constant"))) == [worked["answer"], *[None] * 6]
+
+
+def test_each_source_may_say_what_its_labels_are(check, tmp_path):
+    ratings = tiny.write_jsonl(tmp_path / "ratings.jsonl", SUMS[:1])
+    sources = f"[{{path:{ratings},imitate_answers:true}},{{path:{tmp_path / 'rows.jsonl'},imitate_answers:false}}]"
+    assert texts(check(SUMS[:2], rewards("constant"), f"data.train_files={sources}")) == ["70", None, None]
+
+
+@pytest.mark.parametrize("folder", ["", "/moved"])
+def test_a_resumed_run_of_an_earlier_release_keeps_the_oracles_that_it_had(check, tmp_path, folder):
+    examples = check(SUMS, rewards("nothing"), "data.imitate_answers=true", "data.min_oracle_reward=null").examples
+    RunFolder(tmp_path).write_unused({}, {BARE: [f"{folder}{examples[2].record.where}: '72'"]})
+    parts = {"writer": check.context.writer, "rewards": check.context.rewards, "samples": True, "token_limit": None}
+    with refusals.waiving(True) as refused:
+        problems = check_oracles(examples, data=load_config().data, start=Start(recorded_in=tmp_path), **parts)
+    assert problems == {2: (BARE, "'72'")}
+    assert not refused
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """The text of each answer that any reward is given."""
+    seen, run = [], RewardPool._run
+
+    def noted(self, function, answers, **options):
+        seen.extend(answer.text for answer in answers)
+        return run(self, function, answers, **options)
+
+    monkeypatch.setattr(RewardPool, "_run", noted)
+    return seen
+
+
+def test_a_start_shows_a_users_reward_each_oracle_once_and_says_so(check, scored, caplog):
+    rows = [{"prompt": "?", "answer": f"the one that is called {n}"} for n in range(64)]
+    check(rows, rewards("native"))
+    assert scored == [row["answer"] for row in rows]
+    assert "64 oracles" in caplog.text
+
+
+def test_a_dry_run_tries_a_few_oracles(check, scored):
+    assert all(texts(check(WORDS * 10, rewards("native"), "trainer.dry_run=true")))
+    assert len(scored) == 8
+
+
+@pytest.mark.parametrize("settings", [["data.task=extractive_qa"], [rewards("native"), "data.min_oracle_reward=null"]])
+def test_no_oracle_is_scored_where_that_could_change_nothing(check, scored, settings):
+    assert all(texts(check(WORDS, *settings)))
+    assert not scored
+
+
+def test_supervised_training_without_validation_needs_no_task(check):
+    chats = [{"messages": [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]}] * 2
+    assert texts(check(chats, "algorithm=sft")) == ["Hello."] * 2
+    assert texts(check(WORDS, "algorithm=sft")) == ["a cat"] * 6
+
+
+def test_auto_without_any_oracle_has_the_rate_and_the_reference_of_grpo(check):
+    def planned(method):
+        check(SUMS, "data.task=math", "model.lora_rank=2", "reference.kl_loss_coef=0.1", f"algorithm={method}")
+        return check.config.actor.lr, check.setup().frozen
+
+    assert planned("auto") == planned("grpo")
 
 
 @pytest.mark.parametrize(("opening", "stays"), [("<think>", False), ("<think>\n\n</think>", True)])
@@ -111,18 +196,18 @@ def test_groups_with_and_without_an_oracle_share_a_step(train, tmp_path, caplog)
 
 
 @pytest.mark.parametrize(
-    ("reward", "message"),
+    ("rows", "reward", "message"),
     [
-        (GSM8K_REWARDS, "nothing from xml_format.*'70' scores: overall 2.5, xml_correct 2, xml_format 0, xml_integer"),
-        (rewards("xml_parts"), "nothing from format"),
-        (rewards("xml_sum"), "less than they would inside the tags"),
-        (rewards("xml_format"), "less than they would inside the tags"),
-        (rewards("xml_or_raise"), "fails on 6 of 6 oracles.*IndexError"),
+        (CHATS, rewards("xml_sum"), "<answer> tags.*6 of 6.*'70'"),
+        (SUMS, GSM8K_REWARDS, "nothing from xml_format.*'70' scores: overall 2.5, xml_correct 2, xml_format 0"),
+        (SUMS, rewards("xml_parts"), "nothing from format"),
+        (SUMS, rewards("xml_format"), "6 of 6 oracles earn nothing"),
+        (SUMS, rewards("xml_or_raise"), "fails on 6 of 6 oracles.*IndexError"),
     ],
 )
-def test_labels_that_miss_the_rewards_format_are_refused_and_a_template_mends_them(check, reward, message):
+def test_labels_that_miss_the_rewards_format_are_refused_and_a_template_mends_them(check, rows, reward, message):
     with pytest.raises(InputError, match=f"{message}.*data.oracle_template"):
-        check(CHATS, reward)
+        check(rows, reward, "data.imitate_answers=true")
     template = "<reasoning>\n{{ why }}\n</reasoning>\n<answer>\n{{ answer }}\n</answer>\n"
     rows = [row | {"why": "Add."} for row in CHATS[:2]] + CHATS[2:]
     written = template.replace("{{ why }}", "Add.").replace("{{ answer }}", "71")
@@ -130,15 +215,22 @@ def test_labels_that_miss_the_rewards_format_are_refused_and_a_template_mends_th
 
 
 def test_a_penalty_that_oracles_do_not_incur_is_no_missed_reward(check):
-    assert all(texts(check(SUMS, rewards("native", "repetition"))))
+    assert all(texts(check(WORDS, rewards("native", "repetition"))))
 
 
-def test_an_oracle_is_judged_against_a_wrong_reply_of_its_own_length(check):
-    rows = [{"prompt": "?", "answer": "word " * n + "end"} for n in range(40)]
-    training = check([*rows, {"prompt": "?", "answer": "a", "oracle": "b"}], rewards("right_minus_length"))
-    assert all(texts(training)[:40]) and list(training.without_oracle) == [NO_BETTER]
-    with pytest.raises(InputError, match="oracles earn nothing"):
-        check(rows, rewards("right_minus_length"), "data.min_oracle_reward=0")
+def test_an_oracle_must_earn_more_than_zero_or_the_least_that_is_set(check):
+    training = check([*WORDS, {"prompt": "?", "answer": "a", "oracle": "b"}], rewards("native"))
+    assert list(training.without_oracle) == [WORTHLESS]
+    rows = [{"prompt": "?", "answer": "word " * n + "end"} for n in range(1, 9)]
+    with pytest.raises(InputError, match="8 of 8.*data.min_oracle_reward"):
+        check(rows, rewards("right_minus_length"))
+    assert all(texts(check(rows, rewards("right_minus_length"), "data.min_oracle_reward=-9")))
+
+
+def test_beside_a_task_only_the_tasks_score_judges_an_oracle(check):
+    rows, task = [*WORDS, WORDS[0] | {"oracle": "dog"}], "data.task=extractive_qa"
+    for other in ("[1,-9]", "[1,9]"):
+        assert texts(check(rows, task, rewards("task", "constant"), f"reward.weights={other}"))[-2:] == ["a cat", None]
 
 
 def test_an_oracle_with_a_negative_reward_is_still_pulled_toward_only_if_it_is_better():
@@ -209,7 +301,7 @@ def test_text_that_spells_a_control_token_stays_text(check, bytes_model, tmp_pat
 def test_media_tokens_in_a_question_stay_text_beside_real_media(check, tmp_path):
     tiny_vision.write_rows(tmp_path)
     model = tiny_vision.save_model(tmp_path / "model", "qwen3_vl")
-    rows = [{"prompt": f"<image>{more}?", "answer": "a", "image": "a.png"} for more in ("", "<|image_pad|>")]
+    rows = [{"prompt": f"<image>{more}?", "answer": "an image", "image": "a.png"} for more in ("", "<|image_pad|>")]
     plain, spelled = (example.prompt.ids for example in check(rows, rewards("native"), f"model.path={model}").examples)
     assert (plain == 0).sum() == (spelled == 0).sum() and len(spelled) == len(plain) + len("<|image_pad|>")
 
@@ -266,7 +358,7 @@ def test_an_unset_rate_follows_the_model_and_is_printed(check, train, caplog, tm
     large = tiny_agent.save_model(tmp_path / "large")
     shape = {"hidden_size": 2560, "intermediate_size": 13000, "num_hidden_layers": 40}
     (large / "config.json").write_text(json.dumps(json.loads((large / "config.json").read_text()) | shape))
-    check(SUMS, rewards("native"), f"model.path={large}")
+    check(WORDS, rewards("native"), f"model.path={large}")
     assert check.config.actor.lr == 2e-6
     assert series(train("actor.lr=null", "model.lora_rank=2", "trainer.steps=1"), "actor/lr") == [3e-4]
     assert "The learning rate is 0.0003" in caplog.text

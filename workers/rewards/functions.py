@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,13 +11,17 @@ from orarl import components
 from orarl.envs.settings import REWARD as ENV
 from orarl.errors import InputError, brief
 from orarl.tasks import task_of
-from orarl.types import Episode, Record
+from orarl.types import Episode, Messages, Record
 from orarl.workers.rewards.classifier import Classifier, is_classifier
 
 Components = dict[str, float]  # always with "overall"
 
 LIST_NAMES = ("reward_inputs", "inputs", "items", "batch", "samples", "rows")  # of EasyR1's one argument
+RESPONSE_NAMES = ("response", "completion")
+# The arguments through which a function in our own convention can learn what the model did.
+OUTCOME_NAMES = (*RESPONSE_NAMES, "episode", "environment", "truncated")
 BROKEN = "environment"  # the kind of failure of an episode whose environment hung or died
+UNSTARTED = "reset"  # and of one whose environment could not be reset, which is not the model's doing
 
 
 class Answer(NamedTuple):
@@ -32,7 +37,7 @@ class Answer(NamedTuple):
 class Failure(NamedTuple):
     """Why a reward function gave no score."""
 
-    kind: str  # error, timeout, invalid or BROKEN
+    kind: str  # error, timeout, invalid, BROKEN or UNSTARTED
     detail: str
     parsing: bool = False  # whether unexpected text could cause it, so that it may be the reply's fault
 
@@ -71,61 +76,103 @@ class RewardFunction:
         self.parameters = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self.names = [p.name for p in self.parameters]
         self.is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
-        first = self.parameters[0] if self.parameters else None
-        takes_list = first is not None and (first.name in LIST_NAMES or "list[dict" in str(first.annotation).lower())
-        self.batched = "completions" in self.names or "solution_strs" in self.names or takes_list
+        self.convention = _convention(self.parameters)
+        self.batched = self.convention in ("trl", "verl_batch", "easyr1_batch")
+        self.required = [p.name for p in self.parameters if p.default is p.empty and p.name not in kwargs]
 
     def check(self, record: Record) -> None:
-        """Fail early if a row cannot fill the function's arguments."""
+        """Fail early if the function would get no response, or if this record cannot fill one of its arguments."""
         given = self._arguments([Answer("", [], record)])
-        for parameter in self.parameters:
-            if parameter.default is parameter.empty and parameter.name not in given:
+        key = f"reward.function={self.reference}"
+        if self.convention == "orarl" and not self._response_name(record) and not given.keys() & {*OUTCOME_NAMES}:
+            raise InputError(
+                f"{key} takes ({', '.join(self.names)}), and none of those names the model's response. Arguments are "
+                "filled by name: call that one response, and the label answer."
+            )
+        for name in self.required:
+            if name not in given:
                 raise InputError(
-                    f"reward.function={self.reference} takes {parameter.name!r}, which {record.where} does not have. "
-                    "Add that field, give the argument a default, or set it in reward.kwargs."
+                    f"{key} takes {name!r}, which {record.where} does not have. If that is the label, call it answer. "
+                    "Otherwise add that field, give the argument a default, or set it in reward.kwargs."
                 )
 
     def __call__(self, answers: Sequence[Answer]) -> Any:
         """The function's own result, or its coroutine. Only a `batched` function gets more than one answer."""
         given = self._arguments(answers)
-        leading = [given.pop(p.name) for p in self.parameters if p.kind is p.POSITIONAL_ONLY]
+        leading = [given.pop(p.name, p.default) for p in self.parameters if p.kind is p.POSITIONAL_ONLY]
         return self.function(*leading, **given)
 
     def _arguments(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        text, _, record, episode, truncated = answers[0]
-        if "completions" in self.names:
+        """Bind the function's parameters by name to what its convention offers."""
+        if self.convention == "orarl":
+            offered = self._orarl_arguments(answers[0])
+        elif self.convention == "trl":
             offered = _trl_arguments(answers)
+            episode = answers[0].episode
             if "environments" in self.names or (self.takes_all and episode and episode.environment):
                 offered["environments"] = list(map(_environment, answers))
-        elif "solution_strs" in self.names:
+        elif self.convention == "verl":
+            offered = _verl_arguments(answers[0])
+        elif self.convention == "verl_batch":
             each = list(map(_verl_arguments, answers))
             offered = {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}
-        elif self.batched or self.names[:1] == ["reward_input"]:
+        else:
             items = [_easyr1_item(answer) for answer in answers]
             offered = {self.names[0]: items if self.batched else items[0]}
-        elif "solution_str" in self.names:
-            offered = _verl_arguments(answers[0])
-        else:
-            offered = {**record.fields, "response": text, "prompt": record.problem, "record": record}
-            offered |= {"answer": record.answer, "ground_truth": record.answer}
-            offered |= {"episode": episode} if episode or "episode" not in offered else {}
-            if "environment" in self.names and (episode or "environment" not in offered):
-                offered["environment"] = _environment(answers[0]) or offered.get("environment")
-            offered |= {"truncated": truncated} if "truncated" in self.names else {}
-            if self.names and "response" not in self.names:  # other names: the response, then the answer
-                offered[self.names[0]] = text
-            second = self.parameters[1] if len(self.parameters) > 1 else None
-            if second and second.default is second.empty:
-                offered.setdefault(second.name, record.answer)
-        return {k: v for k, v in {**offered, **self.kwargs}.items() if self.takes_all or k in self.names}
+        offered.update(self.kwargs)
+        return offered if self.takes_all else {name: offered[name] for name in self.names if name in offered}
+
+    def _orarl_arguments(self, answer: Answer) -> dict[str, Any]:
+        record = answer.record
+        offered = {**record.fields, **_record_arguments(record), "response": answer.text}
+        if name := self._response_name(record):
+            offered[name] = answer.text
+        if "label" in self.required:
+            offered.setdefault("label", record.answer)
+        if answer.episode or "episode" not in offered:
+            offered["episode"] = answer.episode
+        if "environment" in self.names:
+            offered["environment"] = _environment(answer) or offered.get("environment")
+        if "truncated" in self.names:
+            offered["truncated"] = answer.truncated
+        return offered
+
+    def _response_name(self, record: Record) -> str | None:
+        """Name the parameter that gets the response. A function's only one may have any name that is not taken."""
+        for name in RESPONSE_NAMES:
+            if name in self.names:
+                return name
+        if len(self.required) != 1:
+            return None
+        taken = (*record.fields, *_record_arguments(record), *OUTCOME_NAMES, "label")
+        return None if self.required[0] in taken else self.required[0]
 
     def read(self, result: Any, count: int) -> list[Components | Failure]:
-        """One outcome per answer, from what the function returned."""
+        """One outcome per answer, from what the function returned. One that does not apply has no components."""
         results = _plain(result) if self.batched else [result]
         if not isinstance(results, list | tuple) or len(results) != count:
             return [Failure("invalid", f"returned {brief(result)} for {count} responses")] * count
-        optional = "completions" in self.names  # in TRL's convention None means "does not apply", here no components
-        return [{} if optional and item is None else _components(item) for item in results]
+        return [{} if self.convention == "trl" and _does_not_apply(item) else _components(item) for item in results]
+
+
+def _convention(parameters: Sequence[inspect.Parameter]) -> str:
+    """Tell from the names of a function's parameters which framework it was written for."""
+    names = [parameter.name for parameter in parameters]
+    if "completions" in names:
+        return "trl"
+    if "solution_strs" in names:
+        return "verl_batch"
+    if "solution_str" in names:
+        return "verl"
+    if not names or any(name in names for name in RESPONSE_NAMES):
+        return "orarl"
+    if names[0] in LIST_NAMES or "list[dict" in str(parameters[0].annotation).lower():
+        return "easyr1_batch"
+    return "easyr1" if names[0] == "reward_input" else "orarl"
+
+
+def _record_arguments(record: Record) -> dict[str, Any]:
+    return {"prompt": record.problem, "record": record, "answer": record.answer, "ground_truth": record.answer}
 
 
 def _verl_arguments(answer: Answer) -> dict[str, Any]:
@@ -144,14 +191,41 @@ def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
         "answer": [record.answer for record in records],
         "ground_truth": [record.answer for record in records],
         **{key: values for key, values in columns.items() if key != "prompt"},
-        "prompts": [record.problem for record in records],
-        "completions": [
-            text if isinstance(record.problem, str) else [{"role": "assistant", "content": text}]
-            for text, _, record, *_ in answers
-        ],
+        "prompts": list(map(_trl_prompt, answers)),
+        "completions": list(map(_trl_completion, answers)),
         "completion_ids": [list(answer.ids) for answer in answers],
         **({"episodes": [a.episode for a in answers]} if "episodes" not in columns or answers[0].episode else {}),
     }
+
+
+def _trl_prompt(answer: Answer) -> str | Messages:
+    problem = answer.record.problem
+    return [{"role": "user", "content": problem}] if answer.episode and isinstance(problem, str) else problem
+
+
+def _trl_completion(answer: Answer) -> str | Messages:
+    """Give a response as TRL does: in the prompt's form, and an episode as all its turns and their results."""
+    if answer.episode is None:
+        is_text = isinstance(answer.record.problem, str)
+        return answer.text if is_text else [{"role": "assistant", "content": answer.text}]
+    messages: Messages = []
+    for turn in answer.episode.turns:
+        calls = [call for call in (turn, *turn.more) if call.result is not None]
+        functions = [{"name": call.tool, "arguments": call.arguments} for call in calls if call.tool]
+        if functions:
+            tag = re.search(r"<\|?tool_call", turn.text)  # in a form without a tag, the whole turn is the call
+            tool_calls = [{"type": "function", "function": function} for function in functions]
+            content = turn.text[: tag.start()].strip() if tag else ""
+            messages.append({"role": "assistant", "content": content, "tool_calls": tool_calls})
+        else:
+            messages.append({"role": "assistant", "content": turn.text})
+        messages += [{"role": "tool", "name": call.tool, "content": call.result} for call in calls]
+    return messages
+
+
+def _does_not_apply(result: Any) -> bool:
+    value = _plain(result)
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _easyr1_item(answer: Answer) -> dict[str, Any]:

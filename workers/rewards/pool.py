@@ -29,6 +29,10 @@ def _key(function: RewardFunction, answer: Answer) -> tuple:
     return id(function), id(answer.record), id(answer.episode), answer.text, tuple(answer.ids), bool(answer.truncated)
 
 
+def _failures(outcomes: Sequence[Outcome]) -> dict[int, Failure]:
+    return {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Failure)}
+
+
 class RewardPool:
     """Reward functions whose scores are summed, and the processes that they run in."""
 
@@ -39,14 +43,11 @@ class RewardPool:
         names = [function.name for function in self.functions]
         numbered = (f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1))
         self.prefixes = [f"{name}/" for name in numbered] if len(names) > 1 else [""]
-        # The components that hold each function's own score, where that adds to the sum.
-        self.gains = [
-            f"{prefix}overall" for prefix, weight in zip(self.prefixes, self.weights, strict=True) if weight > 0
-        ]
         for function in self.functions:  # fail now, if a lambda or closure cannot go to a process
             if isinstance(function.reference, Inline) and config.processes and not function.is_async:
                 function.reference.pickled  # noqa: B018
-        self.witnesses: dict[str, Answer] = {}  # by function, an answer that it has scored
+        self.witnesses: dict[str, Sequence[Answer]] = {}  # by function, the answers of a call that succeeded
+        self.lost_batch = False  # whether the last `score` had a batch that failed with no answer to blame
         self.tasks: set[str] = set()
         self.begun: dict[tuple, list[tuple[Future, Answer]]] = {}  # the answer keeps the objects of its key alive
         references = [function.reference for function in self.functions if not (function.is_async or function.is_model)]
@@ -67,12 +68,15 @@ class RewardPool:
         """For each answer the weighted sum under `overall`, with its components; or why it could not be scored."""
         chunks = [answers[start : start + MAX_CALL] for start in range(0, len(answers), MAX_CALL)]
         run = self._persist if retry else self._run
+        self.lost_batch = False
         columns = [[outcome for chunk in chunks for outcome in run(function, chunk)] for function in self.functions]
         self.begun.clear()
         return [self._sum(outcomes) for outcomes in zip(*columns, strict=True)]
 
     def is_down(self) -> bool:
-        """Whether a function has scored nothing yet, or now fails on an answer that it scored before."""
+        """Whether a function has scored nothing yet, fails on whole batches, or now fails on what it scored before."""
+        if self.lost_batch:
+            return True
         return not all(function.reference in self.witnesses and self._works(function) for function in self.functions)
 
     def is_right(self, components: Components) -> bool | None:
@@ -107,27 +111,55 @@ class RewardPool:
                 return outcome._replace(detail=f"reward {function.name} {outcome.detail}")
             total |= {prefix + name: value for name, value in outcome.items() if prefix or name != "overall"}
             total["overall"] += weight * outcome.get("overall", 0)
-        return total if any(outcomes) else Failure("invalid", "every reward returned None", parsing=True)
+        return total if any(outcomes) else Failure("invalid", "every reward returned None or NaN", parsing=True)
 
     def _persist(self, function: RewardFunction, answers: Sequence[Answer]) -> list[Outcome]:
-        """Failed answers are tried again, each in a call of its own, so that one cannot fail a whole batch."""
+        """Score the answers, and try a call that failed again with the same arguments.
+
+        A batch is never scored in parts, as a function may rank its answers against each other.
+        """
         outcomes = self._run(function, answers)
-        for attempt in range(max(self.config.retries, function.batched and len(answers) > 1)):
-            failed = {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Failure)}
+        for attempt in range(self.config.retries):
+            failed = _failures(outcomes)
             if not failed:
                 break
             if any(failure.kind == "error" and not failure.parsing for failure in failed.values()):
                 time.sleep(FIRST_WAIT_S * 4**attempt)
-            if len(failed) < len(answers) or function.reference not in self.witnesses or self._works(function):
-                for row, outcome in zip(
-                    failed, self._run(function, [answers[row] for row in failed], True), strict=True
-                ):
+            if function.batched:
+                again = self._run(function, answers)
+                if len(_failures(again)) <= len(failed):
+                    outcomes = again
+            elif len(failed) < len(answers) or self._may_work(function):
+                again = self._run(function, [answers[row] for row in failed])
+                for row, outcome in zip(failed, again, strict=True):
                     outcomes[row] = outcome
+        if function.batched and len(_failures(outcomes)) == len(answers) > 1 and self._may_work(function):
+            return self._without_culprits(function, answers, outcomes)
         return outcomes
 
+    def _without_culprits(
+        self, function: RewardFunction, answers: Sequence[Answer], outcomes: list[Outcome]
+    ) -> list[Outcome]:
+        """Find the answers that break a batch by trying each alone, and score the others as one batch."""
+        witness = self.witnesses.get(function.reference)
+        culprits = _failures(self._run(function, answers, singly=True))
+        others = [row for row in range(len(answers)) if row not in culprits]
+        if witness:
+            self.witnesses[function.reference] = witness
+        found: dict[int, Outcome] = dict(culprits)
+        if culprits and others:
+            found.update(zip(others, self._run(function, [answers[row] for row in others]), strict=True))
+        outcomes = [found.get(row, outcome) for row, outcome in enumerate(outcomes)]
+        if others and len(_failures(outcomes)) == len(answers):
+            self.lost_batch = True
+        return outcomes
+
+    def _may_work(self, function: RewardFunction) -> bool:
+        return function.reference not in self.witnesses or self._works(function)
+
     def _works(self, function: RewardFunction) -> bool:
-        tries = (self._run(function, [self.witnesses[function.reference]]) for _ in range(1 + self.config.retries))
-        return any(not isinstance(outcome, Failure) for (outcome,) in tries)
+        tries = (self._run(function, self.witnesses[function.reference]) for _ in range(1 + self.config.retries))
+        return any(not _failures(outcomes) for outcomes in tries)
 
     def begin(self, answer: Answer) -> None:
         """Start on an answer that the next `score` will be asked for, with each function that takes one at a time."""
@@ -161,7 +193,7 @@ class RewardPool:
         if scored := [
             answer for answer, outcome in zip(answers, outcomes, strict=True) if not isinstance(outcome, Failure)
         ]:
-            self.witnesses[function.reference] = scored[0]
+            self.witnesses[function.reference] = scored if len(calls) == 1 else scored[:1]
         return outcomes
 
     def _result(self, future: Future, count: int) -> list[Outcome]:

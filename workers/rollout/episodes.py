@@ -141,9 +141,10 @@ class Episodes:
         try:
             self._open(play, scene, (yield session.reset(scene, drawn if scene.seed is None else scene.seed)))
             yield from self._turns(play, session)
-            play.told["reward"], play.told["environment"] = yield session.finish()
+            final = yield session.finish()
+            play.told |= {"reward": final.reward, "environment": final.snapshot, "finished": final.finished}
         except Broken as error:
-            play.told["failure"] = str(error)
+            play.told |= {"failure": str(error), "started": "opening" in play.told}
             if not play.ids:  # a row has at least one token
                 play.append([self.dialogue.files.end_of_turn])
 
@@ -205,14 +206,12 @@ class Episodes:
     ) -> tuple[list[int], tuple[Media, ...]]:
         """Note the results in the last turn. Returns them as the model is to see them."""
         made, told, media = [], [], tuple[Media, ...]()
-        for call, (result, own) in zip(calls, map(self._planned, results), strict=False):
-            name, text = (
-                call.name if isinstance(call, Call) else None,
-                self.dialogue.cut(result.text, self.settings.max_output_tokens),
-            )
-            made.append(Turn("", name, text.replace(MEDIA_MARK, "<image>"), result.failed))
+        for call, (result, images) in zip(calls, map(self._planned, results), strict=False):
+            name, arguments = call if isinstance(call, Call) else (None, None)
+            text = self.dialogue.cut(result.text, self.settings.max_output_tokens)
+            made.append(Turn("", name, text.replace(MEDIA_MARK, "<image>"), result.failed, arguments=arguments))
             told.append((self.dialogue.files.codec.escape(name or ""), text))
-            media += own
+            media += images
         play.turns[-1] = replace(made[0], text=play.turns[-1].text, more=tuple(made[1:]))
         return self.dialogue.observation(told, media, play.ids[-1]), media
 
