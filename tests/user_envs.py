@@ -3,8 +3,10 @@
 import asyncio
 import os
 import random
+import subprocess
 import threading
 import time
+from pathlib import Path
 
 
 class Counter:
@@ -90,3 +92,22 @@ class Painter:
         from PIL import Image
 
         return Image.effect_mandelbrot((96, 64), (-2, -1, 1 - self.count / 4, 1), 20)
+
+
+class Flaky(Unruly):
+    """Each character of the file `faults` fails one reset."""
+
+    def reset(self, faults, **row):
+        path = Path(faults)
+        if left := path.read_text():
+            path.write_text(left[1:])
+            raise ConnectionError("busy")
+        super().reset()
+
+
+class Launcher(Unruly):
+    """Starts two programs, of which one leaves the process group, and says their ids."""
+
+    def reset(self, **row):
+        super().reset()
+        return " ".join(str(subprocess.Popen(["sleep", "60"], start_new_session=apart).pid) for apart in (False, True))

@@ -1,14 +1,19 @@
 import json
+import subprocess
+import sys
 
+import psutil
 import pytest
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError, RunError
 from orarl.inference import jobs
 from orarl.models.files import ModelFiles
+from orarl.process import poll, serve_parent
 from orarl.prompting.prompts import PromptBuilder
 from orarl.types import Record
 from orarl.workers.rollout.episodes import Episodes
+from orarl.workers.runner import Runner
 from tests import tiny, tiny_agent
 from tests.conftest import assert_same_training, assert_same_weights, groups, series
 from tests.tiny_agent import ENVS, in_environment
@@ -18,6 +23,11 @@ from tests.workers.test_episodes import call
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory):
     return tiny_agent.save_model(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(autouse=True)
+def _no_wait_between_resets(monkeypatch):
+    monkeypatch.setattr("orarl.envs.pool.RESET_WAITS_S", (0, 0))
 
 
 @pytest.fixture
@@ -68,6 +78,69 @@ def test_an_episode_that_hangs_or_dies_costs_only_itself(replay):
     assert played[2].calls[0].failed and [turn.result for turn in played[3].turns] == ["call 1", "call 2"]
     with pytest.raises(RunError, match="could start no episode: reset raised KeyError"):
         replay(f"env.factory={ENVS}:Unruly", *scripts[:2], rows=rows[4:])
+
+
+def test_a_reset_that_fails_is_tried_again(replay, tmp_path):
+    (tmp_path / "faults").write_text("xx")
+    (episode,) = replay(
+        f"env.factory={ENVS}:Flaky", [call("act", how="win")], rows=[{"faults": str(tmp_path / "faults")}]
+    )
+    assert episode.reward == 1
+    assert episode.turns[0].arguments == {"how": "win"}
+
+
+def test_records_whose_environment_cannot_be_reset_leave_an_evaluation_without_a_score(agent, tmp_path):
+    path = tiny.write_jsonl(tmp_path / "games.jsonl", [{"seed": n, "broken": n < 6} for n in range(8)])
+    settings = f"model.path={agent}", f"env.factory={ENVS}:Unruly", f"data.val_files={path}"
+    config = load_config(
+        [*settings, "rollout.max_new_tokens=16", f"trainer.output_dir={tmp_path / 'out'}"], train=False
+    )
+    with pytest.raises(RunError, match="6 answers"):
+        jobs.evaluate(config)
+
+
+def still_running(pids):
+    def running():
+        found = [process for process in psutil.process_iter(["status"]) if process.pid in pids]
+        return [process for process in found if process.info["status"] != psutil.STATUS_ZOMBIE]
+
+    return poll(running, lambda processes: not processes, 10)
+
+
+JOB = """
+import sys
+from orarl.envs.pool import Environments
+from orarl.envs.settings import EnvConfig
+from orarl.types import Scene
+
+environments = Environments(EnvConfig(factory=sys.argv[1]))
+print(environments.session().reset(Scene((), {}, 0, "", ""), 0).result().text, flush=True)
+input()
+environments.close()
+"""
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_the_programs_of_an_environment_end_with_the_job(killed):
+    command = [sys.executable, "-c", JOB, f"{ENVS}:Launcher"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+        pids = list(map(int, job.stdout.readline().split()))
+        assert len(pids) == 2
+        if killed:
+            job.kill()
+        else:
+            job.stdin.write("\n")
+    assert not still_running(pids)
+
+
+def test_the_programs_of_a_tool_or_reward_end_when_it_passes_its_time_limit(tmp_path):
+    runner = Runner(1, 1, 1.0, serve_parent)
+    try:
+        call = runner.in_a_process(subprocess.call, ["sh", "-c", f"echo $$ > {tmp_path}/pid; exec sleep 60"])
+        assert call.exception() is not None
+        assert not still_running([int((tmp_path / "pid").read_text())])
+    finally:
+        runner.close()
 
 
 def test_a_trl_class_trains_as_on_the_padded_path_and_resumes_to_the_same_weights(train, agent, tmp_path):
@@ -173,5 +246,6 @@ def test_an_openenv_server_of_one_place_sums_its_rewards(replay, caplog):
     with tiny_agent.openenv_server("actions", 1) as url:
         played = replay(f"env.url={url}", *[script] * 6)
     assert "Go.\n\nCount to 4.<eot>" in replay.text and "is full" in caplog.text
+    assert played[0].finished
     assert len(set(played)) == 1 and played[0].reward == 1.5
     assert [made.result[:6] for made in played[0].calls] == ["3 left", "Error:", "0 left"]

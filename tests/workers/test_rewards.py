@@ -5,9 +5,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, RobertaConfig, RobertaForSequenceClassification
 
+from orarl.components import Inline
 from orarl.errors import InputError
-from orarl.types import Record
+from orarl.types import Episode, Record, Turn
 from orarl.workers.rewards.functions import Answer, Failure
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rewards.settings import RewardConfig
@@ -24,6 +28,17 @@ def score(names, texts, record=RECORD, **settings):
         return pool.score([Answer(text, [1], record) for text in texts])
 
 
+def rewards_of(*functions, **settings):
+    references = [Inline(function) if callable(function) else function for function in functions]
+    return closing(Rewards(RewardConfig(function=references, **{"processes": 0} | settings)))
+
+
+def score_with(function, texts, record=RECORD):
+    with rewards_of(function) as rewards:
+        rewards.check([record])
+        return kinds(rewards.score([Answer(text, [1], record) for text in texts]))
+
+
 def kinds(outcomes):
     return [outcome.kind if isinstance(outcome, Failure) else outcome["overall"] for outcome in outcomes]
 
@@ -33,6 +48,8 @@ def kinds(outcomes):
     [
         ("native", {"overall": 1}),
         ("other_names", {"overall": 1}),
+        ("prompt_first", {"overall": 1}),
+        ("only_argument", {"overall": 1}),
         ("compute_score", {"overall": 1, "score": 1, "index": 7}),
         ("trl_style", {"overall": 3}),
         ("easyr1_style", {"overall": 1, "format": 0.1}),
@@ -117,3 +134,140 @@ def test_the_judge_example_against_a_local_server():
 
 def test_verls_batched_function_gets_one_call_with_four_lists():
     assert [(found["overall"], found["rows"]) for found in score(["verl_batch"], ["yes", "no"])] == [(1, 2), (0, 2)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda answer, response: response == answer,
+        lambda ground_truth, prompt, completion, **fields: completion == ground_truth,
+        lambda *, response, answer: response == answer,
+        lambda response, answer, bonus=0, /: response == answer,
+        lambda **given: given["response"] == given["answer"],
+    ],
+)
+def test_arguments_are_bound_by_name_in_any_order(function):
+    assert score_with(function, ["yes", "no"]) == [1, 0]
+
+
+def test_completion_is_the_response_unless_the_function_also_takes_response():
+    record = Record("row", "Say yes.", "yes", "custom", {"completion": "yes"})
+    assert score_with(lambda completion, answer: completion == answer, ["yes", "no"], record) == [1, 0]
+    assert score_with(lambda response, completion: response == completion, ["yes", "no"], record) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda prompt, answer: 1, "prompt, answer"),
+        (lambda gold, predicted: 1, "gold, predicted"),
+        (lambda query, reply, answer: 1, "query, reply, answer"),
+        (lambda level: 1, "level"),
+        (lambda response, question: 1, "'question'"),
+    ],
+)
+def test_a_name_that_would_have_to_be_guessed_is_refused(function, named):
+    with pytest.raises(InputError, match=named):
+        score_with(function, [])
+
+
+def ranks(completions):
+    return [sorted(completions).index(text) + 1 for text in completions]
+
+
+@pytest.mark.parametrize("error", [ConnectionError, ValueError])
+def test_a_batch_that_failed_is_tried_again_whole(error):
+    calls = []
+
+    def rank(completions):
+        calls.append(completions)
+        if len(calls) == 1:
+            raise error
+        return ranks(completions)
+
+    assert score_with(rank, ["c", "a", "b"]) == [3, 1, 2]
+    assert calls == [["c", "a", "b"]] * 2
+
+
+def test_a_response_that_breaks_its_batch_fails_and_the_others_are_ranked_together():
+    def rank(completions):
+        return ranks([text[0] for text in completions])
+
+    assert score_with(rank, ["c", "", "a", "b"]) == [3, "error", 1, 2]
+
+
+def test_a_reward_that_takes_only_single_responses_of_a_batch_is_down():
+    with rewards_of(lambda completions: [1.0]) as rewards:
+        assert kinds(rewards.score([Answer(text, [1], RECORD) for text in "ab"])) == ["invalid"] * 2
+        assert rewards.is_down([RECORD])
+
+
+@pytest.mark.parametrize("nothing", [None, float("nan"), torch.tensor(float("nan"))])
+def test_a_trl_reward_that_does_not_apply_is_left_out_of_the_sum(nothing):
+    with rewards_of(lambda completions: [nothing, 2], "task") as rewards:
+        assert kinds(rewards.score([Answer("yes", [1], RECORD)] * 2)) == [1, 3]
+
+
+def test_a_trl_reward_gets_every_turn_of_an_episode():
+    seen = []
+    second = Turn("", "add", "Error: no", failed=True, arguments={})
+    first = Turn("Let me add.\n<tool_call>...", "add", "3", more=(second,), arguments={"a": 1})
+    with rewards_of(lambda completions: seen.extend(completions) or [1]) as rewards:
+        rewards.score([Answer("It is 3.", [1], RECORD, Episode((first, Turn("It is 3."))))])
+    calls = [{"type": "function", "function": {"name": "add", "arguments": given}} for given in ({"a": 1}, {})]
+    assert seen[0] == [
+        {"role": "assistant", "content": "Let me add.", "tool_calls": calls},
+        {"role": "tool", "name": "add", "content": "3"},
+        {"role": "tool", "name": "add", "content": "Error: no"},
+        {"role": "assistant", "content": "It is 3."},
+    ]
+
+
+def played(reward, finished, record=RECORD):
+    return Answer("", [1], record, Episode((Turn(""),), reward=reward, finished=finished))
+
+
+@pytest.mark.parametrize(("stopped", "finished"), [(0, -2), (-1, -2), (0, -1), (0.5, 0.25), (0.5, 0)])
+def test_stopping_before_the_server_is_done_never_beats_finishing(stopped, finished):
+    with rewards_of("env") as rewards:
+        early, whole = kinds(rewards.score([played(stopped, False), played(finished, True)]))
+    assert whole == finished
+    assert early < whole
+
+
+def test_where_steps_cost_stopping_also_loses_to_other_records_and_earlier_episodes():
+    other = Record("row 2", "", None, "custom")
+    with rewards_of("env") as rewards:
+        assert kinds(rewards.score([played(0, False, other), played(-2, True)]))[0] < -2
+        assert kinds(rewards.score([played(0, False)]))[0] < -2
+
+
+def test_partial_credit_and_a_server_that_is_never_done_keep_their_rewards():
+    with rewards_of("env") as rewards:
+        assert kinds(rewards.score([played(-1, False), played(3, False)])) == [-1, 3]
+        assert kinds(rewards.score([played(0.5, False), played(0, False), played(1, True)])) == [0.5, 0, 1]
+
+
+@pytest.fixture
+def roberta(model_dir, tmp_path):
+    """Its tokenizer, as many do, states no limit."""
+    tokenizer = AutoTokenizer.from_pretrained(model_dir)
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path)
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = RobertaConfig(vocab_size=len(tokenizer), max_position_embeddings=514, num_labels=1, **shape)
+    RobertaForSequenceClassification(config).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_a_long_prompt_is_cut_to_the_positions_that_roberta_can_use(roberta):
+    (outcome,) = score([f"model:{roberta}"], ["red"], Record("row", "cat " * 700, None, "custom"))
+    assert not isinstance(outcome, Failure)
+
+
+def test_a_reward_model_whose_head_is_stored_under_another_name_is_refused(roberta):
+    weights = load_file(roberta / "model.safetensors")
+    renamed = {name.replace("classifier.", "value_head."): tensor for name, tensor in weights.items()}
+    save_file(renamed, roberta / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match="classifier.dense.*value_head"):
+        rewards_of(f"model:{roberta}")

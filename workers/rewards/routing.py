@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from orarl import redaction
 from orarl.errors import InputError
-from orarl.types import Record
-from orarl.workers.rewards.functions import BROKEN, Answer, Failure, RewardFunction
+from orarl.types import Episode, Record
+from orarl.workers.rewards.functions import BROKEN, UNSTARTED, Answer, Failure, RewardFunction
 from orarl.workers.rewards.pool import Outcome, RewardPool
 from orarl.workers.rewards.settings import RewardConfig
+from orarl.workers.rewards.unfinished import UnfinishedEpisodes
 
 
 class Rewards:
@@ -15,6 +17,7 @@ class Rewards:
 
     def __init__(self, config: RewardConfig, of_sources: Iterable[tuple[str, ...]] = ()) -> None:
         self.config, self.pools = config, {tuple[str, ...](): RewardPool(config)}
+        self.unfinished = UnfinishedEpisodes()
         for references in dict.fromkeys(filter(None, of_sources)):
             self.pools[references] = RewardPool(replace(config, function=list(references), weights=[], verdict=None))
         for name in config.kwargs:
@@ -43,15 +46,19 @@ class Rewards:
             pool.check([records[place] for place in places])
 
     def begin(self, answer: Answer) -> None:
-        if not (answer.episode and answer.episode.failure):
+        """Start on an answer early, unless its episode broke, or its reward depends on the other episodes."""
+        episode = answer.episode
+        if episode is None or not (episode.failure or episode.finished is False):
             self.of(answer.record).begin(answer)
 
     def score(self, answers: Sequence[Answer], retry: bool = True) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {
-            place: Failure(BROKEN, f"the environment broke: {answer.episode.failure}")
-            for place, answer in enumerate(answers)
-            if answer.episode and answer.episode.failure
-        }
+        outcomes: dict[int, Outcome] = {}
+        for place, answer in enumerate(answers):
+            if answer.episode:
+                _learn_secrets(answer.episode)
+                if failure := _failure(answer.episode):
+                    outcomes[place] = failure
+        answers = self.unfinished.rank_last(answers)
         for pool, places in self.shares(answer.record for answer in answers):
             whole = [place for place in places if place not in outcomes]
             outcomes |= zip(whole, pool.score([answers[place] for place in whole], retry), strict=True)
@@ -63,3 +70,18 @@ class Rewards:
     def close(self) -> None:
         for pool in self.pools.values():
             pool.close()
+
+
+def _failure(episode: Episode) -> Failure | None:
+    if not episode.failure:
+        return None
+    if not episode.started:
+        return Failure(UNSTARTED, f"the environment could not start: {episode.failure}")
+    return Failure(BROKEN, f"the environment broke: {episode.failure}")
+
+
+def _learn_secrets(episode: Episode) -> None:
+    """The model reads a tool's error as it is. A key that the error names must still stay out of `samples/`."""
+    for call in episode.calls:
+        if call.failed and call.result:
+            redaction.learn_from_message(call.result)
