@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from orarl import evaluate, redaction, report
+from orarl import components, evaluate, redaction, report
+from orarl.tools.functions import raised, result_of
 from orarl.trainer.run_folder import RunFolder
 from tests import tiny_agent
 from tests.conftest import series
@@ -15,7 +16,7 @@ CODE = '''
 import os
 CLIENT_KEY = "{constant}"
 def _all(given):
-    return f"{{given}} {{CLIENT_KEY}} {{os.environ.get('JUDGE_TOKEN')}}"
+    return f"{{given}} http://judge.invalid/?key={{CLIENT_KEY}} {{os.environ.get('JUDGE_TOKEN')}}"
 def score(response, answer, record, **given):
     if response.startswith(("h", "<")) and response != answer:
         raise ValueError("401 for " + _all({{k: v for k, v in given.items() if k not in record.fields}}))
@@ -24,7 +25,7 @@ def echo(word: str = "ho", times: int = 3) -> str:
     """Say a word several times."""
     if times != 3:
         raise PermissionError(_all(""))
-    return _all("")
+    return os.environ.get("JUDGE_TOKEN", "ho")
 '''
 WAYS = {
     "typed": lambda key: ([f"reward.kwargs.api_key={key}"], {}),
@@ -33,7 +34,6 @@ WAYS = {
     "in a query": lambda key: ([f"reward.kwargs.url='http://judge.invalid/v1?key={key}&n=1'"], {}),
     "in an address": lambda key: ([f"reward.kwargs.url='http://me:{key}@judge.invalid'"], {}),
     "in a list": lambda key: ([f"reward.kwargs.tokens=[{key},other]"], {}),
-    "by its prefix": lambda key: ([f"reward.kwargs.openai=sk-{key}"], {}),
     "in a recipe": lambda key: (["--config-dir=.", "--config-name=mine"], {}),
     "only in the environment": lambda key: ([], {"JUDGE_TOKEN": key}),
     "in the code": lambda key: ([], {}),
@@ -47,7 +47,7 @@ def leaks(folder, *outputs):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_key_is_nowhere_and_a_new_one_changes_nothing(command, base, tmp_path, monkeypatch, way):
+def test_a_key_is_nowhere_and_the_run_resumes_with_a_new_one(command, base, tmp_path, monkeypatch, way):
     agent, outputs = tiny_agent.settings(tmp_path, tiny_agent.save_model(tmp_path / "agent")), []
     for steps, key in enumerate((KEY, NEXT), 1):
         (folder := tmp_path / f"code{steps}").mkdir()  # as a new process would, import it anew
@@ -62,7 +62,9 @@ def test_a_key_is_nowhere_and_a_new_one_changes_nothing(command, base, tmp_path,
         assert code == 0, output
         outputs += output
     run = RunFolder(tmp_path / "out" / "run")
-    assert series(run, "step") == [0, 1, 2] and not run.changes() and redaction.HIDDEN in "".join(outputs)
+    assert series(run, "step") == [0, 1, 2]
+    assert bool(run.changes()) == (way in ("in the code", "from the environment"))  # there, nothing names it a key
+    assert redaction.HIDDEN in "".join(outputs)
     code, *output = command(
         *arguments, *base, *agent, "model.path=out/run/model", *own, "trainer.output_dir=out/eval", module=evaluate
     )
@@ -76,7 +78,7 @@ def test_a_key_is_nowhere_and_a_new_one_changes_nothing(command, base, tmp_path,
     [
         f"reward.kwargs.api_key={KEY},'",
         f"reward.kwargs={{api_key:{KEY}",
-        f"actor.lr=sk-{KEY}",
+        f"reward.kwargs.openai=sk-{KEY}",
         f"reward.kwargs.api_key={KEY}",
     ],
 )
@@ -142,3 +144,27 @@ def test_no_tracker_is_given_a_key(command, base, tmp_path, monkeypatch):
 def test_ordinary_arguments_are_left_alone(settings):
     redaction.learn(settings)
     assert redaction.hide(settings) == settings and redaction.redact(json.dumps(settings)) == json.dumps(settings)
+
+
+def test_the_model_reads_what_a_tool_gives_as_it_is(tmp_path):
+    (tmp_path / "game.py").write_text(f"PASSWORD = {NEXT!r}\ndef tell():\n    return PASSWORD\n")
+    assert result_of(components.load(f"{tmp_path}/game.py:tell", "tools.functions")()).text == NEXT
+    assert redaction.redact(NEXT) == NEXT
+    redaction.learn(KEY, "api_key")
+    assert result_of(KEY).text == KEY
+    assert raised(ValueError(KEY)).text == f"Error: {KEY}"
+
+
+@pytest.mark.parametrize("text", ["Basic pay-as-you-go", "Never give out sk-1234567890abcdef", f"Say api_key: {KEY}"])
+def test_a_prompt_is_saved_as_written(text):
+    redaction.learn(KEY, "api_key")
+    assert redaction.hide(text) == text
+    assert redaction.hide({"data.system_prompt": text}) == {"data.system_prompt": text}
+
+
+def test_a_fingerprint_follows_a_variable_under_a_plain_name_but_not_a_key(monkeypatch):
+    monkeypatch.setenv("JUDGE", "judge-model-7b")
+    redaction.learn_variable("JUDGE")
+    arguments = {"judge": "judge-model-7b", "api_key": KEY}
+    assert redaction.hide_named(arguments) == {"judge": "judge-model-7b", "api_key": redaction.HIDDEN}
+    assert set(redaction.hide(arguments).values()) == {redaction.HIDDEN}
