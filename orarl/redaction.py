@@ -79,7 +79,7 @@ def learn_arguments(words: Iterable[str]) -> None:
                 learn(value, name)
 
 
-def learn_environment(constants: object = None) -> None:
+def learn_environment() -> None:
     """Remember the secrets among the environment variables.
 
     A short plain word, such as a database's default password, is left out, as ordinary text has it too.
@@ -87,10 +87,8 @@ def learn_environment(constants: object = None) -> None:
     learn({name: value for name, value in os.environ.items() if not (value.isalpha() and len(value) < 16)})
 
 
-def redact(text: str, guess: bool = False) -> str:
+def redact(text: str) -> str:
     """Replace the known secrets in a text."""
-    if guess:
-        return redact_message(text)
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text

@@ -153,6 +153,7 @@ class _Scores:
 
     def __init__(self, pool: RewardPool, least: float | str) -> None:
         self.pool, self.least = pool, least
+        self.rewarded = tuple(prefix for prefix, weight in zip(pool.prefixes, pool.weights, strict=True) if weight > 0)
         self.earned: set[str] = set()  # the components that some oracle has other than 0
         self.shown: tuple[Answer, Components] | None = None  # an oracle and its score, for messages
 
@@ -197,9 +198,7 @@ class _Scores:
         if self.shown is None or self.pool.config.function == ["task"]:
             return
         answer, scores = self.shown
-        weighted = zip(self.pool.prefixes, self.pool.weights, strict=True)
-        rewarded = tuple(prefix for prefix, weight in weighted if weight > 0)
-        unearned = [name for name in scores if name not in self.earned and name.startswith(rewarded)]
+        unearned = [name for name in scores if name not in self.earned and name.startswith(self.rewarded)]
         missed = [name for name in unearned if "format" in name.lower() and "penal" not in name.lower()]
         if missed:
             listed = ", ".join(f"{_short(name)} {value:g}" for name, value in scores.items())
@@ -219,6 +218,8 @@ class _Scores:
         if "task" in functions:
             return scores[f"{self.pool.prefixes[functions.index('task')]}overall"] >= MARGIN
         if scores["overall"] >= MARGIN or self.pool.is_right(scores):
+            return True
+        if any(scores.get(f"{prefix}overall", 0) >= MARGIN for prefix in self.rewarded):  # a penalty may outweigh it
             return True
         return any(function.is_model for function in self.pool.functions)
 
