@@ -88,7 +88,12 @@ def save_model(folder, kind, wide=False):
         if kind in ("qwen3_5", "qwen4"):
             text["rope_parameters"] |= {"partial_rotary_factor": 0.25, "mrope_section": [head // 16, 1, head // 16 - 1]}
             text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
-            text |= {"linear_num_value_heads": 2, "linear_key_head_dim": head, "linear_value_head_dim": head}
+            linear_head = 128 if wide else head
+            text |= {
+                "linear_num_value_heads": 2,
+                "linear_key_head_dim": linear_head,
+                "linear_value_head_dim": linear_head,
+            }
         ids = {"image_token_id": 0, "video_token_id": 1, "vision_start_token_id": 2, "vision_end_token_id": 3}
         config = hf.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **ids)
     torch.manual_seed(0)

@@ -45,7 +45,7 @@ class Segmenter:
         from transformers import Sam2VideoModel, Sam2VideoProcessor
 
         self.processor, self.device = Sam2VideoProcessor.from_pretrained(folder), device
-        self.model: Any = Sam2VideoModel.from_pretrained(folder, dtype=torch.float32).to(device)
+        self.model: Any = Sam2VideoModel.from_pretrained(folder, dtype=torch.float32, use_kernels=False).to(device)
 
     def __call__(self, hints: Hints | None, record: Record) -> Overlap:
         """A reply that cannot be read scores 0."""

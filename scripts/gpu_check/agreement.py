@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from isolation import failed
 from torch import Tensor
+from transformers import CONFIG_MAPPING
 from verl import DataProto
 
 from orarl.batch import with_columns
@@ -25,7 +26,8 @@ from orarl.workers.rollout.interface import Request
 from orarl.workers.weights.local import local
 from orarl.workers.worker import Worker
 
-MODELS = "qwen3", "gemma3_text", "qwen3_vl", "qwen3_5"
+ALL_MODELS = "qwen3", "gemma3_text", "qwen3_vl", "qwen3_5", "qwen4_text", "gemma4_text", "lfm3"
+MODELS = [kind for kind in ALL_MODELS if kind in CONFIG_MAPPING]  # an older transformers lacks the newest
 COLUMNS = "Model", "Type", "Weights", "Log-probs", "Sampler's log-probs", "Worst gradient", "Its tensor", "Result"
 TIME_SHARE = 1
 NEW_TOKENS = 12

@@ -32,12 +32,23 @@ class Shape(NamedTuple):
 TINY_TOWER, SMALL = (2, 32, 128), {"initializer_range": 0.05}
 WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2}
 FEW_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+INDEXER = {"indexer_budget": 32, "hc_lowrank": 16}  # a budget below the prompts' length, so that it leaves keys out
+GEMMA_4 = {
+    "num_kv_shared_layers": 2,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 512,
+}
+CONVOLUTIONS = {"sliding_window": 24, "layer_types": ["conv", "sliding_attention", "conv", "full_attention"]}
 SHAPES = {
     # Small models keep the real size of an attention head, as kernels are chosen by it.
     "qwen3": Shape("qwen3", (512, 64, 128, 4, 4, 2, 128), changes=SMALL),
     "gemma3_text": Shape("gemma3_text", (512, 64, 128, 4, 4, 2, 128), changes=SMALL | WINDOWS),
     "qwen3_vl": Shape("qwen3_vl", (512, 64, 128, 4, 4, 2, 128), TINY_TOWER, SMALL),
     "qwen3_5": Shape("qwen3_5", (512, 64, 128, 4, 4, 2, 256), TINY_TOWER, SMALL | FEW_HEADS),
+    "qwen4_text": Shape("qwen4_text", (512, 64, 128, 4, 4, 2, 256), changes=SMALL | FEW_HEADS | INDEXER),
+    "gemma4_text": Shape("gemma4_text", (512, 64, 128, 4, 4, 2, 256), changes=SMALL | WINDOWS | GEMMA_4),
+    "lfm3": Shape("lfm3", (512, 64, 128, 4, 4, 2, 128), changes=SMALL | CONVOLUTIONS),
     # The others have the shapes of the published models.
     "smol_135m": Shape("llama", (49152, 576, 1536, 30, 9, 3, 64)),
     "smol_360m": Shape("llama", (49152, 960, 2560, 32, 15, 5, 64)),

@@ -65,7 +65,10 @@ OWN: dict[str, dict[str, Any]] = {
 def shrunk(config: dict[str, Any]) -> dict[str, Any]:
     result, layers = {}, config.get("num_hidden_layers")
     for name, value in config.items():
-        if isinstance(value, dict) and name.endswith("config"):
+        if name == "per_layer_config":  # of the last layer, which stays
+            last = [sizes for number, sizes in value.items() if int(number) + 1 == layers]
+            value = {SMALL["num_hidden_layers"] - 1: shrunk(sizes) for sizes in last}
+        elif isinstance(value, dict) and name.endswith("config"):
             value = shrunk(value)
         elif name in SMALL and type(value) is int:
             value = 4 if name == "head_dim" and "qk_rope_head_dim" in config else SMALL[name]

@@ -30,9 +30,11 @@ def test_every_row_passes_without_the_packages_that_a_bare_machine_lacks(monkeyp
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     command = [sys.executable, ROOT / "scripts" / "gpu_check", "--tiny", "--seconds=850"]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith(("| q", "| g"))]
-    assert [row[-1] for row in rows] == ["ok"] * 20 and result.returncode == 0, result.stdout
-    assert all(float(row[3]) > 0 and (row[1] == "TRL" or row[7].endswith("%")) for row in rows[16:])
+    rows = [
+        line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith(("| q", "| g", "| l"))
+    ]
+    assert [row[-1] for row in rows] == ["ok"] * 32 and result.returncode == 0, result.stdout
+    assert all(float(row[3]) > 0 and (row[1] == "TRL" or row[7].endswith("%")) for row in rows[28:])
 
 
 def test_a_small_tensor_whose_gradient_is_one_percent_off_is_named(monkeypatch, tmp_path):

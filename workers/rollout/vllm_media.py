@@ -28,8 +28,13 @@ def media_inputs(vision: Vision, prompt: Prompt, features: Mapping[Media, Tensor
     for (media, number, (kind, fields, _, lead)), at in zip(parts, places, strict=True):
         elements = {}
         for name, value in fields.items():
-            flat = name.endswith("_embeds") and vision.format.flat_features
-            field = inputs.MultiModalFlatField(slices=[slice(len(value))]) if flat else inputs.MultiModalBatchedField()
+            if not name.endswith("_embeds"):
+                # Grids and times decide the positions. Of an item in its prefix cache, vLLM keeps only such fields.
+                field = inputs.MultiModalBatchedField(keep_on_cpu=True)
+            elif vision.format.flat_features:
+                field = inputs.MultiModalFlatField(slices=[slice(len(value))])
+            else:
+                field = inputs.MultiModalBatchedField()
             elements[name] = inputs.MultiModalFieldElem(data=value, field=field)
         first, end = int(at[0]) - lead, int(at[-1]) + 1
         items[kind].append(inputs.MultiModalKwargsItem(elements))
