@@ -28,7 +28,9 @@ def load_model(
     torch.manual_seed(seed)
     if weights:
         try:
-            model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
+            # By default transformers may download kernels from the Hub, and those that it picks for inference have no
+            # backward pass.
+            model, report = loader.from_pretrained(folder, output_loading_info=True, use_kernels=False, **options)
         except Exception as error:  # safetensors, pickle and transformers each have their own
             raise InputError(f"model.path={settings.path} cannot be loaded: {error}") from error
         if missing := sorted(report["missing_keys"]):
@@ -39,6 +41,10 @@ def load_model(
                 model = loader.from_config(config, **options | ({"dtype": torch.float32} if dtype == "auto" else {}))
         except ValueError as error:
             raise InputError(f"model.path={settings.path} cannot be loaded: {brief(str(error), 200)}") from error
+    if model.get_output_embeddings() is None:
+        raise InputError(
+            f"model.path={settings.path} has no language-model head that we can find. Use a causal language model."
+        )
     for name in vision.tower if vision and not settings.train_vision else ():
         model.base_model.get_submodule(name).requires_grad_(False)
     if settings.lora_rank:
