@@ -13,8 +13,9 @@ from orarl import redaction, refusals
 from orarl.algorithm.groups import group_rows
 from orarl.config import exported, trust
 from orarl.config.checks import check_world_size
-from orarl.config.fingerprints import contents_of, method_of_records, records_digest, records_key
+from orarl.config.fingerprints import contents_of, method_of_records
 from orarl.config.kept import kept_by
+from orarl.config.record_cache import RecordCache
 from orarl.config.schema import Config
 from orarl.data.samplers import choose_pool
 from orarl.errors import InputError
@@ -23,15 +24,17 @@ from orarl.models.hub import locate
 from orarl.prompting.reading import read_records
 from orarl.prompting.schema import describe_schemas, schemas_as_json, source_schemas
 from orarl.tasks import task_of
-from orarl.trainer import exports, migrations, points, prepared, provenance
+from orarl.trainer import exports, migrations, points, provenance
 from orarl.trainer.branches import Branch
-from orarl.trainer.dataset import ExampleBuilder, TrainingSet
+from orarl.trainer.dataset import FIRST_START, ExampleBuilder, TrainingSet
 from orarl.trainer.dry_run import describe
 from orarl.trainer.identity import Identity, RunContents, run_identity
 from orarl.trainer.load import load_of
 from orarl.trainer.loop import Loop
 from orarl.trainer.method import phases_of, supervised_steps, with_rates
+from orarl.trainer.oracle_checks import Start
 from orarl.trainer.phases import Phases
+from orarl.trainer.prepared import Prepared
 from orarl.trainer.resuming import state_to_resume
 from orarl.trainer.run_folder import Length, RunFolder
 from orarl.trainer.schedule import planned_steps
@@ -178,13 +181,14 @@ def planned(config: Config) -> Iterator[Plan]:
     run, parent = RunFolder(Path(str(config.trainer.output_dir))), _parent(config)
     folder = exports.own_base(parent.run if parent else run, config.model.path)
     began_earlier = migrations.began_earlier(run)
+    cache = RecordCache(config, folder, began_earlier)
+    start = Start(config.trainer.dry_run, recorded_in=run.path if began_earlier else None)
     with ExitStack() as stack:
         with refusals.waiving(began_earlier) as waived:
-            files_digest = records_digest(config, folder)
-            key = files_digest and f"{records_key(config, files_digest)}-{began_earlier:d}"
-            known = _prepared(config, run, files_digest, began_earlier) if files_digest else None
-            if known:
-                config, records = config.with_settings(known[0]), [example.record for example in known[1].written]
+            if known := cache.load(run.marker()["kept"]):
+                config = config.with_settings({"data.fields": known.fields})
+                records = [example.record for example in known.training.written]
+                waived += known.waived
             else:
                 config, everything = surveyed(config, records_of(config, "train"))
                 records = list(choose_pool(config.sampler, everything, config.trainer.seed))
@@ -196,17 +200,17 @@ def planned(config: Config) -> Iterator[Plan]:
             rewards, files = stack.enter_context(scoring(config, scored, folder))
             if config.data.date is None and files.turns.template.tells_date:
                 config = config.with_settings({"data.date": datetime.date.today().isoformat()})
-            with closing(example_builder(config, files, rewards, began_earlier)) as builder:
-                if known:
-                    training = known[1]
-                else:
-                    training = builder.training(records, config.media, config.rollout.max_new_tokens, val_records)
+            with closing(example_builder(config, files, rewards, start)) as builder:
+                training = known.training if known else builder.write(records, config.media)
+                finish = partial(builder.finish, training, config.rollout.max_new_tokens, val_records)
+                if not known:
+                    if cache.keeps_checks:
+                        finish()
+                    cache.store(Prepared(training, config.data.fields, waived))
+                if not cache.keeps_checks:
+                    finish()
                 config = config.with_settings({"rollout.max_new_tokens": training.max_new_tokens})
                 validation = validation_set(exported.protocol_of(config), builder, val_records)
-            waived += getattr(training, "refusals", [])
-            calls_user = method_of_records(config).oracle and set(config.rewards()) != {"task"}
-            if key and not known and not calls_user:
-                prepared.store(key, ({"data.fields": config.data.fields}, training))
         logger.info(training.report())
 
         length = _length(config, run, parent, training)
@@ -216,17 +220,6 @@ def planned(config: Config) -> Iterator[Plan]:
         phases = phases_of(with_steps, files, rewards, builder.writer, training, length.supervised_steps)
         first_lines = list(dict.fromkeys(text.splitlines()[0] for text in waived))
         yield Plan(config, phases, training, validation, length, schemas_as_json(schemas), first_lines[:WAIVED_SHOWN])
-
-
-def _prepared(config: Config, run: RunFolder, files_digest: str, began_earlier: bool) -> prepared.Prepared | None:
-    """Load the training set for these settings, or the one from which a resumed run chose them."""
-    if known := prepared.load(f"{records_key(config, files_digest)}-{began_earlier:d}"):
-        return known
-    if known := prepared.load(f"{records_key(config, files_digest, run.marker()['kept'])}-{began_earlier:d}"):
-        settings, training = known
-        if settings["data.fields"] == config.data.fields and training.max_new_tokens == config.rollout.max_new_tokens:
-            return known
-    return None
 
 
 def _length(config: Config, run: RunFolder, parent: points.Point | None, training: TrainingSet) -> Length:
@@ -271,7 +264,7 @@ def surveyed(config: Config, records: Sequence[Record]) -> tuple[Config, Sequenc
     ]
 
 
-def example_builder(config: Config, files: ModelFiles, rewards: Rewards, lenient: bool = False) -> ExampleBuilder:
+def example_builder(config: Config, files: ModelFiles, rewards: Rewards, start: Start = FIRST_START) -> ExampleBuilder:
     return ExampleBuilder(
         config.data,
         config.tools,
@@ -280,8 +273,8 @@ def example_builder(config: Config, files: ModelFiles, rewards: Rewards, lenient
         method_of_records(config),
         files,
         rewards,
-        lenient,
-        bool(config.trainer.sft_steps),
+        supervises=bool(config.trainer.sft_steps),
+        start=start,
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,14 @@ from orarl.types import Example, Oracle, Prompt, Record
 logger = logging.getLogger(__name__)
 LEAST_BYTES = 2**23  # of data; less is read in seconds
 KEPT = 3
-Prepared = tuple[dict[str, Any], TrainingSet]  # with the settings that the records decided
+
+
+class Prepared(NamedTuple):
+    """A training set, with what else its reading gave."""
+
+    training: TrainingSet
+    fields: dict[str, Any]  # `data.fields`, with what the records decided
+    waived: list[str]  # what a new run would have been refused for
 
 
 def worth_keeping(names: Iterable[str]) -> bool:
@@ -50,25 +57,26 @@ def load(key: str) -> Prepared | None:
     with suppress(OSError, EOFError, pickle.UnpicklingError), _path(key).open("rb") as file:
         if os.fstat(file.fileno()).st_uid == os.getuid():
             os.utime(file.name)
-            settings, training = pickle.load(file)
+            prepared = pickle.load(file)
+            training = prepared.training
             while chunk := pickle.load(file):
                 training.written += [written for written, _ in chunk]
                 training.examples += [kept for _, kept in chunk if kept]
-            return settings, training
+            return prepared
     return None
 
 
 @collector_paused()
 def store(key: str, prepared: Prepared) -> None:
     """Not a set that also depends on media, tools or a database, which may change."""
-    if any(e.prompt.media or e.prompt.acts or e.record.task == "sql" for e in prepared[1].written):
+    if any(e.prompt.media or e.prompt.acts or e.record.task == "sql" for e in prepared.training.written):
         return
     try:
         _path(key).parent.mkdir(0o700, parents=True, exist_ok=True)
         with atomic.new_file(_path(key), f".{os.getpid()}") as partial:
             partial.touch(0o600)
             with partial.open("wb") as file:
-                for part in _parts(*prepared):
+                for part in _parts(prepared):
                     _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(part)
         for old in sorted(_path(key).parent.glob("orarl-*.pickle*"), key=os.path.getmtime)[:-KEPT]:
             old.unlink()
@@ -76,12 +84,13 @@ def store(key: str, prepared: Prepared) -> None:
         logger.warning("Cannot keep the records in %s (%s), so each start reads them again.", cache_folder(), error)
 
 
-def _parts(settings: dict[str, Any], training: TrainingSet) -> Iterator[Any]:
+def _parts(prepared: Prepared) -> Iterator[Any]:
     """All but the examples; then chunks of those, each as written and as kept; then an empty one.
 
     A pickler holds on to all that it has seen, which for a whole set would double the memory.
     """
-    yield settings, dataclasses.replace(training, examples=[], written=[])
+    training = prepared.training
+    yield prepared._replace(training=dataclasses.replace(training, examples=[], written=[]))
     kept = deque(training.examples)
     for start in range(0, len(training.written), CHUNK):
         chunk = training.written[start : start + CHUNK]

@@ -1,23 +1,19 @@
-"""Which settings, code and files decide what a run is, and what its training set is."""
+"""Which settings, code and files decide what a run is."""
 
-import datetime
-import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from orarl import components, redaction
+from orarl import redaction
 from orarl.algorithm.settings import AlgorithmConfig
 from orarl.config import exported
 from orarl.config.schema import KEYS, Config
-from orarl.data.sources import expand, training_files
+from orarl.data.sources import training_files
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
-from orarl.trainer import prepared
 from orarl.trainer.checkpoints import REWARD
 from orarl.trainer.dataset import TrainingSet
-from orarl.trainer.identity import ADAPTER, MODEL, SOURCES, TEACHER, RunContents, tokenizer_files, weights_fingerprint
+from orarl.trainer.identity import ADAPTER, MODEL, SOURCES, TEACHER, RunContents, weights_fingerprint
 from orarl.trainer.validation import ValidationSet
 from orarl.workers.rewards import classifier
 
@@ -81,46 +77,3 @@ def contents_of(config: Config, files: ModelFiles, training: TrainingSet, valida
         training=training,
         validation=validation,
     )
-
-
-def records_digest(config: Config, folder: str | None) -> str | None:
-    """Hash the files that decide the training set. Return None if it is not to be kept.
-
-    What the user's code returns is never kept, as it may read anything. So a set is not if such code writes it.
-    """
-    data, model = config.data, config.model
-    writers = [data.task, model.family, *(source.task for source in data.owns("train", "val"))]
-    if (
-        data.release
-        or config.tools.functions
-        or config.env.name
-        or any(map(components.is_reference, filter(None, writers)))
-    ):
-        return None
-    names = [
-        name for split in ("train", "val") for path in data.paths(split) for name in expand(path, f"data.{split}_files")
-    ]
-    if not data.train_files or model.trust_remote_code or not prepared.worth_keeping(names):
-        return None
-    model_folder = Path(folder or locate(model.path, weights=not config.trainer.dry_run, revision=model.revision))
-    small = [model_folder / "config.json", *tokenizer_files(model_folder)]
-    tells_date = any(b"strftime_now" in path.read_bytes() for path in small if path.is_file())
-    date = data.date or (datetime.date.today().isoformat() if tells_date else None)
-    return prepared.key_of([*map(Path, [*names, *exported.templates(config).values()]), *small], [names, date])
-
-
-def records_key(config: Config, files_digest: str, kept: Mapping[str, Sequence[Any]] | None = None) -> str:
-    """Hash all that decides the training set. With `kept`, the values chosen at a run's start count as still unset."""
-    settings = config.settings()
-    for key, (asked, used) in (kept or {}).items():
-        if key in ("data.fields", "rollout.max_new_tokens") and settings[key] == used:
-            settings[key] = asked
-    sections = "data.", "sampler.", "reward.function", "reward.weights", "rollout.max_new_tokens"
-    deciding = {key: value for key, value in settings.items() if key.startswith(sections) and key != "data.date"}
-    others = (
-        astuple(method_of_records(config)),
-        config.model.family,
-        bool(config.trainer.sft_steps),
-        config.sampler.length and config.trainer.seed,
-    )
-    return hashlib.sha256(ascii([files_digest, deciding, others]).encode()).hexdigest()[:32]
