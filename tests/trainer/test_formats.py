@@ -63,7 +63,7 @@ def test_a_run_whose_rows_a_fix_changes_resumes_with_its_settings_and_says_what_
     assert series(run, "actor/lr") == [3e-5] * 4 and not series(run, "rollout/importance_weight")
     said = " ".join(entry["change"] for entry in run.changes())
     assert {entry["step"] for entry in run.changes()} == {2} and "the order of draws starts anew" in said
-    assert "control token now hold it as text (1)" in said and "3 records train without an oracle" in said
+    assert "control token now hold it as text (1)" in said and "1 records train without an oracle" in said
     assert not [path for path in run.path.rglob("*") if path.is_file() and b"made-up-key" in path.read_bytes()]
 
 
