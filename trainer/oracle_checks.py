@@ -66,17 +66,14 @@ def check_oracles(
     if data.min_oracle_reward is None:
         return problems
     for pool, places in rewards.shares(example.record for example in examples):
-        needless = data.min_oracle_reward == "auto" and pool.config.function == ["task"]
-        chosen = [
-            place
-            for place in places
-            if place not in problems
-            and not (needless and _is_exact(examples[place], writer))
-            and not _lacks_a_task(examples[place].record, pool)
-        ]
+        chosen = [p for p in places if p not in problems and not _lacks_a_task(examples[p].record, pool)]
+        candidates = len(chosen)
+        if data.min_oracle_reward == "auto" and pool.config.function == ["task"]:
+            chosen = [place for place in chosen if not _is_exact(examples[place], writer)]
+        exact = candidates - len(chosen)
         chosen = _announced(chosen, examples, pool, start)
         scores = _Scores(pool, data.min_oracle_reward)
-        found = scores.problems([examples[place] for place in chosen])
+        found = scores.problems([examples[place] for place in chosen], total=len(chosen) + exact)
         if samples and any(not writer.is_users_own(examples[place].record) for place in chosen):
             scores.check_parts()
         for index, problem in found.items():
@@ -157,7 +154,8 @@ class _Scores:
         self.earned: set[str] = set()  # the components that some oracle has other than 0
         self.shown: tuple[Answer, Components] | None = None  # an oracle and its score, for messages
 
-    def problems(self, examples: Sequence[Example]) -> dict[int, Problem]:
+    def problems(self, examples: Sequence[Example], total: int) -> dict[int, Problem]:
+        """Give each problem by position. `total` also counts the oracles that are known to be right."""
         problems: dict[int, Problem] = {}
         failures: list[tuple[Answer, Failure]] = []
         worthless: list[str] = []
@@ -181,13 +179,13 @@ class _Scores:
                 bar.update(len(answers))
         if failures:
             answer, failure = failures[0]
-            report = f"The reward fails on {len(failures)} of {len(examples)} oracles. On {answer.record.where}"
-            if 2 * len(failures) > len(examples):
+            report = f"The reward fails on {len(failures)} of {total} oracles. On {answer.record.where}"
+            if 2 * len(failures) > total:
                 raise InputError(f"{report}, {failure.detail}. Mend the reward, or the oracles: {ADVICE}")
             logger.warning("%s, %s.", report, failure.detail)
-        if 2 * len(worthless) > len(examples):
+        if 2 * len(worthless) > total:
             refuse(
-                f"{len(worthless)} of {len(examples)} oracles earn nothing. {worthless[0]}. If a right response scores "
+                f"{len(worthless)} of {total} oracles earn nothing. {worthless[0]}. If a right response scores "
                 "0 or less, set data.min_oracle_reward to the least that it scores, or to null. Otherwise: "
                 + (IN_ENVIRONMENT if examples[0].prompt.scene else ADVICE)
             )
