@@ -81,9 +81,9 @@ class Plan(NamedTuple):
 
 def train(asked: Config, resume: bool = False) -> RunFolder:
     """With `resume`, the run in `trainer.output_dir` goes on although an object that was passed may have changed."""
-    if resume and "trainer.output_dir" not in asked.given:
-        raise InputError("resume=True goes on in the run that output_dir names. Set output_dir.")
     run = RunFolder(Path(str(asked.trainer.output_dir)))
+    if resume and "trainer.output_dir" not in asked.given and not run.checkpoints.steps():
+        raise InputError("resume=True goes on in the run that output_dir names. Set output_dir.")
     with ExitStack() as stack:
         plan = stack.enter_context(planned(asked))
         config, phases, training, validation = plan.config, plan.phases, plan.training, plan.validation

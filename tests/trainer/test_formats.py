@@ -15,7 +15,7 @@ from orarl.inference import jobs
 from orarl.reporting.page import render
 from orarl.reporting.runs import find_runs
 from orarl.trainer import build, migrations
-from orarl.trainer.identity import DATA
+from orarl.trainer.identity import DATA, run_identity
 from orarl.trainer.run_folder import RunFolder
 from tests import tiny
 from tests.conftest import ROOT, responses, series
@@ -140,3 +140,14 @@ def test_an_old_auto_run_keeps_the_supervised_steps_that_it_took(format_2):
     run = RunFolder(Path("run"))
     run.write_config(run.settings(KEYS) | {"trainer.sft_steps": "auto"})
     assert migrations.stored_length(run, records=12) == (1, 12)
+
+
+@pytest.mark.parametrize(("changes", "same"), [([], True), (["rollout.n=4"], False)])
+def test_a_finished_run_of_an_old_comparison_is_recognised(changes, same, format_2):
+    run = RunFolder(Path("run"))
+    state = run.checkpoints.state(2)
+    compared = {"format": 1, "fixed": state["identity"], "watched": state["watched"]}
+    shutil.rmtree(run.checkpoints.folder)  # as --discard-weights does
+    with build.planned(load_config([*format_2, "trainer.steps=2", *changes])) as plan:
+        contents = plan.contents()
+        assert migrations.is_same_comparison_run(run, compared, contents, run_identity(contents)) == same
