@@ -137,7 +137,7 @@ class Checkpoints:
 
 def with_new_draws(state: dict[str, Any], method: bool = True) -> dict[str, Any]:
     """Return a state without its place in the records: that of the supervised steps, and with `method` all."""
-    anew = {"draws": None, "sampled_ahead": {}}
+    anew: dict[str, Any] = {"draws": None, "sampled_ahead": {}}
     earlier = [phase | anew for phase in state.get("earlier_phases", ())]
     return state | {"earlier_phases": earlier} | (anew if method else {})
 

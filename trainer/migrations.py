@@ -279,8 +279,8 @@ def _is_untouched(run: RunFolder, contents: RunContents, split: str) -> bool:
     references = code_references(name for names in contents.code.values() for name in names)
     code = [path for reference in references for path in components.source_files(reference).values()]
     tokenizer = tokenizer_files(Path(contents.files.folder))
-    paths = [*names, *contents.templates, *code, *tokenizer]
-    return all(os.path.getmtime(path) <= started for path in paths if os.path.exists(path))
+    paths = [*map(Path, [*names, *contents.templates]), *code, *tokenizer]
+    return all(path.stat().st_mtime <= started for path in paths if os.path.exists(path))
 
 
 def _reasons(state: State, contents: RunContents, untouched: bool) -> list[str]:

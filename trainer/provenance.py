@@ -45,9 +45,9 @@ def record(run: RunFolder, step: int, names: Iterable[str], templates: Iterable[
         digests = {file: hashlib.sha256(source).hexdigest() for file, source in sources.items()}
         _keep(run.path / DIGESTS, json.dumps(digests, indent=1).encode(), step)
     with suppress(OSError):  # without the copies, only a run whose code is gone cannot be resumed
-        for file, source in sources.items():
+        for name, source in sources.items():
             (cache_folder() / "code").mkdir(0o700, parents=True, exist_ok=True)
-            _keep(_copy_of(Path(file), _private_copies(digests)), source, 0)
+            _keep(_copy_of(Path(name), _private_copies(digests)), source, 0)
 
 
 def _keep(path: Path, content: bytes, step: int) -> None:

@@ -64,7 +64,7 @@ class Config:
         named += [(key, settings[key]) for key in PARTS]
         for split in ("train", "val"):
             for source in self.data.owns(split):
-                named += [(f"data.{split}_files", name) for name in (source.task, *source.reward)]
+                named += [(f"data.{split}_files", name) for name in (source.task or "", *source.reward)]
         return [(key, name) for key, name in named if name]
 
     def with_environment(self, train: bool) -> "Config":
