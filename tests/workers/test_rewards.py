@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, RobertaConfig, RobertaForSequenceClassification
 
+from orarl import refusals
 from orarl.components import Inline
 from orarl.errors import InputError
 from orarl.types import Episode, Record, Turn
@@ -141,6 +142,7 @@ def test_verls_batched_function_gets_one_call_with_four_lists():
     [
         lambda answer, response: response == answer,
         lambda ground_truth, prompt, completion, **fields: completion == ground_truth,
+        lambda output, answer: output == answer,
         lambda *, response, answer: response == answer,
         lambda response, answer, bonus=0, /: response == answer,
         lambda **given: given["response"] == given["answer"],
@@ -162,6 +164,7 @@ def test_completion_is_the_response_unless_the_function_also_takes_response():
         (lambda prompt, answer: 1, "prompt, answer"),
         (lambda gold, predicted: 1, "gold, predicted"),
         (lambda query, reply, answer: 1, "query, reply, answer"),
+        (lambda query, level, answer: 1, "query, level, answer"),
         (lambda level: 1, "level"),
         (lambda response, question: 1, "'question'"),
     ],
@@ -169,6 +172,12 @@ def test_completion_is_the_response_unless_the_function_also_takes_response():
 def test_a_name_that_would_have_to_be_guessed_is_refused(function, named):
     with pytest.raises(InputError, match=named):
         score_with(function, [])
+
+
+def test_a_run_of_an_earlier_release_still_gets_such_arguments_by_position():
+    with refusals.waiving(True) as refused:
+        assert score_with(lambda predicted, gold: predicted in gold, ["y", "yes?"]) == [1, 0]
+    assert "predicted, gold" in refused[0]
 
 
 def ranks(completions):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from orarl import components
 from orarl.envs.settings import REWARD as ENV
 from orarl.errors import InputError, brief
+from orarl.refusals import refuse
 from orarl.tasks import task_of
 from orarl.types import Episode, Messages, Record
 from orarl.workers.rewards.classifier import Classifier, is_classifier
@@ -82,19 +83,24 @@ class RewardFunction:
 
     def check(self, record: Record) -> None:
         """Fail early if the function would get no response, or if this record cannot fill one of its arguments."""
-        given = self._arguments([Answer("", [], record)])
-        key = f"reward.function={self.reference}"
-        if self.convention == "orarl" and not self._response_name(record) and not given.keys() & {*OUTCOME_NAMES}:
-            raise InputError(
-                f"{key} takes ({', '.join(self.names)}), and none of those names the model's response. Arguments are "
-                "filled by name: call that one response, and the label answer."
-            )
-        for name in self.required:
-            if name not in given:
-                raise InputError(
-                    f"{key} takes {name!r}, which {record.where} does not have. If that is the label, call it answer. "
-                    "Otherwise add that field, give the argument a default, or set it in reward.kwargs."
+        answer, key = Answer("", [], record), f"reward.function={self.reference}"
+        if self.convention == "orarl":
+            if self._lacks_response(record):
+                refuse(
+                    f"{key} takes ({', '.join(self.names)}), and none of those names the model's response. Arguments "
+                    "are filled by name: call that one response, and the label answer."
                 )
+            if unfilled := [name for name in self.required if name not in self._orarl_arguments(answer)]:
+                refuse(self._unfilled(unfilled[0], record))
+        given = self._arguments([answer])
+        if unfilled := [name for name in self.required if name not in given]:
+            raise InputError(self._unfilled(unfilled[0], record))
+
+    def _unfilled(self, name: str, record: Record) -> str:
+        return (
+            f"reward.function={self.reference} takes {name!r}, which {record.where} does not have. If that is the "
+            "label, call it answer. Otherwise add that field, give the argument a default, or set it in reward.kwargs."
+        )
 
     def __call__(self, answers: Sequence[Answer]) -> Any:
         """The function's own result, or its coroutine. Only a `batched` function gets more than one answer."""
@@ -106,6 +112,7 @@ class RewardFunction:
         """Bind the function's parameters by name to what its convention offers."""
         if self.convention == "orarl":
             offered = self._orarl_arguments(answers[0])
+            self._fill_by_position(offered, answers[0])
         elif self.convention == "trl":
             offered = _trl_arguments(answers)
             episode = answers[0].episode
@@ -137,15 +144,37 @@ class RewardFunction:
             offered["truncated"] = answer.truncated
         return offered
 
+    def _fill_by_position(self, offered: dict[str, Any], answer: Answer) -> None:
+        """Give the first two parameters the response and the label, where their names say nothing.
+
+        `check` refuses such a function, except for a run that an earlier release began with it.
+        """
+        unfilled = [name for name in self.required if name not in offered]
+        if self.names and (self._lacks_response(answer.record) or self.names[0] in unfilled):
+            offered[self.names[0]] = answer.text
+        if len(self.names) > 1 and self.names[1] in unfilled:
+            offered[self.names[1]] = answer.record.answer
+
+    def _lacks_response(self, record: Record) -> bool:
+        if self.takes_all and not self.names:
+            return False
+        return not self._response_name(record) and not any(name in self.names for name in OUTCOME_NAMES)
+
     def _response_name(self, record: Record) -> str | None:
-        """Name the parameter that gets the response. A function's only one may have any name that is not taken."""
+        """Name the parameter that gets the response.
+
+        The first may have any name that means nothing else, if no other required one could be meant for the response.
+        """
         for name in RESPONSE_NAMES:
             if name in self.names:
                 return name
-        if len(self.required) != 1:
+        if not self.required:
             return None
-        taken = (*record.fields, *_record_arguments(record), *OUTCOME_NAMES, "label")
-        return None if self.required[0] in taken else self.required[0]
+        first, *others = self.required
+        ours = (*_record_arguments(record), *OUTCOME_NAMES, "label")
+        if first in ours or first in record.fields or any(name not in ours for name in others):
+            return None
+        return first
 
     def read(self, result: Any, count: int) -> list[Components | Failure]:
         """One outcome per answer, from what the function returned. One that does not apply has no components."""
