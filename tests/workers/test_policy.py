@@ -13,12 +13,14 @@ from transformers import CONFIG_MAPPING
 
 from orarl.errors import InputError
 from orarl.models import FAMILIES, Family
+from orarl.models.settings import ModelConfig
 from orarl.types import Prompt
 from orarl.workers.backends import Backend
 from orarl.workers.backends.cpu import linear
 from orarl.workers.model import attention, building, head, indexed
 from orarl.workers.model.head import Distribution, Entropy
 from orarl.workers.model.policy import Replies
+from orarl.workers.weights.loading import load_model
 from orarl.workers.weights.local import Weights
 from tests import tiny
 
@@ -275,3 +277,8 @@ def test_the_head_sees_only_the_tokens_that_are_wanted(backend, monkeypatch):
     some = policy.score([replies._replace(wanted=wanted)], Distribution()).log_probs
     torch.testing.assert_close(some, whole * torch.tensor(sum(wanted, [])))
     assert seen == [2]
+
+
+def test_a_loaded_model_has_no_kernels_from_the_hub(model_dir):
+    """Those that transformers picks for a model in eval mode have no backward pass."""
+    assert not load_model(str(model_dir), ModelConfig()).use_kernels
