@@ -25,7 +25,7 @@ def main() -> int:
     sys.path.append(str(Path(__file__).resolve().parents[2]))  # orarl need not be installed
     from orarl.process import library_settings
 
-    os.environ.update(library_settings(), HF_HUB_OFFLINE="1")
+    os.environ.update(library_settings(), HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
     import agreement
     import torch
     import whole_steps
