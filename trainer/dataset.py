@@ -157,11 +157,14 @@ class ExampleBuilder:
         examples = [
             example for chunk in self._examples(records, media, "Checking validation records") for example in chunk
         ]
+        usable = []
         for example in examples:
             self._check_form(example)
             if problem := self._label_problem(example.record):
-                raise InputError(f"{example.record.where}: {': '.join(problem)}. Fix or remove this validation record.")
-        return examples
+                refuse(f"{example.record.where}: {': '.join(problem)}. Fix or remove this validation record.")
+            else:
+                usable.append(example)
+        return usable
 
     def label_lengths(self, records: Sequence[Record]) -> list[int]:
         """The tokens of the labels that a task scores, written as replies. A worked solution is only one way there."""

@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from orarl.data import media_fields
+from orarl.data.saved_values import path_steps, value_at
 from orarl.errors import InputError
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -25,8 +26,12 @@ KNOWN = STRUCTURED.union(
 # These keep the file's spelling, since users' rewards and templates may name them.
 OTHER_ANSWER_KEYS = ("output", "response", "answers")
 SYSTEM_KEYS, CONTEXT_KEYS, OPTION_KEYS = ("system", "system_prompt"), ("context",), ("options", "choices")
+ALPACA_KEYS = ("instruction", "input", "history")
+VERL_ANSWER = "reward_model.ground_truth"
 LAYOUT_KEYS = {"instruction", "input", "completion", *OTHER_ANSWER_KEYS}
 TEXT_KEYS = ("text", "sentence", "review", "content", "message", "comment", "tweet", "document")  # of some tasks
+CLASS_KEYS = ("label_text", "label_name", "label", "class", "category", "sentiment", "intent", "topic", "target")
+SHOWN_KEYS = {*PROBLEM_KEYS, *ALPACA_KEYS, *SYSTEM_KEYS, *CONTEXT_KEYS, *OPTION_KEYS, *media_fields.ALL_KEYS, "tools"}
 # Under `metadata`, these count where the record lacks them.
 METADATA_KEYS = ("problem_type", "question_type", "original_question_type", "data_type", *OPTION_KEYS)
 
@@ -47,6 +52,7 @@ class ClassIndex(int):
     name: str | None
 
 
+@lru_cache(maxsize=4096)
 def folded(name: object) -> str:
     """A name whatever its letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip("\ufeff\u200b").strip().casefold())
@@ -54,7 +60,35 @@ def folded(name: object) -> str:
 
 def field_names(columns: Mapping[str, Any]) -> set[str]:
     """By which a table's header is known."""
-    return {*KNOWN, *LAYOUT_KEYS, *TEXT_KEYS, "label", "seed", *map(folded, filter(None, columns.values()))}
+    return {*KNOWN, *LAYOUT_KEYS, *TEXT_KEYS, "label", "seed", *mapped_names(columns)}
+
+
+def mapped_names(columns: Mapping[str, Any]) -> set[str]:
+    """Return the folded names of the file's columns that a mapping reads."""
+    paths = [path for column in columns.values() for path in column_paths(column)]
+    return {folded(name) for path in paths for name in (path, *path_steps(path)[:1])}
+
+
+def column_paths(column: Any) -> list[str]:
+    """Return the paths in one value of `data.columns`."""
+    if column is None:
+        return []
+    return list(map(str, column)) if isinstance(column, list | tuple) else [str(column)]
+
+
+def option_list(cells: Iterable[Any]) -> list[Any]:
+    """List options that have a cell each. A blank one keeps its place, unless only blank ones follow."""
+    options = ["" if cell is None or cell != cell else cell for cell in cells]
+    while options and options[-1] == "":
+        options.pop()
+    return options
+
+
+def with_metadata(row: dict[str, Any]) -> dict[str, Any]:
+    metadata = row.get("metadata")
+    if not isinstance(metadata, dict):
+        return row
+    return row | {key: metadata[key] for key in METADATA_KEYS if key in metadata and row.get(key) is None}
 
 
 @lru_cache(maxsize=256)
@@ -82,16 +116,34 @@ def spelled(where: str, names: tuple[str, ...]) -> tuple[str, ...]:
     return clean
 
 
+def cell_at(row: dict[str, Any], path: str) -> Any:
+    """Return the cell of the column that has this name, or else the value at this dotted path."""
+    if path in row:
+        return row[path]
+    cells = by_folded_name(row)
+    if folded(path) in cells:
+        return cells[folded(path)]
+    steps = path_steps(path)
+    return value_at(cells.get(folded(steps[0])), steps[1:]) if steps else None
+
+
 def renamed(where: str, row: dict[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
     """A column that `columns` names keeps its own name too, and wins over the field's other names. Null drops one."""
-    names = spelled(where, tuple(row))
-    own = row if names == tuple(row) else dict(zip(names, row.values(), strict=True))
+    written = tuple(row)
+    names = spelled(where, written)
+    if names != written:
+        row = dict(zip(names, row.values(), strict=True))
     if not columns:
-        return own
-    result, by_folded = dict(own), {folded(name): value for name, value in own.items()}
-    for field in columns:
-        result = {name: value for name, value in result.items() if folded(name) != field}
-        for alias in next((names for names in ALIASES if field in names), (field,)):
-            result.pop(alias, None)
-    found = {field: own.get(name, by_folded.get(folded(name))) for field, name in columns.items() if name is not None}
-    return result | {field: value for field, value in found.items() if value is not None}
+        return row
+    replaced = _replaced_names(tuple(columns))
+    result = {name: value for name, value in row.items() if folded(name) not in replaced}
+    for field, column in columns.items():
+        cells = [cell_at(row, path) for path in column_paths(column)]
+        if any(cell is not None for cell in cells):
+            result[field] = option_list(cells) if isinstance(column, list | tuple) else cells[0]
+    return result
+
+
+@lru_cache(maxsize=64)
+def _replaced_names(fields: tuple[str, ...]) -> set[str]:
+    return {*fields, *(name for group in ALIASES if not set(fields).isdisjoint(group) for name in group)}

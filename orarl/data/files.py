@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from orarl.data import limits
-from orarl.data.columns import field_names, folded
+from orarl.data.columns import folded
 from orarl.data.parquet import parquet_rows
+from orarl.data.saved_values import value_at
 from orarl.data.settings import DataConfig
-from orarl.data.tables import table_rows, workbook_rows
+from orarl.data.tables import header_names, table_rows
 from orarl.data.text_files import kind_of, open_text, unpacked_size
+from orarl.data.workbooks import workbook_rows
 from orarl.errors import InputError, brief
 
 Rows = Iterator[tuple[str, Any]]  # where the row is, and the row
@@ -69,8 +71,29 @@ def _json(path: Path, config: DataConfig) -> Rows:
     if isinstance(document, dict):
         listed = (document[key] for key in LIST_KEYS if isinstance(document.get(key), list))
         document = _from_pandas(document, config) or next(listed, [document])
-    for number, row in enumerate(document if isinstance(document, list) else [document], 1):
+    rows = document if isinstance(document, list) else [document]
+    if rows and all(isinstance(row, dict) and _is_squad_article(row) for row in rows):
+        rows = [question for article in rows for question in _squad_questions(article)]
+    for number, row in enumerate(rows, 1):
         yield f"{path} row {number}", row
+
+
+def _is_squad_article(row: dict[str, Any]) -> bool:
+    paragraphs = row.get("paragraphs")
+    if not isinstance(paragraphs, list) or not paragraphs:
+        return False
+    listed = [paragraph.get("qas") if isinstance(paragraph, dict) else None for paragraph in paragraphs]
+    return all(isinstance(questions, list) and all(isinstance(q, dict) for q in questions) for questions in listed)
+
+
+def _squad_questions(article: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield a row for each question, in the layout that SQuAD has on the Hugging Face hub."""
+    for paragraph in article["paragraphs"]:
+        for question in paragraph["qas"]:
+            row = {"title": article.get("title"), "context": paragraph.get("context"), **question}
+            if isinstance(answers := question.get("answers"), list):
+                row["answers"] = {key: value_at(answers, [key]) or [] for key in ("text", "answer_start")}
+            yield row
 
 
 def _from_pandas(document: Any, config: DataConfig) -> list[Any] | None:
@@ -81,7 +104,7 @@ def _from_pandas(document: Any, config: DataConfig) -> list[Any] | None:
         return [dict(zip(document["columns"], cells, strict=False)) for cells in document["data"]]
     if not all(isinstance(part, dict) and part for part in document.values()):
         return None
-    known, inner = field_names(config.columns), next(iter(document.values())).keys()
+    known, inner = header_names(config), next(iter(document.values())).keys()
     if known.intersection(map(folded, document)) and all(column.keys() == inner for column in document.values()):
         return [{name: column[key] for name, column in document.items()} for key in inner]
     by_index = known.intersection(map(folded, inner)) and not known.intersection(map(folded, document))

@@ -8,6 +8,7 @@ from orarl.errors import InputError, brief
 from orarl.types import MediaFile, Messages
 
 KEYS = {"image": ("images", "image", "image_path"), "video": ("videos", "video", "video_path")}
+ALL_KEYS = frozenset(key for keys in KEYS.values() for key in keys)
 SOURCE_KEYS = ("bytes", "path", "video", "image", "video_path", "image_path", "file_name")
 LIMIT_KEYS = ("fps", "video_fps", "min_pixels", "max_pixels", "total_pixels", "max_frames")
 _PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?)$", re.I)
@@ -17,6 +18,8 @@ def media_files(where: str, fields: dict[str, Any], problem: str | Messages, roo
     """Relative paths start at `root`. Nothing is opened here."""
     messages = [] if isinstance(problem, str) else problem
     parts = [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
+    if not parts and ALL_KEYS.isdisjoint(fields):
+        return ()
     found = []
     for kind, keys in KEYS.items():
         value = next((fields[key] for key in keys if fields.get(key) not in (None, "", [])), None)

@@ -42,16 +42,28 @@ def arrow_rows(
     for batch in batches:
         numbers = range(first, first := first + len(batch))
         if only is None:
-            rows = zip(numbers, batch.to_pylist(), strict=True)
+            rows = zip(numbers, _as_python(name, batch), strict=True)
         else:
             wanted = [number for number in numbers if number in only]
             rows = zip(
-                wanted, (batch.slice(number - numbers.start, 1).to_pylist()[0] for number in wanted), strict=True
+                wanted, (_as_python(name, batch.slice(number - numbers.start, 1))[0] for number in wanted), strict=True
             )
         columns, readers = tuple(batch.schema.names), _readers(batch.schema)
         for number, row in rows:
             row |= {key: read(row[key]) for key, read in readers.items() if row[key] is not None}
             yield f"{name} row {number}", Row(_without_nulls(row), columns)
+
+
+def _as_python(name: object, batch: Any) -> list[dict[str, Any]]:
+    columns = {}
+    for column, values in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            columns[column] = values.to_pylist()
+        except (OverflowError, ValueError) as error:  # such as a time after the year 9999
+            raise InputError(
+                f"{name}: its column {column} holds a value that Python cannot represent ({error}). Remove that column."
+            ) from error
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
 def _readers(schema: Any) -> dict[str, Callable[[Any], Any]]:

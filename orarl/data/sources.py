@@ -3,13 +3,13 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from orarl.components import INLINE, Inline
 from orarl.data import generated, limits
-from orarl.data.columns import Row, renamed
+from orarl.data.columns import PROBLEM_KEYS, SHOWN_KEYS, by_folded_name, cell_at, column_paths, folded, renamed
 from orarl.data.files import READERS, file_rows
 from orarl.data.hub import HUB, dataset_name, dataset_rows, has_no_splits, is_saved_dataset
 from orarl.data.memory import memory_rows
@@ -110,28 +110,52 @@ def raw_rows(name: str, key: str, config: DataConfig, split: str) -> Iterator[tu
         raise InputError(f"{key}={name} were records in a Python call. Pass them again, or name a file.")
     else:
         rows = dataset_rows(name, key, split) if name.startswith(HUB) else file_rows(Path(name), key, config)
+    row = None
     for where, row in rows:
         if not isinstance(row, dict):
             raise InputError(f"{where}: {brief(row)} is not a row. Write an object with named fields.")
         limits.check_nesting(where, row)
         yield where, row
-
-
-def read_rows(name: str, key: str, config: DataConfig, split: str = "train") -> Iterator[tuple[str, dict[str, Any]]]:
-    """The same, with our field names."""
-    if name.startswith(generated.PREFIX):
-        yield from raw_rows(name, key, config, split)
-        return
-    unseen, row = {field: column for field, column in config.columns.items() if column is not None}, None
-    for where, row in raw_rows(name, key, config, split):
-        result = renamed(where, row, config.columns)
-        if any(value != value for value in result.values()):  # NaN, which pandas writes for a missing value
-            result = {name: value if value == value else None for name, value in result.items()}
-        if isinstance(row, Row) and not isinstance(result, Row):
-            result = Row(result, row.columns)
-        unseen = {field: column for field, column in unseen.items() if field not in result}
-        yield where, result
     if row is None:
         raise InputError(f"{key}: {name} has no rows.")
-    for field, column in unseen.items():
-        raise InputError(f"data.columns.{field}={column}: {name} has no such column, only {brief(list(row), 200)}.")
+
+
+def read_rows(name: str, key: str, config: DataConfig) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The same, with our field names."""
+    return ((where, mapped_row(where, row, config.columns)) for where, row in raw_rows(name, key, config, "train"))
+
+
+def mapped_row(where: str, row: dict[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a row our field names, and None for the NaN that pandas writes for a missing value."""
+    row = renamed(where, row, columns)
+    for value in row.values():
+        if value != value:
+            return {name: value if value == value else None for name, value in row.items()}
+    return row
+
+
+def columns_in_use(
+    name: str, rows: Iterable[tuple[str, dict[str, Any]]], columns: Mapping[str, Any], predicting: bool
+) -> dict[str, Any]:
+    """Check that the file has each mapped column, and return the part of the mapping that applies to it.
+
+    A file to predict needs only the columns that reach the prompt, and may have those under our own names.
+    """
+    unseen = {(field, path) for field, column in columns.items() for path in column_paths(column)}
+    names: dict[str, None] = {}
+    for _, row in rows:
+        names |= dict.fromkeys((*getattr(row, "columns", ()), *row))
+        header = by_folded_name(names)
+        unseen = {(field, path) for field, path in unseen if folded(path) not in header and cell_at(row, path) is None}
+        if not unseen:
+            break
+    header = by_folded_name(names)
+    for field, path in sorted(unseen):
+        has_our_name = any(alias in header for alias in (PROBLEM_KEYS if field in PROBLEM_KEYS else (field,)))
+        if not predicting or (field in SHOWN_KEYS and not has_our_name):
+            advice = f" To read its own {field}, set data.columns.{field}={field}." if field in header else ""
+            raise InputError(
+                f"data.columns.{field}={path}: {name} has no such column, only {brief(list(names), 200)}.{advice}"
+            )
+    absent = {field for field, _ in unseen}
+    return {field: column for field, column in columns.items() if field not in absent}

@@ -1,21 +1,19 @@
-"""CSV, TSV and Excel's workbooks. Cells stay text, so `007` and `1/2` are what was typed."""
+"""CSV and TSV, and the header of any table. Cells stay text, so `007` and `1/2` are what was typed."""
 
 import csv
-import datetime
 import json
-import zipfile
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from decimal import Decimal
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from orarl.data import limits
 from orarl.data.columns import PROBLEM_KEYS, STRUCTURED, Row, field_names, folded, spelled
+from orarl.data.saved_values import parse_saved
 from orarl.data.settings import DataConfig
 from orarl.data.text_files import kind_of, open_text
 from orarl.errors import InputError, brief
+from orarl.refusals import refuse
 
 HEADER_LINES = 30  # in which the header must stand
 Header = tuple[int, str, list[str]]  # its line, its separator and its cells
@@ -25,74 +23,50 @@ def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, Row]]:
     csv.field_size_limit(limits.ROW_CHARACTERS)
     with open_text(path, config.encoding) as file:
         lines = list(islice(limits.lines(file, path), HEADER_LINES))
-        guesses: Iterator[Header] = (
+        guesses = [
             (number, delimiter, next(_reader([line[:100_000]], delimiter), []))
             for number, line in enumerate(lines, 1)
             for delimiter in ("\t,;|" if kind_of(path).startswith(".tsv") else ",;\t|")
-        )
-        if (found := _find_header(guesses, config)) is None:
+        ]
+        if (found := find_header(guesses, config)) is None:
             if "\0" in "".join(lines):
                 raise UnicodeError("it holds NUL bytes, as UTF-16 does")
-            raise _no_header(path, [line.strip() for line in lines])
+            raise no_header(path, [line.strip() for line in lines])
         file.seek(0)
         reader = _reader(islice(limits.lines(file, path), found[0], None), found[1], strict=True)
-        yield from _rows(f"{path} line", found, _numbered(reader, f"{path} line", found[0]), config)
+        yield from named_rows(f"{path} line", found, _numbered(reader, f"{path} line", found, config), config)
 
 
-def workbook_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, Row]]:
-    """Of the one sheet that has a header. A formula gives the value that was saved with it."""
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            limits.check_unpacked(path, sum(item.file_size for item in archive.infolist()))
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            sheets = {}
-            for sheet in book.worksheets:
-                sheet.reset_dimensions()  # some programs write wrong ones
-                lines = enumerate((list(map(_shown, row)) for row in sheet.iter_rows()), 1)
-                top = list(islice(lines, HEADER_LINES))
-                if found := _find_header(((number, "", cells) for number, cells in top), config):
-                    sheets[sheet.title] = found, chain(top[found[0] :], lines)
-            if len(sheets) > 1:
-                raise InputError(
-                    f"{path} has records on the sheets {', '.join(sheets)}. Save each as a file of its own."
-                )
-            if not sheets:
-                raise _no_header(path, [", ".join(cells) for _, cells in top])
-            yield from _rows(f"{path} row", *sheets.popitem()[1], config)
-    except (InputError, OSError, MemoryError):
-        raise
-    except Exception as error:  # zipfile's, the XML parser's and openpyxl's own
-        raise InputError(f"{path} is not a readable workbook ({error}). Save it as .xlsx or .csv.") from error
-
-
-def _shown(cell: Any) -> str:
-    value, form = cell.value, getattr(cell, "number_format", None) or ""
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return "" if value is None else str(value)
-    number = Decimal(f"{value:.15g}").scaleb(2 * ("%" in form)).normalize()  # Excel keeps 15 digits
-    return f"{number:f}".zfill(len(form) if set(form) == {"0"} else 0) + "%" * ("%" in form)
-
-
-def _numbered(reader: Any, place: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
+def _numbered(reader: Any, place: str, header: Header, config: DataConfig) -> Iterator[tuple[int, list[str]]]:
+    skipped, delimiter, names = header
     number = skipped + 1
     try:
         for cells in reader:
+            following = skipped + reader.line_num + 1
+            if following > number + 1 and delimiter == "\t" and not config.legacy_reading:
+                _check_quotes(f"{place} {number}", cells, len(names))
             yield number, cells
-            number = skipped + reader.line_num + 1
+            number = following
     except csv.Error as error:
         raise InputError(f'{place} {number}: {error}. Put a cell in "quotes", and double the quotes in it.') from error
 
 
-def _rows(
+def _check_quotes(where: str, cells: list[str], width: int) -> None:
+    """Many TSV files use no quoting. Refuse a quoted cell whose lines would each be a whole row without it."""
+    lines = [line for line in "\t".join(cells).split("\n") if line.strip()]
+    if width > 1 and len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines):
+        refuse(
+            f'{where}: a cell opens with the quote ", which would join {len(lines)} lines that each look like a row. '
+            'Put that cell in "quotes" and double the quotes in it, or save the file as .jsonl or .xlsx.'
+        )
+
+
+def named_rows(
     place: str, found: Header, lines: Iterable[tuple[int, list[str]]], config: DataConfig
 ) -> Iterator[tuple[str, Row]]:
     number, delimiter, header = found
     names = spelled(f"{place} {number}", named := tuple(filter(None, header)))
-    meanings = {folded(name): field for field, name in config.columns.items()}
+    meanings = {folded(name): field for field, name in config.columns.items() if isinstance(name, str)}
     fields = [meanings.get(folded(name), folded(name)) for name in header]
     for number, cells in lines:
         where = f"{place} {number}"
@@ -110,19 +84,47 @@ def _reader(lines: Any, delimiter: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _find_header(guesses: Iterable[Header], config: DataConfig) -> Header | None:
-    """The one that names the most of our fields. A title above the header names none."""
-    known, most, best = field_names(config.columns), 0, None
+def find_header(guesses: Sequence[Header], config: DataConfig) -> Header | None:
+    """Choose the line that names the most of our fields. A title above the header names none."""
+    known, most, best = header_names(config), 0, None
     for number, delimiter, raw in guesses:
         cells = [cell.strip() for cell in raw]
-        if (count := len(known.intersection(map(folded, cells)))) > most and _may_replace(best, cells):
-            most, best = count, (number, delimiter, cells)
+        count = len(known.intersection(map(folded, cells)))
+        if count > most and _may_replace(best, cells):
+            guess = number, delimiter, cells
+            if config.legacy_reading or not _is_data_row(guess, count, guesses):
+                most, best = count, guess
     return best
 
 
-def _no_header(path: Path, lines: list[str]) -> InputError:
+def header_names(config: DataConfig) -> set[str]:
+    mappings = [config.columns, *(dict(own.columns) for own in config.owns("train", "val"))]
+    return set().union(*map(field_names, mappings))
+
+
+def _is_data_row(guess: Header, known: int, guesses: Sequence[Header]) -> bool:
+    """Say whether a line with `known` of our names is a row under an earlier header, which has none of them."""
+    number, delimiter, cells = guess
+    widths = {(line, separator): _width(found) for line, separator, found in guesses if line <= number}
+    after_gap = all(width == 0 for (line, _), width in widths.items() if line == number - 1)
+    if known > 1 and (after_gap or known == sum(map(bool, cells))):
+        return False
+    if after_gap and max(widths.values()) == 1:  # a title above a single column
+        return False
+    for (line, separator), width in widths.items():
+        own_width = widths[number, separator]
+        if line < number and width >= own_width and (separator == delimiter or own_width > 1):
+            return True
+    return False
+
+
+def _width(cells: list[str]) -> int:
+    return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def no_header(path: Path, lines: list[str]) -> InputError:
     return InputError(
-        f"{path} has no header that names a column {', '.join(PROBLEM_KEYS[:4])}; it starts with "
+        f"{path} has no header that names a prompt column, such as {', '.join(PROBLEM_KEYS[:4])}; it starts with "
         f"{brief([*filter(None, lines)][:2], 160)}. Add a header, or name your columns: data.columns.prompt=Text "
         "data.columns.answer=Label."
     )
@@ -136,7 +138,7 @@ def _may_replace(best: Header | None, cells: list[str]) -> bool:
 def _value(where: str, field: str, cell: str) -> Any:
     if field in STRUCTURED and cell.startswith(("[", "{")):
         try:
-            return json.loads(cell)
+            return parse_saved(cell) if field == "options" else json.loads(cell)
         except RecursionError as error:
             raise limits.too_deep(where) from error
         except ValueError as error:

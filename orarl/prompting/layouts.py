@@ -1,118 +1,114 @@
-"""Find a line's problem and label: as text, chat messages, ShareGPT, Alpaca, or a prompt and its completion."""
+"""Read a row's problem and label from the columns that its file's schema names."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from orarl.calls import as_call, write_call
-from orarl.data.columns import ANSWER_KEYS, CHAT_KEYS, OTHER_ANSWER_KEYS, PROBLEM_KEYS, ClassIndex, by_folded_name
+from orarl.data.columns import ALPACA_KEYS, CHAT_KEYS, VERL_ANSWER, ClassIndex
 from orarl.errors import InputError, brief
-from orarl.prompting.messages import carries_loss, is_chat, read_messages, thought_of, unpacked
-from orarl.tasks.choices import options_of
-from orarl.types import Ending, Messages, message_text
+from orarl.prompting.messages import CALL_ROLES, ROLES, carries_loss, is_chat, read_messages, unpacked
+from orarl.types import Ending, Messages, Schema, message_text
 
 _SAVED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
-LONGEST_START = 200  # characters. In a whole conversation, a longer closing turn is the reply, and not its start
+NO_ENDING = Ending()
 
 
-@dataclass(slots=True)
-class Layout:
-    """What a line says. `read` are the fields that say it."""
+class Layout(NamedTuple):
+    """What a row asks, its label, and what its messages say of the response."""
 
-    problem: str | Messages | None = None
-    answer: Any = None
-    ending: Ending = Ending()
-    read: list[str] = field(default_factory=list)
+    problem: Any
+    answer: Any
+    ending: Ending = NO_ENDING
 
 
-def read_layout(
-    where: str, row: dict[str, Any], question_in: tuple[str, ...] = (), label_in: tuple[str, ...] = ()
-) -> Layout:
-    """The last two are a task's own names for those fields, which count where the usual ones are absent."""
-    fields, layout = by_folded_name(row), Layout()
-    given: dict[Any, Any] = {
-        key: _problem(where, key, fields[key]) for key in PROBLEM_KEYS if fields.get(key) is not None
-    }
-    if (key := _fullest(given)) is None:
-        layout.problem = _alpaca(where, fields, layout) or _first(fields, question_in, layout)
-    else:
-        layout.problem = given[key]
-        layout.read.append(key)
-    layout.answer = _first(fields, (*ANSWER_KEYS, "completion"), layout)
-    if layout.answer is None and isinstance(fields.get("reward_model"), dict):  # verl's layout
-        layout.answer = _first(fields, ("reward_model",), layout).get("ground_truth")
-    # The problem's own closing turn, or else that of a whole conversation which repeats the problem.
-    chats = [name for name in dict.fromkeys((key, *CHAT_KEYS)) if isinstance(given.get(name), list)]
-    closed = next((name for name in chats if given[name][-1]["role"] == "assistant"), None)
-    if layout.answer is None and closed is None:
-        layout.answer = _first(fields, (*label_in, *OTHER_ANSWER_KEYS), layout)
+def read_layout(where: str, fields: dict[str, Any], schema: Schema) -> Layout:
+    """Read `fields`, whose names are folded. A blank cell gives None, and never another column's value."""
+    problem, answer = read_problem(where, fields, schema.prompt), read_label(fields, schema.answer)
+    if problem is None:
+        return Layout(None, answer)
+    if schema.label_kind == "reply" and is_reply(answer):
+        turns = [{"role": "user", "content": problem}] if isinstance(problem, str) else problem
+        layout = _closed(turns + read_messages(where, unpacked(answer)), first=len(turns))
+        return layout._replace(problem=problem) if layout.problem == turns else layout
+    if schema.chat is None or not ends_in_reply(fields.get(schema.chat)):
+        return Layout(problem, answer)
 
-    if layout.problem is not None and is_chat(completion := unpacked(layout.answer)):
-        asked, layout.answer = layout.problem, None
-        turns = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
-        _close(layout, turns + read_messages(where, completion), first=len(turns))
-        layout.problem = asked if layout.problem == turns else layout.problem
-    elif closed == key and isinstance(layout.problem, list):
-        if layout.answer is not None and _only_starts(layout.problem[-1], layout.answer, fields, key in CHAT_KEYS):
-            layout.problem, layout.ending = layout.problem[:-1], Ending(begun=message_text(layout.problem[-1]))
-        else:
-            _close(layout, layout.problem, first=0 if key in CHAT_KEYS else len(layout.problem) - 1)
-    elif closed is not None:
-        asked = layout.problem
-        _close(layout, given[closed], first=len(given[closed]) - 1)
-        layout.problem, layout.read = asked, [*layout.read, closed]
-    return layout
+    if schema.chat in schema.prompt:
+        if is_marked_start(problem[-1]) or (schema.closing_turn == "start" and message_text(problem[-1]).strip()):
+            return Layout(problem[:-1], answer, Ending(begun=message_text(problem[-1])))
+        layout = _closed(problem, first=0 if schema.chat in CHAT_KEYS else len(problem) - 1)
+    else:  # a whole conversation that repeats the problem
+        chat = read_problem(where, fields, (schema.chat,))
+        layout = _closed(chat, first=len(chat) - 1)._replace(problem=problem)
+    return layout._replace(answer=answer) if schema.answer else layout
 
 
-def _first(fields: dict[str, Any], keys: tuple[str, ...], layout: Layout) -> Any:
-    for key in keys:
-        if (value := fields.get(key)) is not None:
-            layout.read.append(key)
-            return value.name if isinstance(value, ClassIndex) else value
-    return None
+def read_problem(where: str, fields: dict[str, Any], columns: tuple[str, ...]) -> Any:
+    """Return text or messages. A value of another type is returned as it is, for the caller to refuse."""
+    if not columns:
+        return None
+    if columns[0] in ALPACA_KEYS:
+        return _alpaca(where, fields)
+    return _text_or_messages(where, columns[0], fields.get(columns[0]))
 
 
-def _problem(where: str, key: str, value: Any) -> str | Messages:
-    if isinstance(value, str) and _SAVED_CHAT.match(value):
-        if is_chat(messages := unpacked(value)):
-            value = messages
-        elif key in CHAT_KEYS:
-            raise InputError(f"{where}: {key} is {brief(value)}, which is not JSON. Save it with json.dumps.")
-    elif key in CHAT_KEYS and is_chat(messages := unpacked(value)):
-        value = messages
-    if isinstance(value, list):
-        messages = read_messages(where, value)
-        if not any(message["role"] == "user" for message in messages):
-            raise InputError(f"{where}: the messages have no user turn. Add one.")
-        return messages
-    return value
+def read_label(fields: dict[str, Any], column: str | None) -> Any:
+    if column is None:
+        return None
+    if column == VERL_ANSWER:
+        holder = fields.get("reward_model")
+        return holder.get("ground_truth") if isinstance(holder, dict) else None
+    value = fields.get(column)
+    return value.name if isinstance(value, ClassIndex) else value
 
 
-def _fullest(given: dict[str, Any]) -> str | None:
-    """Mapping a data set leaves the old columns beside the new. The one that says most is the problem."""
-    best = next(iter(given), None)
-    for key, value in given.items():
-        held = given[best or key]
-        if isinstance(value, list):
-            turns = _asked(value)
-            adds = len(turns) > 1 or not isinstance(turns[0]["content"], str) or turns[0]["content"] not in str(held)
-            better = len(turns) > len(_asked(held)) if isinstance(held, list) else adds or key not in CHAT_KEYS
-        else:
-            better = isinstance(value, str) and isinstance(held, str) and held != value and held in value
-        best = key if better else best
-    return best
+def is_reply(value: Any) -> bool:
+    """Say whether a label is messages with an assistant turn, as opposed to a list of objects that have a `role`."""
+    listed = unpacked(value)
+    return is_chat(listed) and any(map(_is_assistant_turn, listed))
 
 
-def _asked(messages: Messages) -> Messages:
+def ends_in_reply(value: Any) -> bool:
+    listed = unpacked(value)
+    return is_chat(listed) and _is_assistant_turn(listed[-1])
+
+
+def is_marked_start(message: dict[str, Any]) -> bool:
+    return bool(message.get("prefix") or message.get("partial"))
+
+
+def asked_turns(messages: Messages) -> Messages:
     return messages[:-1] if messages[-1]["role"] == "assistant" else messages
 
 
-def _alpaca(where: str, fields: dict[str, Any], layout: Layout) -> Any:
-    parts = [_first(fields, (key,), layout) for key in ("instruction", "input")]
-    if is_chat(parts[1]):
-        return _problem(where, "input", parts[1])
-    text = "\n\n".join(str(part) for part in parts if part not in (None, "")) or None
-    if text is None or not (history := unpacked(_first(fields, ("history",), layout))):
+def _is_assistant_turn(item: Any) -> bool:
+    if not isinstance(item, dict) or item.keys().isdisjoint(("content", "value", "tool_calls", *CALL_ROLES)):
+        return False
+    role = str(item.get("role") or item.get("from")).lower()
+    return ROLES.get(role, role) in ("assistant", *CALL_ROLES)
+
+
+def _text_or_messages(where: str, column: str, value: Any) -> Any:
+    if isinstance(value, str):
+        if is_chat(messages := unpacked(value)):
+            value = messages if column in CHAT_KEYS or _SAVED_CHAT.match(value) or ends_in_reply(messages) else value
+        elif column in CHAT_KEYS and _SAVED_CHAT.match(value):
+            raise InputError(f"{where}: {column} is {brief(value)}, which is not JSON. Save it with json.dumps.")
+    if not isinstance(value, list):
+        return value
+    messages = read_messages(where, value)
+    if not any(message["role"] == "user" for message in messages):
+        raise InputError(f"{where}: the messages have no user turn. Add one.")
+    return messages
+
+
+def _alpaca(where: str, fields: dict[str, Any]) -> Any:
+    instruction, given = fields.get("instruction"), fields.get("input")
+    if is_chat(given) or ends_in_reply(given):
+        return _text_or_messages(where, "input", given)
+    text = "\n\n".join(str(part) for part in (instruction, given) if part not in (None, "")) or None
+    history = unpacked(fields.get("history"))
+    if text is None or not history:
         return text
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise InputError(f"{where}: its history is {brief(history)}. Write pairs of a question and its reply.")
@@ -120,37 +116,11 @@ def _alpaca(where: str, fields: dict[str, Any], layout: Layout) -> Any:
     return read_messages(where, [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(said)])
 
 
-def _only_starts(closing: dict[str, Any], answer: Any, fields: dict[str, Any], whole: bool) -> bool:
-    """Whether a closing turn is the start of a reply. One that gives the answer away is the reply itself."""
-    if closing.get("prefix") or closing.get("partial"):
-        return True
-    text = message_text(closing)
-    if not text.strip() or closing.get("tool_calls") or thought_of(closing) or (whole and len(text) > LONGEST_START):
-        return False
-    if re.search(r"</answer>|\\boxed\{.|#### *\S", text):
-        return False
-    label = str(answer).strip()
-    if len(text.strip()) < len(label) and label.startswith(text.strip()) and not whole:
-        return True
-    # A worked solution ends with its result, and a letter stands for an option.
-    labels = [*(answer if isinstance(answer, list) else [label]), *(option.text for option in options_of(fields))]
-    results = {word for label in labels for word in _words(str(label))[-1:]}
-    return text.strip() not in label and results.isdisjoint(_words(text))
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"[a-z]+|\d+|\w", text.casefold().replace(",", ""))
-
-
-def _close(layout: Layout, messages: Messages, first: int) -> None:
-    """The last turn from `first` on that carries loss is the label, and what precedes it is the problem."""
+def _closed(messages: Messages, first: int) -> Layout:
+    """Take the last turn from `first` on that carries loss as the label, and what precedes it as the problem."""
     taught = [place for place in range(first, len(messages)) if carries_loss(messages[place])]
     if not taught:
-        layout.problem = _asked(messages)
-        return
+        return Layout(asked_turns(messages), None)
     closing = messages[taught[-1]]
-    layout.problem, layout.ending = messages[: taught[-1]], Ending(closing, tuple(taught[:-1]))
-    if layout.answer is None:
-        layout.answer = message_text(closing) + "".join(
-            write_call(as_call(call)) for call in closing.get("tool_calls", ())
-        )
+    calls = "".join(write_call(as_call(call)) for call in closing.get("tool_calls", ()))
+    return Layout(messages[: taught[-1]], message_text(closing) + calls, Ending(closing, tuple(taught[:-1])))

@@ -1,88 +1,160 @@
-"""Turn a line's fields into a `Record`: resolve aliases, find its task, and refuse what is malformed."""
+"""Turn a row into a `Record` by its file's schema, and refuse a row that does not fit."""
 
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from orarl import components
 from orarl.data import limits
-from orarl.data.columns import ANSWER_KEYS, METADATA_KEYS, PROBLEM_KEYS, TASK_KEYS
-from orarl.data.media_fields import KEYS as MEDIA_KEYS
+from orarl.data.columns import ANSWER_KEYS, PROBLEM_KEYS, TASK_KEYS, by_folded_name, with_metadata
 from orarl.data.media_fields import media_files
 from orarl.errors import InputError, brief, suggest
-from orarl.prompting.layouts import read_layout
-from orarl.tasks import CUSTOM, TASKS, find_task, get_task
+from orarl.prompting.infer_schema import ReadingSettings, infer_schema
+from orarl.prompting.layouts import NO_ENDING, read_layout
+from orarl.prompting.row_tasks import row_task
+from orarl.refusals import refuse
+from orarl.tasks import CUSTOM, TASKS, get_task
+from orarl.tasks.choices import bare_letter, listed_options, options_of, with_options
 from orarl.tasks.masks import stored_mask
 from orarl.tasks.multiple_choice import MultipleChoice
-from orarl.tasks.parsing import canonical
-from orarl.tasks.video_qa import VideoQA
-from orarl.types import Own, Record
+from orarl.types import Own, Record, Schema
 
 NOTHING_OWN = Own()
-CATEGORIES = ("temporal", "spatial", "spatial_reasoning", "object_counting", "route_planning")  # also tasks' aliases
+VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "none": False}
+
+
+class BlankPrompt(InputError):
+    """A row's prompt is blank, in a file that has a column for it."""
+
+
+@dataclass(frozen=True)
+class RecordMaker:
+    """Makes the records of one file."""
+
+    settings: ReadingSettings
+    media_root: Path
+    needs_label: bool = True
+    needs_task: bool = True
+    in_environment: bool = False  # which may speak first, so a row needs no prompt
+    file: int = 0
+    own: Own = NOTHING_OWN
+
+    def __call__(self, where: str, fields: dict[str, Any], schema: Schema) -> Record:
+        cells = by_folded_name(fields)
+        problem, answer, ending = read_layout(where, cells, schema)
+        problem = self._checked_problem(where, fields, problem, schema)
+        if answer is None and self.needs_label and stored_mask(fields) is None:
+            raise InputError(_missing(where, fields, "answer", schema.answer or schema.chat, ANSWER_KEYS))
+        if schema.desirable and not _is_desirable(where, cells, schema.desirable):
+            answer, ending = None, NO_ENDING
+        if len(schema.options) > 1:
+            fields = fields | {"options": with_options(cells, schema.options)["options"]}
+
+        name = row_task(fields, self.settings.task) or schema.task or self._without_task(where, fields)
+        task = get_task(name)
+        if "database" in task.reads and isinstance(fields.get("database"), str):
+            fields = fields | {"database": str((self.media_root / fields["database"]).absolute())}
+        record = Record(
+            where=where,
+            problem=problem,
+            answer=answer,
+            task=task.name,
+            fields=fields,
+            media=media_files(where, fields, problem, self.media_root),
+            file=self.file,
+            own_task=name if components.is_reference(name) else None,
+            ending=ending,
+            own=self.own,
+            schema=schema,
+        )
+        limits.check_text(where, "prompt", record.text)
+        limits.check_text(where, "answer", answer)
+        limits.check_text(where, "oracle", fields.get("oracle"))
+        if isinstance(task, MultipleChoice) and self.settings.needs_options and not schema.legacy:
+            self._check_options(record, cells)
+        return record
+
+    def _checked_problem(self, where: str, fields: dict[str, Any], problem: Any, schema: Schema) -> Any:
+        if isinstance(problem, list):
+            if not any(message["role"] == "user" for message in problem):
+                raise InputError(f"{where}: no user turn comes before its reply. Add one.")
+            return problem
+        if isinstance(problem, str) and problem.strip():
+            return problem
+        if self.in_environment and isinstance(problem, str | None):
+            return problem or ""
+        if isinstance(problem, str):
+            raise BlankPrompt(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
+        if isinstance(problem, dict):
+            paths = [f"{schema.prompt[0]}.{key}" for key, value in problem.items() if isinstance(value, str)]
+            raise InputError(
+                f"{where}: the prompt is {brief(problem)}. Give the path to its text, as in "
+                f"data.columns.prompt={paths[0] if paths else 'question.stem'}."
+            )
+        if problem is not None:
+            raise InputError(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
+        message = _missing(where, fields, "prompt", " and ".join(schema.prompt), (*PROBLEM_KEYS, "instruction"))
+        if schema.prompt:
+            raise BlankPrompt(message)
+        raise InputError(message + _task_advice(fields))
+
+    def _without_task(self, where: str, fields: dict[str, Any]) -> str:
+        if not self.needs_task:
+            return CUSTOM
+        name = next((str(fields[key]) for key in TASK_KEYS if fields.get(key) is not None), None)
+        found = f"names the unknown task {name!r}.{suggest(name, TASKS)}" if name else "names no task."
+        raise InputError(f"{where} {found} Set data.task to one of {', '.join(TASKS)}, or set reward.function.")
+
+    def _check_options(self, record: Record, cells: dict[str, Any]) -> None:
+        """A choice lists its options, or has their letters in its text. An image or a template may show them too."""
+        if record.media or self.settings.in_template or listed_options(record.fields):
+            return
+        shown = [record.text, *(option.line for option in options_of(record.fields))]
+        shown += [str(cells.get(column)) for column in (record.schema.context, record.schema.system) if column]
+        letters = {letter.upper() for letter in re.findall(r"(?<![A-Za-z])[A-Za-z](?![A-Za-z])", "\n".join(shown))}
+        if not {"A", "B"} <= letters:
+            refuse(
+                f"{record.where} is a choice with no options, only {brief(list(record.fields))}. Put them in a column "
+                "options, or name their columns, as in 'data.columns.options=[first,second,third]'."
+            )
+        elif not self.settings.ignores_labels and (bare_letter(record.answer) or "A") not in letters:
+            refuse(f"{record.where}: the label {brief(record.answer)} is past the last option in its text. Mend it.")
 
 
 def make_record(
-    where: str,
-    fields: dict[str, Any],
-    default_task: str | None,
-    own_reward: bool,
-    media_root: Path,
-    file: int = 0,
-    own: Own = NOTHING_OWN,
-    in_environment: bool = False,
+    where: str, fields: dict[str, Any], default_task: str | None, own_reward: bool, media_root: Path
 ) -> Record:
-    """With `own_reward`, the user's functions do all the scoring, so a record needs neither task nor answer."""
-    if isinstance(metadata := fields.get("metadata"), dict):
-        fields = fields | {key: metadata[key] for key in METADATA_KEYS if key in metadata and fields.get(key) is None}
-    likely = get_task(default_task or find_task(str(fields.get("task"))) or CUSTOM)
-    layout = read_layout(where, fields, likely.question_in, likely.label_in)
-    problem, answer = layout.problem, layout.answer
-    if problem is None and in_environment:  # which then speaks first
-        problem = ""
-    if problem is None:
-        raise _missing(where, fields, "prompt", (*PROBLEM_KEYS, "instruction"))
-    if not isinstance(problem, list) and not (isinstance(problem, str) and (problem.strip() or in_environment)):
-        raise InputError(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
-    if isinstance(problem, list) and not any(message["role"] == "user" for message in problem):
-        raise InputError(f"{where}: no user turn comes before its reply. Add one.")
-    if answer is None and not own_reward and stored_mask(fields) is None:
-        raise _missing(where, fields, "answer", ANSWER_KEYS)
-    task = _task(where, fields, answer, default_task, own_reward)
-    if isinstance(fields.get("database"), str) and "database" in get_task(task).reads:
-        fields = fields | {"database": str((media_root / fields["database"]).absolute())}
-    media, users = media_files(where, fields, problem, media_root), task if components.is_reference(task) else None
-    record = Record(where, problem, answer, get_task(task).name, fields, media, file, users, layout.ending, own=own)
-    for name, value in (("prompt", record.text), ("answer", answer), ("oracle", fields.get("oracle"))):
-        limits.check_text(where, name, value)
-    return record
+    """Read one row as a file of its own. With `own_reward`, it needs neither a task nor a label."""
+    fields, settings = with_metadata(fields), ReadingSettings(default_task)
+    maker = RecordMaker(settings, media_root, needs_label=not own_reward, needs_task=not own_reward)
+    return maker(where, fields, infer_schema(where, [(where, fields)], settings))
 
 
-def _missing(where: str, fields: dict[str, Any], field: str, keys: tuple[str, ...]) -> InputError:
-    filled = [name for name, value in fields.items() if value is not None]
-    return InputError(
-        f"{where} has no {field}, only {brief(filled)}. Fill it in, name it one of {', '.join(keys)}, or point "
-        f"data.columns.{field} at its column."
+def _is_desirable(where: str, cells: dict[str, Any], column: str) -> bool:
+    verdict = VERDICTS.get(str(cells.get(column)).strip().lower())
+    if verdict is None:
+        raise InputError(f"{where}: its {column} is {brief(cells[column])}. Write true or false.")
+    return verdict
+
+
+def _missing(where: str, fields: dict[str, Any], field: str, column: str | None, keys: tuple[str, ...]) -> str:
+    filled = brief([name for name, value in fields.items() if value is not None])
+    if column:
+        return (
+            f"{where} has no {field}, only {filled}. This file's is in {column}: fill that in, or remove the row. "
+            f"Rows in another layout need a file of their own, and data.columns.{field} chooses another column."
+        )
+    return (
+        f"{where} has no {field}, only {filled}. Name it one of {', '.join(keys)}, or point data.columns.{field} at "
+        "its column."
     )
 
 
-def _task(where: str, fields: dict[str, Any], answer: Any, default: str | None, own_reward: bool) -> str:
-    named = {key: str(fields[key]) for key in TASK_KEYS if fields.get(key) is not None}
-    task = next((find_task(name) for key, name in named.items() if _decides(key, name, default)), default)
-    if task == MultipleChoice.name != default and any(fields.get(key) for keys in MEDIA_KEYS.values() for key in keys):
-        task = VideoQA.name  # as video data sets name it
-    task = task or next((name for name, candidate in TASKS.items() if candidate.claims(fields, answer)), None)
-    if task is None and own_reward:
-        return CUSTOM
-    if task is None:
-        name = next(iter(named.values()), None)
-        found = f"names the unknown task {name!r}.{suggest(name, TASKS)}" if name else "names no task."
-        raise InputError(f"{where} {found} Set data.task to one of {', '.join(TASKS)}, or set reward.function.")
-    return task
-
-
-def _decides(key: str, name: str, default: str | None) -> bool:
-    """Whether a field gives its record's task. `data.task` beats what may be a benchmark's own category."""
-    if default and components.is_reference(default) and key != "task":
-        return False
-    loose = key == "question_type" or (key != "task" and canonical(name) in CATEGORIES)
-    return find_task(name) is not None and not (loose and default)
+def _task_advice(fields: dict[str, Any]) -> str:
+    """Name the tasks that would read the row as it is."""
+    names = by_folded_name(fields).keys()
+    reading = [task for task in TASKS.values() if not names.isdisjoint(task.question_in)]
+    reading = [task for task in reading if not names.isdisjoint(task.label_in)] or reading
+    choices = " or ".join(f"data.task={task.name}" for task in reading)
+    return f" Or set {choices}, which reads these columns as they are." if reading else ""

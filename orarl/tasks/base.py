@@ -7,6 +7,12 @@ from typing import Any
 from orarl.types import Episode, Record
 
 
+def accepted_answers(label: Any) -> list[str]:
+    """Return the texts of a label that lists several, as SQuAD's does. Any other label has none."""
+    texts = label.get("text") if isinstance(label, dict) and "answer_start" in label else label
+    return texts if isinstance(texts, list) and all(isinstance(text, str) for text in texts) else []
+
+
 class Task:
     """A kind of question: its instruction, how its label is read and written as a reply, and how a reply is scored."""
 
@@ -58,6 +64,10 @@ class Task:
         """The label, written as a response. Raises `ValueError` if it is unusable."""
         if record.answer is None or record.answer == "":
             raise ValueError("it has neither an answer nor an oracle field")
+        if record.schema.label_kind != "json" and (accepted := accepted_answers(record.answer)):
+            return accepted[0]
+        if record.schema.label_kind == "accepted" and record.answer == []:
+            raise ValueError("its list of accepted answers is empty")
         return record.answer if isinstance(record.answer, str) else json.dumps(record.answer, ensure_ascii=False)
 
     def parse(self, response: str) -> Hashable | None:

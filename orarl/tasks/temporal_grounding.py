@@ -44,6 +44,19 @@ def read_span(value: Any) -> Span | None:
     return None if span is None else (min(span), max(span))
 
 
+def read_spans(label: Any) -> list[Span]:
+    """Return a label's accepted spans. If one of them cannot be read, it has none."""
+    found = lenient(_in_seconds(label))
+    if isinstance(found, dict):
+        found = found.get("time")
+    if isinstance(found, list) and len(found) > 1:
+        spans = [span for span in map(read_span, found) if span]
+        if len(spans) == len(found):
+            return spans
+    span = read_span(label)
+    return [span] if span else []
+
+
 class TemporalGrounding(Task):
     name = "temporal_grounding"
     aliases = (
@@ -58,13 +71,21 @@ class TemporalGrounding(Task):
     max_new_tokens = 32
 
     def truth(self, record: Record) -> Span:
-        span = read_span(record.answer)
-        if span is None:
-            raise ValueError(f"the answer {brief(record.answer)} is not a span such as [12, 18.5]")
-        return span
+        """Return the first accepted span, which is the oracle."""
+        return self._accepted(record)[0]
+
+    def _accepted(self, record: Record) -> list[Span]:
+        spans = read_spans(record.answer)
+        if not spans:
+            raise ValueError(f"the answer {brief(record.answer)} is not a span such as [12, 18.5], or a list of them")
+        return spans
+
+    def _best_iou(self, span: Span, record: Record) -> float:
+        return max(span_iou(span, accepted) for accepted in self._accepted(record))
 
     def wrong_units(self, record: Record, seconds: float) -> str | None:
-        return units.of_times(read_span(record.answer) or (), seconds)
+        faults = (units.of_times(span, seconds) for span in read_spans(record.answer))
+        return next(filter(None, faults), None)
 
     def oracle(self, record: Record) -> str:
         return tagged(" to ".join(map(written, self.truth(record))))
@@ -79,13 +100,13 @@ class TemporalGrounding(Task):
         match = _STRICT.fullmatch(envelope(response) or "")
         if match is None or float(match[1]) > float(match[2]):
             return {"overall": 0.0, "format": 0.0, "iou": 0.0}
-        iou = span_iou((float(match[1]), float(match[2])), self.truth(record))
+        iou = self._best_iou((float(match[1]), float(match[2])), record)
         return {"overall": iou, "format": 1.0, "iou": iou}
 
     def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
         """As TimeLens does: the first span, rounded to whole seconds."""
         ious = [
-            0.0 if span is None else span_iou((round(span[0]), round(span[1])), self.truth(record))
+            0.0 if span is None else self._best_iou((round(span[0]), round(span[1])), record)
             for span, record in zip(map(self.parse, responses), records, strict=True)
         ]
         return {"miou": mean(ious), **shares("recall", ious)}

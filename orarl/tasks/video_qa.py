@@ -6,7 +6,7 @@ from string import ascii_uppercase
 
 from orarl.errors import brief
 from orarl.tasks.base import Task
-from orarl.tasks.choices import INSTRUCTION, labelled_letter, letters_in, options_of, strict_letter
+from orarl.tasks.choices import CHOICE_KINDS, INSTRUCTION, labelled_letter, letters_in, options_of, strict_letter
 from orarl.tasks.parsing import mean, tagged
 from orarl.types import Record
 
@@ -30,12 +30,13 @@ class VideoQA(Task):
     )
     max_new_tokens = 16
     instruction = INSTRUCTION
+    label_kinds: tuple[str, ...] = ("letter", "option_text")  # how a label may be read, where no schema says
 
     def truth(self, record: Record) -> str:
-        if (letter := labelled_letter(record.answer, record.fields, _last(record))) is None:
-            raise ValueError(
-                f"the answer {brief(record.answer)} is not a letter from A to {_last(record)}, or one option's text"
-            )
+        kind = record.schema.label_kind
+        kinds = (kind,) if kind in CHOICE_KINDS else self.label_kinds
+        if (letter := labelled_letter(record.answer, record.fields, _last(record), kinds)) is None:
+            raise ValueError(f"the answer {brief(record.answer)} is not the {' or '.join(kinds)} of one option")
         return letter
 
     def oracle(self, record: Record) -> str:
@@ -49,9 +50,13 @@ class VideoQA(Task):
         right = float(letter == self.truth(record))
         return {"overall": right, "format": float(letter is not None), "accuracy": right}
 
+    def benchmark_letter(self, response: str, last: str) -> str | None:
+        """Take the first letter, as the video benchmarks' own scorers do."""
+        return next(iter(letters_in(response, last)), None)
+
     def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
         """MLVU reports the second: the mean over its kinds of question."""
         pairs = zip(responses, records, strict=True)
-        right = [letters_in(text, _last(record))[:1] == [self.truth(record)] for text, record in pairs]
+        right = [self.benchmark_letter(text, _last(record)) == self.truth(record) for text, record in pairs]
         kinds = [str(record.fields.get("question_type")) for record in records]
         return {"accuracy": mean(right), "accuracy_over_types": mean(means_by(kinds, right).values())}
