@@ -23,7 +23,8 @@ from orarl.components import Inline
 from orarl.errors import brief
 from orarl.redaction import hide
 from orarl.trainer.checkpoints import VALIDATION
-from orarl.types import Example
+from orarl.trainer.file_digests import file_digest, remembered_digests
+from orarl.types import Example, Media
 
 if TYPE_CHECKING:
     from orarl.models.files import ModelFiles
@@ -155,15 +156,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
 def files_digest(paths: Iterable[Path]) -> str:
     """Hash the whole content of these files, in this order, whatever their names."""
     with ThreadPoolExecutor() as threads:
-        return digest(list(threads.map(_file_digest, filter(Path.is_file, paths))))
-
-
-def _file_digest(path: Path) -> str:
-    hasher = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return digest(list(threads.map(file_digest, filter(Path.is_file, paths))))
 
 
 def tokens_fingerprint(examples: Iterable[Example]) -> str:
@@ -180,12 +173,13 @@ def tokens_fingerprint(examples: Iterable[Example]) -> str:
 def _text_fingerprint(examples: Sequence[Example], shared: Mapping[str, Any]) -> str:
     """Hash all that a model or a reward is told of these records, before it is tokenised.
 
-    `shared` are the fields that every record gets. A database counts by its content. An image or a video counts by its
-    size in bytes and its shape, as a set of them is too large to read at each start.
+    `shared` are the fields that every record gets. Images, videos and databases count by their content.
     """
     hasher, encode = xxhash.xxh3_128(), json.JSONEncoder(sort_keys=True, default=_as_json).encode
     hasher.update(encode({name: value for name, value in shared.items() if name != "database"}).encode())
     databases: dict[str, None] = {}
+    sources = (source for example in examples for item in example.prompt.media for source in _sources(item))
+    contents: Mapping[Any, str] = remembered_digests({source for source in sources if isinstance(source, str)})
     remaining = iter(examples)
     while chunk := list(islice(remaining, 1024)):
         rows = []
@@ -195,7 +189,10 @@ def _text_fingerprint(examples: Sequence[Example], shared: Mapping[str, Any]) ->
             if isinstance(database := record.fields.get("database"), str) and os.path.isabs(database):
                 databases[database] = None
                 fields["database"] = os.path.basename(database)
-            media = [(item.size, item.times, _byte_size(item.source)) for item in example.prompt.media]
+            media = [
+                (item.size, item.times, [contents.get(source, source) for source in _sources(item)])
+                for item in example.prompt.media
+            ]
             oracle = example.oracle and example.oracle.written
             rows.append((record.problem, record.added, record.answer, record.task, fields, media, oracle))
         try:
@@ -209,9 +206,5 @@ def _as_json(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(value) if isinstance(value, bytes) else str(value)
 
 
-def _byte_size(source: str | bytes | tuple[str | bytes, ...]) -> int:
-    if isinstance(source, tuple):
-        return sum(map(_byte_size, source))
-    if isinstance(source, bytes):
-        return len(source)
-    return os.path.getsize(source) if os.path.isfile(source) else 0
+def _sources(media: Media) -> tuple[str | bytes, ...]:
+    return media.source if isinstance(media.source, tuple) else (media.source,)

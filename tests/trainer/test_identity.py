@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 import random
 import re
 import sys
@@ -11,6 +12,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from orarl import components
@@ -20,7 +22,7 @@ from orarl.errors import InputError
 from orarl.trainer import build, state
 from orarl.trainer.identity import weights_fingerprint
 from orarl.trainer.pickles import pickle_digest
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.conftest import series
 
 REWARD = """import parts
@@ -100,6 +102,22 @@ def test_no_single_change_returns_the_finished_run(train, tmp_path, monkeypatch)
             path.write_bytes(content)
     assert returned == []
     assert train(*settings, folder="run").history() == history
+
+
+def test_an_image_of_the_same_size_and_time_does_not_return_the_finished_run(train, tmp_path):
+    model, image = tiny_vision.save_model(tmp_path / "model", "qwen3_vl"), tmp_path / "a.bmp"
+    rows = tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.rows(1)[0] | {"image": image.name}])
+    settings = f"model.path={model}", f"data.train_files={rows}", "data.val_files=null", "algorithm=sft"
+
+    def train_on(colour):
+        Image.new("RGB", (64, 64), colour).save(image)
+        os.utime(image, (0, 0))
+        return train(*settings, "data.prompts_per_step=1", "trainer.steps=1", folder="run")
+
+    train_on("red")
+    with pytest.raises(InputError, match="holds a finished run"):
+        train_on("blue")
+    assert train_on("red").changes() == []
 
 
 def test_every_byte_of_the_weights_counts(tmp_path):
