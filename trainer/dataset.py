@@ -83,7 +83,6 @@ class ExampleBuilder:
         method: AlgorithmConfig,
         files: ModelFiles,
         rewards: Rewards,
-        lenient: bool = False,
         supervises: bool = False,
         start: Start = FIRST_START,
     ) -> None:

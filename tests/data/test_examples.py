@@ -59,7 +59,7 @@ def test_rows_that_are_dropped_or_have_no_oracle_are_counted_and_named(build):
     }
     assert plain == {
         "oracle longer than data.max_oracle_tokens=2": "line 3: 3 tokens",
-        "oracle scores no better than a wrong reply": "line 4: 'blue' scores 0",
+        "oracle earns nothing": "line 4: 'blue' scores 0",
         "no label to write an oracle from": "line 6: the oracle is 5, not text",
     }
 
