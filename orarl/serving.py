@@ -21,11 +21,11 @@ def model_inputs(model: str | Path, row: dict[str, Any], source: str | None = No
     import torch
 
     from orarl.data.frames import decode
-    from orarl.prompting.records import make_record
+    from orarl.prompting.reading import read_row
     from orarl.tasks import CUSTOM, task_of
 
     config, builder, limits = _opened(str(model), source)
-    record, files = make_record("The row", config.data.fields | row, config.data.task, True, Path()), builder.files
+    record, files = read_row(config.data, row, config.data.owns("val")[0]), builder.files
     (prompt,) = builder.build([record], config.media)
     ids = torch.tensor(prompt.ids, dtype=torch.long)[None]
     inputs: dict[str, Any] = {}

@@ -26,6 +26,7 @@ REPLACES = {
     "env.url": ("env.factory",),
 }
 REWARD_KEYS = "reward.function", "reward.weights", "reward.kwargs", "reward.verdict"
+TRAINING_ONLY = "path", "weight", "imitate_answers"  # of a source's entry
 # The run's keys for those settings of a source that are not under `data.`.
 RUN_KEYS = {"reward": ("reward.function",), "max_new_tokens": ("rollout.max_new_tokens", "validation.max_new_tokens")}
 
@@ -39,7 +40,7 @@ def protocol_of(config: Config) -> Protocol:
         listed = getattr(config.data, f"{split}_files") or ()
         for name, entry in zip(config.data.names(split), listed, strict=True):
             settings = {} if isinstance(entry, str) else entry | {"name": name}
-            sources[name] = {key: value for key, value in settings.items() if key not in ("path", "weight")}
+            sources[name] = {key: value for key, value in settings.items() if key not in TRAINING_ONLY}
     return Protocol(
         model=config.model,
         data=config.data,

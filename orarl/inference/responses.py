@@ -93,9 +93,9 @@ class Responder:
         """Yield the examples in order. None stands for a record whose prompt is blank."""
         protocol = self.model.protocol
         in_environment = bool(protocol.env.name)
-        records = islice(stream_records(protocol.data, "val", None, in_environment), skip, None)
+        records = islice(stream_records(protocol.data, "val", None, in_environment, blank_prompts=True), skip, None)
         while chunk := list(islice(records, size)):
-            asked = {place: record for place, record in enumerate(chunk) if record.problem or in_environment}
+            asked = {place: record for place, record in enumerate(chunk) if record is not None}
             examples = dict(zip(asked, self.prompts.examples(list(asked.values()), protocol.media), strict=True))
             yield [examples.get(place) for place in range(len(chunk))]
 

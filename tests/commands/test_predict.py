@@ -105,9 +105,10 @@ def strict_rows(path):
     return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
 
 
-def test_a_blank_cell_gets_an_empty_response_and_the_others_keep_their_places(model_dir, script_command, tmp_path):
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_blank_cell_gets_an_empty_response_in_its_place(model_dir, script_command, tmp_path, legacy):
     (tmp_path / "in.csv").write_text(f"id,text\n1,{QUESTIONS[0]}\n2,\n3, \n4,{QUESTIONS[1]}\n")
-    settings = "data.columns.prompt=text", "rollout.max_new_tokens=3"
+    settings = "data.columns.prompt=text", "rollout.max_new_tokens=3", f"data.legacy_reading={legacy}"
     assert script_command(predict, model_dir, "in.csv", "out.jsonl", *settings)[0] == 0
     first, last = orarl.generate(model_dir, QUESTIONS[:2], settings=SHORT)
     assert [row["response"] for row in strict_rows(tmp_path / "out.jsonl")] == [first, "", "", last]

@@ -14,6 +14,7 @@ from orarl.config.loading import config_from
 from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError
 from orarl.inference import jobs
+from orarl.serving import model_inputs
 from orarl.trainer import build
 from orarl.trainer.protocol import JOB_KEYS, Protocol
 from orarl.trainer.reply_limits import default_limit
@@ -183,6 +184,15 @@ def test_records_of_no_source_are_refused_where_the_sources_differ(stored):
     with pytest.raises(InputError, match="quiz, chat"):
         orarl.generate(model, ["cat"])
     assert len(orarl.generate(model, ["cat"], source="chat")[0].split()) == 2
+
+
+def test_model_inputs_reads_a_row_by_the_runs_columns_and_source(stored, tmp_path):
+    (tmp_path / "chat.jinja").write_text("two {{ content }}")
+    sources = ["quiz.jsonl", {"path": "chat.jsonl", "format_prompt": tmp_path / "chat.jinja", "max_new_tokens": 2}]
+    model = stored({"data.val_files": sources, "data.columns": {"prompt": "Text", "context": None}})
+    inputs = model_inputs(model, {"Text": "cat", "context": "dog"}, source="chat")
+    assert tiny.make_tokenizer().decode(inputs["input_ids"][0]) == "<s> user two cat <eot> assistant"
+    assert inputs["max_new_tokens"] == 2
 
 
 def test_a_bare_prompt_is_refused_where_the_records_named_several_tasks(stored):
