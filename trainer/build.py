@@ -249,7 +249,8 @@ def _branch(plan: Plan, contents: RunContents, identity: Identity) -> Branch | N
 
 def records_of(config: Config, split: str) -> list[Record]:
     unscored = split == "train" and not method_of_records(config).uses_reward
-    return read_records(config.data, split, None if unscored else config.reward.function, bool(config.env.name))
+    rewards, needs_task = None if unscored else config.reward.function, config.algorithm.samples or split == "val"
+    return read_records(config.data, split, rewards, bool(config.env.name), needs_task=needs_task)
 
 
 def surveyed(config: Config, records: Sequence[Record]) -> tuple[Config, Sequence[Record]]:

@@ -106,7 +106,7 @@ def test_no_single_change_returns_the_finished_run(train, tmp_path, monkeypatch)
 
 def test_an_image_of_the_same_size_and_time_does_not_return_the_finished_run(train, tmp_path):
     model, image = tiny_vision.save_model(tmp_path / "model", "qwen3_vl"), tmp_path / "a.bmp"
-    rows = tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.rows(1)[0] | {"image": image.name}])
+    rows = tiny.write_jsonl(tmp_path / "a.jsonl", [tiny.rows(1)[0] | {"answer": "red", "image": image.name}])
     settings = f"model.path={model}", f"data.train_files={rows}", "data.val_files=null", "algorithm=sft"
 
     def train_on(colour):
