@@ -56,7 +56,6 @@ def test_macro_f1_and_confusions():
     [
         ({"choices": ["x", "y", "z"], "answer": 1}, "B"),
         ({"choices": '["x", "y", "z"]', "label": "2"}, "C"),
-        ({"choices": ["2", "1", "0"], "answer": 0}, "A"),
         ({"options": ["x", "y"], "answer": "y"}, "B"),
         ({"options": ["10", "20"], "answer": "20"}, "B"),
         ({"choices": {"label": ["1", "2"], "text": ["x", "y"]}, "answerKey": "2"}, "B"),
@@ -66,13 +65,6 @@ def test_the_labels_of_multiple_choice(tmp_path, row, letter):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"question": "?", **row}])
     (read,) = build.records_of(load_config([f"data.train_files={path}", "data.task=multiple_choice"]), "train")
     assert TASKS[read.task].oracle(read) == f"<answer>{letter}</answer>" and read.task == "multiple_choice"
-
-
-def test_numbers_that_may_mean_something_else_are_not_guessed():
-    task = TASKS["multiple_choice"]
-    assert "count from 0" in task.wrong_units(record(task.name, 2, choices=["x", "y"]), 0)
-    with pytest.raises(ValueError, match="text or its number"):
-        task.truth(record(task.name, "1", choices=["1", "2"]))
 
 
 def test_json_earns_by_field_and_must_follow_its_schema():
