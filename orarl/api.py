@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -130,19 +130,21 @@ def generate(
     """
     if isinstance(prompts, str | dict):
         raise InputError("prompts is a single prompt. Put it in a list.")
-    if hasattr(prompts, "columns"):  # iterating over a DataFrame gives the names of its columns
-        records, bare = prompts, False
-    else:
-        prompts = list(prompts)
-        records = [prompt if isinstance(prompt, dict) else {"prompt": prompt} for prompt in prompts]
-        bare = not any(isinstance(prompt, dict) for prompt in prompts)
-    if not len(records):
+    is_table = hasattr(prompts, "columns")  # iterating over a DataFrame gives the names of its columns
+    prompts = prompts if is_table else list(prompts)
+    if not len(prompts):
         return []
     with _as_guest():
         from orarl.inference import jobs
 
-        given = {"data.val_files": _as_source(_source(records, "prompts"), source)}
-        responses = jobs.generate(_config(model, task, None, None, given, settings, train=False), bare)
+        parts = [(range(len(prompts)), prompts)] if is_table else _by_form(prompts)
+        files = [_source(records, "prompts") for _, records in parts]
+        config = _config(model, task, None, None, {"data.val_files": _as_source(files, source)}, settings, train=False)
+        bare = not is_table and not any(isinstance(prompt, dict) for prompt in prompts)
+        by_place = dict(
+            zip((place for places, _ in parts for place in places), jobs.generate(config, bare), strict=True)
+        )
+    responses = [by_place[place] for place in range(len(prompts))]
     return [of_prompt if len(of_prompt) > 1 else of_prompt[0] for of_prompt in responses]
 
 
@@ -168,6 +170,16 @@ def _source(records: Any, name: str) -> Any:
     if records is None or all(isinstance(path, str | os.PathLike) for path in paths):
         return records
     return in_memory(records, name)
+
+
+def _by_form(prompts: list[Any]) -> list[tuple[Sequence[int], Any]]:
+    """Split prompts into lists of records that one schema fits, each with its places among all."""
+    from orarl.algorithm.groups import group_rows
+    from orarl.data.columns import PROBLEM_KEYS
+
+    records = [prompt if isinstance(prompt, dict) else {"prompt": prompt} for prompt in prompts]
+    forms = group_rows(tuple(key for key in PROBLEM_KEYS if key in record) for record in records)
+    return [(places, [records[place] for place in places]) for places in forms.values()]
 
 
 def _as_source(files: Any, source: str | None) -> Any:
