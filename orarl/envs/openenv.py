@@ -5,7 +5,7 @@ import logging
 import re
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cache
 from typing import Any
 
@@ -62,6 +62,7 @@ class Remote:
     def __init__(self, settings: EnvConfig, schemas: tuple[dict[str, Any], ...]) -> None:
         self.settings, self.has_tools = settings, [schema["name"] for schema in schemas] != [STEP]
         self.socket: Any = None
+        self.connection = ExitStack()
         self.reward, self.done, self.abandoned = 0.0, False, False
 
     def reset(self, row: dict[str, Any], seed: int) -> Result:
@@ -98,8 +99,10 @@ class Remote:
         self._hang_up()
         try:
             address = _address(str(self.settings.url), "ws", "/ws")
-            self.socket = connect(
-                address, open_timeout=self.settings.timeout_s, close_timeout=1, max_size=2**27, ping_interval=None
+            self.socket = self.connection.enter_context(
+                connect(
+                    address, open_timeout=self.settings.timeout_s, close_timeout=1, max_size=2**27, ping_interval=None
+                )
             )
         except (OSError, WebSocketException) as error:
             raise Broken(f"the server cannot be reached ({error})") from error
@@ -140,8 +143,7 @@ class Remote:
         self._hang_up()
 
     def _hang_up(self) -> None:
-        if self.socket is not None:
-            self.socket.close()
+        self.connection.close()
 
 
 def _is_full(answer: dict[str, Any]) -> bool:

@@ -241,7 +241,7 @@ def test_an_oracle_with_a_negative_reward_is_still_pulled_toward_only_if_it_is_b
 
 def test_dropping_most_of_one_file_is_refused(check, tmp_path):
     good = tiny.write_jsonl(tmp_path / "good.jsonl", [{"prompt": "?", "answer": "A"}] * 20)
-    with pytest.raises(InputError, match="(?s)Most records of .*rows.jsonl would be dropped, 6 of 6.*not a letter"):
+    with pytest.raises(InputError, match="(?s)Most records of .*rows.jsonl would be dropped, 6 of 6.*'70'"):
         check(SUMS, "data.task=video_qa", f"data.train_files=[{good},{tmp_path / 'rows.jsonl'}]")
 
 

@@ -244,8 +244,9 @@ def test_an_openenv_server_with_tools(replay):
 def test_an_openenv_server_of_one_place_sums_its_rewards(replay, caplog):
     script = [call("step", times=1), call("step", much=1), call("step", times=3), "unheard"]
     with tiny_agent.openenv_server("actions", 1) as url:
-        played = replay(f"env.url={url}", *[script] * 6)
+        idle, *played = replay(f"env.url={url}", ["No call."], *[script] * 6)
     assert "Go.\n\nCount to 4.<eot>" in replay.text and "is full" in caplog.text
+    assert idle.finished is False
     assert played[0].finished
     assert len(set(played)) == 1 and played[0].reward == 1.5
     assert [made.result[:6] for made in played[0].calls] == ["3 left", "Error:", "0 left"]
