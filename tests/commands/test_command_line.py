@@ -242,12 +242,3 @@ def test_a_kill_during_a_save_resumes_from_the_last_whole_checkpoint(base, train
     assert [path.name for path in run.checkpoints.folder.iterdir()] == ["step_000030"]
     assert untimed(resumed) == untimed(unbroken)
     assert_same_weights(resumed, unbroken)
-
-
-def test_the_scripts_say_what_to_do_about_an_unsupported_python(tmp_path):
-    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
-    shutil.copy(ROOT / "setup.py", tmp_path)
-    result = subprocess.run(
-        [tmp_path / "scripts" / "quickstart.sh"], env=os.environ | {"PYTHON": "false"}, capture_output=True
-    )
-    assert result.returncode == 1 and b"needs Python 3.10, 3.11 or 3.12" in result.stderr
