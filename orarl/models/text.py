@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -59,13 +60,23 @@ class TextCodec:
         """Many go straight to the tokenizer's core, which is faster without offsets. The first call configures it."""
         few = len(texts) < 16 or not hasattr(self.tokenizer, "backend_tokenizer")
         rows = self.tokenizer(texts if few else texts[:1], add_special_tokens=special, return_attention_mask=False)
-        return (
-            rows["input_ids"]
-            if few
-            else [
-                own.ids for own in self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=special)
-            ]
-        )
+        if few:
+            return rows["input_ids"]
+        core = self.tokenizer.backend_tokenizer
+        length, head = (0, []) if special else self._shared_head(texts, rows["input_ids"][0])
+        rests = core.encode_batch_fast([text[length:] for text in texts], add_special_tokens=special)
+        return [head + rest.ids for rest in rests]
+
+    def _shared_head(self, texts: list[str], first_ids: list[int]) -> tuple[int, list[int]]:
+        """Return the length and the ids of what all texts have before their last shared control token.
+
+        A tokenizer splits a text at its control tokens before it does anything else, so that head is encoded once.
+        """
+        length = max((token.start() for token in self.pattern.finditer(commonprefix(texts))), default=0)
+        rest = self.tokenizer.backend_tokenizer.encode(texts[0][length:], add_special_tokens=False).ids
+        if not length or not rest or first_ids[-len(rest) :] != rest or rest[0] not in self.controls:
+            return 0, []
+        return length, first_ids[: -len(rest)]
 
     def _encode_escaped(self, text: str, special: bool) -> list[int]:
         core, originals = self._renamed

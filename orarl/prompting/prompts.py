@@ -237,8 +237,12 @@ class PromptBuilder:
     def encode_replies(self, texts: Sequence[str], records: Sequence[Record]) -> list[np.ndarray]:
         """As they are tokenised after a prompt. Alone, some tokenizers would put a space before each."""
         (lead,) = self.files.codec.encode([self.turns.prompt])
-        rows = self.encode([self.turns.prompt + text for text in texts], records)
-        return [
-            ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else self.files.codec.encode([text])[0]
-            for ids, text in zip(rows, texts, strict=True)
-        ]
+        distinct: dict[str, Record] = {}  # each text, and the first record that has it
+        for text, record in zip(texts, records, strict=True):
+            distinct.setdefault(text, record)
+        rows = self.encode([self.turns.prompt + text for text in distinct], list(distinct.values()))
+        encoded = {
+            text: ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else self.files.codec.encode([text])[0]
+            for text, ids in zip(distinct, rows, strict=True)
+        }
+        return [encoded[text] for text in texts]

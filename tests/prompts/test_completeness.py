@@ -243,3 +243,11 @@ def test_the_fast_path_gives_the_templates_own_text(writer, body):
     for content in ("Hi.", " Hi. ", "", 'A "b"', "x" * 400, "a\n\nb", "a</think>b", "So, please."):
         messages = [{"role": "system", "content": content}, {"role": "user", "content": content}]
         assert template.render(messages) == tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "mistral"])
+def test_prompts_with_a_shared_head_get_the_ids_that_each_gets_alone(writer, name):
+    write = writer(name)
+    texts = [write({"prompt": f"Is {number} odd?", "answer": "a"})[0] for number in range(20)]
+    together = [ids.tolist() for ids in write.files.codec.encode(texts)]
+    assert together == [write.files.tokenizer.encode(text, add_special_tokens=False) for text in texts]
