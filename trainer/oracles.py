@@ -66,16 +66,23 @@ class OracleWriter:
                 results[number] = Problem(UNWRITTEN, str(error))
 
         files, scripts, turn_limit = self.files, {}, self.episodes.settings.max_turn_tokens or sys.maxsize
-        records = [examples[number].record for number, turns in texts.items() for _ in turns]
-        encoded = iter(self.prompts.encode_replies([text for turns in texts.values() for text in turns], records))
+        users: dict[str, Record] = {}  # labels repeat, so each distinct turn is encoded once
         for number, turns in texts.items():
-            script = [self._ended(next(encoded)) for _ in turns]
+            for text in turns:
+                users.setdefault(text, examples[number].record)
+        rows = self.prompts.encode_replies(list(users), list(users.values()))
+        encoded = dict(zip(users, map(self._ended, rows), strict=True))
+        plain: dict[tuple[str, str], Oracle] = {}
+        for number, turns in texts.items():
+            script = [encoded[text] for text in turns]
             if files.vision and np.isin(np.concatenate(script), files.banned_ids).any():
                 results[number] = Problem(UNWRITTEN, f"{brief(turns[-1])} holds one of the model's media tokens")
             elif not examples[number].prompt.acts:  # the reward is shown what the model would have written
-                results[number] = Oracle(
-                    files.decode([script[0].tolist()])[0], script[0], written=unescaped(labels[number])
-                )
+                key = turns[0], labels[number]
+                if key not in plain:
+                    (text,) = files.decode([script[0].tolist()])
+                    plain[key] = Oracle(text, script[0], written=unescaped(labels[number]))
+                results[number] = plain[key]
             elif (longest := max(map(len, script))) > turn_limit:
                 results[number] = Problem(f"a turn is over tools.max_turn_tokens={turn_limit}", f"{longest} tokens")
             else:
