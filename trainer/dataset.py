@@ -210,7 +210,7 @@ class ExampleBuilder:
                 if isinstance(oracle, Oracle):
                     if example.record.ending.taught and self.supervises:
                         oracle = replace(oracle, taught=earlier_turns(example, self.prompts, media))
-                    example = replace(example, oracle=oracle)
+                    example = Example(example.record, example.prompt, oracle)
                     if len(oracle.ids) > (limit := self.data.max_oracle_tokens):
                         oracle = Problem(
                             f"oracle longer than data.max_oracle_tokens={limit}", f"{len(oracle.ids)} tokens"

@@ -16,6 +16,7 @@ NESTING = 100
 PIXELS = 250_000_000  # of an image, a frame or a mask
 CLIP_SECONDS = 24 * 3600
 CLIP_FRAMES = 6_000_000
+_PLAIN = frozenset((str, int, float, bool, type(None)))
 
 
 def lines(file: IO[str], name: object) -> Iterator[str]:
@@ -38,6 +39,8 @@ def too_deep(where: str) -> InputError:
 
 
 def check_nesting(where: str, row: dict[str, Any]) -> None:
+    if _PLAIN.issuperset(map(type, row.values())):
+        return
     level: list[Any] = [row]
     for _ in range(NESTING):
         inner = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
@@ -53,11 +56,13 @@ def check_text(where: str, name: str, value: Any) -> None:
 
 
 def _characters(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
     if isinstance(value, dict):
         return sum(map(_characters, (*value, *value.values())))
     if isinstance(value, list | tuple):
         return sum(map(_characters, value))
-    return len(value) if isinstance(value, str) else 1
+    return 1
 
 
 def check_pixels(width: int, height: int) -> None:

@@ -16,10 +16,10 @@ _PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?)$", re.I)
 
 def media_files(where: str, fields: dict[str, Any], problem: str | Messages, root: Path) -> tuple[MediaFile, ...]:
     """Relative paths start at `root`. Nothing is opened here."""
+    if isinstance(problem, str) and ALL_KEYS.isdisjoint(fields):
+        return ()
     messages = [] if isinstance(problem, str) else problem
     parts = [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
-    if not parts and ALL_KEYS.isdisjoint(fields):
-        return ()
     found = []
     for kind, keys in KEYS.items():
         value = next((fields[key] for key in keys if fields.get(key) not in (None, "", [])), None)

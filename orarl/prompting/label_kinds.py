@@ -24,7 +24,10 @@ _NUMBER = re.compile(r"\s*[+-]?(\d[\d,]*(\.\d*)?|\.\d+)\s*")
 
 def plain_kind(labels: Iterable[Any]) -> str:
     """Return the most general kind among the labels."""
-    kinds = set(map(_kind_of, labels))
+    kinds = set()
+    for label in labels:
+        if "text" not in kinds or not isinstance(label, str) or "[" in label:  # else it has nothing new to show
+            kinds.add(_kind_of(label))
     return next((kind for kind in ("reply", "json", "accepted", "text", "number") if kind in kinds), "none")
 
 

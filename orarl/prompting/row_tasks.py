@@ -19,7 +19,7 @@ def row_task(fields: dict[str, Any], default: str | None) -> str | None:
     """Return the task that the row names, or `default`. The row's label plays no part."""
     if _NAMING_KEYS.isdisjoint(fields):
         return default
-    names = tuple((key, str(fields[key])) for key in TASK_KEYS if fields.get(key) is not None)
+    names = tuple([(key, str(fields[key])) for key in TASK_KEYS if key in fields and fields[key] is not None])
     task = _named_task(names, default)
     if task == MultipleChoice.name != default and any(map(fields.get, MEDIA_KEYS)):
         return VideoQA.name  # as video data sets name it

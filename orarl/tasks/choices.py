@@ -1,6 +1,7 @@
 """A record's options, and the letter that a label or a response means."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ def label_readings(label: Any, options: Sequence[Option]) -> dict[str, str]:
     number = re.fullmatch(r"([0-9]{1,9})(\.0)?", text)
     texts = [option.text.strip() for option in options]
     same = [place for place, option in enumerate(texts) if option == text or (number and option == number[1])]
-    same = same or [place for place, option in enumerate(texts) if option.casefold() == text.casefold()]
+    same = same or [place for place, option in enumerate(texts) if _folded(option) == _folded(text)]
 
     readings = {}
     if number and number[1] in names:  # the options are named by numbers
@@ -97,6 +98,10 @@ def label_readings(label: Any, options: Sequence[Option]) -> dict[str, str]:
     if same and text:
         readings["option_text"] = letters[same[0]] if len(same) == 1 else ""
     return readings
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def labelled_letter(
@@ -119,13 +124,13 @@ def letters_in(text: str, last: str) -> list[str]:
 
 def chosen_letter(response: str, last: str) -> str | None:
     """Return the one letter that a free response settles on. A response that offers several has none."""
-    text = payload_of(response).strip()
+    text = re.sub(r"\bnot \(?[A-Z]\b\)?", "", payload_of(response)).strip()
     stated = _STATED.split(text)
     for part in (stated[-1], text) if len(stated) > 1 else (text,):
         opening = re.match(rf"\(?([A-{last}])[.):]\s", part)  # as in "B. vitamin C"
         if opening and not re.search(rf"(?:\bor|\band|[,/\n]) ?\(?[A-{last}]\b", part):
             return opening[1]
-        sentence = part if part is text else re.split(r"[.!?]\s|\n|\bbecause\b|\bsince\b|\bnot\b", part)[0]
+        sentence = part if part is text else re.split(r"[.!?]\s|\n|\bbecause\b|\bsince\b", part)[0]
         if letters := set(letters_in(_WORDS.sub("", sentence), last)):
             return letters.pop() if len(letters) == 1 else None
     return None

@@ -8,6 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import permutations
 from typing import Any
 
 from orarl.data.columns import CLASS_KEYS, TEXT_KEYS
@@ -30,26 +31,13 @@ def _name(label: Any) -> str:
 
 
 def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
-def _unmarked(text: str) -> str:
-    """Remove the quotes, emphasis and full stop around a folded response."""
-    return text.strip("\"'`*").removesuffix(".") or text
-
-
-def _named_class(response: str, classes: dict[str, str]) -> str | None:
-    """Find the class that a response names. Marks around it are removed one by one, so that `A*.` is not `A`."""
-    text = _folded(payload_of(response))
-    for _ in range(8):
-        if text in classes:
-            return classes[text]
-        if text.endswith("."):
-            text = text[:-1]
-        elif len(text) > 2 and text[0] == text[-1] and text[0] in "\"'`*":
-            text = text[1:-1]
-    same = [name for folded, name in classes.items() if _unmarked(folded) == _unmarked(text)]
-    return same[0] if len(same) == 1 else None
+    """Remove case, spacing, a full stop, and quotes or emphasis on both sides. Other signs count, as in `A*`."""
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    bare = text.removesuffix(".")
+    for _ in range(3):  # as in "**spam**"
+        if len(bare) > 2 and bare[0] == bare[-1] and bare[0] in "\"'`*":
+            bare = bare[1:-1]
+    return bare.removesuffix(".") or text
 
 
 def _is_misspelling(rare: str, common: str) -> bool:
@@ -64,17 +52,16 @@ def _is_misspelling(rare: str, common: str) -> bool:
     return difflib.SequenceMatcher(None, first, second).ratio() >= TWIN_SIMILARITY
 
 
-def _check_twins(counts: Counter[str], first_rows: dict[str, Record]) -> None:
+def _check_twins(counts: Counter[str], records: Sequence[Record]) -> None:
     """Refuse a rare class that looks like a misspelling of a common one, as every prompt would offer it."""
-    twins = [
-        f"{rare!r} ({first_rows[rare].where}) beside {common!r}"
-        for rare in sorted(counts)
-        for common in sorted(counts)
-        if 2 * counts[rare] <= counts[common]
-        and counts[rare] <= max(2, RARE_SHARE * counts[common])
-        and not first_rows[rare].schema.legacy
-        and _is_misspelling(rare, common)
-    ]
+    twins = []
+    for rare, common in permutations(sorted(counts), 2):
+        is_rare = 2 * counts[rare] <= counts[common] and counts[rare] <= max(2, RARE_SHARE * counts[common])
+        if is_rare and _is_misspelling(rare, common):
+            where = next(
+                r.where for r in records if str(r.answer).strip() and _folded(_name(r.answer)) == _folded(rare)
+            )
+            twins.append(f"{rare!r} ({where}) beside {common!r}")
     if twins:
         listed = json.dumps(sorted(counts), ensure_ascii=False, separators=(",", ":"))
         refuse(
@@ -108,22 +95,21 @@ class Classification(Task):
         for label, count in Counter(str(record.answer) for record in labelled).items():
             if label.strip():
                 spellings[_name(label)] += count
-        rows = {str(record.answer): record for record in reversed(labelled)}
-        ranked = sorted(spellings, key=lambda name: (-spellings[name], name))
-        if labelled and labelled[0].schema.legacy:  # the first of two equally common spellings was taken
-            ranked = [name for name, _ in spellings.most_common()]
+        legacy = bool(labelled) and labelled[0].schema.legacy
+        ranked = list(spellings) if legacy else sorted(sorted(spellings, reverse=True), key=len)  # which wins a tie
+        ranked.sort(key=spellings.__getitem__, reverse=True)
         names = {_folded(name): name for name in reversed(ranked)}
         counts = Counter[str]()
         for name, count in spellings.items():
             counts[names[_folded(name)]] += count
-        first_rows = {names[_folded(_name(label))]: record for label, record in rows.items() if label.strip()}
         classes = sorted(counts)
         if len(classes) == 1 or len(classes) > MOST_CLASSES:
             raise InputError(
                 f"The labels of {records[0].origin} have {len(classes)} different values, such as {brief(classes[0])}. "
                 f"Classification takes 2 to {MOST_CLASSES}. Check data.columns.answer, or set data.fields.classes."
             )
-        _check_twins(counts, first_rows)
+        if not legacy:
+            _check_twins(counts, labelled)
         return {"classes": classes} if classes else {}
 
     def instruct(self, record: Record) -> str:
@@ -142,16 +128,16 @@ class Classification(Task):
         return self.truth(record)
 
     def parse(self, response: str) -> str | None:
-        return _unmarked(_folded(payload_of(response))) or None
+        return _folded(payload_of(response)) or None
 
     def score(self, response: str, record: Record) -> dict[str, float]:
-        named = _named_class(response, _classes(record))
+        named = _classes(record).get(self.parse(response) or "")
         right = float(named == self.truth(record))
         return {"overall": right, "format": float(named is not None), "accuracy": right}
 
     def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
         """The F1 is averaged over the classes that are a label or a reply. A confusion is a share of all records."""
-        named = (_named_class(text, _classes(record)) for text, record in zip(responses, records, strict=True))
+        named = (_classes(record).get(self.parse(text) or "") for text, record in zip(responses, records, strict=True))
         pairs = Counter(zip(map(self.truth, records), named, strict=True))
         uses = Counter(name for pair in pairs.elements() for name in pair if name is not None)
         wrong = Counter({pair: count for pair, count in pairs.items() if pair[0] != pair[1]})

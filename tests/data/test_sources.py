@@ -72,7 +72,7 @@ def test_another_encoding_is_named_not_guessed(tmp_path, encoding):
         ('prompt,answer\na,b\n"open,c\nd,e', "line 3: unexpected end of data"),
         ("prompt,answer,Answer\na,b,c", "'answer' and 'Answer' name the same field"),
         ('prompt,answer\n"two\nlines",b\nc,', "line 4 has no answer"),
-        ("prompt,answer,options\na,b,\"[x, y]\"", "line 2: options is .* not JSON"),
+        ('prompt,answer,options\na,b,"[x, y]"', "line 2: options is .* not JSON"),
         ("prompt,answer\n", "has no rows"),
     ],
 )

@@ -1,0 +1,296 @@
+"""A file has one schema, and no row is read in a way of its own."""
+
+import csv
+import io
+import json
+import random
+
+import numpy as np
+import pytest
+
+from orarl import refusals
+from orarl.data.settings import DataConfig
+from orarl.errors import InputError
+from orarl.prompting.reading import read_records, read_row
+from orarl.prompting.schema import describe_schemas, schemas_as_json, shown_field, source_schemas
+from orarl.tasks import TASKS, task_of
+from orarl.types import Prompt, Record
+from tests.data.reading import OWN_REWARD, option_lines, oracles, prompts_to_predict, read, saved
+
+REVIEWS = "text,label,topic\nGreat,good,toys\nBad,poor,food\nMeh,,toys\n"
+MIXED = [{"question": "One?", "answer": "1"}, {"instruction": "Two?", "output": "2"}]
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+
+
+def test_a_blank_label_is_not_taken_from_another_column(tmp_path):
+    path = saved(tmp_path / "a.csv", REVIEWS)
+    assert [record.answer for record in read(path, OWN_REWARD, task="classification")] == ["good", "poor", None]
+    with pytest.raises(InputError, match="line 4 has no answer"):
+        read(path, task="classification")
+
+
+def test_a_label_column_that_is_all_blank_is_still_the_label(tmp_path):
+    path = saved(tmp_path / "a.csv", "text,label,topic\nMeh,,toys\n")
+    assert read(path, OWN_REWARD, task="classification")[0].answer is None
+
+
+def test_two_columns_that_may_be_the_label_are_refused_with_the_setting_for_each(tmp_path):
+    path = saved(tmp_path / "a.csv", REVIEWS.replace("label", "sentiment"))
+    with pytest.raises(InputError, match="data.columns.answer=sentiment or data.columns.answer=topic"):
+        read(path, task="classification")
+    assert read(path, task="classification", columns={"answer": "topic"})[0].answer == "toys"
+
+
+def test_each_source_may_map_its_columns(tmp_path):
+    first, second = saved(tmp_path / "a.csv", "Frage,answer\nEins?,1\n"), saved(tmp_path / "b.jsonl", MIXED[:1])
+    data = DataConfig(train_files=[{"path": str(first), "columns": {"prompt": "Frage"}}, str(second)], task="math")
+    assert [record.problem for record in read_records(data, "train", ["task"])] == ["Eins?", "One?"]
+
+
+def test_a_row_in_another_layout_is_named(tmp_path):
+    with pytest.raises(InputError, match="line 2 has no prompt"):
+        read(saved(tmp_path / "a.jsonl", MIXED), task="math")
+
+
+def test_a_run_that_began_before_schemas_reads_each_row_by_itself(tmp_path):
+    records = read(saved(tmp_path / "a.jsonl", MIXED), task="math", legacy_reading=True)
+    assert [(record.problem, record.answer) for record in records] == [("One?", "1"), ("Two?", "2")]
+    records = read(saved(tmp_path / "a.csv", REVIEWS), task="classification", legacy_reading=True)
+    assert oracles(records) == ["good", "poor", "toys"]
+
+
+def test_a_doubt_is_only_recorded_for_a_run_that_is_resumed(tmp_path):
+    path = saved(tmp_path / "a.csv", "text,sentiment,topic\nGreat,good,toys\n")
+    with refusals.waiving(True) as said:
+        assert read(path, task="classification")[0].answer == "good"
+    assert len(said) == 1
+
+
+def test_the_schema_is_printed_and_can_be_stored(tmp_path):
+    path = saved(tmp_path / "a.csv", "Frage,Context,gold\nWho?,Al is here.,Al\n")
+    schemas = source_schemas(read(path, task="extractive_qa", columns={"prompt": "Frage", "answer": "gold"}))
+    assert "prompt from Frage; label from gold (text); context from context" in describe_schemas(schemas)
+    assert json.loads(json.dumps(schemas_as_json(schemas)))[str(path)]["label_kind"] == "text"
+
+
+def test_of_two_prompts_all_rows_take_the_one_that_says_more(tmp_path):
+    rows = [{"prompt": "Hi", "messages": chat("Hi", "Ho")}, {"prompt": "A", "messages": chat("A", "B", "C", "D")}]
+    records = read(saved(tmp_path / "a.jsonl", rows), OWN_REWARD)
+    assert [record.problem for record in records] == [chat("Hi"), chat("A", "B", "C")]
+
+
+def test_two_prompts_that_each_say_more_somewhere_are_refused(tmp_path):
+    rows = [{"question": "2+2?", "prompt": "Solve: 2+2?"}, {"question": "Solve: 3+3?", "prompt": "3+3?"}]
+    with pytest.raises(InputError, match="data.columns.prompt=question or data.columns.prompt=prompt"):
+        read(saved(tmp_path / "a.jsonl", rows), OWN_REWARD)
+
+
+def test_a_row_cannot_use_another_name_for_its_system_prompt(tmp_path):
+    rows = [{"prompt": "a", "system": "Be brief."}, {"prompt": "b", "system_prompt": "Be kind."}]
+    with pytest.raises(InputError, match="line 2 has system_prompt"):
+        read(saved(tmp_path / "a.jsonl", rows), OWN_REWARD)
+
+
+def test_closing_turns_are_all_replies_or_all_starts(tmp_path):
+    rows = [{"messages": chat("2+2?", "It is 4"), "answer": "4"}, {"messages": chat("3+3?", "It is 7"), "answer": "6"}]
+    path = saved(tmp_path / "a.jsonl", rows)
+    with pytest.raises(InputError, match="data.closing_turn=reply or data.closing_turn=start"):
+        read(path, task="math")
+    assert [record.ending.begun for record in read(path, task="math", closing_turn="reply")] == ["", ""]
+
+
+def test_one_reply_with_a_markdown_heading_does_not_become_a_maths_record(tmp_path):
+    rows = [{"prompt": "a", "answer": "Intro\n#### Notes"}, {"prompt": "b", "answer": "Hello"}]
+    assert {record.task for record in read(saved(tmp_path / "a.jsonl", rows), OWN_REWARD)} == {"custom"}
+
+
+def test_the_last_question_of_an_alpaca_history_stays_in_the_prompt(tmp_path):
+    row = {"instruction": "And Spain?", "history": [["France?", "Paris"]], "output": "Madrid"}
+    (record,) = read(saved(tmp_path / "a.jsonl", [row]), task="extractive_qa")
+    assert record.problem == chat("France?", "Paris", "And Spain?")
+
+
+def test_squads_nested_file_gives_a_record_for_each_question(tmp_path):
+    questions = [{"question": f"{word}?", "answers": [{"text": word, "answer_start": 0}]} for word in ("Al", "Bo")]
+    document = {"version": "1.1", "data": [{"title": "T", "paragraphs": [{"context": "Al, Bo", "qas": questions}]}]}
+    records = read(saved(tmp_path / "a.json", json.dumps(document)), task="extractive_qa")
+    assert oracles(records) == ["Al", "Bo"]
+    assert [shown_field(record, "context") for record in records] == ["Al, Bo"] * 2
+
+
+@pytest.mark.parametrize("path", ["gold.texts.1", "gold.texts[1]", "a.b"])
+def test_a_column_may_be_a_dotted_path(tmp_path, path):
+    row = {"prompt": "?", "gold": {"texts": ["no", "yes"]}, "a.b": "yes"}
+    assert read(saved(tmp_path / "a.jsonl", [row]), OWN_REWARD, columns={"answer": path})[0].answer == "yes"
+
+
+def test_spiders_label_is_its_query_and_not_its_parse_tree(tmp_path):
+    row = {"db_id": "shop", "question": "All?", "sql": {"select": [False, []]}, "query": "SELECT a FROM t"}
+    assert read(saved(tmp_path / "dev.json", json.dumps([row])), task="sql")[0].answer == "SELECT a FROM t"
+
+
+@pytest.mark.parametrize("role", ["CEO", "assistant"])
+def test_a_json_label_with_a_role_is_no_message(tmp_path, role):
+    label = [{"name": "Al", "role": role}]
+    assert read(saved(tmp_path / "a.jsonl", [{"text": "Al", "label": label}]), task="json")[0].answer == label
+
+
+def test_the_oracle_of_several_accepted_answers_is_one_of_them(tmp_path):
+    path = saved(tmp_path / "a.jsonl", [{"prompt": "?", "answer": ["text one", "text two"]}])
+    assert oracles(read(path, OWN_REWARD)) == ["text one"]
+    assert oracles(read(path, OWN_REWARD, label_kind="json")) == ['["text one", "text two"]']
+
+
+@pytest.mark.parametrize("label", [[[2, 4], [10, 20]], "[[2, 4], [10, 20]]", {"time": [[2, 4], [10, 20]]}])
+def test_a_response_is_scored_against_the_best_of_several_spans(label):
+    task = TASKS["temporal_grounding"]
+    record = Record("a line 1", "?", label, task.name)
+    assert task.score("<answer>10 to 15</answer>", record)["overall"] == 0.5
+    assert task.benchmark(["10 to 20"], [record])["miou"] == 1
+    assert task.oracle(record) == "<answer>2 to 4</answer>"
+
+
+def classes_file(tmp_path, *labels):
+    return saved(tmp_path / "a.jsonl", [{"text": "x", "label": label} for label in labels])
+
+
+@pytest.mark.parametrize("pair", [("A", "A*"), ("typical", "atypical"), ("grade_10", "grade_11"), ("C", "C++")])
+def test_distinct_classes_stay_distinct_even_if_one_is_rare(tmp_path, pair):
+    assert set(oracles(read(classes_file(tmp_path, *[pair[0]] * 9, pair[1]), task="classification"))) == set(pair)
+
+
+@pytest.mark.parametrize(("response", "score"), [("A*", 1), ("a*.", 1), ("**A***", 1), ("A", 0), ("*A*", 0)])
+def test_a_class_with_a_star_is_told_from_emphasis(response, score):
+    record = Record("a line 1", "?", "A*", "classification", {"classes": ["A", "A*"]})
+    assert TASKS["classification"].score(response, record)["overall"] == score
+
+
+def test_rare_misspellings_of_a_class_are_named_unless_the_classes_are_listed(tmp_path):
+    labels = ["pending_transfer"] * 5 + ["card_lost"] * 5 + ["Pending transfer", "pending_tranfer"]
+    path = classes_file(tmp_path, *labels)
+    with pytest.raises(InputError, match="'Pending transfer' .*line 11.*'pending_tranfer' .*line 12"):
+        oracles(read(path, task="classification"))
+    assert oracles(read(path, task="classification", fields={"classes": sorted(set(labels))})) == labels
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_reply_that_kto_labels_false_is_not_imitated(tmp_path, name):
+    rows = [{"prompt": "a", "completion": "good", "label": True}, {"prompt": "b", "completion": "bad", "label": False}]
+    path = saved(tmp_path / name, rows if name == "a.jsonl" else as_csv(rows))
+    assert [record.answer for record in read(path, None)] == ["good", None]
+    assert [record.answer for record in read(path, None, columns={"label": None})] == ["good", "bad"]
+
+
+def test_a_label_of_0_or_1_beside_a_completion_is_refused_with_both_settings(tmp_path):
+    path = saved(tmp_path / "a.csv", "prompt,completion,label\na,good,1\nb,bad,0\n")
+    with pytest.raises(InputError, match="data.columns.desirable=label.*data.columns.label=null"):
+        read(path, None)
+    assert [record.answer for record in read(path, None, columns={"desirable": "label"})] == ["good", None]
+
+
+def test_a_table_of_texts_and_categories_is_told_its_task(tmp_path):
+    with pytest.raises(InputError, match="data.task=classification"):
+        read(saved(tmp_path / "a.csv", "text,category\nGreat,toys\n"))
+
+
+def test_chats_need_no_task_where_nothing_is_sampled_but_still_a_label(tmp_path):
+    data = DataConfig(train_files=[str(saved(tmp_path / "a.jsonl", [{"messages": chat("Hi", "Ho")}]))])
+    assert oracles(read_records(data, "train", ["task"], needs_task=False)) == ["Ho"]
+    saved(tmp_path / "a.jsonl", [{"prompt": "Hi", "reply": "Ho"}])
+    with pytest.raises(InputError, match="data.columns.answer"):
+        read_records(data, "train", ["task"], needs_task=False)
+
+
+def test_a_blank_cell_in_a_file_to_predict_keeps_its_place(tmp_path):
+    path = saved(tmp_path / "a.csv", "id,text\n1,Great\n2,\n3,Bad\n")
+    assert prompts_to_predict(path, task="classification") == ["Great", None, "Bad"]
+
+
+def test_a_row_to_predict_needs_only_the_mapped_columns_that_reach_the_prompt():
+    data = DataConfig(columns={"prompt": "Frage", "answer": "gold"})
+    assert read_row(data, {"Frage": "Eins?"}).problem == "Eins?"
+    assert read_row(data, {"prompt": "One?"}).problem == "One?"
+    with pytest.raises(InputError, match="data.columns.prompt=Frage"):
+        read_row(data, {"Body": "One?"})
+
+
+def test_equal_prompts_have_equal_hashes():
+    written_out = Prompt(np.array([1, 2, 2], dtype=np.int64))
+    repeated = Prompt(np.array([1, 2], dtype=np.int32), repeats=np.array([1, 2]))
+    assert written_out == repeated
+    assert hash(written_out) == hash(repeated)
+
+
+def as_csv(rows):
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({name: json.dumps(cell) if isinstance(cell, list) else cell for name, cell in row.items()})
+    return text.getvalue()
+
+
+def random_table(rng):
+    """Return a task and rows that have several columns for one field, and options that look like labels."""
+    task = rng.choice(["classification", "multiple_choice", "extractive_qa", None])
+    names = {
+        "classification": ["text", "label", "topic", "sentiment", "comment", "output"],
+        "multiple_choice": ["question", "answer", "label", "context"],
+        "extractive_qa": ["question", "answer", "solution", "output", "context", "instruction"],
+        None: ["prompt", "messages", "output", "system", "completion"],
+    }[task]
+    names = names[:2] + rng.sample(names[2:], rng.randint(0, len(names) - 2))
+    kind, lettered, rows = rng.randrange(3), rng.random() < 0.5, []
+    for number in range(rng.randint(3, 6)):
+        row = {"id": str(number)} | {name: f"{name} {number}" for name in names}
+        if "messages" in row:
+            row["messages"] = chat(row["prompt"], *[f"turn {n}" for n in range(rng.choice([1, 3]))])
+        if task == "multiple_choice":
+            options = rng.sample(rng.choice([["O", "A", "B", "AB"], ["0", "1", "2", "6"], ["E. coli", *"wxy"]]), 4)
+            place = rng.randrange(4)
+            row |= dict(zip("ABCD", options, strict=True)) if lettered else {"options": options}
+            row["answer"] = ("ABCD"[place], str(place), options[place])[kind]
+        rows.append(row)
+    return task, rows
+
+
+def meanings(path, task, rows):
+    """Return what each row means, by its id, or None if the file is refused."""
+    try:
+        records = read(saved(path, as_csv(rows) if path.suffix == ".csv" else rows), OWN_REWARD, task=task)
+    except InputError:
+        return None
+    found = {}
+    for record in records:
+        try:
+            label = task_of(record).truth(record) if task == "multiple_choice" else record.answer
+        except ValueError:
+            label = None
+        problem = chat(record.problem) if isinstance(record.problem, str) else record.problem
+        shown = [shown_field(record, field) for field in ("system", "context")]
+        found[record.fields["id"]] = problem, label, option_lines(record), shown, record.task
+    return found
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_reordering_rows_or_columns_or_blanking_a_cell_never_changes_what_another_row_means(tmp_path, name):
+    rng, path, compared = random.Random(0), tmp_path / name, 0
+    for _ in range(100):
+        task, rows = random_table(rng)
+        before = meanings(path, task, rows)
+        order = rng.sample(list(rows[0]), len(rows[0]))
+        reordered = [{column: row[column] for column in order} for row in rng.sample(rows, len(rows))]
+        assert meanings(path, task, reordered) == before
+        if before is None:
+            continue
+        for column in order:
+            if column == "id":
+                continue
+            blanked = rng.choice(rows)
+            after = meanings(path, task, [row | {column: None} if row is blanked else row for row in rows])
+            if after is not None:
+                assert after | {blanked["id"]: None} == before | {blanked["id"]: None}
+                compared += 1
+    assert compared > 200
