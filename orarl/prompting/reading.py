@@ -124,12 +124,13 @@ class _SplitReader:
             file=number,
             own=own,
         )
-        schema = infer_schema(name, rows, settings, header)
-        if settings.legacy:
-            settings = replace(settings, mapped=())
+        schema = file_schema = infer_schema(name, rows, settings, header)
         for where, row in self._with_progress(rows, f"Reading {self.split} records"):
+            if settings.legacy:
+                schema = infer_schema(name, [(where, row)], replace(settings, mapped=()))
+                schema = schema._replace(prompt=schema.prompt or file_schema.prompt, mapped=settings.mapped)
             try:
-                record = maker(where, row, infer_schema(name, [(where, row)], settings) if settings.legacy else schema)
+                record = maker(where, row, schema)
             except BlankPrompt:
                 if not self.blank_prompts:
                     raise

@@ -95,9 +95,11 @@ class RecordMaker:
         if problem is not None:
             raise InputError(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
         message = _missing(where, fields, "prompt", " and ".join(schema.prompt), (*PROBLEM_KEYS, "instruction"))
-        if schema.prompt:
-            raise BlankPrompt(message)
-        raise InputError(message + _task_advice(fields))
+        if not schema.prompt:
+            raise InputError(message + _task_advice(fields))
+        if any(map(by_folded_name(fields).get, (*PROBLEM_KEYS, "instruction"))):  # it is in another layout
+            raise InputError(message)
+        raise BlankPrompt(message)
 
     def _without_task(self, where: str, fields: dict[str, Any]) -> str:
         if not self.needs_task:

@@ -204,9 +204,15 @@ def test_chats_need_no_task_where_nothing_is_sampled_but_still_a_label(tmp_path)
         read_records(data, "train", ["task"], needs_task=False)
 
 
-def test_a_blank_cell_in_a_file_to_predict_keeps_its_place(tmp_path):
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_blank_cell_in_a_file_to_predict_keeps_its_place(tmp_path, legacy):
     path = saved(tmp_path / "a.csv", "id,text\n1,Great\n2,\n3,Bad\n")
-    assert prompts_to_predict(path, task="classification") == ["Great", None, "Bad"]
+    assert prompts_to_predict(path, task="classification", legacy_reading=legacy) == ["Great", None, "Bad"]
+
+
+def test_a_row_to_predict_in_another_layout_is_named_and_not_taken_for_blank(tmp_path):
+    with pytest.raises(InputError, match="line 2 has no prompt"):
+        prompts_to_predict(saved(tmp_path / "a.jsonl", [{"question": "a"}, {"prompt": "b"}]))
 
 
 def test_a_row_to_predict_needs_only_the_mapped_columns_that_reach_the_prompt():
