@@ -88,7 +88,7 @@ def save_model(folder: Path, name: str, weights: bool = True, layers: int | None
     for key, parameter in model.named_parameters():
         if key.endswith("A_log"):  # slow decay, so that a prompt's recurrent state matters to its responses
             parameter.data.uniform_(-5, -2)
-        if kind == "gemma4_text" and key.endswith("q_norm.weight"):  # it has no other scale, and rounding would swamp it
+        if kind == "gemma4_text" and key.endswith("q_norm.weight"):  # its scores have no other scale
             parameter.data /= 16
     model.save_pretrained(folder)
     return folder

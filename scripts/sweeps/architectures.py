@@ -65,9 +65,9 @@ OWN: dict[str, dict[str, Any]] = {
 def shrunk(config: dict[str, Any]) -> dict[str, Any]:
     result, layers = {}, config.get("num_hidden_layers")
     for name, value in config.items():
-        if name == "per_layer_config":  # of the last layer, which stays
-            last = [sizes for number, sizes in value.items() if int(number) + 1 == layers]
-            value = {SMALL["num_hidden_layers"] - 1: shrunk(sizes) for sizes in last}
+        if name == "per_layer_config":
+            last = next((sizes for number, sizes in value.items() if int(number) + 1 == layers), None)
+            value = {SMALL["num_hidden_layers"] - 1: shrunk(last)} if last else {}
         elif isinstance(value, dict) and name.endswith("config"):
             value = shrunk(value)
         elif name in SMALL and type(value) is int:
