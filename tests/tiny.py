@@ -3,9 +3,10 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 WORDS = ["red", "green", "blue", "cat", "dog", "bird", "one", "two", "three", "say", "the", "word", "now", "é"]
 TEMPLATE = (
@@ -31,7 +32,13 @@ def make_tokenizer(template=TEMPLATE):
     )
 
 
+def require(kind):
+    if kind not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers lacks {kind}")
+
+
 def make_model(kind="llama", seed=0, **changes):
+    require(kind)
     settings = {
         "vocab_size": len(VOCABULARY),
         "hidden_size": 32,

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.tiny import with_slow_decay, write_jsonl
 
-KINDS = ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen4")
+KINDS = [kind for kind in ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen4") if kind in hf.CONFIG_MAPPING]
 QWEN = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 SMOL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 TESTS = Path(__file__).parent

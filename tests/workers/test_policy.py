@@ -9,8 +9,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from transformers import CONFIG_MAPPING
 
+from orarl import versions
 from orarl.errors import InputError
 from orarl.models import FAMILIES, Family
 from orarl.models.settings import ModelConfig
@@ -63,7 +63,8 @@ SHARED = {kind: {} for kind in sorted(FAMILIES) if not FAMILIES[kind].vision} | 
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_auto_adjust_ff_dim": False},
     "lfm3": {"layer_types": ["conv", *MIXED_LAYERS, "conv"], "num_hidden_layers": 4, "sliding_window": 6},
 }
-SHARED = {kind: settings for kind, settings in SHARED.items() if kind in CONFIG_MAPPING}  # older releases lack some
+if not versions.lfm2_passes_keywords():
+    del SHARED["lfm2"]
 PER_ROW = {"gemma2": {}, "bloom": {}, "mamba": {}}
 
 
