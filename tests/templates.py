@@ -4,6 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
@@ -35,7 +36,10 @@ ENDS = (
 
 
 def save_files(folder, name, weights=False):
-    template = (FOLDER / f"{name}.jinja").read_text()
+    path = FOLDER / f"{name}.jinja"
+    if not path.is_file():
+        pytest.skip(f"This version of trl has no template {name}")
+    template = path.read_text()
     core = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     controls = sorted(set(re.findall(CONTROLS, template)))
