@@ -23,7 +23,7 @@ def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, Row]]:
     csv.field_size_limit(limits.ROW_CHARACTERS)
     with open_text(path, config.encoding) as file:
         lines = list(islice(limits.lines(file, path), HEADER_LINES))
-        guesses = [
+        guesses: list[Header] = [
             (number, delimiter, next(_reader([line[:100_000]], delimiter), []))
             for number, line in enumerate(lines, 1)
             for delimiter in ("\t,;|" if kind_of(path).startswith(".tsv") else ",;\t|")

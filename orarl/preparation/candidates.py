@@ -5,15 +5,17 @@ import json
 import os
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from orarl.data.columns import PROBLEM_KEYS
+from orarl.data.columns import PROBLEM_KEYS, with_metadata
 from orarl.data.media_fields import KEYS, media_files
 from orarl.errors import InputError
 from orarl.preparation.manifest import Source
-from orarl.prompting.records import make_record
+from orarl.prompting.infer_schema import ReadingSettings, infer_schema
+from orarl.prompting.records import RecordMaker
 from orarl.tasks import TASKS, find_task, get_task
 from orarl.types import MediaFile, Record, message_text
 
@@ -54,23 +56,31 @@ def _describe(files: tuple[MediaFile, ...], problem: str, kind: str, row: dict[s
     return Candidate(identity, frozenset(media), frozenset(names), row)
 
 
-def candidate(where: str, row: dict[str, Any], source: Source, root: Path, output: Path, must_exist: bool) -> Candidate:
-    """The row as it will be written, with its media paths relative to the folder `output`."""
+def source_records(rows: Iterable[tuple[str, dict[str, Any]]], source: Source, root: Path) -> Iterator[Record]:
+    """Read all rows of a source by one schema."""
     task = find_task(source.family or source.task)
     if task is None:
         raise InputError(f"Source {source.name}: {source.family or source.task!r} is not one of {', '.join(TASKS)}.")
-    kind = (source.preserve_problem_type and row.get("problem_type")) or source.task
-    row = row | {"task": task, "problem_type": kind, "source": source.name}
-    record = make_record(where, row, task, own_reward=False, media_root=root)
+    named = []
+    for where, row in rows:
+        kind = (source.preserve_problem_type and row.get("problem_type")) or source.task
+        named.append((where, with_metadata(row | {"task": task, "problem_type": kind, "source": source.name})))
+    settings = ReadingSettings(task)
+    schema, maker = infer_schema(source.input, named, settings), RecordMaker(settings, root)
+    return (maker(where, row, schema) for where, row in named)
+
+
+def candidate(record: Record, output: Path, must_exist: bool) -> Candidate:
+    """The row as it will be written, with its media paths relative to the folder `output`."""
     if not record.media or not all(map(_paths, record.media)):
         raise Rejected("no media path")
     if must_exist and not all(os.path.isfile(path) for file in record.media for path in _paths(file)):
         raise Rejected("media file is missing")
     try:
-        get_task(task).truth(record)
+        get_task(record.task).truth(record)
     except ValueError as error:
         raise Rejected("unusable label") from error
-    return _describe(record.media, record.text, str(kind), _rewritten(record, output))
+    return _describe(record.media, record.text, str(record.fields["problem_type"]), _rewritten(record, output))
 
 
 def _rewritten(record: Record, output: Path) -> dict[str, Any]:
@@ -81,7 +91,10 @@ def _rewritten(record: Record, output: Path) -> dict[str, Any]:
         entries.append({"path": value, **file.limits} if file.limits else value)
     replaced = {*PROBLEM_KEYS, *KEYS["image"], *KEYS["video"]}
     rest = {key: value for key, value in record.fields.items() if key not in replaced}
-    return rest | {"problem": record.problem, "answer": record.answer, f"{record.media[0].kind}s": entries}
+    answer = record.answer
+    if record.schema.label_kind in ("option_text", "index"):  # a mixture must have one kind of label
+        answer = get_task(record.task).truth(record)
+    return rest | {"problem": record.problem, "answer": answer, f"{record.media[0].kind}s": entries}
 
 
 def excluded(where: str, row: dict[str, Any], root: Path) -> Candidate:

@@ -9,7 +9,7 @@ from typing import Any
 from orarl import atomic
 from orarl.errors import InputError
 from orarl.preparation import readers
-from orarl.preparation.candidates import Candidate, Rejected, candidate, excluded
+from orarl.preparation.candidates import Candidate, Rejected, candidate, excluded, source_records
 from orarl.preparation.manifest import Manifest, Source
 
 FORMAT = 1
@@ -108,11 +108,9 @@ def _pool(
     """The source's usable rows, in seeded order."""
     path, rows = folder / source.input, []
     root = path.parent if source.media_root is None else folder / source.media_root
-    for where, fields in readers.read(source.reader, path, folder):
+    for record in source_records(readers.read(source.reader, path, folder), source, root):
         try:
-            row = candidate(
-                where, fields, source, root, Path(manifest.output).absolute().parent, manifest.require_media
-            )
+            row = candidate(record, Path(manifest.output).absolute().parent, manifest.require_media)
         except Rejected as reason:
             rejections[str(reason)] += 1
             continue

@@ -136,8 +136,8 @@ class _Inference:
             return columns.VERL_ANSWER
         if chat or self.settings.ignores_labels:
             return None
-        column = self._tasks_column("answer", [name for task in self.tasks for name in task.label_in])
-        return column or next((name for name in columns.OTHER_ANSWER_KEYS if name in self.filled), None)
+        named = self._tasks_column("answer", [name for task in self.tasks for name in task.label_in])
+        return named or next((name for name in columns.OTHER_ANSWER_KEYS if name in self.filled), None)
 
     def _tasks_column(self, field: str, names: Sequence[str]) -> str | None:
         """Choose among a task's names for a field. A column with a plain name counts even if all of it is blank."""
@@ -165,6 +165,10 @@ class _Inference:
         return found[0] if found else None
 
     def _options(self, answer: str | None) -> tuple[str, ...]:
+        if self.filled.issuperset(columns.OPTION_KEYS) and not any(
+            all(map(row.get, columns.OPTION_KEYS)) for _, row in self._folded_rows()
+        ):
+            return ("options",)  # a prepared mixture keeps each source's name for them
         if column := self._one_of(columns.OPTION_KEYS):
             return (column,)
         if "options" in dict(self.settings.mapped):

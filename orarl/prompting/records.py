@@ -127,8 +127,11 @@ class RecordMaker:
 def make_record(
     where: str, fields: dict[str, Any], default_task: str | None, own_reward: bool, media_root: Path
 ) -> Record:
-    """Read one row as a file of its own. With `own_reward`, it needs neither a task nor a label."""
-    fields, settings = with_metadata(fields), ReadingSettings(default_task)
+    """Read a row of a file that has passed its checks, without the other rows. No doubt is refused.
+
+    With `own_reward`, it needs neither a task nor a label.
+    """
+    fields, settings = with_metadata(fields), ReadingSettings(default_task, legacy=True)
     maker = RecordMaker(settings, media_root, needs_label=not own_reward, needs_task=not own_reward)
     return maker(where, fields, infer_schema(where, [(where, fields)], settings))
 

@@ -4,6 +4,8 @@ import pandas as pd
 import pytest
 
 from orarl.errors import InputError
+from orarl.preparation.candidates import candidate, source_records
+from orarl.preparation.manifest import Source
 from orarl.tasks import TASKS
 from orarl.types import Record
 from tests.data.reading import OWN_REWARD, option_lines, oracles, read, saved
@@ -149,3 +151,16 @@ def test_commonsense_qa_is_read_with_dotted_paths(tmp_path, options):
 def test_the_benchmark_reads_the_one_letter_that_a_response_settles_on(response, accuracy):
     record = Record("a line 1", "?", "B", "multiple_choice", {"options": list("wxyz")})
     assert TASKS["multiple_choice"].benchmark([response], [record])["accuracy"] == accuracy
+
+
+def test_a_prepared_mixture_may_call_its_options_by_both_names(tmp_path):
+    rows = [{"problem": "Which?", name: CITIES, "answer": "B"} for name in ("options", "choices")]
+    records = read(saved(tmp_path / "a.jsonl", rows), task="video_qa")
+    assert [option_lines(record) for record in records] == [["A. Rome", "B. Paris"]] * 2
+
+
+def test_a_source_of_a_mixture_is_read_by_one_schema_and_written_with_letters(tmp_path):
+    rows = [{"problem": "?", "video": "a.mp4", "options": BLOOD, "answer": label} for label in ("A", "AB")]
+    source = Source(name="blood", input="a.jsonl", task="video_qa", quota=2)
+    records = source_records([("a line 1", rows[0]), ("a line 2", rows[1])], source, tmp_path)
+    assert [candidate(record, tmp_path, must_exist=False).row["answer"] for record in records] == ["B", "D"]
