@@ -187,10 +187,14 @@ class _Inference:
 
     def _desirable(self, answer: str | None, chat: str | None) -> str | None:
         """Find the column in which KTO's data says whether a reply is good."""
+        if "desirable" in self.mapped:
+            return "desirable"
+        if answer in self.mapped:
+            answer = folded(dict(self.settings.mapped)[answer])
         if self.settings.ignores_labels or answer not in REPLY_COLUMNS or not (answer or chat):
-            return "desirable" if "desirable" in self.mapped else None
-        if "desirable" in self.mapped or "kto_tag" in self.filled:
-            return "desirable" if "desirable" in self.mapped else "kto_tag"
+            return None
+        if "kto_tag" in self.filled:
+            return "kto_tag"
         if "label" not in self.filled:
             return None
         values = {str(value).strip().lower() for value in self._values("label")}

@@ -3,11 +3,15 @@
 import pandas as pd
 import pytest
 
+from orarl.cli import as_override
+from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.preparation.candidates import candidate, source_records
 from orarl.preparation.manifest import Source
 from orarl.tasks import TASKS
+from orarl.trainer import build
 from orarl.types import Record
+from tests import tiny_agent
 from tests.data.reading import OWN_REWARD, option_lines, oracles, read, saved
 
 BLOOD, EVEN, CITIES = ["O", "A", "B", "AB"], [2, 4, 6, 8], ["Rome", "Paris"]
@@ -164,3 +168,19 @@ def test_a_source_of_a_mixture_is_read_by_one_schema_and_written_with_letters(tm
     source = Source(name="blood", input="a.jsonl", task="video_qa", quota=2)
     records = source_records([("a line 1", rows[0]), ("a line 2", rows[1])], source, tmp_path)
     assert [candidate(record, tmp_path, must_exist=False).row["answer"] for record in records] == ["B", "D"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        ["data.train_files=a.csv", as_override("data.columns.options=[one,two]"), "data.label_kind=option_text"],
+        ["data.train_files=[{path: a.csv, columns: {options: [one, two]}, label_kind: option_text}]"],
+    ],
+)
+def test_a_dry_run_shows_the_schema_and_the_options(tmp_path, monkeypatch, caplog, source):
+    monkeypatch.chdir(tmp_path)
+    saved(tmp_path / "a.csv", "question,one,two,answer\nWhich?,O,A,A\n")
+    settings = [f"model.path={tiny_agent.save_model(tmp_path / 'model')}", "data.task=multiple_choice", *source]
+    text = build.dry_run(load_config([*settings, "reward.processes=0"]))
+    assert "Which?\nA. O\nB. A\n" in text
+    assert "options from one, two" in caplog.text

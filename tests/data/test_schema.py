@@ -181,6 +181,7 @@ def test_a_reply_that_kto_labels_false_is_not_imitated(tmp_path, name):
     rows = [{"prompt": "a", "completion": "good", "label": True}, {"prompt": "b", "completion": "bad", "label": False}]
     path = saved(tmp_path / name, rows if name == "a.jsonl" else as_csv(rows))
     assert [record.answer for record in read(path, None)] == ["good", None]
+    assert [record.answer for record in read(path, None, columns={"answer": "completion"})] == ["good", None]
     assert [record.answer for record in read(path, None, columns={"label": None})] == ["good", "bad"]
 
 
