@@ -56,16 +56,16 @@ def keep_layers(config: Any, numbers: list[int]) -> None:
 
 def smolvlm_image_text(processor: Any) -> str:
     """Return the tokens that SmolVLM's processor writes for an image of one tile."""
-    if hasattr(processor, "replace_image_token"):
-        return processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0)
-    return processor.expand_text_with_image_tokens([processor.image_token], [[0]], [[0]])[0]
+    if hasattr(processor, "expand_text_with_image_tokens"):
+        return processor.expand_text_with_image_tokens([processor.image_token], [[0]], [[0]])[0]
+    return processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0)
 
 
 def smolvlm_video_text(processor: Any, video_inputs: dict[str, Any]) -> str:
     """Return the tokens that SmolVLM's processor writes for the one video of `video_inputs`."""
-    if hasattr(processor, "replace_video_token"):
-        return processor.replace_video_token(video_inputs, 0)
-    return processor.expand_text_with_video_tokens([processor.video_token], video_inputs)[0]
+    if hasattr(processor, "expand_text_with_video_tokens"):
+        return processor.expand_text_with_video_tokens([processor.video_token], video_inputs)[0]
+    return processor.replace_video_token(video_inputs, 0)
 
 
 def qwen_deepstack_features(tower_output: Any) -> list[Any]:
