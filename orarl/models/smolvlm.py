@@ -10,11 +10,14 @@ from orarl.models.family import Family
 from orarl.models.vision import EngineItem, VisionFormat, metadata
 from orarl.types import Media
 
+BICUBIC = 3  # Pillow's number for that filter
+
 
 class SmolVlmFormat(VisionFormat):
     tower = ("vision_model", "connector")
     factor = 1  # the processor scales to its tile
-    processor_options = {"do_image_splitting": False}
+    # The processor's Lanczos filter falls back to bicubic with some libraries, so a run could not move between them.
+    processor_options = {"do_image_splitting": False, "resample": BICUBIC}
 
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)
