@@ -79,7 +79,8 @@ class Scores(NamedTuple):
     entropy: Tensor
 
 
-class Head(NamedTuple):
+@dataclass(frozen=True)
+class Head:
     """The output layer, and the cap that some models put on its logits."""
 
     layer: nn.Linear

@@ -106,17 +106,18 @@ def _attend_pack(
         return pack.backend.attend_pack(pack, layer, query, new.keys, new.values, module.scaling, None)
 
     states = pack.share_keys_and_values(layer, new.keys, new.values)
-    ratio, outputs = indexer.compress_ratio, []
+    ratio = indexer.compress_ratio
+    outputs = []
     segment_queries = zip(query.split(pack.lengths, 2), index_queries.split(pack.lengths), strict=True)
     for segment, (queries, selectors) in zip(pack.segments, segment_queries, strict=True):
         path = [*segment.ancestors, segment]
         keys, values = joined([states[part] for part in path])
-        (block_keys,) = joined([index_states[part] for part in path])
+        path_keys = joined([index_states[part] for part in path]).keys[0, 0]
         end = segment.start
         for chunk, chunk_selectors in zip(queries.split(QUERY_BLOCK, 2), selectors.split(QUERY_BLOCK), strict=True):
             lengths = torch.arange(len(chunk_selectors), device=query.device) + end + 1
             end += len(chunk_selectors)
-            scores = _score_blocks(chunk_selectors, block_keys[0, 0, ratio - 1 : end : ratio])
+            scores = _score_blocks(chunk_selectors, path_keys[ratio - 1 : end : ratio])
             chosen = _choose_blocks(indexer, scores, lengths)
             # Each chunk has a mask of its own. The backward pass makes it again, or a layer would keep T x T values.
             attend = partial(_attend_chosen, pack.backend, ratio, module.scaling, end)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,12 +42,16 @@ LayerState = KeyValues | BlockKeys | Recurrent
 StateKey = int | tuple[int, str]  # a layer's number, with a name for each further state of that layer
 
 
-def joined(states: Sequence[LayerState]) -> LayerState:
+State = TypeVar("State", bound=LayerState)
+
+
+def joined(states: Sequence[State]) -> State:
     """Return the state of a whole path, from those of its segments."""
     last = states[-1]
     if len(states) == 1 or isinstance(last, Recurrent):
         return last
-    return type(last)(*(torch.cat(parts, 2) for parts in zip(*states, strict=True)))
+    kind: Any = type(last)
+    return kind(*(torch.cat(parts, 2) for parts in zip(*states, strict=True)))
 
 
 class MediaSpan(NamedTuple):
@@ -211,16 +215,18 @@ class Pack:
         parents = dict.fromkeys(segment.parent for segment in self.segments)
         return [parent for parent in parents if parent is not None and parent not in self.segments]
 
-    def share_keys_and_values(self, layer: int, keys: Tensor, values: Tensor) -> dict[Segment, LayerState]:
+    def share_keys_and_values(self, layer: int, keys: Tensor, values: Tensor) -> dict[Segment, KeyValues]:
         return self.share(layer, list(map(KeyValues, keys.split(self.lengths, 2), values.split(self.lengths, 2))))
 
-    def share(self, layer: StateKey, states: Sequence[LayerState]) -> dict[Segment, LayerState]:
+    def share(self, layer: StateKey, states: Sequence[State]) -> dict[Segment, State]:
         """Note this layer's state of each segment, and return the state of every segment that they see."""
         fresh = dict(zip(self.segments, states, strict=True))
         for segment, state in fresh.items():
             if segment.keep:
                 segment.state.setdefault(layer, state)  # a checkpointed layer's second run must not replace it
-        earlier = {a: a.state[layer] for segment in self.segments for a in segment.ancestors if a not in fresh}
+        earlier: dict[Segment, Any] = {
+            a: a.state[layer] for segment in self.segments for a in segment.ancestors if a not in fresh
+        }
         return earlier | fresh
 
     def close(self) -> dict[Segment, int]:

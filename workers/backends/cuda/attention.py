@@ -41,7 +41,7 @@ def attend_pack(
         return joined if sequences.keys is None else joined.index_select(0, sequences.keys)
 
     options = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **versions.varlen_attention_options()}
-    output = varlen_attn(_by_token(query), seen(key, 0), seen(value, 1), *sequences.bounds, **options)  # type: ignore[arg-type]
+    output = varlen_attn(_by_token(query), seen(key, 0), seen(value, 1), *sequences.bounds, **options)
     assert isinstance(output, Tensor)
     return output[None]
 
