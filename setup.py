@@ -79,7 +79,8 @@ setup(
             "trl",
             "uv",
             "pip",
-            "fla-core>=0.6; sys_platform == 'linux'",
+            # The transformers of Python 3.10 would call these kernels on a CPU.
+            "fla-core>=0.6; sys_platform == 'linux' and python_version >= '3.11'",
         ],
     },
 )

@@ -32,7 +32,7 @@ def video_open_options() -> dict[str, Any]:
 
 def lfm2_passes_keywords() -> bool:
     """Say whether LFM2's blocks hand their keyword arguments on to their convolution."""
-    return is_at_least("transformers", "5.12")
+    return is_at_least("transformers", "5.22")
 
 
 def layer_configs(config: Any) -> list[Any]:

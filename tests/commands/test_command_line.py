@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import json
 import os
 import shutil
@@ -211,6 +212,7 @@ def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
     assert min(series(RunFolder(tmp_path), "actor/grad_norm")) > 0
 
 
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="the recipes name vLLM")
 @pytest.mark.parametrize(("size", "lr", "prompt"), [("4b", 2e-6, 16384), ("9b", 1e-6, 24576)])
 def test_the_papers_sbatch_files_compose_its_settings(size, lr, prompt, monkeypatch):
     monkeypatch.chdir(ROOT)
