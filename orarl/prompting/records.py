@@ -82,24 +82,28 @@ class RecordMaker:
             return problem
         if isinstance(problem, str) and problem.strip():
             return problem
-        if self.in_environment and isinstance(problem, str | None):
-            return problem or ""
-        if isinstance(problem, str):
-            raise BlankPrompt(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
+        if isinstance(problem, str | None):
+            return self._blank_problem(where, fields, problem, schema)
         if isinstance(problem, dict):
             paths = [f"{schema.prompt[0]}.{key}" for key, value in problem.items() if isinstance(value, str)]
             raise InputError(
                 f"{where}: the prompt is {brief(problem)}. Give the path to its text, as in "
                 f"data.columns.prompt={paths[0] if paths else 'question.stem'}."
             )
-        if problem is not None:
-            raise InputError(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
+        raise InputError(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
+
+    def _blank_problem(self, where: str, fields: dict[str, Any], problem: str | None, schema: Schema) -> str:
+        """Only an environment takes a blank prompt. A row that has its prompt in another column is never blank."""
+        cells = by_folded_name(fields)
+        elsewhere = any(cells.get(key) for key in (*PROBLEM_KEYS, "instruction") if key not in schema.prompt)
+        if self.in_environment and (schema.legacy or not elsewhere):
+            return problem or ""
+        if problem is not None and not elsewhere:
+            raise BlankPrompt(f"{where}: the prompt is {brief(problem)}. Write text, or a list of chat messages.")
         message = _missing(where, fields, "prompt", " and ".join(schema.prompt), (*PROBLEM_KEYS, "instruction"))
         if not schema.prompt:
             raise InputError(message + _task_advice(fields))
-        if any(map(by_folded_name(fields).get, (*PROBLEM_KEYS, "instruction"))):  # it is in another layout
-            raise InputError(message)
-        raise BlankPrompt(message)
+        raise InputError(message) if elsewhere else BlankPrompt(message)
 
     def _without_task(self, where: str, fields: dict[str, Any]) -> str:
         if not self.needs_task:

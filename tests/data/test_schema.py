@@ -55,6 +55,15 @@ def test_a_row_in_another_layout_is_named(tmp_path):
         read(saved(tmp_path / "a.jsonl", MIXED), task="math")
 
 
+def test_in_an_environment_a_row_may_have_no_prompt_but_not_one_in_another_layout(tmp_path):
+    path = saved(tmp_path / "a.jsonl", rows := [{"prompt": "Go."}, {"seed": 1}])
+    data = DataConfig(train_files=[str(path)])
+    assert [record.problem for record in read_records(data, "train", None, in_environment=True)] == ["Go.", ""]
+    saved(path, [*rows, {"messages": chat("Go.", "Done.")}])
+    with pytest.raises(InputError, match="line 3 has no prompt"):
+        read_records(data, "train", None, in_environment=True)
+
+
 def test_a_run_that_began_before_schemas_reads_each_row_by_itself(tmp_path):
     records = read(saved(tmp_path / "a.jsonl", MIXED), task="math", legacy_reading=True)
     assert [(record.problem, record.answer) for record in records] == [("One?", "1"), ("Two?", "2")]

@@ -182,14 +182,15 @@ def acted(how):
 
 def test_demonstrations_become_oracles_and_one_that_no_longer_succeeds_is_reported(train, agent, tmp_path):
     asked, won = [{"role": "user", "content": "Go."}], [*acted("0"), *acted("win")]
-    rows = [
-        {"demonstration": won},
-        {"messages": [*asked, *won]},
-        {"messages": [*asked, *won, {"role": "assistant", "content": "I won."}]},
-        {"prompt": asked, "completion": won},
-        {"demonstration": acted("0")},
-        {"demonstration": acted("exit")},
-    ]
+    layouts = {
+        "messages": [
+            {"messages": [*asked, *won]},
+            {"messages": [*asked, *won, {"role": "assistant", "content": "I won."}]},
+        ],
+        "completions": [{"prompt": asked, "completion": won}],
+        "games": [{"demonstration": won}, {"demonstration": acted("0")}, {"demonstration": acted("exit")}],
+    }
+    files = [str(tiny.write_jsonl(tmp_path / f"{name}.jsonl", rows)) for name, rows in layouts.items()]
     settings = (
         *in_environment(agent, f"env.factory={ENVS}:Unruly"),
         "tools.max_turn_tokens=99",
@@ -197,7 +198,7 @@ def test_demonstrations_become_oracles_and_one_that_no_longer_succeeds_is_report
     )
     run = train(
         *settings,
-        f"data.train_files={tiny.write_jsonl(tmp_path / 'games.jsonl', rows)}",
+        f"data.train_files=[{','.join(files)}]",
         "trainer.steps=1",
         "data.val_files=null",
     )
@@ -207,7 +208,8 @@ def test_demonstrations_become_oracles_and_one_that_no_longer_succeeds_is_report
     ] * 4
     stale = [json.loads(line) for line in (run.path / "rows_without_oracle.jsonl").open()]
     assert [row["reason"] for row in stale] == ["the demonstration no longer succeeds"] * 2
-    assert "line 5" in stale[0]["row"] and stale[1]["row"].endswith("its process ended in a step")
+    assert "games.jsonl line 2" in stale[0]["row"]
+    assert stale[1]["row"].endswith("its process ended in a step")
 
 
 @pytest.mark.parametrize(
