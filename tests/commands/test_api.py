@@ -76,6 +76,8 @@ def test_a_closure_is_a_reward_in_other_processes_and_a_changed_one_is_noticed(c
     with pytest.raises(orarl.InputError, match="was an object in a Python call"):
         orarl.score(run.model, tiny.rows(7))
     assert orarl.score(run.model, tiny.rows(7), reward=make(97))["score"] == run.score
+    resumed = call(reward=make(89), output_dir="run", resume=True, settings={"trainer.steps": 4})
+    assert resumed.metrics[-1]["step"] == 4
 
 
 def test_other_parts_may_be_objects_too(call, train):

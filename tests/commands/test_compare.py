@@ -76,7 +76,10 @@ def test_it_resumes_and_takes_further_arms_seeds_and_steps(run_compare, trained,
     table = run_compare(*longer)[1]
     assert list(table)[2:] == ["lr actor.lr=0.001", "lr actor.lr=0.003"] and trained.count("b-seed1") == 1
     assert trained.count("both-seed1") == 2 and not list(tmp_path.glob("é c/*/model"))
+    left_by_a_kill = tmp_path / "é c" / "b-seed1" / "model.old.partial"
+    left_by_a_kill.mkdir()
     assert run_compare(*longer)[1] == table and len(trained) == 9
+    assert not left_by_a_kill.exists()
     code, _, errors = run_compare("trainer.seed=1", "actor.lr=0.5", *arms)
     assert code == 2 and "actor.lr was 0.01 and is now 0.5" in errors
 
