@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from orarl import atomic
 from orarl.workers.backends.device import choose_device
@@ -19,6 +19,7 @@ VIDEO_TEMPLATE = (
     "{% else %}<|vision_start|><|video_pad|><|vision_end|>{% endif %}{% endfor %} </s> {% endfor %}w1"
 )
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
+WORDS = 500  # that records are written in
 VIDEO_MODELS = ("qwen3_vl", "qwen3_5")
 
 
@@ -95,10 +96,12 @@ def save_model(folder: Path, name: str, weights: bool = True, layers: int | None
 
 
 def _tokenizer(size: int) -> Any:
-    words = [*SPECIAL, *(f"w{number}" for number in range(size - len(SPECIAL)))]
+    words = [*SPECIAL, "a", *(f"w{number}" for number in range(size - len(SPECIAL) - 1))]
     core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.add_special_tokens(SPECIAL)
+    # transformers opens Qwen3.5's tokenizer as byte-level BPE, whatever was saved. Only added tokens stay whole then.
+    core.add_tokens([AddedToken(f"w{number}", lstrip=True, normalized=False) for number in range(WORDS)])
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="</s>", pad_token="</s>", chat_template=TEXT_TEMPLATE
     )
@@ -119,7 +122,7 @@ def write_records(folder: Path, count: int, words: int, frames: int, size: tuple
     generator, records = np.random.default_rng(0), []
 
     def text(length: int) -> str:
-        return " ".join(f"w{number}" for number in generator.integers(0, 500, length))
+        return " ".join(f"w{number}" for number in generator.integers(0, WORDS, length))
 
     opening, pictures = text(words // 4), [f"{number}.jpg" for number in range(2 * frames)]
     for name in pictures:

@@ -175,7 +175,7 @@ def test_video_image_and_text_rows_have_the_actors_log_probs(launch, tmp_path):
 def test_each_family_takes_its_adapter_or_merged_weights(launch, tmp_path):
     kinds = "smolvlm", "qwen2_5_vl", "qwen3_5"
     models = ",".join(str(tiny_vision.save_model(tmp_path / kind, kind, wide=True)) for kind in kinds)
-    lora = "model.lora_rank=4", "actor.lr=2e-2", "reference.kl_loss_coef=1e-6", "model.dtype=bfloat16"
+    lora = "model.lora_rank=4", "actor.lr=4e-2", "reference.kl_loss_coef=1e-6", "model.dtype=bfloat16"
     launch(*with_media(tmp_path), f"model.path={models}", *lora, "-m")
     runs = [RunFolder(path) for path in (tmp_path / "run").iterdir()]
     gaps, moved = ([series(run, key)[-1] for run in runs] for key in ("rollout/logprob_gap", "actor/kl"))

@@ -61,7 +61,8 @@ def test_every_command_and_the_serving_code(workplace, monkeypatch):
         if words[0] in ("source", "scripts/test.sh"):  # this is running inside both
             continue
         if words[:2] == ["pip", "install"]:
-            assert f'"{words[2].strip(".[]")}": [' in (ROOT / "setup.py").read_text()
+            for extra in words[2].strip(".[]").split(","):
+                assert f'"{extra}": [' in (ROOT / "setup.py").read_text()
             continue
         if words[0] == "sbatch":  # tests/cluster submits these files; here their arguments are checked
             script = next(word for word in words if word.endswith(".sbatch"))
