@@ -68,9 +68,11 @@ if not versions.lfm2_passes_keywords():
 PER_ROW = {"gemma2": {}, "bloom": {}, "mamba": {}}
 
 
-@pytest.fixture(params=["blas", "onednn"])
+@pytest.fixture(params=["blas", "onednn", "both"])
 def library(request, monkeypatch):
-    monkeypatch.setattr(linear, "ONEDNN", request.param == "onednn" and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(linear, "ONEDNN", request.param != "blas" and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(linear, "MKL_KEEPS_UP", request.param == "both")
+    monkeypatch.setattr(linear, "WIDE", 40)
 
 
 def make_groups():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 FEW_ROWS = range(6, 97)  # measured: below this the libraries do not repack, and above it repacking is amortised
+WIDE = 1536  # outputs
 JOIN_AFTER = 2  # passes
 PACK_AFTER = 32  # passes; packing costs about as much as it saves in 16, so short answers go without
 LEAST_PACKED_SIDE = 512  # MKL reserves 8 MB or more beside each packed weight, however small
@@ -21,8 +22,8 @@ def _prefers_onednn() -> bool:
 
 
 ONEDNN = _prefers_onednn()
-# Before Zen 5, which this flag marks, MKL is as fast on large products, and adds to a gradient without any copy.
-MKL_GRADIENTS = torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_vp2intersect")
+# Before Zen 5, which this flag marks, MKL is as fast but for a few rows on a wide weight, and it adds in place.
+MKL_KEEPS_UP = torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_vp2intersect")
 _packed: dict[Tensor, Tensor] = {}  # by weight; empty outside `PackedWeights.one_pass`
 joined: dict[Tensor, Tensor] = {}  # likewise: the weights that read one input, as one, by the first of them
 
@@ -35,11 +36,17 @@ def fits(x: Tensor) -> bool:
     return x.dtype == torch.float32 and x.is_cpu and x.numel() > 0
 
 
+def _is_for_onednn(a: Tensor, b: Tensor, gradient: bool) -> bool:
+    if not (ONEDNN and MKL_KEEPS_UP):
+        return ONEDNN
+    return not gradient and len(a) >= WIDE and len(b) in FEW_ROWS
+
+
 def product(a: Tensor, b: Tensor, onto: Tensor | None = None, gradient: bool = False) -> Tensor:
     """a @ b.T, added in place to `onto` if there is one."""
     if onto is None and b in _packed:
         return torch.ops.mkl._mkl_linear(a, _packed[b], b, None, a.shape[0])
-    if ONEDNN and not (gradient and MKL_GRADIENTS):
+    if _is_for_onednn(a, b, gradient):
         result = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
         return result if onto is None else onto.add_(result)
     return F.linear(a, b) if onto is None else onto.addmm_(a, b.t())
@@ -47,7 +54,10 @@ def product(a: Tensor, b: Tensor, onto: Tensor | None = None, gradient: bool = F
 
 def project(x: Tensor, weight: Tensor) -> Tensor:  # [N, in], [out, in] -> [N, out], perhaps not contiguous
     # The second operand is repacked on every call, so the smaller one goes there.
-    return product(weight, x).t() if x.shape[0] in FEW_ROWS and weight not in _packed else product(x, weight)
+    fewest = 2 if ONEDNN and MKL_KEEPS_UP else FEW_ROWS.start
+    if fewest <= len(x) < FEW_ROWS.stop and weight not in _packed:
+        return product(weight, x).t()
+    return product(x, weight)
 
 
 def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
