@@ -25,10 +25,11 @@ def default_folder(parent: Path, config: Config, train: bool, swept: Sequence[st
     ]
     start = _start(config, train)
     hidden = [(key, redaction.hide(value, key)) for key, value in changed]
-    for version, settings in migrations.earlier_settings(changed, hidden) if train else ():
-        for folder in sorted(parent.expanduser().glob(f"{start}*-{_digest(settings)}")):
-            if RunFolder(folder).marker()["began_in_format"] == version:
-                return folder
+    if train:
+        for version, settings in migrations.earlier_settings(changed, hidden):
+            for folder in sorted(parent.expanduser().glob(f"{start}*-{_digest(settings)}")):
+                if RunFolder(folder).marker()["began_in_format"] == version:
+                    return folder
     objects = [(key, name.digest) for key, name in config.parts() if isinstance(name, Inline) and name.digest]
     digest = _digest([*hidden, *((f"{key} {number}", value) for number, (key, value) in enumerate(objects))])
     varied = [

@@ -9,7 +9,7 @@ from orarl.types import Record, Schema
 
 LABEL_KINDS = {
     "none": "absent",
-    "number": "a number",
+    "number": "one or more numbers",
     "text": "text",
     "accepted": "a list of accepted answers",
     "json": "a JSON value",
