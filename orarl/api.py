@@ -34,7 +34,7 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """One dict per step. Step 0 is the validation before training."""
-        from orarl.trainer.run_folder import RunFolder
+        from orarl.trainer.run.folder import RunFolder
 
         folder = RunFolder(self.path)
         folder.check_format()
@@ -52,8 +52,8 @@ class Run:
 
     def summary(self) -> str:
         """What the command prints at the end."""
-        from orarl.trainer.run_folder import RunFolder
-        from orarl.trainer.summary import run_summary
+        from orarl.trainer.logs.summary import run_summary
+        from orarl.trainer.run.folder import RunFolder
 
         return run_summary(RunFolder(self.path))
 
@@ -135,7 +135,7 @@ def generate(
     if not len(prompts):
         return []
     with _as_guest():
-        from orarl.inference import jobs
+        from orarl.jobs.inference import jobs
 
         parts = [(range(len(prompts)), prompts)] if is_table else _by_form(prompts)
         files = [_source(records, "prompts") for _, records in parts]
@@ -149,7 +149,7 @@ def generate(
 
 
 def train_with(config: Config, resume: bool = False) -> Run:
-    from orarl.shipping.scratch import remove_abandoned
+    from orarl.jobs.export.scratch import remove_abandoned
     from orarl.trainer import build
 
     remove_abandoned()
@@ -157,14 +157,14 @@ def train_with(config: Config, resume: bool = False) -> Run:
 
 
 def score_with(config: Config) -> dict[str, Any]:
-    from orarl.inference import jobs
+    from orarl.jobs.inference import jobs
 
     return jobs.evaluate(config)
 
 
 def _source(records: Any, name: str) -> Any:
     """What `data.train_files` would hold."""
-    from orarl.data.memory import in_memory
+    from orarl.data.readers.memory import in_memory
 
     paths = records if isinstance(records, list | tuple) and records else [records]
     if records is None or all(isinstance(path, str | os.PathLike) for path in paths):
@@ -210,10 +210,10 @@ def _config(
 @contextmanager
 def _as_guest() -> Iterator[None]:
     """Do in the caller's process what a command does in its own, and leave that process as it was."""
-    from orarl.guest import as_guest
+    from orarl.runtime.global_state import preserve_global_state
 
     try:
-        with as_guest():
+        with preserve_global_state():
             yield
     except Stopped as stop:  # the run has saved. Now the signal does what it would have done without us
         if stop.number != signal.SIGINT:

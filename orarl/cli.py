@@ -21,13 +21,13 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from orarl import redaction
+from orarl.config.help import groups, help_text
 from orarl.config.loading import explain, finalize, is_argument, keys_of, unknown_key
 from orarl.config.recipes import as_choices, find_recipe, own_groups, store_recipe
-from orarl.config.reference import groups, help_text
 from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError, RunError, Stopped, printable
-from orarl.process import prepare_process
+from orarl.runtime import redaction
+from orarl.runtime.process import prepare_process
 
 TEXTS = "data.oracle_template", "data.instruction", "data.system_prompt", "teacher.hint"
 MEMORY_ADVICE = (
@@ -70,7 +70,9 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -
             sys.argv[1:] = []  # trackers record the command line, which may hold a key
             multirun = HydraConfig.get().mode == RunMode.MULTIRUN
             if multirun:
-                from orarl.guest import forget_user_code  # transformers takes seconds, and a wrong key should not wait
+                from orarl.runtime.global_state import (
+                    forget_user_code,  # transformers takes seconds, and a wrong key should not wait
+                )
 
                 forget_user_code()
             try:

@@ -17,14 +17,14 @@ from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from orarl import redaction
 from orarl.cli import as_override, plain_errors, quoted
-from orarl.comparing import Comparison
 from orarl.config.loading import load_config
 from orarl.config.recipes import find_recipe
 from orarl.config.schema import Config
 from orarl.errors import InputError, printable
-from orarl.process import prepare_process
+from orarl.jobs.comparison import Comparison
+from orarl.runtime import redaction
+from orarl.runtime.process import prepare_process
 
 SEED, FOLDER = "trainer.seed", "trainer.output_dir"
 MOST_RUNS = 1000

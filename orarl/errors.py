@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from orarl.redaction import redact, redact_message
+from orarl.runtime.redaction import redact, redact_message
 
 
 class InputError(ValueError):

@@ -9,7 +9,7 @@ from orarl.config.schema import Config
 
 
 def job(config: Config) -> None:
-    from orarl.trainer.summary import evaluation_summary
+    from orarl.trainer.logs.summary import evaluation_summary
 
     print(evaluation_summary(score_with(config)))
     print(f"Written to {config.trainer.output_dir}")

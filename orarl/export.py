@@ -7,11 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from orarl import atomic
 from orarl.cli import plain_errors
 from orarl.errors import InputError
-from orarl.process import prepare_process
-from orarl.trainer import points
+from orarl.runtime import atomic
+from orarl.runtime.process import prepare_process
+from orarl.trainer.run import checkpoint_ref
 
 REMEDY = "No part of the model was kept. Free some space, or choose another folder with --to."
 
@@ -34,18 +34,18 @@ def main() -> None:
 
 
 def export(asked: argparse.Namespace) -> None:
-    (run, which), target = points.split(asked.run), asked.to.expanduser().resolve()
+    (run, which), target = checkpoint_ref.split(asked.run), asked.to.expanduser().resolve()
     if which and asked.step:
         raise InputError(f"{asked.run} and --step {asked.step} both name a step. Remove one.")
     if asked.public and not asked.upload:
         raise InputError("--public is about an upload. Add --upload OWNER/NAME, or remove it.")
-    point = points.find(run, which or asked.step or "last", f"--step {asked.step}" if asked.step else asked.run)
+    point = checkpoint_ref.find(run, which or asked.step or "last", f"--step {asked.step}" if asked.step else asked.run)
     with _claimed(target, f"--to {asked.to}"):
-        from orarl.shipping import upload
-        from orarl.shipping.card import model_card
-        from orarl.shipping.checkpoint import Checkpoint
-        from orarl.shipping.names import keep_names_only
-        from orarl.shipping.scratch import remove_abandoned
+        from orarl.jobs.export import upload
+        from orarl.jobs.export.card import model_card
+        from orarl.jobs.export.checkpoint import Checkpoint
+        from orarl.jobs.export.names import keep_names_only
+        from orarl.jobs.export.scratch import remove_abandoned
 
         remove_abandoned()
         checkpoint = Checkpoint(point, asked.trust_remote_code)

@@ -7,7 +7,7 @@ import sys
 
 from orarl.cli import run_command
 from orarl.config.schema import Config
-from orarl.data.hub import HUB, open_dataset
+from orarl.data.readers.hub import HUB, open_dataset
 from orarl.models.hub import locate
 from orarl.slurm import on_ray
 from orarl.workers.rewards.classifier import folder_of, is_classifier

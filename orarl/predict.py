@@ -11,11 +11,11 @@ import argparse
 import re
 from pathlib import Path
 
-from orarl import redaction
 from orarl.cli import as_override, plain_errors, quoted
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.process import prepare_process
+from orarl.runtime import redaction
+from orarl.runtime.process import prepare_process
 
 
 def main() -> None:
@@ -41,7 +41,7 @@ def main() -> None:
         )
         given = [f"model.path={quoted(asked.model)}", f"data.val_files=[{source}]"]
         config = load_config([*given, *map(as_override, asked.settings)], train=False)
-        from orarl.inference.prediction import predict
+        from orarl.jobs.inference.prediction import predict
 
         output = asked.output.expanduser().absolute()
         print(f"{predict(config, output, asked.column)} records are in {output}")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from orarl.cli import plain_errors
 from orarl.errors import InputError
-from orarl.preparation.manifest import Manifest, Source, load_manifest
-from orarl.preparation.mixture import prepare
+from orarl.jobs.mixture.manifest import Manifest, Source, load_manifest
+from orarl.jobs.mixture.mixture import prepare
 
 
 def main(arguments: list[str]) -> None:

@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from orarl.config import exported
 from orarl.config.schema import Config
 from orarl.errors import InputError
+from orarl.trainer.run import exported
 
 __all__ = ["model_inputs"]
 
@@ -20,12 +20,12 @@ def model_inputs(model: str | Path, row: dict[str, Any], source: str | None = No
     """
     import torch
 
-    from orarl.data.frames import decode
-    from orarl.prompting.reading import read_row
+    from orarl.data.media.frames import decode
+    from orarl.prompts.records.reading import read_row
     from orarl.tasks import CUSTOM, task_of
 
     config, builder, limits = _opened(str(model), source)
-    record, files = read_row(config.data, row, config.data.owns("val")[0]), builder.files
+    record, files = read_row(config.data, row, config.data.source_settings("val")[0]), builder.files
     (prompt,) = builder.build([record], config.media)
     ids = torch.tensor(prompt.ids, dtype=torch.long)[None]
     inputs: dict[str, Any] = {}
@@ -41,7 +41,7 @@ def model_inputs(model: str | Path, row: dict[str, Any], source: str | None = No
     return inputs | {
         "input_ids": ids,
         "attention_mask": torch.ones_like(ids),
-        "max_new_tokens": record.own.max_new_tokens or limits.get(record.task, untrained),
+        "max_new_tokens": record.source_settings.max_new_tokens or limits.get(record.task, untrained),
         "suppress_tokens": list(files.banned_ids) or None,
         "eos_token_id": [*files.eos_ids],
         "do_sample": False,
@@ -64,8 +64,8 @@ def _stop_at(strings: list[str], tokenizer: Any, start: int) -> Any:
 @cache
 def _opened(folder: str, source: str | None) -> tuple[Config, Any, Mapping[str, int]]:
     from orarl.models.files import ModelFiles
-    from orarl.prompting.prompts import PromptBuilder
-    from orarl.trainer.protocol import Protocol
+    from orarl.prompts.builder import PromptBuilder
+    from orarl.trainer.run.protocol import Protocol
 
     if not (protocol := Protocol.read(Path(folder))):
         raise InputError(f"{folder} has no orarl.json. Name the model/ folder of a run.")

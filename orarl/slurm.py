@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from orarl.process import UNTIL_SAVED, poll, stop_signals_held
-from orarl.workers.ray_cluster import allotted_cpus, require_token, short_temp_dir
+from orarl.runtime.process import UNTIL_SAVED, poll, stop_signals_held
+from orarl.workers.distributed.ray_cluster import allotted_cpus, require_token, short_temp_dir
 
 NODE_FLAG = "--ray-node"
 START_TIMEOUT_S = 600

@@ -31,12 +31,12 @@ class Media:
     duration: float = 0.0
 
 
-class Ending(NamedTuple):
+class ChatEnding(NamedTuple):
     """What a record's messages say of the reply."""
 
     reply: dict[str, Any] | None = None  # the closing turn, where that is the label
-    taught: tuple[int, ...] = ()  # the places of earlier turns that supervised steps train on too
-    begun: str = ""  # the closing turn, where the reply goes on from it
+    supervised_turns: tuple[int, ...] = ()  # the places of earlier turns that supervised steps train on too
+    assistant_prefill: str = ""  # the closing turn, where the reply goes on from it
     demonstration: tuple[dict[str, Any], ...] = ()  # where tools are offered: the recorded turns and their results
 
 
@@ -57,7 +57,7 @@ class Thinking(NamedTuple):
         ).strip(), rest.lstrip() if closed else ""
 
 
-class Own(NamedTuple):
+class SourceSettings(NamedTuple):
     """The settings that a record's source has in place of the run's."""
 
     name: str | None = None
@@ -82,7 +82,7 @@ class Schema(NamedTuple):
     answer: str | None = "answer"
     chat: str | None = None  # the column of messages whose closing assistant turn is read
     closing_turn: str = "reply"  # that turn is the reply, or its "start"
-    label_kind: str = "text"  # a key of `orarl.prompting.schema.LABEL_KINDS`
+    label_kind: str = "text"  # a key of `orarl.prompts.records.schema.LABEL_KINDS`
     desirable: str | None = None  # a column that is false where the reply must not be imitated
     system: str | None = "system"
     context: str | None = "context"
@@ -104,17 +104,19 @@ class Record:
     fields: dict[str, Any] = field(default_factory=dict)  # the whole line, as written
     media: tuple[MediaFile, ...] = ()
     file: int = 0  # which of the listed files it is from
-    own_task: str | None = None  # the reference of a task of the user's, of which `task` is then the name
-    ending: Ending = Ending()
+    custom_task: str | None = None  # the reference of a task of the user's, of which `task` is then the name
+    ending: ChatEnding = ChatEnding()
     complete: bool = False  # whether its problem is the whole prompt, to which no field or instruction is added
     added: str = ""  # once its prompt is built: what that holds besides the problem
     thinking: Thinking = Thinking()  # likewise
-    own: Own = Own()
+    source_settings: SourceSettings = SourceSettings()
     schema: Schema = Schema()  # of its file
 
     @property
     def source(self) -> str:
-        return str(self.own.name or self.fields.get("source") or self.fields.get("data_source") or self.task)
+        return str(
+            self.source_settings.name or self.fields.get("source") or self.fields.get("data_source") or self.task
+        )
 
     @property
     def origin(self) -> str:
@@ -135,7 +137,7 @@ class Record:
 
     def final(self, reply: str) -> str:
         """What a task reads of a reply: what follows its thought. A given start counts if it is markup, like a tag."""
-        begun = self.ending.begun
+        begun = self.ending.assistant_prefill
         return self.thinking.split(begun + reply if any(sign in begun for sign in "<{[") else reply)[1]
 
 
@@ -144,7 +146,7 @@ def message_text(message: dict[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-class Scene(NamedTuple):
+class EnvReset(NamedTuple):
     """How an episode in an environment begins. Its prompt breaks off in the user's turn, which `reset` completes.
 
     What `reset` says is thus the start of the response, without loss, and rows share it only where it is equal.
@@ -166,7 +168,7 @@ class Prompt:
     media: tuple[Media, ...] = ()
     repeats: np.ndarray | None = None  # how often each token stands: a video is thousands of one placeholder
     tools: tuple[str, ...] = ()  # the functions that it offers, by reference
-    scene: Scene | None = None
+    env_reset: EnvReset | None = None
 
     def __hash__(self) -> int:
         return hash((self.ids.astype(np.int32, copy=False).tobytes(), self.media))
@@ -179,9 +181,9 @@ class Prompt:
         return np.array_equal(self.ids, other.ids)
 
     @property
-    def acts(self) -> bool:
+    def is_multi_turn(self) -> bool:
         """Whether its reply is an episode of several turns."""
-        return bool(self.tools or self.scene)
+        return bool(self.tools or self.env_reset)
 
     @property
     def length(self) -> int:
@@ -246,7 +248,9 @@ class Oracle:
     mask: np.ndarray | None = None  # [R], 0 on what tools and the template wrote; None is all ones
     episode: Episode | None = None
     written: str = ""  # the final turn, before it was tokenised
-    taught: tuple[tuple[int, int], ...] = ()  # where the prompt has earlier turns that supervised steps train on too
+    supervised_turns: tuple[
+        tuple[int, int], ...
+    ] = ()  # where the prompt has earlier turns that supervised steps train on too
     media: tuple[Media, ...] = ()  # what its tools returned
 
 

@@ -35,14 +35,14 @@ def _private_media_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_wait_for_a_reward_and_no_secrets_of_earlier_tests(monkeypatch):
     monkeypatch.setattr("orarl.workers.rewards.pool.FIRST_WAIT_S", 0)
-    monkeypatch.setattr("orarl.redaction._known", set())
+    monkeypatch.setattr("orarl.runtime.redaction._known", set())
 
 
 @pytest.fixture(autouse=True)
 def _users_code_is_found_anew(monkeypatch):
     """Many tests have a module of the same name, each in its own folder."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("orarl.components._checked", set())
+    monkeypatch.setattr("orarl.plugins._checked", set())
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -10,9 +10,9 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from orarl.config.loading import load_config
 from orarl.models.files import ModelFiles
-from orarl.prompting.prompts import PromptBuilder
-from orarl.prompting.records import make_record
-from orarl.trainer.oracles import OracleWriter
+from orarl.prompts.builder import PromptBuilder
+from orarl.prompts.records.parsing import make_record
+from orarl.trainer.dataset.oracles import OracleWriter
 from orarl.workers.rollout.episodes import Episodes
 from tests import tiny
 

@@ -9,8 +9,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from orarl.calls import write_call
-from orarl.process import poll
+from orarl.models.tool_calls import write_call
+from orarl.runtime.process import poll
 from orarl.types import Call
 from tests import tiny
 from tests.conftest import ROOT

@@ -9,50 +9,50 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orarl import redaction, refusals
 from orarl.algorithm.groups import group_rows
-from orarl.config import exported, trust
 from orarl.config.checks import check_world_size
-from orarl.config.fingerprints import contents_of, method_of_records
-from orarl.config.kept import kept_by
-from orarl.config.record_cache import RecordCache
 from orarl.config.schema import Config
 from orarl.data.samplers import choose_pool
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
-from orarl.prompting.reading import read_records
-from orarl.prompting.schema import describe_schemas, schemas_as_json, source_schemas
+from orarl.prompts.records.reading import read_records
+from orarl.prompts.records.schema import describe_schemas, schemas_as_json, source_schemas
+from orarl.runtime import redaction, refusals
 from orarl.tasks import task_of
-from orarl.trainer import exports, migrations, points, provenance
-from orarl.trainer.branches import Branch
-from orarl.trainer.dataset import FIRST_START, ExampleBuilder, TrainingSet
+from orarl.trainer.dataset.examples import FIRST_START, ExampleBuilder, TrainingSet
+from orarl.trainer.dataset.oracle_checks import Start
 from orarl.trainer.dry_run import describe
-from orarl.trainer.identity import Identity, RunContents, run_identity
 from orarl.trainer.load import load_of
+from orarl.trainer.logs.trackers import tracking
 from orarl.trainer.loop import Loop
 from orarl.trainer.method import phases_of, supervised_steps, with_rates
-from orarl.trainer.oracle_checks import Start
 from orarl.trainer.phases import Phases
-from orarl.trainer.prepared import Prepared
-from orarl.trainer.resuming import state_to_resume
-from orarl.trainer.run_folder import Length, RunFolder
+from orarl.trainer.record_cache import RecordCache
+from orarl.trainer.record_store import Prepared
+from orarl.trainer.run import checkpoint_ref, exported, migrations, provenance, trust
+from orarl.trainer.run import export as exports
+from orarl.trainer.run.branch import Branch
+from orarl.trainer.run.contents import contents_of, method_of_records
+from orarl.trainer.run.fingerprint import RunContents, RunFingerprint, run_fingerprint
+from orarl.trainer.run.folder import Length, RunFolder
+from orarl.trainer.run.pinned_defaults import kept_by
+from orarl.trainer.run.resume import state_to_resume
 from orarl.trainer.schedule import planned_steps
 from orarl.trainer.stage import REFERENCE, TEACHER
 from orarl.trainer.step import Step
-from orarl.trainer.trackers import tracking
 from orarl.trainer.validation import Answerer, ValidationSet, Validator, validation_set
 from orarl.types import Example, Record
-from orarl.workers import ray_cluster
 from orarl.workers.backends.device import check_driver
+from orarl.workers.distributed import ray_cluster
 from orarl.workers.frozen import FrozenSource
 from orarl.workers.group import LocalGroup, WorkerGroup
-from orarl.workers.orders import Setup
-from orarl.workers.planning import plan_dry_run
+from orarl.workers.memory.planning import plan_dry_run
 from orarl.workers.rewards.classifier import is_classifier
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.weights.loading import load_model
 from orarl.workers.weights.lora import fused_experts
+from orarl.workers.worker_config import WorkerConfig
 
 logger = logging.getLogger(__name__)
 # Where these are unset, a run keeps what was chosen at its start.
@@ -89,7 +89,7 @@ def train(asked: Config, resume: bool = False) -> RunFolder:
         config, phases, training, validation = plan.config, plan.phases, plan.training, plan.validation
         context, files = phases.method.context, phases.method.context.files
         contents = plan.contents()
-        identity = run_identity(contents)
+        identity = run_fingerprint(contents)
         loop = Loop(phases, run, identity, config.trainer)
         branch = _branch(plan, contents, identity)
         stack.enter_context(run.claimed())
@@ -135,7 +135,7 @@ def _take_up(
     asked: Config,
     plan: Plan,
     contents: RunContents,
-    identity: Identity,
+    identity: RunFingerprint,
     branch: Branch | None,
     resume: bool,
 ) -> dict[str, Any] | None:
@@ -169,7 +169,7 @@ def dry_run(asked: Config) -> str:
         config, step, validation = plan.config, plan.step, plan.validation.examples
         if config.trainer.start_from:
             contents = plan.contents()
-            _branch(plan, contents, run_identity(contents))
+            _branch(plan, contents, run_fingerprint(contents))
         examples = [*plan.training.examples, *validation]
         limits = plan.validation.protocol.reply_limits(examples)
         setup = worker_setup(config, step.context.files, examples, limits, step)
@@ -190,9 +190,9 @@ def planned(config: Config) -> Iterator[Plan]:
                 records = [example.record for example in known.training.written]
                 waived += known.waived
             else:
-                config, everything = surveyed(config, records_of(config, "train"))
+                config, everything = survey_records(config, read_split(config, "train"))
                 records = list(choose_pool(config.sampler, everything, config.trainer.seed))
-            val_records = records_of(config, "val")
+            val_records = read_split(config, "val")
             schemas = source_schemas([*records, *val_records])
             logger.info(describe_schemas(schemas))
 
@@ -222,7 +222,9 @@ def planned(config: Config) -> Iterator[Plan]:
         yield Plan(config, phases, training, validation, length, schemas_as_json(schemas), first_lines[:WAIVED_SHOWN])
 
 
-def _length(config: Config, run: RunFolder, parent: points.Point | None, training: TrainingSet) -> Length:
+def _length(
+    config: Config, run: RunFolder, parent: checkpoint_ref.CheckpointRef | None, training: TrainingSet
+) -> Length:
     """Choose the length at a run's start, and read it back later. A branch does not return to supervised steps."""
     asked, records = config.trainer.sft_steps, len(training.examples)
     origin = parent.run if parent else run
@@ -236,27 +238,27 @@ def _length(config: Config, run: RunFolder, parent: points.Point | None, trainin
     return Length(supervised_steps(config, training), records)
 
 
-def _parent(config: Config) -> points.Point | None:
+def _parent(config: Config) -> checkpoint_ref.CheckpointRef | None:
     """The checkpoint that a branch has yet to start from."""
     begun = RunFolder(Path(str(config.trainer.output_dir))).checkpoints.steps()
-    return points.start_of(name) if (name := config.trainer.start_from) and not begun else None
+    return checkpoint_ref.start_of(name) if (name := config.trainer.start_from) and not begun else None
 
 
-def _branch(plan: Plan, contents: RunContents, identity: Identity) -> Branch | None:
+def _branch(plan: Plan, contents: RunContents, identity: RunFingerprint) -> Branch | None:
     parent = _parent(plan.config)
     return Branch(parent, kept_by(parent.run), contents, identity, plan.phases) if parent else None
 
 
-def records_of(config: Config, split: str) -> list[Record]:
+def read_split(config: Config, split: str) -> list[Record]:
     unscored = split == "train" and not method_of_records(config).uses_reward
     rewards, needs_task = None if unscored else config.reward.function, config.algorithm.samples or split == "val"
     return read_records(config.data, split, rewards, bool(config.env.name), needs_task=needs_task)
 
 
-def surveyed(config: Config, records: Sequence[Record]) -> tuple[Config, Sequence[Record]]:
+def survey_records(config: Config, records: Sequence[Record]) -> tuple[Config, Sequence[Record]]:
     """With what the tasks learn from all records, such as the classes, in `data.fields` and in each record."""
     found: dict[str, Any] = {}
-    for places in group_rows(record.own_task or record.task for record in records).values():
+    for places in group_rows(record.custom_task or record.task for record in records).values():
         found |= task_of(records[places[0]]).survey([records[place] for place in places])
     if not found:
         return config, records
@@ -281,9 +283,9 @@ def example_builder(config: Config, files: ModelFiles, rewards: Rewards, start: 
 
 def worker_setup(
     config: Config, files: ModelFiles, examples: Sequence[Example], limits: Mapping[str, int], step: Step | None = None
-) -> Setup:
+) -> WorkerConfig:
     """For these examples, with these token limits by task. Without a step, for ranks that only generate."""
-    of_sources = (own.max_new_tokens or 0 for own in config.data.owns("train", "val"))
+    of_sources = (own.max_new_tokens or 0 for own in config.data.source_settings("train", "val"))
     load = load_of(examples, max([config.rollout.token_limit, *limits.values(), *of_sources]), files, step)
     folder, model = str(Path(files.folder).absolute()), config.model
     marker = RunFolder(Path(str(config.trainer.output_dir))).marker()  # a branch keeps its parent's reference
@@ -300,7 +302,7 @@ def worker_setup(
         )
     if unknown := step and step.models - known.keys():
         raise InputError(f"A stage asks for the model {unknown.pop()!r}, but there is only {', '.join(known)}.")
-    return Setup(
+    return WorkerConfig(
         folder=folder,
         model=model,
         actor=config.actor,
@@ -328,7 +330,9 @@ def scoring(
     """`folder` holds the model in place of `model.path`."""
     check_driver()
     trust.remember_config(config, folder)
-    with closing(Rewards(config.reward, [own.reward for own in config.data.owns("train", "val")])) as rewards:
+    with closing(
+        Rewards(config.reward, [own.reward for own in config.data.source_settings("train", "val")])
+    ) as rewards:
         rewards.check(records)
         model = config.model
         files = ModelFiles(
@@ -342,7 +346,7 @@ def scoring(
 
 
 @contextmanager
-def started(config: Config, setup: Setup) -> Iterator[list[WorkerGroup]]:
+def started(config: Config, setup: WorkerConfig) -> Iterator[list[WorkerGroup]]:
     """The ranks that hold the actor, and then any that only sample."""
     if config.workers.name == "local":
         with closing(LocalGroup(setup)) as group:
@@ -351,7 +355,7 @@ def started(config: Config, setup: Setup) -> Iterator[list[WorkerGroup]]:
     with ray_cluster.connect(config.workers) as placement:
         trains = setup.objective is not None
         check_world_size(config, sum(placement.ranks_per_node), trains)
-        from orarl.workers.ray_group import RayGroup
+        from orarl.workers.distributed.ray_group import RayGroup
 
         plans = [(setup, placement)]
         if trains and config.workers.sampler_ranks:

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from orarl.config.trainer import TrainerConfig, ValidationConfig
 from orarl.data.curriculum import Curriculum
 from orarl.errors import printable
-from orarl.prompting.unread import unread_columns
-from orarl.trainer.oracle_checks import DRY_RUN_RECORDS
+from orarl.prompts.records.unread_columns import unread_columns
+from orarl.trainer.dataset.oracle_checks import DRY_RUN_RECORDS
 from orarl.trainer.phases import Phases
-from orarl.trainer.settings import TrainerConfig, ValidationConfig
 from orarl.trainer.stage import Context
 from orarl.trainer.step import Step
 from orarl.types import Episode, Example, Turn
 from orarl.workers.memory.plan import MemoryPlan
-from orarl.workers.rewards.functions import Answer, Failure
+from orarl.workers.rewards.functions import Failure, Response
 
 PROBE = "I do not know."
 
@@ -105,10 +105,12 @@ def _when(every: int) -> str:
 def _probe_reward(context: Context) -> list[str]:
     """Show the user what a wrong answer gets on a few records. Nothing is decided from it."""
     method, examples = context.config.algorithm, context.source.examples[:DRY_RUN_RECORDS]
-    if not (method.uses_reward and method.samples) or examples[0].prompt.scene:
+    if not (method.uses_reward and method.samples) or examples[0].prompt.env_reset:
         return []
     ids = context.files.tokenizer.encode(PROBE, add_special_tokens=False)
-    answers = [Answer(PROBE, ids, e.record, Episode((Turn(PROBE),)) if e.prompt.acts else None) for e in examples]
+    answers = [
+        Response(PROBE, ids, e.record, Episode((Turn(PROBE),)) if e.prompt.is_multi_turn else None) for e in examples
+    ]
     scores = []
     for example, outcome in zip(examples, context.rewards.score(answers, retry=False), strict=True):
         if isinstance(outcome, Failure):

@@ -10,18 +10,20 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from orarl import atomic
+from orarl.config.trainer import TrainerConfig
 from orarl.errors import saving
-from orarl.process import report_checkpoint
-from orarl.trainer import checkpoints, samples, state
-from orarl.trainer.diagnoses import Watch
-from orarl.trainer.identity import Identity
+from orarl.runtime import atomic
+from orarl.runtime.process import report_checkpoint
+from orarl.trainer import state
+from orarl.trainer.logs import samples
+from orarl.trainer.logs.alerts import HealthMonitor
+from orarl.trainer.logs.trackers import Log
 from orarl.trainer.phases import Phases
-from orarl.trainer.run_folder import RunFolder
-from orarl.trainer.settings import TrainerConfig
+from orarl.trainer.run import checkpoints
+from orarl.trainer.run.fingerprint import RunFingerprint
+from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.signals import StopRequest
 from orarl.trainer.stage import REFERENCE
-from orarl.trainer.trackers import Log
 from orarl.trainer.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -38,12 +40,12 @@ class Snapshot(NamedTuple):
 class Loop:
     """Runs the steps."""
 
-    def __init__(self, phases: Phases, run: RunFolder, identity: Identity, settings: TrainerConfig) -> None:
+    def __init__(self, phases: Phases, run: RunFolder, identity: RunFingerprint, settings: TrainerConfig) -> None:
         self.phases, self.run, self.identity, self.settings = phases, run, identity, settings
         self.context, self.steps = phases.method.context, phases.method.context.steps
         self.stop = StopRequest()
         self.trackers: Log = lambda metrics, replies: None
-        self.watch, self.replies = Watch(), ""
+        self.watch, self.replies = HealthMonitor(), ""
         self.resumed: dict[str, Any] | None = None
         self.unsaved: Snapshot | None = None
         self.saved_at = time.monotonic()
@@ -99,8 +101,8 @@ class Loop:
                 self.run.record_changes(done, ["the reference is the model of this step, as the parent kept none"])
                 workers.broadcast(f"{REFERENCE}.follow", 0.0)
             self.run.rewind(done)
-            self.watch = Watch(history := self.run.history())
-            self.watch.findings = Watch([*history, self.resumed["metrics"]]).findings  # said before the stop
+            self.watch = HealthMonitor(history := self.run.history())
+            self.watch.findings = HealthMonitor([*history, self.resumed["metrics"]]).findings  # said before the stop
             return done
         self.run.rewind(-1)
         if validate:

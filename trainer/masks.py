@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orarl.errors import InputError
 from orarl.models.hub import locate
-from orarl.tasks.segmentation import Segmentation
+from orarl.tasks.video.segmentation import Segmentation
 from orarl.trainer.predictions import Prediction
 from orarl.types import Record
 from orarl.workers.group import WorkerGroup

@@ -10,9 +10,9 @@ from orarl.config.schema import Config
 from orarl.data.samplers import Sampler, Together, build_sampler
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
-from orarl.trainer.dataset import TrainingSet
+from orarl.trainer.dataset.examples import TrainingSet
+from orarl.trainer.dataset.oracles import OracleWriter
 from orarl.trainer.draws import Draws
-from orarl.trainer.oracles import OracleWriter
 from orarl.trainer.phases import Phases
 from orarl.trainer.schedule import automatic_sft_steps, default_lr, planned_steps
 from orarl.trainer.source import PromptSource

@@ -10,7 +10,7 @@ from orarl.workers.group import WorkerGroup
 from orarl.workers.rollout.interface import Completion, Request
 
 
-class Overlap:
+class AsyncRollout:
     """The samples of the next step: under way, or ready."""
 
     def __init__(self) -> None:

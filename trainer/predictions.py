@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.algorithm.groups import group_rows
+from orarl.algorithm.intervals import Interval
 from orarl.batch import Metrics
-from orarl.intervals import Interval
 from orarl.tasks import task_of
-from orarl.tasks.mask_metrics import Overlap, mask_metrics
 from orarl.tasks.parsing import mean
+from orarl.tasks.video.mask_metrics import Overlap, mask_metrics
 from orarl.trainer.by_source import logged_sources
 from orarl.types import Episode, Record
 from orarl.workers.rewards.functions import Components

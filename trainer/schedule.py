@@ -2,10 +2,10 @@
 
 import math
 
+from orarl.config.trainer import TrainerConfig
 from orarl.data.generated.timelines import DEFAULT_STEPS
 from orarl.data.settings import DataConfig
 from orarl.errors import InputError
-from orarl.trainer.settings import TrainerConfig
 from orarl.workers.settings import ActorConfig
 
 AUTOMATIC_STEPS, AUTOMATIC_EPOCHS = 60, 8

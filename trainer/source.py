@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from orarl.batch import make_batch
 from orarl.trainer.draws import Draws
-from orarl.trainer.overlap import Overlap
+from orarl.trainer.overlap import AsyncRollout
 from orarl.types import Example, Prompt
 from orarl.workers.group import WorkerGroup
 from orarl.workers.rollout.interface import Request
@@ -31,7 +31,7 @@ class PromptSource:
     samples_per_prompt: int
     max_new_tokens: int  # where a source has no limit of its own
     seed: int
-    overlap: Overlap = field(default_factory=Overlap)
+    overlap: AsyncRollout = field(default_factory=AsyncRollout)
     drawn: int = 0  # groups, in the step in progress
     times_drawn: Counter[str] = field(default_factory=Counter)  # by content, for a branch with other records
 
@@ -44,7 +44,7 @@ class PromptSource:
         return max(map(self.limit, self.examples))
 
     def limit(self, example: Example) -> int:
-        return example.record.own.max_new_tokens or self.max_new_tokens
+        return example.record.source_settings.max_new_tokens or self.max_new_tokens
 
     def draw(self, step: int, workers: WorkerGroup) -> DataProto:
         """One row for each new group, with no response yet."""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from orarl.algorithm.objective import Objective
     from orarl.config.schema import Config
     from orarl.models.files import ModelFiles
-    from orarl.trainer.oracles import OracleWriter
+    from orarl.trainer.dataset.oracles import OracleWriter
     from orarl.trainer.source import PromptSource
     from orarl.workers.group import WorkerGroup
     from orarl.workers.rewards.routing import Rewards

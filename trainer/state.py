@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from orarl.errors import InputError, brief
-from orarl.trainer.checkpoints import CONTROLLERS, Checkpoints
 from orarl.trainer.phases import Phases
+from orarl.trainer.run.checkpoints import CONTROLLERS, Checkpoints
 from orarl.trainer.step import Step
 
 TYPE = "__type__"  # the key that marks a value which JSON has no form for

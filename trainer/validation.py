@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from orarl.algorithm.groups import group_rows
+from orarl.algorithm.prefix_groups import families
 from orarl.batch import Metrics
+from orarl.config.trainer import ValidationConfig
 from orarl.errors import RunError
 from orarl.models.files import ModelFiles
 from orarl.models.text import unescaped
-from orarl.stems import families
 from orarl.tools.functions import schemas_of
 from orarl.trainer.by_source import metric_suffixes
-from orarl.trainer.dataset import ExampleBuilder
+from orarl.trainer.dataset.examples import ExampleBuilder
+from orarl.trainer.dataset.response_limits import check_room, limit_of
 from orarl.trainer.predictions import Prediction, by_source, logged_metrics, summarise
-from orarl.trainer.protocol import Protocol
-from orarl.trainer.reply_limits import check_room, limit_of
-from orarl.trainer.settings import ValidationConfig
+from orarl.trainer.run.protocol import Protocol
 from orarl.trainer.stages.reward import component_means, failure_counts, failure_report, last_place
-from orarl.trainer.stages.rollout import as_answer
+from orarl.trainer.stages.rollout import as_response
 from orarl.types import Episode, Example, Record, Turn
 from orarl.workers.group import WorkerGroup
-from orarl.workers.rewards.functions import BROKEN, Answer, Failure
+from orarl.workers.rewards.functions import BROKEN, Failure, Response
 from orarl.workers.rewards.pool import Outcome
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rollout.interface import Completion, Request
@@ -42,11 +42,11 @@ class ValidationSet(NamedTuple):
     protocol: Protocol = Protocol()  # by which they are prompted and scored
     numbers: Sequence[int] | None = None  # each one's place among all records, where these are only some
 
-    def label_answer(self, example: Example) -> Answer | None:
-        if example.prompt.scene or (label := self.label(example.record)) is None:
+    def label_answer(self, example: Example) -> Response | None:
+        if example.prompt.env_reset or (label := self.label(example.record)) is None:
             return None
-        episode = Episode((Turn(unescaped(label)),)) if example.prompt.acts else None
-        return Answer(unescaped(label), [], example.record, episode)
+        episode = Episode((Turn(unescaped(label)),)) if example.prompt.is_multi_turn else None
+        return Response(unescaped(label), [], example.record, episode)
 
 
 def validation_set(protocol: Protocol, builder: ExampleBuilder, records: Sequence[Record]) -> ValidationSet:
@@ -59,7 +59,7 @@ def validation_set(protocol: Protocol, builder: ExampleBuilder, records: Sequenc
     )
     validation = ValidationSet(examples, protocol.reply_limits(examples), builder.writer.label, protocol)
     check_room(examples, validation.limits, builder.files.context)
-    usual = next((example for example in examples if not example.record.own.reward), None)
+    usual = next((example for example in examples if not example.record.source_settings.reward), None)
     if usual and (answer := validation.label_answer(usual)):
         builder.rewards.of(answer.record).check_verdict(answer)
     return validation
@@ -83,19 +83,19 @@ class Answerer:
         self,
         k: int,
         between_calls: Callable[[], None] = lambda: None,
-        heard: Callable[[Answer], None] = lambda answer: None,
+        heard: Callable[[Response], None] = lambda answer: None,
         greedy: bool = True,
-    ) -> list[list[Answer]]:
+    ) -> list[list[Response]]:
         """Return each record's `greedy` answer, and then `k` sampled ones. Each is `heard` as it ends."""
         examples, size = self.data.examples, self.chunk
-        answers: list[list[Answer]] = [[] for _ in examples]
+        answers: list[list[Response]] = [[] for _ in examples]
         rounds = [(1, True)] if greedy else []
         if k:
             rounds.append((k, False))
         total = len(examples) * sum(count for count, _ in rounds)
         bar = tqdm(desc="Answering", total=total, unit="answer", leave=False, disable=None, delay=1)
 
-        def hear(answer: Answer) -> None:
+        def hear(answer: Response) -> None:
             bar.update()
             heard(answer)
 
@@ -117,7 +117,9 @@ class Answerer:
                             answers[index].append(answer)
         return answers
 
-    def _answer(self, indices: Sequence[int], count: int, greedy: bool, hear: Callable[[Answer], None]) -> list[Answer]:
+    def _answer(
+        self, indices: Sequence[int], count: int, greedy: bool, hear: Callable[[Response], None]
+    ) -> list[Response]:
         examples, answers = [self.data.examples[index] for index in indices], {}
         ranks = [rank for rank in self.workers.spread([example.prompt for example in examples]) for _ in range(count)]
         # Step 0 is no training step, so these seeds are no training sample's, and every validation uses the same.
@@ -129,7 +131,7 @@ class Answerer:
         ]
 
         def heard(place: int, reply: Completion) -> None:
-            answers[place] = as_answer(reply, examples[place // count].record, self.files)
+            answers[place] = as_response(reply, examples[place // count].record, self.files)
             hear(answers[place])
 
         limit, rows = limit_of(examples[0], self.data.limits), self.settings.batch_size * count
@@ -173,7 +175,7 @@ class Validator:
             metrics |= {f"val/{name}/{suffix}": value for name, value in summarise(parts[source]).items()}
         return predictions, metrics
 
-    def _settle(self, answers: Sequence[Answer], outcomes: Sequence[Outcome], indices: Sequence[int]) -> list[Any]:
+    def _settle(self, answers: Sequence[Response], outcomes: Sequence[Outcome], indices: Sequence[int]) -> list[Any]:
         """Each answer's components. A reply is wrong if the reward trips over it, and can score the label."""
         if (report := failure_report(answers, outcomes)) is None:
             return list(outcomes)

@@ -16,9 +16,9 @@ from orarl.algorithm.importance import Importance
 from orarl.algorithm.losses import token_kl
 from orarl.algorithm.objective import LossInputs, LossOutputs, Objective
 from orarl.batch import Metrics, is_per_token, oracle_rows, sampled_tokens
-from orarl.process import release_memory
+from orarl.runtime.process import release_memory
+from orarl.workers.flops import FlopsCounter
 from orarl.workers.memory.plan import MemoryPlan
-from orarl.workers.meter import Meter
 from orarl.workers.microbatches import Budget
 from orarl.workers.model.head import Distribution, Entropy, Scores
 from orarl.workers.prefills import PrefillCache
@@ -44,7 +44,7 @@ class Actor(Scorer):
         settings: ActorConfig,
         objective: Objective,
         prefills: PrefillCache,
-        meter: Meter,
+        meter: FlopsCounter,
         memory: MemoryPlan,
         *,
         exact_entropy: bool,

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from orarl.algorithm.groups import group_rows
+from orarl.algorithm.prefix_groups import families
 from orarl.batch import Metrics, take
-from orarl.process import release_memory
-from orarl.stems import families
+from orarl.runtime.process import release_memory
 from orarl.types import Media, Prompt
 from orarl.workers.model.head import Scores
-from orarl.workers.orders import Setup
 from orarl.workers.rollout.interface import Completion, Request
 from orarl.workers.worker import Worker
+from orarl.workers.worker_config import WorkerConfig
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -171,7 +171,7 @@ class LocalGroup(WorkerGroup):
 
     world_size = 1
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: WorkerConfig) -> None:
         self.worker = Worker(setup)
 
     def _call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:

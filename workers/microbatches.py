@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from orarl.stems import families
+from orarl.algorithm.prefix_groups import families
 from orarl.types import Prompt
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pebble
 
-from orarl.process import stop_signals_held
+from orarl.runtime.process import stop_signals_held
 
 
 class Runner:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from orarl.data.frames import MediaError, decode
+from orarl.data.media.frames import MediaError, decode
 from orarl.errors import RunError
-from orarl.tasks.mask_metrics import Overlap, overlap
-from orarl.tasks.masks import decode_mask, mask_at, mask_track, nearest
-from orarl.tasks.segmentation import Hints, kind_of
+from orarl.tasks.video.mask_metrics import Overlap, overlap
+from orarl.tasks.video.masks import decode_mask, mask_at, mask_track, nearest
+from orarl.tasks.video.segmentation import Hints, kind_of
 from orarl.types import Media, Record
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pebble import ProcessExpired
 
-from orarl.process import serve_parent
+from orarl.runtime.process import serve_parent
 from orarl.tools.functions import Result, Tool, failure, load_tool, tools_by_name
 from orarl.tools.settings import ToolsConfig
 from orarl.types import Call, Prompt

@@ -5,40 +5,40 @@ from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
-from orarl import redaction
 from orarl.models import find_family
 from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
-from orarl.process import Heap
+from orarl.runtime import redaction
+from orarl.runtime.process import Heap
 from orarl.workers.actor import Actor
 from orarl.workers.backends.device import choose_device, device_name
-from orarl.workers.collectives import Meeting
+from orarl.workers.distributed.collectives import Rendezvous
+from orarl.workers.flops import FlopsCounter, Usage
 from orarl.workers.frozen import FrozenModel, FrozenSource
-from orarl.workers.meter import Meter, Usage
+from orarl.workers.memory.planning import plan_rank
 from orarl.workers.model.building import make_policy
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Policy
 from orarl.workers.model.probe import PROBE, check_is_causal
 from orarl.workers.model.vision import MediaStore, Vision
-from orarl.workers.orders import Setup
-from orarl.workers.planning import plan_rank
 from orarl.workers.prefills import PrefillCache
 from orarl.workers.rollout.engines import ENGINES
 from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.rollout.interface import EngineSetup
-from orarl.workers.rollout.replier import Replier
+from orarl.workers.rollout.worker import RolloutWorker
 from orarl.workers.scorer import Scorer
 from orarl.workers.weights import Weights, load_weights
-from orarl.workers.weights.link import Link
 from orarl.workers.weights.storage import Storage
+from orarl.workers.weights.sync import WeightSync
+from orarl.workers.worker_config import WorkerConfig
 
 
 class Worker:
     """A rank's parts: weights, media and what generates replies. One that trains has an actor and frozen models."""
 
-    def __init__(self, setup: Setup, node_ranks: int = 0) -> None:
+    def __init__(self, setup: WorkerConfig, node_ranks: int = 0) -> None:
         """With `node_ranks`, it is one of the ranks that have joined a process group, and of so many on its node."""
         redaction.remember(setup.secrets)
         self.setup, self.sharded, rollout = setup, node_ranks > 0, setup.rollout
@@ -54,7 +54,7 @@ class Worker:
         job = self.memory.estimate.job
 
         self.weights = self._load(setup.folder, setup.model, setup.objective is not None, self.files, self.media)
-        self.meter = Meter(job.shape, job.backend, self.device, self.weights.dtype)
+        self.meter = FlopsCounter(job.shape, job.backend, self.device, self.weights.dtype)
         self.prefills = PrefillCache(self.weights, self.memory.kept_tokens)
         self.frozen = {name: self._frozen(source) for name, source in setup.frozen.items()}
         if setup.objective is not None:
@@ -80,7 +80,7 @@ class Worker:
         )
         dialogue = Dialogue(self.files, self.files.turn_format(setup.template_kwargs))
         episodes = Episodes(setup.tools, dialogue, setup.env, setup.media)
-        self.replier = Replier(
+        self.replier = RolloutWorker(
             engine(given), episodes, self.media, self.distribution, self.files.eos_ids, rollout.stop, self.meter
         )
 
@@ -122,10 +122,10 @@ class Worker:
         name, _, method = path.partition(".")
         return (getattr(self.frozen[name], method) if name in self.frozen else attrgetter(path)(self))(*arguments)
 
-    def connect(self, meeting: Meeting, samplers: int) -> None:
+    def connect(self, meeting: Rendezvous, samplers: int) -> None:
         """Join the ranks that train to those that only sample."""
         timeout = timedelta(seconds=self.setup.workers.timeout_s)
-        self.link = Link(self.weights, meeting, samplers, self.setup.objective is not None, timeout)
+        self.link = WeightSync(self.weights, meeting, samplers, self.setup.objective is not None, timeout)
 
     def describe(self) -> str:
         precision = str(self.weights.dtype).removeprefix("torch.") + ", with 4-bit weights" * bool(

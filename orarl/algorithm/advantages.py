@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orarl import components
+from orarl import plugins
 from orarl.algorithm.groups import (
     Tally,
     blocks,
@@ -136,12 +136,12 @@ def get_strategy(name: str) -> Strategy:
     """A registered strategy, or one made from a user's per-group rule `f(rewards [K], **arguments) -> [K]`."""
     if name in STRATEGIES:
         return STRATEGIES[name]
-    if not components.is_reference(name):
+    if not plugins.is_reference(name):
         raise InputError(
             f"algorithm.estimator={name} is unknown. Use orarl, {', '.join(STRATEGIES)} or file.py:function."
             + suggest(name, STRATEGIES)
         )
-    function = components.load(name, "algorithm.estimator")
+    function = plugins.load(name, "algorithm.estimator")
 
     def strategy(data: DataProto, *, group_by: str = "task", **arguments: Any) -> tuple[DataProto, Metrics]:
         def rule(rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:

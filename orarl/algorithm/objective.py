@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
-from orarl import components
+from orarl import plugins
 from orarl.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,7 +76,7 @@ class Term:
 
     @cached_property
     def function(self) -> Callable[..., Any]:
-        return components.load(self.reference, self.key)
+        return plugins.load(self.reference, self.key)
 
     @property
     def needs(self) -> Needs:

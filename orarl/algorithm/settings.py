@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from orarl import components
+from orarl import plugins
 from orarl.options import option, section
 
 
@@ -124,7 +124,7 @@ class AlgorithmConfig:
 
     def problems(self) -> Iterator[str]:
         stages = [*self.collect, *self.stages]
-        own = {components.short_name(stage) for stage in stages if components.is_reference(stage)}
+        own = {plugins.short_name(stage) for stage in stages if plugins.is_reference(stage)}
         if self.detached_oracle_match_best_min > self.detached_oracle_match_best_max:
             yield (
                 f"algorithm.detached_oracle_match_best_min={self.detached_oracle_match_best_min} is above the max, "
@@ -141,10 +141,10 @@ class AlgorithmConfig:
             yield f"algorithm={self.name} with algorithm.oracle=false has no rows to train on. Set it to true."
         if unused := set(self.stage_args) - own:
             yield f"algorithm.stage_args.{unused.pop()} is not one of your stages. Add it to algorithm.stages."
-        if unused := set(self.term_args) - set(map(components.short_name, self.terms)):
+        if unused := set(self.term_args) - set(map(plugins.short_name, self.terms)):
             yield f"algorithm.term_args.{unused.pop()} is not one of your terms. Add it to algorithm.terms."
         for key in ("estimator", "loss"):
-            if getattr(self, f"{key}_args") and not components.is_reference(getattr(self, key)):
+            if getattr(self, f"{key}_args") and not plugins.is_reference(getattr(self, key)):
                 yield f"algorithm.{key}_args is for your own {key}. Built-in ones have keys of their own; see --help."
 
     @property

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orarl import components
+from orarl import plugins
 from orarl.algorithm import losses, policy_losses
 from orarl.algorithm.aggregation import Aggregation
 from orarl.algorithm.objective import Term
@@ -18,18 +18,18 @@ def built_in(function: Any, **arguments: Any) -> Term:
 def chosen_terms(settings: AlgorithmConfig, token_limit: int, teacher_coef: float = 0.0) -> list[Term]:
     """The loss that `algorithm.loss` names, a teacher's term, and then those of `algorithm.terms`."""
     known = _built_in_losses(settings, token_limit, teacher_coef)
-    if settings.loss not in known and not components.is_reference(settings.loss):
+    if settings.loss not in known and not plugins.is_reference(settings.loss):
         raise InputError(
             f"algorithm.loss={settings.loss} is unknown. Use {', '.join(known)} or file.py:function."
             + suggest(settings.loss, known)
         )
     loss = known.get(settings.loss) or Term(settings.loss, "algorithm.loss", settings.loss_args)
-    components.check_call(loss.function, dict(loss.arguments), "algorithm.loss_args")
+    plugins.check_call(loss.function, dict(loss.arguments), "algorithm.loss_args")
     terms = [loss, known["distill"]] if teacher_coef and settings.loss != "distill" else [loss]
     for reference in settings.terms:
-        name = components.short_name(reference)
+        name = plugins.short_name(reference)
         terms.append(Term(reference, "algorithm.terms", settings.term_args.get(name, {})))
-        components.check_call(terms[-1].function, dict(terms[-1].arguments), f"algorithm.term_args.{name}")
+        plugins.check_call(terms[-1].function, dict(terms[-1].arguments), f"algorithm.term_args.{name}")
     return terms
 
 

@@ -12,23 +12,24 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from orarl import components, redaction
-from orarl.components import Inline
-from orarl.config import trust
+from orarl import plugins
 from orarl.config.checks import check
-from orarl.config.folders import default_folder
-from orarl.config.inherited import inherited
-from orarl.config.kept import with_kept_settings
+from orarl.config.help import groups
 from orarl.config.recipes import SCHEMA, as_choices, group_settings, store_recipe
-from orarl.config.reference import groups
 from orarl.config.schema import KEYS, PART_LISTS, PARTS, Config
 from orarl.data import entries
 from orarl.errors import InputError, brief, suggest
 from orarl.models.adapters import adapter_settings
 from orarl.options import TYPED_TEXTS, read_escapes, walk
+from orarl.plugins import Inline
+from orarl.runtime import redaction
 from orarl.tasks import TASKS, find_task
-from orarl.trainer.pickles import pickle_digest
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run import trust
+from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.inherited import inherited
+from orarl.trainer.run.naming import default_folder
+from orarl.trainer.run.pickles import pickle_digest
+from orarl.trainer.run.pinned_defaults import with_kept_settings
 from orarl.workers.rewards import classifier
 
 ConfigStore.instance().store("schema", SCHEMA)
@@ -161,7 +162,7 @@ def _absolute(path: str) -> str:
 
 
 def _source(name: str) -> str:
-    return name if name.startswith(("generated:", "hf:", components.INLINE)) else _absolute(name)
+    return name if name.startswith(("generated:", "hf:", plugins.INLINE)) else _absolute(name)
 
 
 def _as_list(value: Any, key: str) -> list[str]:
@@ -183,10 +184,10 @@ def _normalised(settings: dict[str, Any]) -> dict[str, Any]:
     for key in ("data.format_prompt", "data.media_root", "data.release", "trainer.start_from"):
         result[key] = settings[key] and _absolute(settings[key])
     for key in PART_LISTS:
-        result[key] = [components.absolute(name) for name in _as_list(settings[key], key)]
+        result[key] = [plugins.absolute(name) for name in _as_list(settings[key], key)]
     result["reward.function"] = _rewards(settings["reward.function"])
     for key in PARTS:
-        result[key] = settings[key] and components.absolute(settings[key])
+        result[key] = settings[key] and plugins.absolute(settings[key])
     for key in ("model.path", "teacher.path"):
         if settings[key] and Path(settings[key]).expanduser().is_dir():
             result[key] = _absolute(settings[key])
@@ -206,12 +207,12 @@ def _shared(field: str, value: Any) -> Any:
 
 
 def _task(name: str) -> str:
-    if components.is_reference(name):
-        return components.absolute(name)
+    if plugins.is_reference(name):
+        return plugins.absolute(name)
     if (task := find_task(name)) is None:
         raise InputError(f"data.task={name} is not one of {', '.join(TASKS)}.{suggest(name, TASKS)}")
     return task
 
 
 def _rewards(value: Any) -> list[str]:
-    return [classifier.absolute(components.absolute(name)) for name in _as_list(value, "reward.function")]
+    return [classifier.absolute(plugins.absolute(name)) for name in _as_list(value, "reward.function")]

@@ -7,7 +7,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
-from orarl.config.reference import groups
+from orarl.config.help import groups
 from orarl.config.schema import Config
 from orarl.errors import InputError
 from orarl.options import editable

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orarl.algorithm.settings import AlgorithmConfig, EntropyConfig, MaxEntConfig, ReferenceConfig, TeacherConfig
+from orarl.config.trainer import TrainerConfig, ValidationConfig
 from orarl.data.generated import EPISODES
 from orarl.data.settings import DataConfig, MediaConfig, SamplerConfig
 from orarl.envs.settings import REWARD, EnvConfig
 from orarl.models.settings import ModelConfig
 from orarl.options import changed, section, walk
 from orarl.tools.settings import ToolsConfig
-from orarl.trainer.settings import TrainerConfig, ValidationConfig
 from orarl.workers.memory.settings import MemoryConfig
 from orarl.workers.rewards.settings import RewardConfig
 from orarl.workers.rollout.settings import RolloutConfig
@@ -55,7 +55,10 @@ class Config:
 
     def rewards(self) -> list[str]:
         """The run's reward functions, and then those of single sources."""
-        return [*self.reward.function, *(name for own in self.data.owns("train", "val") for name in own.reward)]
+        return [
+            *self.reward.function,
+            *(name for own in self.data.source_settings("train", "val") for name in own.reward),
+        ]
 
     def parts(self) -> list[tuple[str, str]]:
         """List each name of a reward, task, tool or other part that may be the user's code, with its key."""
@@ -63,7 +66,7 @@ class Config:
         named = [(key, name) for key in PART_LISTS for name in _listed(settings[key])]
         named += [(key, settings[key]) for key in PARTS]
         for split in ("train", "val"):
-            for source in self.data.owns(split):
+            for source in self.data.source_settings(split):
                 named += [(f"data.{split}_files", name) for name in (source.task or "", *source.reward)]
         return [(key, name) for key, name in named if name]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from orarl.data import media_fields
-from orarl.data.saved_values import path_steps, value_at
+from orarl.data.media import fields as media_fields
+from orarl.data.readers.saved_values import path_steps, value_at
 from orarl.errors import InputError
 
 CHAT_KEYS = ("messages", "conversations", "conversation")

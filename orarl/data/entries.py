@@ -6,10 +6,10 @@ from pathlib import PurePath
 from typing import Any
 
 from orarl.errors import InputError, brief, suggest
-from orarl.types import Own
+from orarl.types import SourceSettings
 
 Entry = str | dict[str, Any]
-KEYS = "path", *Own._fields
+KEYS = "path", *SourceSettings._fields
 LABEL_SETTINGS = "letter", "option_text", "index", "index_from_1", "accepted", "json"
 CHOICES = {"label_kind": LABEL_SETTINGS, "closing_turn": ("reply", "start")}
 
@@ -63,11 +63,11 @@ def path_of(entry: Entry) -> str:
     return entry if isinstance(entry, str) else entry["path"]
 
 
-def own_of(entry: Entry) -> Own:
+def own_of(entry: Entry) -> SourceSettings:
     """A source with settings is named after its file, unless it has a name."""
     if isinstance(entry, str):
-        return Own()
-    own = Own(**{name: value for name, value in entry.items() if name != "path"})
+        return SourceSettings()
+    own = SourceSettings(**{name: value for name, value in entry.items() if name != "path"})
     return own._replace(name=name_of(entry), reward=tuple(own.reward), columns=column_pairs(dict(own.columns)))
 
 
@@ -81,10 +81,10 @@ def name_of(entry: Entry) -> str:
     return named or PurePath(path_of(entry).removesuffix(".gz")).stem
 
 
-def owns_of(entries: Sequence[Entry]) -> list[Own]:
+def owns_of(entries: Sequence[Entry]) -> list[SourceSettings]:
     """Give each entry's settings, under its name among these entries."""
     pairs = zip(entries, names_of(entries), strict=True)
-    return [Own() if isinstance(entry, str) else own_of(entry)._replace(name=name) for entry, name in pairs]
+    return [SourceSettings() if isinstance(entry, str) else own_of(entry)._replace(name=name) for entry, name in pairs]
 
 
 def names_of(entries: Sequence[Entry]) -> list[str]:

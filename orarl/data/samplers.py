@@ -5,11 +5,11 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
+from orarl.algorithm.prefix_groups import common_length, families
 from orarl.data.bag import ShuffleBag
 from orarl.data.curriculum import Mixture, Unlock, level_of
 from orarl.data.settings import DataConfig, SamplerConfig
 from orarl.errors import InputError
-from orarl.stems import common_length, families
 from orarl.types import Prompt, Record
 
 

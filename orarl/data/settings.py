@@ -9,7 +9,7 @@ from typing import Any
 
 from orarl.data.entries import CHOICES, LABEL_SETTINGS, check_columns, names_of, owns_of, path_of
 from orarl.options import option, walk
-from orarl.types import Own
+from orarl.types import SourceSettings
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class DataConfig:
     def paths(self, split: str) -> list[str]:
         return list(map(path_of, getattr(self, f"{split}_files") or ()))
 
-    def owns(self, *splits: str) -> list[Own]:
+    def source_settings(self, *splits: str) -> list[SourceSettings]:
         """Each source's own settings."""
         return [own for split in splits for own in owns_of(getattr(self, f"{split}_files") or ())]
 
@@ -91,7 +91,7 @@ class DataConfig:
     @property
     def weights(self) -> list[float]:
         """Of the training sources; empty where all records are drawn alike."""
-        return [own.weight for own in self.owns("train") if own.weight] or self.file_weights
+        return [own.weight for own in self.source_settings("train") if own.weight] or self.file_weights
 
     def problems(self) -> Iterator[str]:
         for name, choices in CHOICES.items():
@@ -107,7 +107,7 @@ class DataConfig:
             datetime.date.fromisoformat(self.date or "2026-01-31")
         except ValueError:
             yield f"data.date={self.date} is not a date. Write it as 2026-01-31."
-        worded = self.format_prompt or any(own.format_prompt for own in self.owns("train", "val"))
+        worded = self.format_prompt or any(own.format_prompt for own in self.source_settings("train", "val"))
         if self.instruction is not None and self.format_prompt:
             yield "data.format_prompt and data.instruction each replace the task's instruction. Unset one."
         worded = bool(worded or self.instruction or self.system_prompt)
@@ -115,7 +115,7 @@ class DataConfig:
             yield "data.release words the whole prompt. Unset data.preformatted, and any template or instruction."
         if self.preformatted and worded:
             yield "data.preformatted passes a prompt as it is, so a template or instruction does nothing. Unset one."
-        if len({own.weight is None for own in self.owns("train")}) > 1:
+        if len({own.weight is None for own in self.source_settings("train")}) > 1:
             yield "data.train_files: only some sources have a weight. Give each one, as in {path: NAME, weight: 2}."
         weights, files = self.weights, self.train_files or []
         if self.file_weights and weights is not self.file_weights:

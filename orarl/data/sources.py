@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from orarl.components import INLINE, Inline
 from orarl.data import generated, limits
 from orarl.data.columns import PROBLEM_KEYS, SHOWN_KEYS, by_folded_name, cell_at, column_paths, folded, renamed
-from orarl.data.files import READERS, file_rows
-from orarl.data.hub import HUB, dataset_name, dataset_rows, has_no_splits, is_saved_dataset
-from orarl.data.memory import memory_rows
+from orarl.data.readers.files import READERS, file_rows
+from orarl.data.readers.hub import HUB, dataset_name, dataset_rows, has_no_splits, is_saved_dataset
+from orarl.data.readers.memory import memory_rows
+from orarl.data.readers.text_files import kind_of
 from orarl.data.settings import DataConfig
-from orarl.data.text_files import kind_of
 from orarl.errors import InputError, brief
+from orarl.plugins import INLINE, Inline
 
 CANARY = "*.canary.jsonl"  # what orarl.prepare holds out
 UNREAD = {".xls", ".ods", ".arrow", ".feather", ".pkl"}  # tables in formats that we have no reader for

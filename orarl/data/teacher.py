@@ -1,8 +1,8 @@
 """The tool calls that a record says its teacher made."""
 
-from orarl.calls import as_call, from_json
 from orarl.data.columns import TEACHER_KEYS
 from orarl.errors import InputError, brief
+from orarl.models.tool_calls import as_call, from_json
 from orarl.types import Call, Record
 
 

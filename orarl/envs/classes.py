@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from orarl import components
+from orarl import plugins
 from orarl.envs.base import Described, Final
 from orarl.errors import InputError
 from orarl.tools.functions import Result, raised, result_of
@@ -25,7 +25,7 @@ def describe(reference: str) -> Described:
     """The schemas are those that TRL would show. A factory that is no class is called once."""
     from transformers.utils import get_json_schema
 
-    factory = components.load(reference, KEY)
+    factory = plugins.load(reference, KEY)
     try:
         kind = factory if inspect.isclass(factory) else type(factory())
     except Exception as error:
@@ -54,7 +54,7 @@ class Instance:
     def __init__(self, reference: str) -> None:
         self.reference, self.loop = reference, asyncio.new_event_loop()
         asyncio.set_event_loop(self.loop)
-        self.own = components.load(reference, KEY)()
+        self.source_settings = plugins.load(reference, KEY)()
 
     def _awaited(self, value: Any) -> Any:
         return self.loop.run_until_complete(value) if inspect.isawaitable(value) else value
@@ -63,26 +63,28 @@ class Instance:
         """The global generators are seeded too, so that a group starts alike even if `reset` takes no seed."""
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        parameters = inspect.signature(self.own.reset).parameters
+        parameters = inspect.signature(self.source_settings.reset).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         given = row | ({"seed": seed} if "seed" in parameters or "seed" in row else {})
         value = self._awaited(
-            self.own.reset(**{key: item for key, item in given.items() if takes_all or key in parameters})
+            self.source_settings.reset(**{key: item for key, item in given.items() if takes_all or key in parameters})
         )
         return result_of("" if value is None else value, str)
 
     def step(self, call: Call) -> Result:
         try:
-            result = result_of(self._awaited(getattr(self.own, call.name)(**call.arguments)), str)
+            result = result_of(self._awaited(getattr(self.source_settings, call.name)(**call.arguments)), str)
         except Exception as error:
             result = raised(error)
         return result._replace(
-            done=isinstance(done := getattr(self.own, "done", False), bool | np.bool_) and bool(done)
+            done=isinstance(done := getattr(self.source_settings, "done", False), bool | np.bool_) and bool(done)
         )
 
     def finish(self) -> Final:
-        reward = self._awaited(self.own.get_reward()) if hasattr(self.own, "get_reward") else None
-        return Final(None if reward is None else float(reward), Snapshot.of(self.reference, self.own))
+        reward = (
+            self._awaited(self.source_settings.get_reward()) if hasattr(self.source_settings, "get_reward") else None
+        )
+        return Final(None if reward is None else float(reward), Snapshot.of(self.reference, self.source_settings))
 
 
 class _Small(io.BytesIO):
@@ -109,7 +111,7 @@ class Snapshot(NamedTuple):
         return cls(reference, cloudpickle.dumps(type(own)), attributes)
 
     def restored(self) -> Any:
-        components.load(self.reference, KEY)  # its module, in which pickle looks for the class
+        plugins.load(self.reference, KEY)  # its module, in which pickle looks for the class
         own = object.__new__(pickle.loads(self.kind))
         for name, value in self.attributes.items():
             with suppress(Exception):

@@ -12,7 +12,7 @@ from typing import Any
 from orarl.envs.base import Broken, Described, Final
 from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError
-from orarl.redaction import redact_message
+from orarl.runtime.redaction import redact_message
 from orarl.tools.functions import Result, failure, result_of
 from orarl.types import Call
 

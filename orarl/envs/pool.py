@@ -10,7 +10,7 @@ from orarl.envs.base import Broken, Described, Environment, Final
 from orarl.envs.processes import Forked, Forker
 from orarl.envs.settings import EnvConfig
 from orarl.tools.functions import Result
-from orarl.types import Call, Scene
+from orarl.types import Call, EnvReset
 
 RESET_WAITS_S = 0.25, 1.0  # before each further try of a reset that failed
 
@@ -36,7 +36,7 @@ class Environments:
             self.forker = Forker(self.settings.factory)
         return Session(self)
 
-    def take(self, scene: Scene) -> Environment:
+    def take(self, scene: EnvReset) -> Environment:
         if self.closed:
             raise Broken("the job has ended")
         try:
@@ -64,7 +64,7 @@ class Session:
         self.pool = pool
         self.environment: Any = None
 
-    def reset(self, scene: Scene, seed: int) -> Future[Result]:
+    def reset(self, scene: EnvReset, seed: int) -> Future[Result]:
         """Start the episode. A reset that fails is tried again, each time in another instance or connection."""
 
         def try_once() -> Result:

@@ -13,10 +13,11 @@ from typing import Any
 
 import psutil
 
-from orarl import components, redaction
+from orarl import plugins
 from orarl.envs.base import Broken, Final
 from orarl.envs.classes import KEY, Instance
-from orarl.process import kill_process_tree, outlast_stop_signals, serve_parent, stop_signals_held
+from orarl.runtime import redaction
+from orarl.runtime.process import kill_process_tree, outlast_stop_signals, serve_parent, stop_signals_held
 from orarl.tools.functions import Result
 from orarl.types import Call
 
@@ -92,7 +93,7 @@ def _fork_on_demand(line: Connection, reference: str, secrets: frozenset[str]) -
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     redaction.remember(secrets)
     with suppress(Exception):  # then each reset fails instead, and says so
-        components.load(reference, KEY)
+        plugins.load(reference, KEY)
     helper = os.getpid()
     with suppress(EOFError, OSError):
         while True:

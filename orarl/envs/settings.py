@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from orarl.options import option
-from orarl.redaction import hide
+from orarl.runtime.redaction import hide
 
 REWARD = "env"  # the name of an environment's own reward, among the reward functions
 

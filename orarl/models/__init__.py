@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from orarl import components
-from orarl.calls import CallFormat
-from orarl.models import gemma, lfm, llama, plain, qwen, qwen4, qwen_vl, smolvlm
+from orarl import plugins
+from orarl.models.families import gemma, lfm, llama, plain, qwen, qwen4, qwen_vl, smolvlm
 from orarl.models.family import Family
+from orarl.models.tool_calls import CallFormat
 
 __all__ = ["CallFormat", "Family"]
 _BUILT_IN = (
@@ -19,5 +19,5 @@ FAMILIES: dict[str, type[Family]] = {kind: family for family in _BUILT_IN for ki
 def find_family(config: Any, own: str | None = None) -> Family:
     """The family of a transformers config. `own` is the setting `model.family`."""
     if own is not None:
-        return components.load_subclass(own, "model.family", Family)()
+        return plugins.load_subclass(own, "model.family", Family)()
     return (FAMILIES.get(config.model_type) or FAMILIES.get(config.get_text_config().model_type, Family))()

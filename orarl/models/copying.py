@@ -11,7 +11,7 @@ from typing import Any
 from orarl.errors import InputError
 from orarl.models import adapters
 from orarl.models.files import ModelFiles
-from orarl.redaction import hide
+from orarl.runtime.redaction import hide
 
 logger = logging.getLogger(__name__)
 # Only these are copied. A user's folder may hold anything else, such as a trainer's state or a key.

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from orarl.calls import CUT, CallFormat
 from orarl.errors import InputError, brief
+from orarl.models.families.gemma_calls import GemmaCalls
+from orarl.models.families.llama import BareCalls
+from orarl.models.families.python_calls import PythonCalls
+from orarl.models.families.qwen import XmlCalls
 from orarl.models.files import ModelFiles
-from orarl.models.gemma_calls import GemmaCalls
-from orarl.models.llama import BareCalls
-from orarl.models.python_calls import PythonCalls
-from orarl.models.qwen import XmlCalls
 from orarl.models.template import QUESTION, SOUGHT, SYSTEM_ROLES
+from orarl.models.tool_calls import CUT, CallFormat
 from orarl.models.turns import ANSWER, REPLY, TurnFormat
 from orarl.types import MEDIA_MARK, Call, Media, Messages
 

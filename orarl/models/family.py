@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orarl.calls import CallFormat
+from orarl.models.tool_calls import CallFormat
 from orarl.models.vision import VisionFormat
 from orarl.types import THINK
 

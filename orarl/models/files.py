@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from orarl.calls import CallFormat
 from orarl.errors import InputError
 from orarl.models import find_family
 from orarl.models.adapters import has_chat_template, with_adapters_template
 from orarl.models.settings import ModelConfig
 from orarl.models.template import ChatTemplate
 from orarl.models.text import TextCodec
+from orarl.models.tool_calls import CallFormat
 from orarl.models.turns import TurnFormat
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from orarl.calls import as_call
 from orarl.models.skeleton import Skeletons
+from orarl.models.tool_calls import as_call
 from orarl.types import Call, Messages
 
 MARKERS = "<image>", "<video>"  # where a prompt places its media

@@ -6,7 +6,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from orarl.intervals import Interval, paired_difference
+from orarl.algorithm.intervals import Interval, paired_difference
 from orarl.reporting.charts import MARGIN, colour, series
 from orarl.reporting.runs import SEED, Run
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from orarl.data.columns import renamed
-from orarl.data.frames import MediaError, decode
-from orarl.data.hub import HUB, dataset_rows
-from orarl.data.parquet import parquet_rows
+from orarl.data.media.frames import MediaError, decode
+from orarl.data.readers.hub import HUB, dataset_rows
+from orarl.data.readers.parquet import parquet_rows
 from orarl.errors import InputError
-from orarl.prompting.records import make_record
+from orarl.prompts.records.parsing import make_record
 from orarl.reporting.runs import Run
 from orarl.tasks import TASKS
 from orarl.types import Media, Record, Source

@@ -3,9 +3,9 @@
 from typing import Any
 
 from orarl.reporting.runs import Run
-from orarl.trainer.diagnoses import Watch
-from orarl.trainer.run_folder import RunFolder
-from orarl.trainer.verdict import verdict_of
+from orarl.trainer.logs.alerts import HealthMonitor
+from orarl.trainer.logs.verdict import verdict_of
+from orarl.trainer.run.folder import RunFolder
 
 MOST_ANSWERS = 100
 
@@ -29,7 +29,7 @@ def outcome(run: Run) -> dict[str, Any]:
         "steps": f"{done}" if finished else f"{done} of {planned or 'more'}, unfinished",
         "finished": finished,
         "scores": [scores[0], scores[-1], best] if scores else [None] * 3,
-        "findings": list(Watch(run.history).findings.values()),
+        "findings": list(HealthMonitor(run.history).findings.values()),
         "changes": folder.changes(),
     }
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from orarl import atomic, redaction
 from orarl.errors import InputError
 from orarl.reporting import charts
 from orarl.reporting.comparison import Summary
 from orarl.reporting.groups import explore
 from orarl.reporting.outcome import outcome, wrong_answers
 from orarl.reporting.runs import Run, differences, families, find_runs
+from orarl.runtime import atomic, redaction
 
 HEADLINE = ("val/score", "reward/mean", "actor/loss", "actor/grad_norm", "actor/entropy", "rollout/length_mean")
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from orarl import redaction
 from orarl.errors import InputError
-from orarl.trainer.run_folder import RunFolder
+from orarl.runtime import redaction
+from orarl.trainer.run.folder import RunFolder
 
 SEED = "trainer.seed"
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from orarl.data.columns import CLASS_KEYS, TEXT_KEYS
 from orarl.errors import InputError, brief
-from orarl.refusals import refuse
+from orarl.runtime.refusals import refuse
 from orarl.tasks.base import Task
 from orarl.tasks.parsing import mean, payload_of
 from orarl.types import Record

@@ -1,7 +1,7 @@
 """Multiple choice on text. A label is a letter, an option's text, or an option's number."""
 
 from orarl.tasks.choices import chosen_letter, options_of
-from orarl.tasks.video_qa import VideoQA
+from orarl.tasks.video.video_qa import VideoQA
 from orarl.types import Record
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from orarl.errors import brief
-from orarl.tasks.boxes import read_track
 from orarl.tasks.parsing import number, numbers
+from orarl.tasks.video.boxes import read_track
 
 
 def of_coordinates(values: Sequence[float]) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from orarl.data.frames import decode, image_size, video_index
+from orarl.data.media.frames import decode, image_size, video_index
 from orarl.types import Media
 
 FRAMES = 4

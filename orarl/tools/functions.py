@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, get_type_hints
 from pydantic import TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema
 
-from orarl import components
-from orarl.calls import CUT
-from orarl.data.pictures import shown
+from orarl import plugins
+from orarl.data.media.images import shown
 from orarl.errors import InputError
+from orarl.models.tool_calls import CUT
 from orarl.types import MEDIA_MARK, Media
 
 MAX_CHARACTERS = 200_000  # of an output, before it is tokenised and cut to `tools.max_output_tokens`
@@ -49,8 +49,8 @@ class Tool:
     """One of the user's functions, with the schema that the model is shown."""
 
     def __init__(self, reference: str) -> None:
-        self.reference, self.name = reference, components.short_name(reference)
-        function = components.load(reference, "tools.functions")
+        self.reference, self.name = reference, plugins.short_name(reference)
+        function = plugins.load(reference, "tools.functions")
         key = f"tools.functions={reference}"
         if not inspect.isfunction(function) or not function.__doc__:
             raise InputError(f"{key} must be a function with a docstring, which tells the model what it does.")

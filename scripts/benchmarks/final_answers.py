@@ -14,11 +14,11 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from orarl import atomic
 from orarl.config.loading import load_config
-from orarl.process import prepare_process
+from orarl.runtime import atomic
+from orarl.runtime.process import prepare_process
 from orarl.trainer.build import train
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 
 STEPS = 20
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from commits import ROOT
 
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 
 TICKETS = "data.train_files=examples/tickets.csv data.val_files=examples/tickets_val.csv data.task=classification"
 RECIPE = "--config-dir examples --config-name"

@@ -16,8 +16,8 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from orarl.models import find_family
-from orarl.models.qwen_vl import Qwen3Format
-from orarl.process import prepare_process, release_memory
+from orarl.models.families.qwen_vl import Qwen3Format
+from orarl.runtime.process import prepare_process, release_memory
 from orarl.types import Media, Prompt
 from orarl.workers.backends import backends_for
 from orarl.workers.backends.device import choose_device, compute_dtype

@@ -18,7 +18,7 @@ from statistics import mean
 from typing import Any
 
 from orarl.config.loading import load_config
-from orarl.process import prepare_process
+from orarl.runtime.process import prepare_process
 
 TESTS = Path(__file__).parents[2] / "tests"
 
@@ -79,7 +79,7 @@ def prompts(folder: Path, length: str) -> str:
 
 
 def predict(folder: Path, count: str) -> str:
-    from orarl.inference import prediction
+    from orarl.jobs.inference import prediction
 
     tiny = runpy.run_path(str(TESTS / "tiny.py"))
     with (folder / "in.jsonl").open("w") as file:
@@ -136,9 +136,9 @@ def limits(folder: Path, _: str) -> str:
     import pyarrow.parquet as pq
     from PIL import Image
 
-    from orarl.data.media_plan import MediaPlanner
+    from orarl.data.media.plan import MediaPlanner
     from orarl.errors import InputError
-    from orarl.trainer.build import records_of
+    from orarl.trainer.build import read_split
 
     sys.path.append(str(TESTS.parent))
     runpy.run_path(str(TESTS / "tiny_vision.py"))["write_clip"](folder / "long.mp4", [0, 30000, 60000, 90000])
@@ -159,7 +159,7 @@ def limits(folder: Path, _: str) -> str:
     for path in sorted(path for path in folder.iterdir() if path.suffix not in (".mp4", ".png")):
         config, start = load_config([f"data.train_files={path}", "data.task=extractive_qa"]), time.perf_counter()
         try:
-            MediaPlanner(config.media, 32, 2)(records_of(config, "train"))
+            MediaPlanner(config.media, 32, 2)(read_split(config, "train"))
             outcome = "NOT REFUSED"
         except InputError as error:
             outcome = str(error).replace(f"{folder}/", "")

@@ -44,7 +44,7 @@ def product_rate() -> float:
 
 
 def measure(name: str, work: Work, steps: int) -> dict[str, float]:
-    from orarl.process import prepare_process
+    from orarl.runtime.process import prepare_process
 
     prepare_process()  # TRL gets our allocator settings too
     from trainers import run_orarl, run_trl

@@ -22,9 +22,9 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
     from meter import Meter
 
     from orarl.config.loading import load_config
-    from orarl.trainer import exports
     from orarl.trainer.build import train
     from orarl.trainer.loop import Loop
+    from orarl.trainer.run import export
     from orarl.workers.model.vision import Vision
 
     settings = {
@@ -48,7 +48,7 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
         **meter.replacements(),
         (Loop, "_show"): lambda *_: meter.next_step(),
         (Loop, "_save_if_whole"): lambda *_: None,  # neither trainer saves
-        (exports, "export"): lambda *_: None,
+        (export, "export"): lambda *_: None,
     }
     if name == "padded":
         changes[Vision, "features"] = lambda self, wanted: [self._encode(media) for media in wanted]

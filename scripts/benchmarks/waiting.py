@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--child", choices=PARTS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
-        from orarl.process import prepare_process
+        from orarl.runtime.process import prepare_process
 
         prepare_process()
         with tempfile.TemporaryDirectory() as folder:

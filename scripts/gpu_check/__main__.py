@@ -23,7 +23,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=TOTAL_S, help="the time limit of all checks together")
     arguments = parser.parse_args()
     sys.path.append(str(Path(__file__).resolve().parents[2]))  # orarl need not be installed
-    from orarl.process import library_settings
+    from orarl.runtime.process import library_settings
 
     os.environ.update(library_settings(), HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
     import agreement

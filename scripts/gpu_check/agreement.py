@@ -20,7 +20,7 @@ from orarl.config.loading import load_config
 from orarl.trainer import build
 from orarl.trainer.stages.update import with_totals
 from orarl.workers.backends.device import choose_device
-from orarl.workers.collectives import join_on_loopback
+from orarl.workers.distributed.collectives import join_on_loopback
 from orarl.workers.model.policy import Replies
 from orarl.workers.rollout.interface import Request
 from orarl.workers.weights.local import local

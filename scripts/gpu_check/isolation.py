@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from orarl.process import prepare_process
+from orarl.runtime.process import prepare_process
 
 
 def failed(error: Exception) -> str:

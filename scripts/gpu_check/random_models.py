@@ -9,7 +9,7 @@ import transformers as hf
 from PIL import Image
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
-from orarl import atomic
+from orarl.runtime import atomic
 from orarl.workers.backends.device import choose_device
 
 SPECIAL = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>", "</s>", "<unk>"]

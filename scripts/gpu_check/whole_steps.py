@@ -12,7 +12,7 @@ import random_models
 import torch
 
 from orarl.config.loading import load_config
-from orarl.process import release_memory
+from orarl.runtime.process import release_memory
 from orarl.trainer import build
 
 COLUMNS = "Model", "Trainer", "Work", "s/step", "Rollout", "Update", "Tokens/s", "MFU", "Peak GB", "Result"

@@ -21,12 +21,12 @@ import psutil
 from tenacity import Retrying, stop_after_delay, wait_fixed
 from transformers import pipeline
 
-from orarl.config.inherited import saved_settings
 from orarl.config.schema import KEYS, Config
 from orarl.models.files import ModelFiles
-from orarl.prompting.prompts import PromptBuilder
-from orarl.trainer.build import records_of
-from orarl.trainer.run_folder import RunFolder
+from orarl.prompts.builder import PromptBuilder
+from orarl.trainer.build import read_split
+from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.inherited import saved_settings
 from orarl.types import Messages
 
 
@@ -65,7 +65,7 @@ def main() -> None:
         model, converted = f"{scratch}/model", f"{scratch}/model.gguf"
         subprocess.run([sys.executable, "-m", "orarl.export", str(run.path), "--to", model], check=True)
         prompts = PromptBuilder(ModelFiles(model, config.model), config.data)
-        chats = list(map(prompts.messages, records_of(config, "val")))
+        chats = list(map(prompts.messages, read_split(config, "val")))
         plain = pipeline("text-generation", model)
         vllm = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enforce-eager"]
         ways = {

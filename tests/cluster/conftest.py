@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 
 TWO_RANKS = "workers=ray", "workers.world_size=2"
 
@@ -15,7 +15,7 @@ def shared_ray():
     """One Ray for a module's tests; each run starts its own ranks on it."""
     import ray
 
-    from orarl.workers.ray_cluster import short_temp_dir
+    from orarl.workers.distributed.ray_cluster import short_temp_dir
 
     folder = short_temp_dir()
     context = ray.init("local", num_cpus=2, include_dashboard=False, _temp_dir=folder)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import ray
 
-from orarl.workers.ray_cluster import short_temp_dir
+from orarl.workers.distributed.ray_cluster import short_temp_dir
 from tests.conftest import assert_same_training, responses, series
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny
 from tests.conftest import series
 

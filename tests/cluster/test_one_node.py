@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny_agent
 from tests.cluster.conftest import TWO_RANKS
 from tests.conftest import USER_CODE, assert_same_training

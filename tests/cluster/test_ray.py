@@ -11,7 +11,7 @@ import ray
 from PIL import Image
 
 from orarl.errors import InputError, RunError
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
 from tests.conftest import USER_CODE, assert_same_training, responses, series, untimed, weights

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests.conftest import ROOT, USER_CODE, assert_same_training, series
 
 pytestmark = [

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from orarl.workers import ray_cluster, ray_group
+from orarl.workers.distributed import ray_cluster, ray_group
 from tests import tiny, tiny_agent, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
 from tests.conftest import USER_CODE, assert_same_training, series, weights

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from orarl.errors import InputError
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny, tiny_agent, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
 from tests.conftest import ROOT, groups, responses, series

@@ -20,7 +20,7 @@ from PIL import Image
 
 import orarl
 from orarl.tasks import Task
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny, tiny_agent, tiny_vision
 from tests.conftest import ROOT, assert_same_weights, responses, rewards, series, untimed
 

@@ -11,10 +11,10 @@ import pytest
 
 from orarl import evaluate, fetch
 from orarl.cli import run_command
-from orarl.config.reference import markdown_tables
+from orarl.config.help import markdown_tables
 from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from orarl.workers import worker
 from orarl.workers.model.policy import Policy
 from tests import tiny, tiny_agent, tiny_vision

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from orarl import Run, compare
-from orarl.intervals import Interval, paired_difference
+from orarl.algorithm.intervals import Interval, paired_difference
 from orarl.trainer import build
 from tests import tiny
 from tests.conftest import assert_same_weights, rewards

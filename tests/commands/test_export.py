@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import orarl
 from orarl import export
 from orarl.config.loading import load_config
-from orarl.data.media_plan import cache_folder
-from orarl.inference.model import opened
+from orarl.data.media.plan import cache_folder
+from orarl.jobs.export import scratch
+from orarl.jobs.export.checkpoint import Checkpoint
+from orarl.jobs.inference.model import opened
 from orarl.serving import model_inputs
-from orarl.shipping import scratch
-from orarl.shipping.checkpoint import Checkpoint
 from tests import hub as stand_in
 from tests import tiny
 from tests.conftest import ROOT, weights

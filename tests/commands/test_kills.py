@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from orarl.config.loading import load_config
-from orarl.process import poll
+from orarl.runtime.process import poll
 from orarl.trainer import build
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny_agent
 from tests.conftest import ROOT, assert_same_weights, responses, untimed
 

@@ -9,15 +9,15 @@ import pytest
 
 import orarl
 from orarl import export
-from orarl.config import exported
 from orarl.config.loading import config_from
 from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError
-from orarl.inference import jobs
+from orarl.jobs.inference import jobs
 from orarl.serving import model_inputs
 from orarl.trainer import build
-from orarl.trainer.protocol import JOB_KEYS, Protocol
-from orarl.trainer.reply_limits import default_limit
+from orarl.trainer.dataset.response_limits import default_limit
+from orarl.trainer.run import exported
+from orarl.trainer.run.protocol import JOB_KEYS, Protocol
 from orarl.trainer.validation import Validator
 from orarl.types import Record
 from tests import hub, tiny

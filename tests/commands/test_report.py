@@ -14,7 +14,7 @@ from orarl.reporting import charts
 from orarl.reporting.groups import explore
 from orarl.reporting.outcome import outcome
 from orarl.reporting.runs import Run, families, find_runs
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny, tiny_vision
 from tests.conftest import groups, rewards, series
 

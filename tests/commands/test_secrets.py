@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from orarl import components, evaluate, redaction, report
+from orarl import evaluate, plugins, report
+from orarl.runtime import redaction
 from orarl.tools.functions import raised, result_of
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny_agent
 from tests.conftest import series
 
@@ -148,7 +149,7 @@ def test_ordinary_arguments_are_left_alone(settings):
 
 def test_the_model_reads_what_a_tool_gives_as_it_is(tmp_path):
     (tmp_path / "game.py").write_text(f"PASSWORD = {NEXT!r}\ndef tell():\n    return PASSWORD\n")
-    assert result_of(components.load(f"{tmp_path}/game.py:tell", "tools.functions")()).text == NEXT
+    assert result_of(plugins.load(f"{tmp_path}/game.py:tell", "tools.functions")()).text == NEXT
     assert redaction.redact(NEXT) == NEXT
     redaction.learn(KEY, "api_key")
     assert result_of(KEY).text == KEY

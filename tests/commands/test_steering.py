@@ -6,8 +6,8 @@ import pytest
 
 from orarl import export
 from orarl.config.loading import load_config
-from orarl.inference import jobs
-from orarl.trainer.run_folder import RunFolder
+from orarl.jobs.inference import jobs
+from orarl.trainer.run.folder import RunFolder
 from tests.conftest import assert_same_weights, responses, series
 from tests.trainer.test_formats import FIXTURES
 

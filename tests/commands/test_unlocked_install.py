@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny_vision
 from tests.conftest import ROOT, assert_same_training, series
 

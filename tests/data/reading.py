@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 from orarl.data.settings import DataConfig
-from orarl.prompting.reading import read_records, stream_records
+from orarl.prompts.records.reading import read_records, stream_records
 from orarl.tasks import task_of
 from orarl.tasks.choices import options_of
 

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from orarl.errors import InputError
-from orarl.models.gemma_calls import GemmaCalls
-from orarl.models.llama import BareCalls
-from orarl.models.python_calls import PythonCalls
-from orarl.models.qwen import XmlCalls
+from orarl.models.families.gemma_calls import GemmaCalls
+from orarl.models.families.llama import BareCalls
+from orarl.models.families.python_calls import PythonCalls
+from orarl.models.families.qwen import XmlCalls
 from orarl.tools.functions import schemas_of
 from tests import templates
 from tests.conftest import ROOT

@@ -6,8 +6,8 @@ import pytest
 from orarl.cli import as_override
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.preparation.candidates import candidate, source_records
-from orarl.preparation.manifest import Source
+from orarl.jobs.mixture.candidates import candidate, source_records
+from orarl.jobs.mixture.manifest import Source
 from orarl.tasks import TASKS
 from orarl.trainer import build
 from orarl.types import Record

@@ -3,7 +3,7 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
-from orarl.trainer.build import example_builder, records_of
+from orarl.trainer.build import example_builder, read_split
 from orarl.workers.rewards.routing import Rewards
 from tests import tiny
 from tests.conftest import ROOT
@@ -16,7 +16,7 @@ def build(base, tmp_path):
     def run(rows, *overrides, validation=False):
         config = load_config([*base, f"data.train_files={tiny.write_jsonl(tmp_path / 'rows.jsonl', rows)}", *overrides])
         builder = example_builder(config, ModelFiles(config.model.path, config.model), Rewards(config.reward))
-        records = records_of(config, "train")
+        records = read_split(config, "train")
         return builder.validation(records, config.media) if validation else builder.training(records, config.media, 6)
 
     return run

@@ -63,7 +63,7 @@ def write(folder):
 
 
 def records(source, *overrides):
-    return build.records_of(
+    return build.read_split(
         load_config([f"data.train_files='{source}'", "data.task=extractive_qa", *overrides]), "train"
     )
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orarl.data import media_plan
-from orarl.data.frames import decode
-from orarl.data.media_fields import media_files
-from orarl.data.media_plan import MediaPlanner, choose_frames, fit, plan
+from orarl.data.media import plan as media_plan
+from orarl.data.media.fields import media_files
+from orarl.data.media.frames import decode
+from orarl.data.media.plan import MediaPlanner, choose_frames, fit, plan
 from orarl.data.settings import MediaLimits
 from orarl.errors import InputError
 from orarl.types import MediaFile, Record

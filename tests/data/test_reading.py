@@ -8,14 +8,14 @@ from orarl.config.loading import load_config
 from orarl.data.bag import ShuffleBag
 from orarl.data.generated import timelines as generator
 from orarl.errors import InputError
-from orarl.trainer.build import records_of
+from orarl.trainer.build import read_split
 from tests.tiny import write_jsonl
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where?", "name": "é"}]
 
 
 def read(path, *overrides):
-    return records_of(load_config([f"data.train_files='{path}'", *overrides]), "train")
+    return read_split(load_config([f"data.train_files='{path}'", *overrides]), "train")
 
 
 def test_values_stay_as_written(tmp_path):

@@ -11,10 +11,11 @@ import pytest
 from PIL import Image, ImageCms
 
 from orarl.config.loading import load_config
-from orarl.data import limits, parquet
-from orarl.data.frames import decode, image_size
+from orarl.data import limits
+from orarl.data.media.frames import decode, image_size
+from orarl.data.readers import parquet
 from orarl.errors import InputError
-from orarl.trainer.build import records_of
+from orarl.trainer.build import read_split
 from orarl.types import Media
 from tests.tiny import write_jsonl
 
@@ -22,7 +23,7 @@ ROW = {"prompt": "?", "answer": "A"}
 
 
 def read(train, *overrides, split="train"):
-    return records_of(load_config([f"data.train_files='{train}'", "data.task=video_qa", *overrides]), split)
+    return read_split(load_config([f"data.train_files='{train}'", "data.task=video_qa", *overrides]), split)
 
 
 def test_the_task_setting_beats_a_loose_column_and_not_a_clear_one(tmp_path):

@@ -8,11 +8,11 @@ import random
 import numpy as np
 import pytest
 
-from orarl import refusals
 from orarl.data.settings import DataConfig
 from orarl.errors import InputError
-from orarl.prompting.reading import read_records, read_row
-from orarl.prompting.schema import describe_schemas, schemas_as_json, shown_field, source_schemas
+from orarl.prompts.records.reading import read_records, read_row
+from orarl.prompts.records.schema import describe_schemas, schemas_as_json, shown_field, source_schemas
+from orarl.runtime import refusals
 from orarl.tasks import TASKS, task_of
 from orarl.types import Prompt, Record
 from tests.data.reading import OWN_REWARD, option_lines, oracles, prompts_to_predict, read, saved
@@ -108,7 +108,7 @@ def test_closing_turns_are_all_replies_or_all_starts(tmp_path):
     path = saved(tmp_path / "a.jsonl", rows)
     with pytest.raises(InputError, match="data.closing_turn=reply or data.closing_turn=start"):
         read(path, task="math")
-    assert [record.ending.begun for record in read(path, task="math", closing_turn="reply")] == ["", ""]
+    assert [record.ending.assistant_prefill for record in read(path, task="math", closing_turn="reply")] == ["", ""]
 
 
 def test_one_reply_with_a_markdown_heading_does_not_become_a_maths_record(tmp_path):

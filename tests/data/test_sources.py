@@ -12,9 +12,9 @@ from PIL import Image
 
 from orarl.config.loading import load_config
 from orarl.data import limits
-from orarl.data.frames import MediaError, image_size, video_index
+from orarl.data.media.frames import MediaError, image_size, video_index
 from orarl.errors import InputError
-from orarl.trainer.build import records_of
+from orarl.trainer.build import read_split
 from tests import tiny_vision
 from tests.tiny import write_jsonl
 
@@ -25,7 +25,7 @@ SEMICOLONS = CLEAN.replace(",answer", ";answer").replace(",007", ";007").replace
 
 def read(source, *overrides, split="train"):
     config = load_config([f"data.{split}_files='{source}'", "data.task=extractive_qa", *overrides])
-    return records_of(config, split)
+    return read_split(config, split)
 
 
 def rows_of(source, *overrides, **options):

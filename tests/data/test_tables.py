@@ -16,7 +16,7 @@ def workbook(*rows):
     return book
 
 
-def records_of(book, tmp_path, **settings):
+def read_split(book, tmp_path, **settings):
     book.save(tmp_path / "a.xlsx")
     return read(tmp_path / "a.xlsx", OWN_REWARD, **settings)
 
@@ -60,21 +60,21 @@ def test_a_label_that_was_typed_otherwise_once_is_the_same_class(tmp_path, label
 def test_a_number_format_never_gives_another_number(tmp_path, value, form, text):
     book = workbook(["question", "answer"], ["How much?", value])
     book.active["B2"].number_format = form
-    assert records_of(book, tmp_path)[0].answer == text
+    assert read_split(book, tmp_path)[0].answer == text
 
 
 def test_an_error_cell_is_blank(tmp_path):
-    assert records_of(workbook(["question", "answer"], ["Who?", "#N/A"]), tmp_path)[0].answer is None
+    assert read_split(workbook(["question", "answer"], ["Who?", "#N/A"]), tmp_path)[0].answer is None
 
 
 def test_a_stored_carriage_return_is_a_line_break(tmp_path):
-    assert records_of(workbook(["question"], ["One_x000D_\nTwo"]), tmp_path)[0].problem == "One\nTwo"
+    assert read_split(workbook(["question"], ["One_x000D_\nTwo"]), tmp_path)[0].problem == "One\nTwo"
 
 
 def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
     book = workbook(["question", "context"], ["Who?", "Al ran."], ["What?"], ["Why?"])
     book.active.merge_cells("B2:B3")
-    assert [record.fields.get("context") for record in records_of(book, tmp_path)] == ["Al ran.", "Al ran.", None]
+    assert [record.fields.get("context") for record in read_split(book, tmp_path)] == ["Al ran.", "Al ran.", None]
 
 
 @pytest.mark.parametrize("rows", [[["label", "meaning"], ["good", "liked it"]], [["Comment"], ["Made in May"]]])
@@ -83,14 +83,14 @@ def test_a_sheet_with_a_code_book_or_a_note_is_passed_over(tmp_path, rows):
     other = book.create_sheet("About", 0)
     for row in rows:
         other.append(row)
-    assert [record.problem for record in records_of(book, tmp_path, task="classification")] == ["Great"]
+    assert [record.problem for record in read_split(book, tmp_path, task="classification")] == ["Great"]
 
 
 def test_a_second_sheet_of_unlabelled_texts_is_not_passed_over(tmp_path):
     book = workbook(["text", "label"], ["Great", "good"])
     book.create_sheet("More").append(["text"])
     with pytest.raises(InputError, match="Sheet, More"):
-        records_of(book, tmp_path, task="classification")
+        read_split(book, tmp_path, task="classification")
 
 
 def test_quotes_that_would_join_rows_of_a_tsv_are_refused(tmp_path):

@@ -171,7 +171,7 @@ def test_supervised_steps_train_on_each_turn_that_carries_loss(tmp_path, base, n
     config = load_config([*settings, "trainer.steps=1", f"trainer.output_dir={tmp_path / 'run'}"])
     with build.planned(config) as plan:
         example, files = plan.training.examples[0], plan.step.context.files
-    spans = [example.prompt.ids[start:end] for start, end in example.oracle.taught] + [example.oracle.ids]
+    spans = [example.prompt.ids[start:end] for start, end in example.oracle.supervised_turns] + [example.oracle.ids]
     assert [text.strip() for text in files.decode([span.tolist() for span in spans])] == ["one", "three", "four"]
     assert all(span[-1] == files.end_of_turn for span in spans)
     assert series(build.train(config), "actor/tokens") == [4 * sum(map(len, spans))]

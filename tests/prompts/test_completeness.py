@@ -6,13 +6,13 @@ import random
 import pyarrow as pa
 import pytest
 
-from orarl import refusals
-from orarl.calls import write_call
 from orarl.errors import InputError
 from orarl.models.completeness import CompletenessCheck
 from orarl.models.template import ChatTemplate
-from orarl.prompting.earlier import earlier_turns
-from orarl.prompting.messages import read_messages
+from orarl.models.tool_calls import write_call
+from orarl.prompts.earlier_turns import earlier_turns
+from orarl.prompts.messages import read_messages
+from orarl.runtime import refusals
 from tests import templates
 
 USER, PARIS = {"role": "user", "content": "Capital?"}, {"role": "assistant", "content": "Paris"}

@@ -63,7 +63,7 @@ def test_macro_f1_and_confusions():
 )
 def test_the_labels_of_multiple_choice(tmp_path, row, letter):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"question": "?", **row}])
-    (read,) = build.records_of(load_config([f"data.train_files={path}", "data.task=multiple_choice"]), "train")
+    (read,) = build.read_split(load_config([f"data.train_files={path}", "data.task=multiple_choice"]), "train")
     assert TASKS[read.task].oracle(read) == f"<answer>{letter}</answer>" and read.task == "multiple_choice"
 
 

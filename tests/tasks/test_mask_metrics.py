@@ -8,11 +8,11 @@ from pycocotools import mask as coco
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.inference import jobs
+from orarl.jobs.inference import jobs
 from orarl.models.hub import locate
-from orarl.prompting.records import make_record
-from orarl.tasks.mask_metrics import boundary_f, mask_metrics, overlap
-from orarl.tasks.segmentation import Hints
+from orarl.prompts.records.parsing import make_record
+from orarl.tasks.video.mask_metrics import boundary_f, mask_metrics, overlap
+from orarl.tasks.video.segmentation import Hints
 from orarl.trainer import validation
 from orarl.workers.segmenter import Segmenter, labelled_frames
 from tests import tiny, tiny_vision
@@ -80,7 +80,7 @@ def test_video_masks_meet_their_own_frames_and_hints_are_scaled(segmenter, rows,
 
 def test_evaluation_reports_them_and_scores_an_unread_reply_zero(segmenter, rows, tmp_path, monkeypatch):
     reply = f"<answer>{json.dumps(HINTS._asdict())}</answer>"
-    replies, real = {"1": reply, "2": reply, "3": "no idea"}, validation.as_answer
+    replies, real = {"1": reply, "2": reply, "3": "no idea"}, validation.as_response
     monkeypatch.setattr(validation, "as_answer", lambda *a: real(*a)._replace(text=replies[a[1].where[-1]]))
     settings = [f"model.path={tiny_vision.save_model(tmp_path / 'model', 'smolvlm')}", "rollout.max_new_tokens=2"]
     settings += [f"data.val_files={tiny.write_jsonl(tmp_path / 'val.jsonl', rows)}", f"trainer.output_dir={tmp_path}"]

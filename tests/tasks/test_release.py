@@ -8,9 +8,9 @@ import pytest
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.prompting.records import make_record
+from orarl.prompts.records.parsing import make_record
 from orarl.tasks import task_of
-from orarl.tasks.masks import mask_at, mask_track
+from orarl.tasks.video.masks import mask_at, mask_track
 from orarl.trainer import build
 from orarl.workers.segmenter import labelled_frames
 from tests import templates, tiny
@@ -68,10 +68,10 @@ def test_the_users_copy_words_each_task(tmp_path):
     )
     config = load_config([f"data.val_files={file}", f"data.release={tmp_path}"], train=False)
     with pytest.raises(InputError, match="has no eval/task/canonical_data.py"):
-        build.records_of(config, "val")
+        build.read_split(config, "val")
     write_release(tmp_path)
     prompts = templates.Writer(templates.save_files(tmp_path / "model", "qwen3_5_nothink")).prompts
-    for found, (_, text) in zip(build.records_of(config, "val"), ASKED, strict=True):
+    for found, (_, text) in zip(build.read_split(config, "val"), ASKED, strict=True):
         assert f"{text}<|im_end|>\n<|im_start|>assistant" in prompts.render(found)
     assert "theirs" not in sys.path
 

@@ -6,7 +6,7 @@ import pytest
 from pycocotools import mask as coco
 
 from orarl.tasks import find_task, get_task
-from orarl.tasks.masks import mask_at
+from orarl.tasks.video.masks import mask_at
 from orarl.types import Record
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from orarl.tasks.math import Math
-from orarl.tasks.math_values import are_equal
+from orarl.tasks.math.task import Math
+from orarl.tasks.math.values import are_equal
 from orarl.types import Record
 
 UNDONE = [

@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from orarl.trainer.diagnoses import Watch
+from orarl.trainer.logs.alerts import HealthMonitor
 from tests.conftest import ROOT, assert_same_weights, rewards, series
 
 GRPO = "algorithm=grpo", "trainer.steps=16", "trainer.samples_every=0", "data.val_files=null"
 
 
 def found(run):
-    return set(Watch(run.history()).findings)
+    return set(HealthMonitor(run.history()).findings)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_a_reward_that_validation_does_not_share(train, base, caplog):
 def test_the_quickstart_gives_no_finding():
     """The metrics are those of scripts/quickstart.sh, rounded."""
     history = map(json.loads, (ROOT / "tests/fixtures/quickstart_metrics.jsonl").read_text().splitlines())
-    assert Watch(history).findings == {}
+    assert HealthMonitor(history).findings == {}
 
 
 def test_replies_are_shown_at_the_first_step_and_then_now_and_again(train, caplog):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError, RunError, Stopped
-from orarl.inference import jobs
+from orarl.jobs.inference import jobs
 from orarl.trainer import validation
 from orarl.types import Record
 from orarl.workers.weights import storage

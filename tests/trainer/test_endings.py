@@ -11,12 +11,12 @@ import pytest
 import torch
 from safetensors import SafetensorError
 
-from orarl import atomic
 from orarl.config.loading import load_config
 from orarl.errors import RunError
-from orarl.process import STOP_SIGNALS
+from orarl.runtime import atomic
+from orarl.runtime.process import STOP_SIGNALS
 from orarl.trainer import build, loop
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.stages import CLOSING, STAGES
 from orarl.trainer.validation import Validator
 from orarl.workers.actor import Actor

@@ -11,12 +11,13 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.config.schema import KEYS
 from orarl.errors import InputError
-from orarl.inference import jobs
+from orarl.jobs.inference import jobs
 from orarl.reporting.page import render
 from orarl.reporting.runs import find_runs
-from orarl.trainer import build, migrations
-from orarl.trainer.identity import DATA, run_identity
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer import build
+from orarl.trainer.run import migrations
+from orarl.trainer.run.fingerprint import DATA, run_fingerprint
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny
 from tests.conftest import ROOT, responses, series
 
@@ -150,4 +151,4 @@ def test_a_finished_run_of_an_old_comparison_is_recognised(changes, same, format
     shutil.rmtree(run.checkpoints.folder)  # as --discard-weights does
     with build.planned(load_config([*format_2, "trainer.steps=2", *changes])) as plan:
         contents = plan.contents()
-        assert migrations.is_same_comparison_run(run, compared, contents, run_identity(contents)) == same
+        assert migrations.is_same_comparison_run(run, compared, contents, run_fingerprint(contents)) == same

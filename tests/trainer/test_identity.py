@@ -15,13 +15,13 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from orarl import components
-from orarl.components import Inline
+from orarl import plugins
 from orarl.config.loading import config_from, load_config
 from orarl.errors import InputError
+from orarl.plugins import Inline
 from orarl.trainer import build, state
-from orarl.trainer.identity import weights_fingerprint
-from orarl.trainer.pickles import pickle_digest
+from orarl.trainer.run.fingerprint import weights_fingerprint
+from orarl.trainer.run.pickles import pickle_digest
 from tests import tiny, tiny_vision
 from tests.conftest import series
 
@@ -205,8 +205,8 @@ def test_an_edited_module_is_imported_anew_by_the_next_job(reference, tmp_path, 
     scores = []
     for factor in (1, 2):
         (tmp_path / "edited_part.py").write_text(f"FACTOR = {factor}\n")
-        components.forget_files()
-        scores.append(components.load(reference.format(folder=tmp_path), "reward.function")())
+        plugins.forget_files()
+        scores.append(plugins.load(reference.format(folder=tmp_path), "reward.function")())
     assert scores == [1, 2]
 
 
@@ -219,7 +219,7 @@ def test_two_objects_of_one_name_are_unequal():
 def test_other_tokens_from_the_same_files_do_not_stop_a_run(train, monkeypatch):
     """This is what another release of transformers or of orarl may bring."""
     train("trainer.steps=1", folder="run")
-    monkeypatch.setattr("orarl.trainer.identity.tokens_fingerprint", lambda examples: "other")
+    monkeypatch.setattr("orarl.trainer.run.fingerprint.tokens_fingerprint", lambda examples: "other")
     run = train("trainer.steps=2", folder="run")
     assert series(run, "step") == [0, 1, 2]
     assert "other tokens" in run.changes()[0]["change"]

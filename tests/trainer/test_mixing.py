@@ -7,9 +7,9 @@ from transformers import AutoModelForSequenceClassification
 import orarl
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run.folder import RunFolder
 from orarl.types import Record
-from orarl.workers.rewards.functions import Answer
+from orarl.workers.rewards.functions import Response
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rewards.settings import RewardConfig
 from tests import tiny
@@ -72,7 +72,7 @@ def test_a_classifier_scores_as_it_does_by_itself(model_dir, tmp_path, labels, s
         logits = model(torch.tensor([tokenizer.apply_chat_template(turns)["input_ids"]])).logits[0]
         expected.append((logits.softmax(0)[1] if suffix else logits[0]).item())
     rewards = Rewards(RewardConfig(function=[f"model:{tmp_path}{suffix}"], processes=0))
-    scores = rewards.score([Answer(reply, [], record) for reply in replies])
+    scores = rewards.score([Response(reply, [], record) for reply in replies])
     assert [score["overall"] for score in scores] == pytest.approx(expected, abs=1e-5)
     with pytest.raises(InputError, match="Name the one to reward"):
         Rewards(RewardConfig(function=[f"model:{tmp_path}#nice"]))

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from orarl import refusals
 from orarl.algorithm import compute_orarl_advantages
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.text import TextCodec
+from orarl.runtime import refusals
 from orarl.trainer import build
-from orarl.trainer.oracle_checks import BARE, NO_CALLS, WORTHLESS, Start, check_oracles
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.dataset.oracle_checks import BARE, NO_CALLS, WORTHLESS, Start, check_oracles
+from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.schedule import default_lr
 from orarl.workers.rewards.pool import RewardPool
 from tests import tiny, tiny_agent, tiny_vision

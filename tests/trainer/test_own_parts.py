@@ -6,7 +6,7 @@ from orarl.config.loading import load_config
 from orarl.config.schema import KEYS, Config
 from orarl.config.unread import parts_in_use
 from orarl.errors import InputError
-from orarl.inference import jobs
+from orarl.jobs.inference import jobs
 from orarl.workers.model.policy import Policy
 from tests import tiny, tiny_agent
 from tests.conftest import ROOT, assert_same_training, assert_same_weights, groups, rewards, series

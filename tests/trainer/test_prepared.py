@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from orarl.config.loading import load_config
-from orarl.trainer import build, prepared
-from orarl.trainer.dataset import ExampleBuilder, TrainingSet
-from orarl.trainer.identity import tokens_fingerprint as fingerprint
+from orarl.trainer import build, record_store
+from orarl.trainer.dataset.examples import ExampleBuilder, TrainingSet
+from orarl.trainer.run.fingerprint import tokens_fingerprint as fingerprint
 from orarl.types import Example, Oracle, Prompt, Record
 from tests import tiny
 
@@ -15,19 +15,19 @@ from tests import tiny
 def stored(tmp_path, monkeypatch):
     """Of every three records one is dropped, and one loses its oracle. They span several chunks."""
     monkeypatch.setenv("ORARL_CACHE", str(tmp_path))
-    monkeypatch.setattr(prepared, "CHUNK", 4)
+    monkeypatch.setattr(record_store, "CHUNK", 4)
     written = [
         Example(Record(f"a row {n}", "?", n, "math"), Prompt(ids := np.arange(n + 1, dtype=np.int32)), Oracle("!", ids))
         for n in range(10)
     ]
     kept = [replace(own, oracle=None) if n % 3 == 1 else own for n, own in enumerate(written) if n % 3]
     training = TrainingSet(kept, written, max_new_tokens=7)
-    prepared.store("key", prepared.Prepared(training, {"classes": ["a"]}, []))
+    record_store.store("key", record_store.Prepared(training, {"classes": ["a"]}, []))
     return training
 
 
 def test_a_kept_set_comes_back_as_it_was(stored):
-    training, fields, _ = prepared.load("key")
+    training, fields, _ = record_store.load("key")
     assert fields == {"classes": ["a"]} and training.max_new_tokens == 7
     assert fingerprint(training.examples) == fingerprint(stored.examples)
     assert fingerprint(training.written) == fingerprint(stored.written)
@@ -38,21 +38,21 @@ def test_a_file_that_is_cut_short_anywhere_is_not_used(stored, tmp_path):
     whole = (path := tmp_path / "records" / "orarl-key.pickle").read_bytes()
     for size in range(len(whole)):
         path.write_bytes(whole[:size])
-        assert prepared.load("key") is None
+        assert record_store.load("key") is None
 
 
 def test_only_our_files_are_pruned_and_only_their_owner_can_read_them(stored, tmp_path):
     (theirs := tmp_path / "records" / f"{'0' * 32}.pickle").write_text("mine")
     for key in "abcd":
-        prepared.store(key, prepared.Prepared(stored, {}, []))
+        record_store.store(key, record_store.Prepared(stored, {}, []))
     assert theirs.exists()
-    assert [path.stat().st_mode & 0o777 for path in theirs.parent.glob("orarl-*")] == [0o600] * prepared.KEPT
+    assert [path.stat().st_mode & 0o777 for path in theirs.parent.glob("orarl-*")] == [0o600] * record_store.KEPT
 
 
 @pytest.fixture
 def writes(tmp_path, monkeypatch):
     """Make every set large enough to keep, and return a list that grows each time that one is written."""
-    monkeypatch.setattr(prepared, "LEAST_BYTES", 0)
+    monkeypatch.setattr(record_store, "LEAST_BYTES", 0)
     monkeypatch.setenv("ORARL_CACHE", str(tmp_path / "cache"))
     calls, write = [], ExampleBuilder.write
     monkeypatch.setattr(ExampleBuilder, "write", lambda *given: calls.append(1) or write(*given))

@@ -10,8 +10,8 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from orarl.errors import InputError
-from orarl.trainer import checkpoints
-from orarl.trainer.summary import run_summary
+from orarl.trainer.logs.summary import run_summary
+from orarl.trainer.run import checkpoints
 from tests import tiny
 from tests.conftest import assert_same_weights, series
 

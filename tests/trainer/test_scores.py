@@ -7,12 +7,12 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orarl import components
+from orarl import plugins
 from orarl.config.loading import load_config
 from orarl.errors import InputError, RunError
-from orarl.inference import jobs
+from orarl.jobs.inference import jobs
 from orarl.serving import model_inputs
-from orarl.trainer.summary import evaluation_summary, run_summary
+from orarl.trainer.logs.summary import evaluation_summary, run_summary
 from orarl.types import Record
 from orarl.workers.rewards.functions import task_reward
 from orarl.workers.rewards.pool import RewardPool
@@ -233,11 +233,13 @@ def test_two_evaluations_leave_two_results_each_with_its_settings(evaluate, mode
 def test_replies_are_scored_as_they_end_and_each_only_once(train, monkeypatch):
     waiting, score = [], RewardPool.score
     monkeypatch.setattr(
-        RewardPool, "score", lambda self, *a: waiting.append(sum(map(len, self.begun.values()))) or score(self, *a)
+        RewardPool,
+        "score",
+        lambda self, *a: waiting.append(sum(map(len, self.assistant_prefill.values()))) or score(self, *a),
     )
     settings = rewards("noted"), "algorithm=grpo", "trainer.steps=1", "validation.before_training=false"
     run = train(*settings)
-    assert waiting == [32, 7] and len(components.load_module(settings[0][17:-1], "").CALLS) == 39
+    assert waiting == [32, 7] and len(plugins.load_module(settings[0][17:-1], "").CALLS) == 39
     assert all(row["reward"] == len(row["response"]) for group in groups(run) for row in group["rows"])
 
 

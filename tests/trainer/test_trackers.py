@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from orarl.config.trainer import TrainerConfig
 from orarl.errors import InputError
-from orarl.trainer import trackers
-from orarl.trainer.settings import TrainerConfig
+from orarl.trainer.logs import trackers
 from tests.conftest import series
 
 

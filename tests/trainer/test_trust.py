@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from orarl.cli import run_command
-from orarl.config import trust
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.trainer.run_folder import RunFolder
+from orarl.trainer.run import trust
+from orarl.trainer.run.folder import RunFolder
 from tests import tiny
 
 CODE = "import part\ndef score(response):\n    return part.FACTOR\n"

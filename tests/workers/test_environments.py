@@ -7,10 +7,10 @@ import pytest
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError, RunError
-from orarl.inference import jobs
+from orarl.jobs.inference import jobs
 from orarl.models.files import ModelFiles
-from orarl.process import poll, serve_parent
-from orarl.prompting.prompts import PromptBuilder
+from orarl.prompts.builder import PromptBuilder
+from orarl.runtime.process import poll, serve_parent
 from orarl.types import Record
 from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.runner import Runner

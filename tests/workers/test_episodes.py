@@ -3,7 +3,6 @@ import json
 
 import pytest
 
-from orarl.calls import CallFormat, write_call
 from orarl.config.loading import load_config
 from orarl.data.settings import MediaConfig
 from orarl.envs.settings import EnvConfig
@@ -11,10 +10,11 @@ from orarl.errors import InputError
 from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
-from orarl.prompting.prompts import PromptBuilder
+from orarl.models.tool_calls import CallFormat, write_call
+from orarl.prompts.builder import PromptBuilder
 from orarl.tools.functions import Tool
 from orarl.tools.settings import ToolsConfig
-from orarl.trainer.build import records_of
+from orarl.trainer.build import read_split
 from orarl.types import Call, Prompt, Record
 from orarl.workers.model.policy import Replies
 from orarl.workers.rollout.episodes import Episodes
@@ -129,7 +129,7 @@ def test_episodes_have_the_plain_models_log_probs_and_no_token_is_computed_twice
     model = tiny_agent.save_model(tmp_path / "model", kind.replace("padded", "llama"), **SHARED.get(kind, {}))
     config = load_config([*base, *tiny_agent.settings(tmp_path, model), f"actor.share_prefix={kind != 'padded'}"])
     worker, fed = make_worker(config), []
-    records = records_of(config, "train")[:2]
+    records = read_split(config, "train")[:2]
     prompts = PromptBuilder(worker.files, config.data, config.tools.functions).build(records, config.media)
     worker.weights.policy.model.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: fed.append(ids[0].numel())

@@ -13,9 +13,9 @@ from orarl.errors import InputError
 from orarl.trainer import build
 from orarl.workers.actor import Actor
 from orarl.workers.memory.plan import USABLE
+from orarl.workers.memory.planning import plan_dry_run
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.policy import SharedPrefixPolicy
-from orarl.workers.planning import plan_dry_run
 from tests import tiny
 from tests.conftest import ROOT, assert_same_training, assert_same_weights, series
 from tests.workers.test_policy import SHARED
@@ -85,7 +85,7 @@ def test_every_plan_fits_and_keeps_what_the_user_set(qwen3_4b, monkeypatch):
     with build.planned(load_config(qwen3_4b)) as plan:
         setup = build.worker_setup(plan.config, plan.step.context.files, plan.training.examples, {}, plan.step)
     shape = plan_dry_run(replace(setup, memory=replace(setup.memory, device_gb=80))).estimate.job.shape
-    monkeypatch.setattr("orarl.workers.planning.load_model", lambda *_, **__: None)
+    monkeypatch.setattr("orarl.workers.memory.planning.load_model", lambda *_, **__: None)
     generator, fitted = np.random.default_rng(0), 0
 
     def pick(*values):
@@ -93,7 +93,7 @@ def test_every_plan_fits_and_keeps_what_the_user_set(qwen3_4b, monkeypatch):
 
     for _ in range(300):
         own = pick(shape, shape.with_lora(16, False), shape.with_lora(16, True), replace(shape, shares_prefix=False))
-        monkeypatch.setattr("orarl.workers.planning.shape_of", lambda *_, own=own: own)
+        monkeypatch.setattr("orarl.workers.memory.planning.shape_of", lambda *_, own=own: own)
         lengths, tokens, checkpointing = (pick(30, 900, 20000), pick(8, 700, 9000)), pick(None, 3000), pick(None, True)
         case = replace(
             setup,

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, RobertaConfig, RobertaForSequenceClassification
 
-from orarl import refusals
-from orarl.components import Inline
 from orarl.errors import InputError
+from orarl.plugins import Inline
+from orarl.runtime import refusals
 from orarl.types import Episode, Record, Turn
-from orarl.workers.rewards.functions import Answer, Failure
+from orarl.workers.rewards.functions import Failure, Response
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rewards.settings import RewardConfig
 from tests.conftest import ROOT
@@ -26,7 +26,7 @@ def score(names, texts, record=RECORD, **settings):
     references = [name if ":" in name or name == "task" else f"{ROOT}/tests/user_rewards.py:{name}" for name in names]
     with closing(Rewards(RewardConfig(function=references, **{"processes": 0} | settings))) as pool:
         pool.check([record])
-        return pool.score([Answer(text, [1], record) for text in texts])
+        return pool.score([Response(text, [1], record) for text in texts])
 
 
 def rewards_of(*functions, **settings):
@@ -37,7 +37,7 @@ def rewards_of(*functions, **settings):
 def score_with(function, texts, record=RECORD):
     with rewards_of(function) as rewards:
         rewards.check([record])
-        return kinds(rewards.score([Answer(text, [1], record) for text in texts]))
+        return kinds(rewards.score([Response(text, [1], record) for text in texts]))
 
 
 def kinds(outcomes):
@@ -207,14 +207,14 @@ def test_a_response_that_breaks_its_batch_fails_and_the_others_are_ranked_togeth
 
 def test_a_reward_that_takes_only_single_responses_of_a_batch_is_down():
     with rewards_of(lambda completions: [1.0]) as rewards:
-        assert kinds(rewards.score([Answer(text, [1], RECORD) for text in "ab"])) == ["invalid"] * 2
+        assert kinds(rewards.score([Response(text, [1], RECORD) for text in "ab"])) == ["invalid"] * 2
         assert rewards.is_down([RECORD])
 
 
 @pytest.mark.parametrize("nothing", [None, float("nan"), torch.tensor(float("nan"))])
 def test_a_trl_reward_that_does_not_apply_is_left_out_of_the_sum(nothing):
     with rewards_of(lambda completions: [nothing, 2], "task") as rewards:
-        assert kinds(rewards.score([Answer("yes", [1], RECORD)] * 2)) == [1, 3]
+        assert kinds(rewards.score([Response("yes", [1], RECORD)] * 2)) == [1, 3]
 
 
 def test_a_trl_reward_gets_every_turn_of_an_episode():
@@ -222,7 +222,7 @@ def test_a_trl_reward_gets_every_turn_of_an_episode():
     second = Turn("", "add", "Error: no", failed=True, arguments={})
     first = Turn("Let me add.\n<tool_call>...", "add", "3", more=(second,), arguments={"a": 1})
     with rewards_of(lambda completions: seen.extend(completions) or [1]) as rewards:
-        rewards.score([Answer("It is 3.", [1], RECORD, Episode((first, Turn("It is 3."))))])
+        rewards.score([Response("It is 3.", [1], RECORD, Episode((first, Turn("It is 3."))))])
     calls = [{"type": "function", "function": {"name": "add", "arguments": given}} for given in ({"a": 1}, {})]
     assert seen[0] == [
         {"role": "assistant", "content": "Let me add.", "tool_calls": calls},
@@ -233,7 +233,7 @@ def test_a_trl_reward_gets_every_turn_of_an_episode():
 
 
 def played(reward, finished, record=RECORD):
-    return Answer("", [1], record, Episode((Turn(""),), reward=reward, finished=finished))
+    return Response("", [1], record, Episode((Turn(""),), reward=reward, finished=finished))
 
 
 @pytest.mark.parametrize(("stopped", "finished"), [(0, -2), (-1, -2), (0, -1), (0.5, 0.25), (0.5, 0)])

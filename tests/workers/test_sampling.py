@@ -11,7 +11,7 @@ from orarl.models.settings import ModelConfig
 from orarl.types import Prompt
 from orarl.workers.backends import Backend
 from orarl.workers.backends.cpu import linear
-from orarl.workers.memory.estimate import Estimate, Job, Load
+from orarl.workers.memory.estimate import Estimate, Job, Workload
 from orarl.workers.memory.plan import Hardware, MemoryPlan
 from orarl.workers.memory.shape import shape_of
 from orarl.workers.model import decoding
@@ -41,7 +41,7 @@ class engine(TransformersEngine):
         weights = Weights(tiny.make_policy(copy.deepcopy(model), **options), torch.device("cpu"), torch.float32)
         files, prefills = SimpleNamespace(tokenizer=tiny.make_tokenizer()), PrefillCache(weights, 0)
         shape = shape_of(model, ModelConfig(), weights.policy.shares_prefix)
-        estimate = Estimate(Job(shape, Load(1, 1, (1, 1)), weights.policy.backend, 4, False), False, False, 1)
+        estimate = Estimate(Job(shape, Workload(1, 1, (1, 1)), weights.policy.backend, 4, False), False, False, 1)
         budgets = MemoryPlan(estimate, Hardware(memory, memory, 0), pass_tokens, pass_tokens, 0, 0)
         super().__init__(EngineSetup(weights, prefills, files, settings or RolloutConfig(), budgets, 1024, 0, False))
 

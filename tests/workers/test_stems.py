@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from orarl.algorithm.prefix_groups import families
 from orarl.data.samplers import Together
-from orarl.stems import families
 from orarl.types import Prompt
 from orarl.workers.group import WorkerGroup
 from orarl.workers.model.policy import SharedPrefixPolicy

@@ -11,14 +11,14 @@ import transformers
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from orarl.config.loading import load_config
-from orarl.data.frames import decode
+from orarl.data.media.frames import decode
 from orarl.errors import InputError, RunError
 from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
 from orarl.models.vision import metadata
-from orarl.prompting.prompts import PromptBuilder
+from orarl.prompts.builder import PromptBuilder
 from orarl.serving import model_inputs
-from orarl.trainer.build import records_of
+from orarl.trainer.build import read_split
 from orarl.types import Media, Prompt
 from orarl.workers.actor import Actor
 from orarl.workers.model import vision
@@ -67,7 +67,7 @@ def test_ids_log_probs_and_gradients_are_the_stock_models(base, settings, kind, 
     config = load_config(
         [*base, *settings(kind), f"model.train_vision={train_vision}", "actor.gradient_checkpointing=true"]
     )
-    files, records = ModelFiles(config.model.path, config.model), records_of(config, "train")
+    files, records = ModelFiles(config.model.path, config.model), read_split(config, "train")
     builder = PromptBuilder(files, config.data)
     prompts = builder.build(records, config.media)
     worker = make_worker(config)
@@ -181,7 +181,7 @@ def test_placeholders_are_never_sampled(base, settings):
     worker.weights.policy.model.lm_head.register_forward_hook(
         lambda _, __, out: out + 50 * (torch.arange(out.shape[-1]) < 2)
     )
-    prompts = PromptBuilder(worker.files, config.data).build(records_of(config, "train"), config.media)
+    prompts = PromptBuilder(worker.files, config.data).build(read_split(config, "train"), config.media)
     assert min(token for c in worker.replier.generate([Request(prompts[0], (0,))], 8) for token in c.ids) >= 2
 
 

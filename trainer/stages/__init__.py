@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from orarl import components
+from orarl import plugins
 from orarl.algorithm.settings import AlgorithmConfig
 from orarl.batch import Metrics
 from orarl.errors import InputError, suggest
@@ -77,10 +77,10 @@ def _build(
     for name in names:
         if name in known:
             stage = known[name](context)
-        elif components.is_reference(name):
-            found, name = components.load(name, key), components.short_name(name)
+        elif plugins.is_reference(name):
+            found, name = plugins.load(name, key), plugins.short_name(name)
             settings = arguments.get(name, {})
-            components.check_call(found, settings, f"algorithm.stage_args.{name}")
+            plugins.check_call(found, settings, f"algorithm.stage_args.{name}")
             bound = partial(found, **settings)
             stage = bound(context) if inspect.isclass(found) else FunctionStage(context, bound)
         else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from orarl import components
+from orarl import plugins
 from orarl.algorithm import compute_grpo_advantages, compute_orarl_advantages, correct_orarl_advantages
 from orarl.algorithm.advantages import Strategy, get_strategy
 from orarl.algorithm.groups import group_rows
@@ -63,9 +63,9 @@ class Advantage(Stage):
             plain = partial(compute_grpo_advantages, scale_rewards=scaled, epsilon=algorithm.epsilon)
             self.estimate: Strategy = lambda data: route(data, with_oracle(data), orarl, plain)
         else:
-            if components.is_reference(algorithm.estimator):
-                rule = components.load(algorithm.estimator, "algorithm.estimator")
-                components.check_call(rule, algorithm.estimator_args, "algorithm.estimator_args")
+            if plugins.is_reference(algorithm.estimator):
+                rule = plugins.load(algorithm.estimator, "algorithm.estimator")
+                plugins.check_call(rule, algorithm.estimator_args, "algorithm.estimator_args")
             strategy = with_settings(get_strategy(algorithm.estimator), algorithm)
             self.estimate = partial(strategy, **algorithm.estimator_args)
 

@@ -49,7 +49,7 @@ class ForcedAnswer(Stage):
 
     def _label(self, example: Example) -> Label:
         text, where = self.context.writer.label(example.record), example.record.where
-        if example.prompt.acts:
+        if example.prompt.is_multi_turn:
             raise InputError(f"{where} offers tools, and algorithm=likelihood is for replies of one turn. Use grpo.")
         if text is None:
             raise InputError(f"{where} has no label, which algorithm=likelihood needs. Give it one, or use grpo.")

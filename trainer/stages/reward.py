@@ -17,7 +17,7 @@ from orarl.batch import Metrics, join, on_last_token, oracle_rows, take, token_l
 from orarl.errors import RunError
 from orarl.trainer.by_source import logged_sources, metric_suffixes
 from orarl.trainer.stage import REFERENCE, Context, Stage, run_stages
-from orarl.workers.rewards.functions import Answer, Failure
+from orarl.workers.rewards.functions import Failure, Response
 from orarl.workers.rewards.pool import Outcome
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def failure_report(answers: Sequence[Answer], outcomes: Sequence[Outcome]) -> str | None:
+def failure_report(answers: Sequence[Response], outcomes: Sequence[Outcome]) -> str | None:
     failed = [(a, outcome) for a, outcome in zip(answers, outcomes, strict=True) if isinstance(outcome, Failure)]
     if not failed:
         return None
@@ -75,7 +75,7 @@ class Reward(Stage):
         columns, policy, on_failure = data.non_tensor_batch, ~oracle_rows(data), self.config.reward.on_failure
         records = [example.record for example in columns["example"]]
         episodes, cut = columns.get("episode", [None] * len(data)), columns.get("truncated", np.zeros(len(data), bool))
-        answers = list(map(Answer, columns["response_text"], token_lists(data), records, episodes, cut.tolist()))
+        answers = list(map(Response, columns["response_text"], token_lists(data), records, episodes, cut.tolist()))
         outcomes = self.context.rewards.score(answers)
         scored = np.array([not isinstance(outcome, Failure) for outcome in outcomes])
         sampled = [outcomes[row] for row in np.flatnonzero(policy)]

@@ -17,11 +17,11 @@ from orarl.algorithm.groups import group_rows
 from orarl.batch import Metrics, join, oracle_rows, take, token_lists, with_columns, with_meta, with_rows
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
-from orarl.tasks.math_answers import boxed_spans
+from orarl.tasks.math.answers import boxed_spans
 from orarl.tasks.parsing import mean
 from orarl.trainer.stage import Stage
 from orarl.types import Episode, Example, Oracle, Prompt, Record
-from orarl.workers.rewards.functions import Answer
+from orarl.workers.rewards.functions import Response
 from orarl.workers.rollout.interface import Completion
 
 if TYPE_CHECKING:
@@ -54,11 +54,11 @@ class Rollout(Stage):
 
         def heard(place: int, reply: Completion) -> None:
             if self.scores_early:
-                context.rewards.begin(as_answer(reply, examples[place].record, context.files))
+                context.rewards.begin(as_response(reply, examples[place].record, context.files))
 
         for example in columns["example"] if self.scores_early and self.config.algorithm.oracle else ():
             if oracle := example.oracle:
-                context.rewards.begin(Answer(oracle.text, oracle.ids.tolist(), example.record, oracle.episode))
+                context.rewards.begin(Response(oracle.text, oracle.ids.tolist(), example.record, oracle.episode))
         fresh = iter(context.workers.generate(requests, ranks, limit, for_update=True, heard=heard) if ranks else ())
         done = [c for uid in columns["uid"] for c in ahead.get(uid) or islice(fresh, settings.n)]
         samples = list(range(settings.n)) * len(data)
@@ -89,8 +89,8 @@ class Rollout(Stage):
         }
 
 
-def as_answer(reply: Completion, record: Record, files: ModelFiles) -> Answer:
-    return Answer(reply_texts([reply], files)[0], reply.ids, record, reply.episode, reply.truncated)
+def as_response(reply: Completion, record: Record, files: ModelFiles) -> Response:
+    return Response(reply_texts([reply], files)[0], reply.ids, record, reply.episode, reply.truncated)
 
 
 def reply_texts(completions: Sequence[Completion], files: ModelFiles) -> list[str]:
@@ -112,7 +112,9 @@ class AnswerCut(Stage):
     """End each sample with the token that closes its first boxed answer after any thought."""
 
     def enabled(self) -> bool:
-        if self.config.rollout.answer_cut and any(example.prompt.acts for example in self.context.source.examples):
+        if self.config.rollout.answer_cut and any(
+            example.prompt.is_multi_turn for example in self.context.source.examples
+        ):
             raise InputError("rollout.answer_cut would cut episodes short, and these records have tools. Unset it.")
         return self.config.rollout.answer_cut
 
@@ -177,10 +179,10 @@ class OracleRows(Stage):
 def _row(prompt: Prompt, oracle: Oracle, whole: bool) -> tuple[Prompt, np.ndarray, np.ndarray]:
     """An oracle's prompt, response and mask."""
     mask = np.ones(len(oracle.ids)) if oracle.mask is None else oracle.mask
-    if not (whole and oracle.taught):
+    if not (whole and oracle.supervised_turns):
         return prompt, oracle.ids, mask
-    first, earlier = oracle.taught[0][0], np.zeros(len(prompt.tokens))
-    for start, end in oracle.taught:
+    first, earlier = oracle.supervised_turns[0][0], np.zeros(len(prompt.tokens))
+    for start, end in oracle.supervised_turns:
         earlier[start:end] = 1
     shorter = replace(
         prompt,

@@ -14,7 +14,7 @@ from orarl.errors import InputError, brief
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
 from orarl.models.text import unescaped
-from orarl.prompting.format_prompt import compile_template
+from orarl.prompts.format_prompt import compile_template
 from orarl.trainer.stage import REFERENCE, TEACHER, Context, Stage
 from orarl.types import Example, Prompt, Record
 

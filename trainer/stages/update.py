@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from orarl import components
+from orarl import plugins
 from orarl.algorithm.controllers import adapt_to_kl
 from orarl.algorithm.losses import gated_entropy_coef, token_kl
 from orarl.batch import Metrics, sampled_tokens, take, with_meta
@@ -84,7 +84,7 @@ class Update(Stage):
         self.objective, self.skipped_in_a_row = context.objective, 0
         self.models = [REFERENCE] if "ref_log_probs" in self.objective.columns else []
         stages = [*self.config.algorithm.collect, *self.config.algorithm.stages]
-        supplied = {"reward", "advantage"} <= set(stages) or any(map(components.is_reference, stages))
+        supplied = {"reward", "advantage"} <= set(stages) or any(map(plugins.is_reference, stages))
         if "advantages" in self.objective.columns and not supplied:
             raise InputError(
                 f"algorithm.loss={self.config.algorithm.loss} needs the stages reward and advantage. Add them."

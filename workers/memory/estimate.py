@@ -18,7 +18,7 @@ VLLM_ASLEEP = 1e9
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
     """What a step asks of all ranks together. Lengths are in tokens. Without groups, nothing is trained."""
 
     prompt: int  # the longest that is trained on
@@ -37,7 +37,7 @@ class Job:
     """A model and its work, on one of `ranks` equal devices."""
 
     shape: Shape
-    load: Load
+    load: Workload
     backend: Backend
     size: int  # bytes of the compute type
     on_gpu: bool

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from orarl.algorithm.prefix_groups import LONGEST_BRANCH, families
 from orarl.errors import InputError
 from orarl.models import Family
-from orarl.stems import LONGEST_BRANCH, families
 from orarl.types import Media, Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.convolution import short_convolution_forward

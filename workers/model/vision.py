@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orarl.data.frames import MediaError, decode
+from orarl.data.media.frames import MediaError, decode
 from orarl.errors import RunError
 from orarl.models.vision import VisionFormat
 from orarl.types import Media, Prompt

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-from orarl import components
+from orarl import plugins
 from orarl.envs.settings import REWARD as ENV
 from orarl.errors import InputError, brief
-from orarl.refusals import refuse
+from orarl.runtime.refusals import refuse
 from orarl.tasks import task_of
 from orarl.types import Episode, Messages, Record
 from orarl.workers.rewards.classifier import Classifier, is_classifier
@@ -25,7 +25,7 @@ BROKEN = "environment"  # the kind of failure of an episode whose environment hu
 UNSTARTED = "reset"  # and of one whose environment could not be reset, which is not the model's doing
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     """A reply to be scored, with its record."""
 
     text: str
@@ -57,7 +57,7 @@ def env_reward(completions: Sequence[Any], episodes: Sequence[Episode | None]) -
 BUILT_IN: dict[str, Callable[..., Any]] = {"task": task_reward, ENV: env_reward}
 
 
-def _environment(answer: Answer) -> Any:
+def _environment(answer: Response) -> Any:
     return answer.episode.environment.restored() if answer.episode and answer.episode.environment else None
 
 
@@ -70,8 +70,8 @@ class RewardFunction:
         if self.is_model:
             self.function = Classifier(reference, device)
         else:
-            self.function = BUILT_IN.get(reference) or components.load(reference, "reward.function")
-        self.name = self.function.__name__ if self.is_model else components.short_name(reference)
+            self.function = BUILT_IN.get(reference) or plugins.load(reference, "reward.function")
+        self.name = self.function.__name__ if self.is_model else plugins.short_name(reference)
         parameters = inspect.signature(self.function).parameters.values()
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.parameters = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
@@ -83,7 +83,7 @@ class RewardFunction:
 
     def check(self, record: Record) -> None:
         """Fail early if the function would get no response, or if this record cannot fill one of its arguments."""
-        answer, key = Answer("", [], record), f"reward.function={self.reference}"
+        answer, key = Response("", [], record), f"reward.function={self.reference}"
         if self.convention == "orarl":
             if self._lacks_response(record):
                 refuse(
@@ -102,13 +102,13 @@ class RewardFunction:
             "label, call it answer. Otherwise add that field, give the argument a default, or set it in reward.kwargs."
         )
 
-    def __call__(self, answers: Sequence[Answer]) -> Any:
+    def __call__(self, answers: Sequence[Response]) -> Any:
         """The function's own result, or its coroutine. Only a `batched` function gets more than one answer."""
         given = self._arguments(answers)
         leading = [given.pop(p.name, p.default) for p in self.parameters if p.kind is p.POSITIONAL_ONLY]
         return self.function(*leading, **given)
 
-    def _arguments(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def _arguments(self, answers: Sequence[Response]) -> dict[str, Any]:
         """Bind the function's parameters by name to what its convention offers."""
         if self.convention == "orarl":
             offered = self._orarl_arguments(answers[0])
@@ -129,7 +129,7 @@ class RewardFunction:
         offered.update(self.kwargs)
         return offered if self.takes_all else {name: offered[name] for name in self.names if name in offered}
 
-    def _orarl_arguments(self, answer: Answer) -> dict[str, Any]:
+    def _orarl_arguments(self, answer: Response) -> dict[str, Any]:
         record = answer.record
         offered = {**record.fields, **_record_arguments(record), "response": answer.text}
         if name := self._response_name(record):
@@ -144,7 +144,7 @@ class RewardFunction:
             offered["truncated"] = answer.truncated
         return offered
 
-    def _fill_by_position(self, offered: dict[str, Any], answer: Answer) -> None:
+    def _fill_by_position(self, offered: dict[str, Any], answer: Response) -> None:
         """Give the first two parameters the response and the label, where their names say nothing.
 
         `check` refuses such a function, except for a run that an earlier release began with it.
@@ -204,7 +204,7 @@ def _record_arguments(record: Record) -> dict[str, Any]:
     return {"prompt": record.problem, "record": record, "answer": record.answer, "ground_truth": record.answer}
 
 
-def _verl_arguments(answer: Answer) -> dict[str, Any]:
+def _verl_arguments(answer: Response) -> dict[str, Any]:
     return {
         "data_source": answer.record.fields.get("data_source", answer.record.source),
         "solution_str": answer.text,
@@ -213,7 +213,7 @@ def _verl_arguments(answer: Answer) -> dict[str, Any]:
     }
 
 
-def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
+def _trl_arguments(answers: Sequence[Response]) -> dict[str, Any]:
     records = [answer.record for answer in answers]
     columns = {key: [r.fields.get(key) for r in records] for key in {key for r in records for key in r.fields}}
     return {
@@ -227,12 +227,12 @@ def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
     }
 
 
-def _trl_prompt(answer: Answer) -> str | Messages:
+def _trl_prompt(answer: Response) -> str | Messages:
     problem = answer.record.problem
     return [{"role": "user", "content": problem}] if answer.episode and isinstance(problem, str) else problem
 
 
-def _trl_completion(answer: Answer) -> str | Messages:
+def _trl_completion(answer: Response) -> str | Messages:
     """Give a response as TRL does: in the prompt's form, and an episode as all its turns and their results."""
     if answer.episode is None:
         is_text = isinstance(answer.record.problem, str)
@@ -257,7 +257,7 @@ def _does_not_apply(result: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _easyr1_item(answer: Answer) -> dict[str, Any]:
+def _easyr1_item(answer: Response) -> dict[str, Any]:
     given = {"response": answer.text, "response_length": len(answer.ids), "ground_truth": answer.record.answer}
     return {**answer.record.fields, **given}
 

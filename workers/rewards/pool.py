@@ -9,14 +9,14 @@ from itertools import chain
 
 from pebble import ProcessExpired
 
-from orarl import redaction
-from orarl.components import Inline
 from orarl.envs.settings import REWARD as ENV
 from orarl.errors import InputError, suggest
+from orarl.plugins import Inline
+from orarl.runtime import redaction
 from orarl.tasks import task_of
 from orarl.types import Record
 from orarl.workers.rewards import process
-from orarl.workers.rewards.functions import Answer, Components, Failure, RewardFunction
+from orarl.workers.rewards.functions import Components, Failure, Response, RewardFunction
 from orarl.workers.rewards.settings import RewardConfig
 from orarl.workers.runner import Runner
 
@@ -25,7 +25,7 @@ MAX_CALL = 1024  # answers per call of a batched function, and calls queued at o
 FIRST_WAIT_S = 1.0  # before a failed call is tried again; each later wait is four times the last
 
 
-def _key(function: RewardFunction, answer: Answer) -> tuple:
+def _key(function: RewardFunction, answer: Response) -> tuple:
     return id(function), id(answer.record), id(answer.episode), answer.text, tuple(answer.ids), bool(answer.truncated)
 
 
@@ -46,10 +46,10 @@ class RewardPool:
         for function in self.functions:  # fail now, if a lambda or closure cannot go to a process
             if isinstance(function.reference, Inline) and config.processes and not function.is_async:
                 function.reference.pickled  # noqa: B018
-        self.witnesses: dict[str, Sequence[Answer]] = {}  # by function, the answers of a call that succeeded
+        self.witnesses: dict[str, Sequence[Response]] = {}  # by function, the answers of a call that succeeded
         self.lost_batch = False  # whether the last `score` had a batch that failed with no answer to blame
         self.tasks: set[str] = set()
-        self.begun: dict[tuple, list[tuple[Future, Answer]]] = {}  # the answer keeps the objects of its key alive
+        self.begun: dict[tuple, list[tuple[Future, Response]]] = {}  # the answer keeps the objects of its key alive
         references = [function.reference for function in self.functions if not (function.is_async or function.is_model)]
         limits = config.processes, config.concurrency, config.timeout_s
         # `check` fills in the tasks before a process starts.
@@ -60,11 +60,11 @@ class RewardPool:
         for record in {(record.task, tuple(record.fields)): record for record in records}.values():
             if "task" in self.config.function:
                 task_of(record).require()
-                self.tasks.add(record.own_task or record.task)
+                self.tasks.add(record.custom_task or record.task)
             for function in self.functions:
                 function.check(record)
 
-    def score(self, answers: Sequence[Answer], retry: bool = True) -> list[Outcome]:
+    def score(self, answers: Sequence[Response], retry: bool = True) -> list[Outcome]:
         """For each answer the weighted sum under `overall`, with its components; or why it could not be scored."""
         chunks = [answers[start : start + MAX_CALL] for start in range(0, len(answers), MAX_CALL)]
         run = self._persist if retry else self._run
@@ -94,7 +94,7 @@ class RewardPool:
             keys = [prefix + key for prefix in self.prefixes for key in ("accuracy", "acc")]
         return next((components[key] >= 1 - 1e-6 for key in keys if key in components), None)
 
-    def check_verdict(self, answer: Answer) -> None:
+    def check_verdict(self, answer: Response) -> None:
         if (name := self.config.verdict) is None or f"{name}/" in self.prefixes:
             return
         (outcome,) = self.score([answer])
@@ -113,7 +113,7 @@ class RewardPool:
             total["overall"] += weight * outcome.get("overall", 0)
         return total if any(outcomes) else Failure("invalid", "every reward returned None or NaN", parsing=True)
 
-    def _persist(self, function: RewardFunction, answers: Sequence[Answer]) -> list[Outcome]:
+    def _persist(self, function: RewardFunction, answers: Sequence[Response]) -> list[Outcome]:
         """Score the answers, and try a call that failed again with the same arguments.
 
         A batch is never scored in parts, as a function may rank its answers against each other.
@@ -138,7 +138,7 @@ class RewardPool:
         return outcomes
 
     def _without_culprits(
-        self, function: RewardFunction, answers: Sequence[Answer], outcomes: list[Outcome]
+        self, function: RewardFunction, answers: Sequence[Response], outcomes: list[Outcome]
     ) -> list[Outcome]:
         """Find the answers that break a batch by trying each alone, and score the others as one batch."""
         witness = self.witnesses.get(function.reference)
@@ -161,15 +161,15 @@ class RewardPool:
         tries = (self._run(function, self.witnesses[function.reference]) for _ in range(1 + self.config.retries))
         return any(not _failures(outcomes) for outcomes in tries)
 
-    def begin(self, answer: Answer) -> None:
+    def begin(self, answer: Response) -> None:
         """Start on an answer that the next `score` will be asked for, with each function that takes one at a time."""
         for function in self.functions:
             if not function.batched and (started := self._start(function, [answer])):
                 self.begun.setdefault(_key(function, answer), []).append((started, answer))
 
-    def _start(self, function: RewardFunction, call: Sequence[Answer]) -> Future | None:
+    def _start(self, function: RewardFunction, call: Sequence[Response]) -> Future | None:
         """None for a function that runs here and now."""
-        tasks = (answer.record.own_task or task_of(answer.record).may_hang for answer in call)
+        tasks = (answer.record.custom_task or task_of(answer.record).may_hang for answer in call)
         quick = function.reference == ENV or (function.reference == "task" and not any(tasks))
         if function.is_async:
             return self.runner.in_the_loop(self._awaited, function, call)
@@ -177,11 +177,11 @@ class RewardPool:
             return None
         return self.runner.in_a_process(process.call, function.reference, call)
 
-    def _run(self, function: RewardFunction, answers: Sequence[Answer], singly: bool = False) -> list[Outcome]:
+    def _run(self, function: RewardFunction, answers: Sequence[Response], singly: bool = False) -> list[Outcome]:
         calls = [answers] if function.batched and not singly else [[answer] for answer in answers]
         futures = [
             begun.pop()[0]
-            if self.begun and (begun := self.begun.get(_key(function, call[0])))
+            if self.begun and (begun := self.assistant_prefill.get(_key(function, call[0])))
             else self._start(function, call)
             for call in calls
         ]
@@ -204,7 +204,7 @@ class RewardPool:
         except ProcessExpired as error:
             return [Failure("error", f"ended its process with exit code {error.exitcode}")] * count
 
-    async def _awaited(self, function: RewardFunction, call: Sequence[Answer]) -> list[Outcome]:
+    async def _awaited(self, function: RewardFunction, call: Sequence[Response]) -> list[Outcome]:
         try:
             return function.read(await asyncio.wait_for(function(call), self.config.timeout_s), len(call))
         except asyncio.TimeoutError:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from orarl.process import serve_parent
-from orarl.redaction import redact_message, remember
+from orarl.runtime.process import serve_parent
+from orarl.runtime.redaction import redact_message, remember
 from orarl.tasks import get_task
-from orarl.workers.rewards.functions import Answer, Components, Failure, RewardFunction
+from orarl.workers.rewards.functions import Components, Failure, Response, RewardFunction
 
 PARSING_ERRORS = ValueError, LookupError, AttributeError, TypeError, ArithmeticError, SyntaxError, AssertionError
 _functions: dict[str, RewardFunction] = {}
@@ -25,13 +25,13 @@ def start(
         _functions.update({reference: RewardFunction(reference, kwargs) for reference in references})
 
 
-def call(reference: str, answers: Sequence[Answer]) -> list[Components | Failure]:
+def call(reference: str, answers: Sequence[Response]) -> list[Components | Failure]:
     if reference not in _functions:
         return [Failure("error", "could not be imported in a reward process")] * len(answers)
     return guarded(_functions[reference], answers)
 
 
-def guarded(function: RewardFunction, answers: Sequence[Answer]) -> list[Components | Failure]:
+def guarded(function: RewardFunction, answers: Sequence[Response]) -> list[Components | Failure]:
     try:
         return function.read(function(answers), len(answers))
     except (Exception, SystemExit) as error:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from orarl import redaction
 from orarl.errors import InputError
+from orarl.runtime import redaction
 from orarl.types import Episode, Record
-from orarl.workers.rewards.functions import BROKEN, UNSTARTED, Answer, Failure, RewardFunction
+from orarl.workers.rewards.functions import BROKEN, UNSTARTED, Failure, Response, RewardFunction
 from orarl.workers.rewards.pool import Outcome, RewardPool
 from orarl.workers.rewards.settings import RewardConfig
 from orarl.workers.rewards.unfinished import UnfinishedEpisodes
@@ -29,7 +29,7 @@ class Rewards:
         return [function for pool in self.pools.values() for function in pool.functions]
 
     def of(self, record: Record) -> RewardPool:
-        return self.pools[record.own.reward]
+        return self.pools[record.source_settings.reward]
 
     def task_scores(self, record: Record) -> bool:
         return "task" in self.of(record).config.function
@@ -45,13 +45,13 @@ class Rewards:
         for pool, places in self.shares(records):
             pool.check([records[place] for place in places])
 
-    def begin(self, answer: Answer) -> None:
+    def begin(self, answer: Response) -> None:
         """Start on an answer early, unless its episode broke, or its reward depends on the other episodes."""
         episode = answer.episode
         if episode is None or not (episode.failure or episode.finished is False):
             self.of(answer.record).begin(answer)
 
-    def score(self, answers: Sequence[Answer], retry: bool = True) -> list[Outcome]:
+    def score(self, answers: Sequence[Response], retry: bool = True) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
         for place, answer in enumerate(answers):
             if answer.episode:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orarl.workers.rewards.functions import Answer
+from orarl.workers.rewards.functions import Response
 
 
 def _a_little_less(reward: float) -> float:
@@ -20,7 +20,7 @@ class UnfinishedEpisodes:
     def __init__(self) -> None:
         self.worst_ever = math.inf  # the lowest reward of any finished episode so far
 
-    def rank_last(self, answers: Sequence[Answer]) -> Sequence[Answer]:
+    def rank_last(self, answers: Sequence[Response]) -> Sequence[Response]:
         """Return the answers, with no unfinished episode above a finished one of the same record.
 
         Where finishing has earned less than 0, the other records count too, as validation plays each only once.

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from orarl.data.frames import MediaError
-from orarl.data.media_plan import plan
+from orarl.data.media.frames import MediaError
+from orarl.data.media.plan import plan
 from orarl.data.settings import MediaLimits
 from orarl.envs.base import Broken
 from orarl.envs.pool import Environments, Session
@@ -19,8 +19,8 @@ from orarl.errors import RunError
 from orarl.models.dialogue import Dialogue
 from orarl.tools.functions import Result, failure, schemas_of
 from orarl.tools.settings import ToolsConfig
-from orarl.types import MEDIA_MARK, Call, Episode, Media, MediaFile, Prompt, Scene, Turn
-from orarl.workers.rollout.interface import Completion, Request, Speaker
+from orarl.types import MEDIA_MARK, Call, EnvReset, Episode, Media, MediaFile, Prompt, Turn
+from orarl.workers.rollout.interface import Completion, Request, RolloutEngine
 from orarl.workers.toolbox import Toolbox
 
 Steps = Generator[Request | Future, Any, None]  # what an episode waits for. It is sent a turn, or the future's result
@@ -33,7 +33,7 @@ def in_order(stream: Iterable[Ended]) -> list[Completion]:
 
 
 @dataclass
-class _Play:
+class Trajectory:
     """An episode in progress. Ids are only ever appended."""
 
     request: Request
@@ -55,7 +55,9 @@ class _Play:
 
     def completion(self) -> Completion:
         episode = (
-            Episode(tuple(self.turns) or (Turn(""),), self.stopped, **self.told) if self.request.prompt.acts else None
+            Episode(tuple(self.turns) or (Turn(""),), self.stopped, **self.told)
+            if self.request.prompt.is_multi_turn
+            else None
         )
         return Completion(self.ids, self.log_probs, self.stopped, mask=self.mask, episode=episode, media=self.media)
 
@@ -94,29 +96,30 @@ class Episodes:
     def replay(self, prompts: Sequence[Prompt], scripts: Sequence[list[list[int]]], budget: int) -> list[Completion]:
         """Episodes whose turns are given, with the real tools and environment answering."""
         plays = [
-            _Play(Request(prompt, ()), budget, len(script)) for prompt, script in zip(prompts, scripts, strict=True)
+            Trajectory(Request(prompt, ()), budget, len(script))
+            for prompt, script in zip(prompts, scripts, strict=True)
         ]
         return in_order(self._run(plays, _Script(scripts)))
 
-    def play(self, requests: Sequence[Request], budget: int, speaker: Speaker) -> Iterator[Ended]:
+    def play(self, requests: Sequence[Request], budget: int, speaker: RolloutEngine) -> Iterator[Ended]:
         """`budget` is an episode's tokens, what it is told included, where its request has no limit."""
-        return self._run([_Play(request, request.limit or budget, sys.maxsize) for request in requests], speaker)
+        return self._run([Trajectory(request, request.limit or budget, sys.maxsize) for request in requests], speaker)
 
-    def _run(self, plays: list[_Play], speaker: Speaker) -> Iterator[Ended]:
+    def _run(self, plays: list[Trajectory], speaker: RolloutEngine) -> Iterator[Ended]:
         episodes, calls = list(map(self._episode, plays)), dict[Future, int]()
         over: Ended = []
-        queued = deque(ticket for ticket, play in enumerate(plays) if play.request.prompt.scene)
+        queued = deque(ticket for ticket, play in enumerate(plays) if play.request.prompt.env_reset)
 
         def go_on(ticket: int, answer: Any = None, error: BaseException | None = None) -> None:
             try:
                 wanted = episodes[ticket].throw(error) if error else episodes[ticket].send(answer)
             except StopIteration:
                 over.append((ticket, plays[ticket].completion()))
-                return go_on(queued.popleft()) if queued and plays[ticket].request.prompt.scene else None
+                return go_on(queued.popleft()) if queued and plays[ticket].request.prompt.env_reset else None
             speaker.submit(ticket, wanted) if isinstance(wanted, Request) else calls.update({wanted: ticket})
 
         first = [queued.popleft() for _ in range(min(len(queued), self.environments.settings.concurrency))]
-        for ticket in (*first, *(ticket for ticket, play in enumerate(plays) if not play.request.prompt.scene)):
+        for ticket in (*first, *(ticket for ticket, play in enumerate(plays) if not play.request.prompt.env_reset)):
             go_on(ticket)
         while (ended := speaker.collect(expecting=bool(calls))) is not None:
             for ticket, turn in ended:
@@ -132,8 +135,8 @@ class Episodes:
         if len(unbegun) == len(plays) > 1:
             raise RunError(f"{self.environments.settings.name} could start no episode: {unbegun[0]}.")
 
-    def _episode(self, play: _Play) -> Steps:
-        if (scene := play.request.prompt.scene) is None:
+    def _episode(self, play: Trajectory) -> Steps:
+        if (scene := play.request.prompt.env_reset) is None:
             yield from self._turns(play, None)
             return
         session = self.environments.session()
@@ -148,7 +151,7 @@ class Episodes:
             if not play.ids:  # a row has at least one token
                 play.append([self.dialogue.files.end_of_turn])
 
-    def _open(self, play: _Play, scene: Scene, result: Result) -> None:
+    def _open(self, play: Trajectory, scene: EnvReset, result: Result) -> None:
         result, media = self._planned(result)
         play.told["opening"] = result.text.replace(MEDIA_MARK, "<image>")
         # A recorded prompt already ends with it.
@@ -162,15 +165,15 @@ class Episodes:
         play.append(ids)
         play.media = media
 
-    def _turns(self, play: _Play, session: Session | None) -> Steps:
+    def _turns(self, play: Trajectory, session: Session | None) -> Steps:
         prompt = play.request.prompt
-        actions = {schema["name"]: schema for schema in (prompt.scene.schemas if prompt.scene else ())}
+        actions = {schema["name"]: schema for schema in (prompt.env_reset.schemas if prompt.env_reset else ())}
         parameters = {schema["name"]: schema["parameters"] for schema in (*schemas_of(prompt.tools), *actions.values())}
         while not play.stopped:
             turn = yield self._next_request(play)
             play.append(turn.ids, turn.log_probs)
             play.stopped, play.state = turn.truncated, turn.state
-            if not prompt.acts:
+            if not prompt.is_multi_turn:
                 return
             play.turns.append(Turn(text := self.dialogue.text(turn.ids)))
             thought, spoken = self.dialogue.turns.thinking(self.dialogue.turns.prompt).split(text)
@@ -195,14 +198,14 @@ class Episodes:
                 play.append(ids)
                 play.media += media
 
-    def _next_request(self, play: _Play) -> Request:
+    def _next_request(self, play: Trajectory) -> Request:
         request, left = play.request, play.budget - len(play.ids)
-        limit = min(left, self.settings.max_turn_tokens or left) if request.prompt.acts else left
+        limit = min(left, self.settings.max_turn_tokens or left) if request.prompt.is_multi_turn else left
         seed = (*request.seed, len(play.turns)) if play.turns else request.seed
         return replace(request, seed=seed, begun=tuple(play.ids), state=play.state, limit=limit, media=play.media)
 
     def _observe(
-        self, play: _Play, calls: Sequence[Call | ValueError], results: list[Result]
+        self, play: Trajectory, calls: Sequence[Call | ValueError], results: list[Result]
     ) -> tuple[list[int], tuple[Media, ...]]:
         """Note the results in the last turn. Returns them as the model is to see them."""
         made, told, media = [], [], tuple[Media, ...]()

@@ -60,7 +60,7 @@ class Completion:
     media: tuple[Media, ...] = ()  # of a whole reply: what its tools returned
 
 
-class Speaker(Protocol):
+class RolloutEngine(Protocol):
     """Writes turns. Requests are submitted one by one, and replies are collected as they end."""
 
     @property
@@ -90,7 +90,7 @@ class EngineSetup:
     trust_remote_code: bool
 
 
-class Engine(Speaker):
+class Engine(RolloutEngine):
     """A speaker that generates with the actor's current weights."""
 
     is_actor: bool  # whether it runs the actor's own module, so that both give a token the same probability

@@ -86,7 +86,7 @@ def sample(
             done, slot = samples[row].completion, i if slots is None else slots[i]
             if not _extend(done, ids[i], values[i], samples[row].limit, sampling, decode):
                 going.append(i)
-            elif samples[row].request.prompt.acts:
+            elif samples[row].request.prompt.is_multi_turn:
                 if slot not in states:
                     states[slot] = decoder.state(slot, done.ids[:-1])
                 done.state = states[slot]

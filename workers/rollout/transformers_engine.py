@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from orarl.algorithm.groups import group_rows
-from orarl.stems import families
+from orarl.algorithm.prefix_groups import families
 from orarl.types import Prompt
 from orarl.workers.microbatches import plan, savings
 from orarl.workers.model.packing import Segment
@@ -77,7 +77,7 @@ class TransformersEngine(Engine):
             self.weights.policy,
             {ticket: Sample.of(request, self.sampling) for ticket, request in by_ticket.items()},
         )
-        acts = any(request.prompt.acts for request in by_ticket.values())
+        acts = any(request.prompt.is_multi_turn for request in by_ticket.values())
         # A row that runs past its end spoils a recurrent state, which its next turn would need.
         check_every = 1 if acts and getattr(policy, "recurrent", False) else policy.backend.check_every
         refills = self.sampling.greedy and policy.shares_prefix and not acts
@@ -97,8 +97,8 @@ class TransformersEngine(Engine):
         """Rows to decode together: those of a prompt and its kin, and others of similar length, as memory allows."""
         shared = self.weights.policy.shares_prefix
         # A paused reply has its own copy of its prompt, and goes on first.
-        paused = [[row] for row, r in enumerate(requests) if r.state is not None and not r.prompt.acts]
-        fresh = [r.state is None or r.prompt.acts for r in requests]
+        paused = [[row] for row, r in enumerate(requests) if r.state is not None and not r.prompt.is_multi_turn]
+        fresh = [r.state is None or r.prompt.is_multi_turn for r in requests]
         groups = group_rows((r.prompt if shared else r.whole for r in requests), fresh)
         related = sorted(families(cast(Iterable[Prompt], groups)), key=lambda family: family.prompts[0].length)
         batches: list[list[list[int]]] = []
@@ -132,8 +132,10 @@ class TransformersEngine(Engine):
         known, fresh = {**self.encoded, **self.setup.prefills.segments()}, dict[Prompt, Segment]()
         for segments in self._encode(policy, [r.prompt for r in requests if r.state is None and r.prompt not in known]):
             fresh |= segments
-        self.encoded.update({prompt: segment for prompt, segment in fresh.items() if prompt.acts})
-        spent = {segment for prompt, segment in fresh.items() if not prompt.acts}  # no later turn goes on from them
+        self.encoded.update({prompt: segment for prompt, segment in fresh.items() if prompt.is_multi_turn})
+        spent = {
+            segment for prompt, segment in fresh.items() if not prompt.is_multi_turn
+        }  # no later turn goes on from them
         known |= fresh
         states = [known[request.prompt] if request.state is None else request.state for request in requests]
         return policy.decoder(self._catch_up(policy, requests, states), new_tokens, spent)

@@ -14,7 +14,7 @@ from torch import Tensor
 from orarl import versions
 from orarl.errors import InputError
 from orarl.types import Media
-from orarl.workers.collectives import join_on_loopback
+from orarl.workers.distributed.collectives import join_on_loopback
 from orarl.workers.rollout.interface import Completion, Engine, EngineSetup, Request, Sampling
 from orarl.workers.rollout.vllm_media import media_inputs
 from orarl.workers.rollout.vllm_weights import sender_for
@@ -149,7 +149,7 @@ class VllmEngine(Engine):
             with torch.no_grad():
                 features = self.weights.policy(lambda: vision.features(wanted))
             own = {media: tensor.cpu() for media, tensor in zip(wanted, features, strict=True)}
-            shares, _ = self._shares((own, any(request.prompt.acts for request in requests)))
+            shares, _ = self._shares((own, any(request.prompt.is_multi_turn for request in requests)))
             self.features = {media: tensor for share, _ in shares for media, tensor in share.items()}
             if not any(acts for _, acts in shares):  # else the tower stays gathered, for the images that tools return
                 self.weights.release()

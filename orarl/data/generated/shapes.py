@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from orarl.data.media_plan import cache_folder
+from orarl.data.media.plan import cache_folder
 from orarl.errors import InputError
 
 COLOURS = ("red", "green", "blue", "yellow")

@@ -13,7 +13,7 @@ from problems import PROBLEMS, Splits, real_data
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import orarl
-from orarl import atomic
+from orarl.runtime import atomic
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED: dict[str, Any] = {"actor.lr_schedule": "linear", "trainer.save_every": 0, "model.dtype": "float32"}

@@ -9,7 +9,7 @@ from methods import PROMPTS_PER_STEP, SEEDS, Arm
 from runs import Runs
 
 import orarl
-from orarl.intervals import Interval, paired_difference
+from orarl.algorithm.intervals import Interval, paired_difference
 
 TEACHER, TEACHER_STEPS, STUDENT_SECONDS = "HuggingFaceTB/SmolLM2-360M-Instruct", 45, 60
 

@@ -19,7 +19,7 @@ from methods import METHODS, SEEDS, arm
 from problems import PROBLEMS
 from runs import Runs
 
-from orarl.intervals import Interval, paired_difference
+from orarl.algorithm.intervals import Interval, paired_difference
 
 STUDIES = {study.__name__: study for study in (studies.slowness, studies.maxent, studies.distillation)}
 COLUMNS = "Problem", "Method", "Steps", "Seconds", "Rate", "Score", "Lead of `auto`", "Reply tokens", "Forgetting"

@@ -19,12 +19,12 @@ from jobs import ROOT, Case, peaks, rows_of, setup_of
 from tally import Tally
 
 from orarl.batch import make_batch
-from orarl.process import prepare_process
+from orarl.runtime.process import prepare_process
 from orarl.types import Prompt
 from orarl.workers.group import WorkerGroup
 from orarl.workers.memory.estimate import VLLM_ASLEEP
-from orarl.workers.orders import Setup
 from orarl.workers.worker import Worker
+from orarl.workers.worker_config import WorkerConfig
 
 LORA, NF4 = "model.lora_rank=16", "model.quantize=nf4"
 
@@ -73,7 +73,7 @@ def on_gpu(case: Case) -> list[str]:
     return [f"{setup.memory.device_gb:g}", *cells, ", ".join([f"{plan.pass_tokens:,} tokens", *held])]
 
 
-def on_cpu(setup: Setup) -> list[float]:
+def on_cpu(setup: WorkerConfig) -> list[float]:
     worker = Worker(setup)
     with Tally("cpu").watching() as tally:
         for held in (worker.weights.masters, worker.actor.optimizer.exp_avg, worker.actor.optimizer.exp_avg_sq):

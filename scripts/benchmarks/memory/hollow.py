@@ -18,7 +18,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.runtime.jit import KernelInterface
 
-from orarl.workers.planning import plan_dry_run
+from orarl.workers.memory.planning import plan_dry_run
 from orarl.workers.weights.loading import load_model
 
 META, aten = torch.device("meta"), torch.ops.aten
@@ -67,7 +67,7 @@ def hollow_gpu(ranks: int = 0) -> Iterator[Tally]:
         "orarl.workers.weights.choose_device": lambda: META,
         "orarl.workers.worker.plan_rank": lambda setup, *_: plan_dry_run(setup),
         "orarl.workers.weights.load_model": lambda *given, **_: load_model(*given, weights=False),
-        "orarl.workers.meter.top_rate": lambda *_: 1.0,
+        "orarl.workers.flops.top_rate": lambda *_: 1.0,
         "orarl.workers.model.decoding.GROWTH": 10**9,  # lanes start at the length that they could reach
         "transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5RMSNormGated": fused_norm,
         "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup._validate_no_meta_params": lambda _: None,

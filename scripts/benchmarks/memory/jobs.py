@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from tally import Tally
 
-from orarl import atomic
 from orarl.batch import make_batch, with_columns
 from orarl.config.loading import load_config
+from orarl.runtime import atomic
 from orarl.trainer import build
 from orarl.trainer.stages.update import with_totals
 from orarl.types import Prompt
-from orarl.workers.orders import Setup
 from orarl.workers.rollout.interface import Request
 from orarl.workers.worker import Worker
+from orarl.workers.worker_config import WorkerConfig
 
 ROOT = Path(__file__).resolve().parents[3]
 sys.path.append(str(ROOT / "scripts" / "gpu_check"))
@@ -33,7 +33,7 @@ class Case(NamedTuple):
     layers: int | None = None  # in place of the model's own
 
 
-def setup_of(case: Case, folder: Path, weights: bool = False) -> Setup:
+def setup_of(case: Case, folder: Path, weights: bool = False) -> WorkerConfig:
     import random_models
 
     model = random_models.save_model(folder / "model", case.shape, weights=weights, layers=case.layers)

@@ -1,0 +1,1 @@
+"""The jobs besides training: evaluate, predict, export, compare, and preparing a mixture."""

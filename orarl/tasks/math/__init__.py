@@ -1,0 +1,1 @@
+"""The task `math`, and how it compares answers."""

@@ -1,0 +1,1 @@
+"""The tasks on images and videos."""

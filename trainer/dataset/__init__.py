@@ -1,0 +1,1 @@
+"""From records to the examples that train, with their oracles."""

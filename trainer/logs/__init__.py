@@ -1,0 +1,1 @@
+"""What a run reports: trackers, samples, alerts and the summary."""
