@@ -25,7 +25,7 @@ from orarl.errors import InputError, brief
 from orarl.trainer import build
 from orarl.workers.weights import storage
 from orarl.workers.weights.loading import load_model
-from tests import templates, tiny, tiny_vision
+from tests.helpers import templates, tiny, tiny_vision
 
 WORKS, UNBUILT = "works", "cannot be built tiny"
 SIZES = {

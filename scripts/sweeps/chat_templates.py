@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orarl.errors import InputError
-from tests import templates
+from tests.helpers import templates
 
 QUESTION, THOUGHT = {"role": "user", "content": "Capital?"}, "It is in France."
 EXACT, CLOSED = "as the template writes it", "the same, but for the block of thought that only the prompt has"

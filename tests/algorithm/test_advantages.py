@@ -7,8 +7,8 @@ from verl.trainer.ppo import core_algos
 
 from orarl.algorithm import compute_grpo_advantages, compute_opmd_advantages
 from orarl.algorithm.advantages import STRATEGIES, filter_by_reward_variance, get_strategy
-from tests.conftest import ROOT
-from tests.tiny import advantages, reward_batch
+from tests.helpers.runs import ROOT
+from tests.helpers.tiny import advantages, reward_batch
 
 LEAVE_ONE_OUT = f"{ROOT}/examples/my_method.py:leave_one_out"
 LOGAVGEXP = {"baseline": "logavgexp"}

@@ -7,7 +7,7 @@ from torch import tensor
 
 from orarl.algorithm import apply_maxent_weights
 from orarl.algorithm.maxent import compute_listwise_targets, maxent_weights, target_mass, weight_entropy
-from tests.tiny import advantage_batch, advantages, reward_batch
+from tests.helpers.tiny import advantage_batch, advantages, reward_batch
 
 Q, REFERENCE, TOKENS = tensor([0.7, 0.2, 0.1]), tensor([-20.0, -6, -30]), tensor([10, 6, 10])
 

@@ -14,7 +14,7 @@ from orarl.algorithm import (
     correct_orarl_advantages,
     select_orarl_rollouts,
 )
-from tests.tiny import advantages, reward_batch
+from tests.helpers.tiny import advantages, reward_batch
 
 SELECT = {"n_rollouts": 8, "prune_ratio": 0.5, "world_size": 1, "positive_quota": 1, "negative_quota": 2}
 # rewards, gain, advantages, kept rows, lambda, final

@@ -7,7 +7,7 @@ from torch import tensor
 from orarl.algorithm.diversity import diversity_metrics
 from orarl.algorithm.reweighting import apply_seed_weights, apply_xdr_weights
 from orarl.algorithm.shaping import apply_entropy_reward, apply_kl_penalty
-from tests.tiny import advantage_batch, advantages, reward_batch
+from tests.helpers.tiny import advantage_batch, advantages, reward_batch
 
 
 def test_xdr():

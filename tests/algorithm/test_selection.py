@@ -6,7 +6,7 @@ import torch
 
 from orarl.algorithm import select_orarl_rollouts
 from orarl.algorithm.selection import keep_budget
-from tests.tiny import advantage_batch
+from tests.helpers.tiny import advantage_batch
 
 SETTINGS = {"n_rollouts": 8, "prune_ratio": 0.5, "world_size": 1, "positive_quota": 1, "negative_quota": 2}
 MIXED = [0.1, -0.5, 0.4, -0.2, 0, -0.3, 0.2, 0]

@@ -6,7 +6,7 @@ import pytest
 import ray
 
 from orarl.workers.distributed.ray_cluster import short_temp_dir
-from tests.conftest import assert_same_training, responses, series
+from tests.helpers.runs import assert_same_training, responses, series
 
 pytestmark = pytest.mark.slow
 FOUR_RANKS = "workers=ray", "workers.world_size=4"

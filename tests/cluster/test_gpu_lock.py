@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny
-from tests.conftest import series
+from tests.helpers import tiny
+from tests.helpers.runs import series
 
 pytestmark = [
     pytest.mark.slow,

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny_agent
 from tests.cluster.conftest import TWO_RANKS
-from tests.conftest import USER_CODE, assert_same_training
+from tests.helpers import tiny_agent
+from tests.helpers.runs import USER_CODE, assert_same_training
 from tests.trainer.test_endings import start_alone
 
 pytestmark = pytest.mark.slow

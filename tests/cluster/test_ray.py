@@ -12,9 +12,9 @@ from PIL import Image
 
 from orarl.errors import InputError, RunError
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
-from tests.conftest import USER_CODE, assert_same_training, responses, series, untimed, weights
+from tests.helpers import tiny, tiny_vision
+from tests.helpers.runs import USER_CODE, assert_same_training, responses, series, untimed, weights
 from tests.trainer.test_methods import METHODS
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]

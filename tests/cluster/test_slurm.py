@@ -9,7 +9,7 @@ import time
 import pytest
 
 from orarl.trainer.run.folder import RunFolder
-from tests.conftest import ROOT, USER_CODE, assert_same_training, series
+from tests.helpers.runs import ROOT, USER_CODE, assert_same_training, series
 
 pytestmark = [
     pytest.mark.slow,

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from orarl.workers.distributed import ray_cluster, ray_group
-from tests import tiny, tiny_agent, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
-from tests.conftest import USER_CODE, assert_same_training, series, weights
+from tests.helpers import tiny, tiny_agent, tiny_vision
+from tests.helpers.runs import USER_CODE, assert_same_training, series, weights
 from tests.trainer.test_methods import METHODS, REWARDS
 
 pytestmark = pytest.mark.slow

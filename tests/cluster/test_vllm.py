@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from orarl.errors import InputError
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny, tiny_agent, tiny_vision
 from tests.cluster.conftest import TWO_RANKS
-from tests.conftest import ROOT, groups, responses, series
+from tests.helpers import tiny, tiny_agent, tiny_vision
+from tests.helpers.runs import ROOT, groups, responses, series
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("vllm")
@@ -104,7 +104,7 @@ def test_a_sync_that_leaves_a_weight_out_is_an_error(base, settings):
     script = """
 import sys
 from orarl.config.loading import load_config
-from tests.conftest import make_worker
+from tests.helpers.runs import make_worker
 from orarl.workers.weights import Weights
 tensors = Weights.named_tensors
 Weights.named_tensors = lambda self: (pair for pair in tensors(self) if pair[0] != "model.norm.weight")

@@ -21,8 +21,8 @@ from PIL import Image
 import orarl
 from orarl.tasks import Task
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny, tiny_agent, tiny_vision
-from tests.conftest import ROOT, assert_same_weights, responses, rewards, series, untimed
+from tests.helpers import tiny, tiny_agent, tiny_vision
+from tests.helpers.runs import ROOT, assert_same_weights, responses, rewards, series, untimed
 
 SETTINGS = {"rollout.max_new_tokens": 6, "reward.processes": 0, "actor.lr": 1e-2, "trainer.steps": 3}
 

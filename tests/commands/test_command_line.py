@@ -17,8 +17,8 @@ from orarl.slurm import on_ray
 from orarl.trainer.run.folder import RunFolder
 from orarl.workers import worker
 from orarl.workers.model.policy import Policy
-from tests import tiny, tiny_agent, tiny_vision
-from tests.conftest import ROOT, USER_CODE, assert_same_weights, series, untimed
+from tests.helpers import tiny, tiny_agent, tiny_vision
+from tests.helpers.runs import ROOT, USER_CODE, assert_same_weights, series, untimed
 
 
 @pytest.mark.parametrize(

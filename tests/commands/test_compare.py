@@ -9,8 +9,8 @@ from scipy import stats
 from orarl import Run, compare
 from orarl.algorithm.intervals import Interval, paired_difference
 from orarl.trainer import build
-from tests import tiny
-from tests.conftest import assert_same_weights, rewards
+from tests.helpers import tiny
+from tests.helpers.runs import assert_same_weights, rewards
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ import pytest
 from orarl import algorithm
 from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
-from tests import tiny, tiny_agent, tiny_vision
-from tests.conftest import ROOT
+from tests.helpers import tiny, tiny_agent, tiny_vision
+from tests.helpers.runs import ROOT
 from tests.tasks.test_release import write_release
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

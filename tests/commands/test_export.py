@@ -17,9 +17,9 @@ from orarl.jobs.export import scratch
 from orarl.jobs.export.checkpoint import Checkpoint
 from orarl.jobs.inference.model import opened
 from orarl.serving import model_inputs
-from tests import hub as stand_in
-from tests import tiny
-from tests.conftest import ROOT, weights
+from tests.helpers import hub as stand_in
+from tests.helpers import tiny
+from tests.helpers.runs import ROOT, weights
 
 SAVING = "trainer.save_every=1", "trainer.val_every=1", "trainer.keep_last=9"
 

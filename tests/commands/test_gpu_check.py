@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from orarl.workers.model.policy import SharedPrefixPolicy
-from tests.conftest import ROOT
+from tests.helpers.runs import ROOT
 
 BREAKING = """
 import os, time

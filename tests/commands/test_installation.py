@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import tiny_agent
-from tests.conftest import ROOT
+from tests.helpers import tiny_agent
+from tests.helpers.runs import ROOT
 
 pytestmark = pytest.mark.slow
 UV = str(Path(sys.executable).with_name("uv"))

@@ -16,8 +16,8 @@ from orarl.config.loading import load_config
 from orarl.runtime.process import poll
 from orarl.trainer import build
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny_agent
-from tests.conftest import ROOT, assert_same_weights, responses, untimed
+from tests.helpers import tiny_agent
+from tests.helpers.runs import ROOT, assert_same_weights, responses, untimed
 
 KILLS = 20
 SETTINGS = "trainer.steps=80", "trainer.save_every=2", "trainer.val_every=3", "trainer.keep_last=1", "actor.lr=1e-3"

@@ -14,8 +14,8 @@ from orarl.data.settings import DataConfig
 from orarl.jobs.inference.responses import PredictedRecord
 from orarl.jobs.inference.tables import Table
 from orarl.trainer.validation import Answerer
-from tests import tiny
-from tests.conftest import ROOT
+from tests.helpers import tiny
+from tests.helpers.runs import ROOT
 
 QUESTIONS = [row["prompt"] for row in tiny.rows(7)]
 

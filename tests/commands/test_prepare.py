@@ -6,7 +6,7 @@ import pytest
 from orarl.prepare import main
 from orarl.tasks import task_of
 from tests.data.test_reading import read
-from tests.tiny import write_jsonl
+from tests.helpers.tiny import write_jsonl
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ from orarl.trainer.run import exported
 from orarl.trainer.run.protocol import JOB_KEYS, Protocol
 from orarl.trainer.validation import Validator
 from orarl.types import Record
-from tests import hub, tiny
-from tests.conftest import ROOT
+from tests.helpers import hub, tiny
+from tests.helpers.runs import ROOT
 
 BREVITY = f"{ROOT}/tests/user_rewards.py:brevity"
 QUICK = {"reward.processes": 0, "trainer.steps": 1, "validation.before_training": False, "rollout.n": 2}

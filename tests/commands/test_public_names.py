@@ -11,9 +11,9 @@ from orarl import algorithm
 from orarl.batch import COLUMNS
 from orarl.config.loading import config_from
 from orarl.config.schema import KEYS
-from tests import tiny
 from tests.commands.test_docs import PAGES, blocks
-from tests.conftest import ROOT, groups
+from tests.helpers import tiny
+from tests.helpers.runs import ROOT, groups
 
 API = (ROOT / "docs" / "api.md").read_text()
 RELEASED = ROOT / "tests" / "fixtures" / "format_1" / "run" / "config.yaml"

@@ -7,7 +7,7 @@ import pytest
 from orarl.cli import run_command
 from orarl.config.loading import load_config
 from orarl.trainer.run.folder import RunFolder
-from tests.conftest import assert_same_weights, series
+from tests.helpers.runs import assert_same_weights, series
 
 
 @pytest.fixture

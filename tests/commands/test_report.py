@@ -15,8 +15,8 @@ from orarl.reporting.groups import explore
 from orarl.reporting.outcome import outcome
 from orarl.reporting.runs import Run, families, find_runs
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny, tiny_vision
-from tests.conftest import groups, rewards, series
+from tests.helpers import tiny, tiny_vision
+from tests.helpers.runs import groups, rewards, series
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b>{{ 7 * 7 }}'
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from packaging.utils import canonicalize_name
 
-from tests.conftest import ROOT
+from tests.helpers.runs import ROOT
 
 LOCKS = ROOT / "scripts" / "locks"
 UV = Path(sys.executable).with_name("uv")

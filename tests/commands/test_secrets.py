@@ -9,8 +9,8 @@ from orarl import evaluate, plugins, report
 from orarl.runtime import redaction
 from orarl.tools.functions import raised, result_of
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny_agent
-from tests.conftest import series
+from tests.helpers import tiny_agent
+from tests.helpers.runs import series
 
 KEY, NEXT = "Zq7madeUp4TestsOnly9x", "Yp3alsoMadeUp8Never2w"
 CODE = '''

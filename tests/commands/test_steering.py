@@ -8,7 +8,7 @@ from orarl import export
 from orarl.config.loading import load_config
 from orarl.jobs.inference import jobs
 from orarl.trainer.run.folder import RunFolder
-from tests.conftest import assert_same_weights, responses, series
+from tests.helpers.runs import assert_same_weights, responses, series
 from tests.trainer.test_formats import FIXTURES
 
 REWARD = "def score(response, api_key):\n    assert api_key.endswith('fgh')\n    return len(response)\n"

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny_vision
-from tests.conftest import ROOT, assert_same_training, series
+from tests.helpers import tiny_vision
+from tests.helpers.runs import ROOT, assert_same_training, series
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 

@@ -10,8 +10,8 @@ from orarl.models.families.llama import BareCalls
 from orarl.models.families.python_calls import PythonCalls
 from orarl.models.families.qwen import XmlCalls
 from orarl.tools.functions import schemas_of
-from tests import templates
-from tests.conftest import ROOT
+from tests.helpers import templates
+from tests.helpers.runs import ROOT
 
 EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*|<\|channel>thought\n<channel\|>")  # templates drop earlier ones
 TOOL = f"{ROOT}/tests/user_tools.py:typed"

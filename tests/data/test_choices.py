@@ -11,8 +11,8 @@ from orarl.jobs.mixture.manifest import Source
 from orarl.tasks import TASKS
 from orarl.trainer import build
 from orarl.types import Record
-from tests import tiny_agent
-from tests.data.reading import OWN_REWARD, option_lines, oracles, read, saved
+from tests.helpers import tiny_agent
+from tests.helpers.reading import OWN_REWARD, option_lines, oracles, read, saved
 
 BLOOD, EVEN, CITIES = ["O", "A", "B", "AB"], [2, 4, 6, 8], ["Rome", "Paris"]
 

@@ -11,8 +11,8 @@ from orarl.data.samplers import choose_pool
 from orarl.data.settings import SamplerConfig
 from orarl.errors import InputError
 from orarl.types import Record
-from tests import tiny
-from tests.conftest import responses, series, untimed
+from tests.helpers import tiny
+from tests.helpers.runs import responses, series, untimed
 
 LEVELS = [1] * 40 + [2] * 20 + [3] * 10
 RECORDS = [Record(str(number), "", "", "", {"level": level}) for number, level in enumerate(LEVELS)]

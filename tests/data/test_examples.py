@@ -5,8 +5,8 @@ from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.trainer.build import example_builder, read_split
 from orarl.workers.rewards.routing import Rewards
-from tests import tiny
-from tests.conftest import ROOT
+from tests.helpers import tiny
+from tests.helpers.runs import ROOT
 
 ROW = {"prompt": "say red", "answer": "red", "task": "extractive_qa"}
 

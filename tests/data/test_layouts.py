@@ -10,7 +10,7 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.trainer import build
-from tests import templates, tiny
+from tests.helpers import templates, tiny
 
 SYSTEM, ASKED, REPLY = "Be brief.", "Say it.\n\n2+2?", "四 \\boxed{4}"
 CHAT = [{"role": role, "content": text} for role, text in (("system", SYSTEM), ("user", ASKED), ("assistant", REPLY))]

@@ -14,7 +14,7 @@ from orarl.data.media.plan import MediaPlanner, choose_frames, fit, plan
 from orarl.data.settings import MediaLimits
 from orarl.errors import InputError
 from orarl.types import MediaFile, Record
-from tests.tiny_vision import write_clip
+from tests.helpers.tiny_vision import write_clip
 
 REAL = Path("/usr/share/doc/opencv-doc")  # Debian's opencv-doc
 

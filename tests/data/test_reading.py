@@ -9,7 +9,7 @@ from orarl.data.bag import ShuffleBag
 from orarl.data.generated import timelines as generator
 from orarl.errors import InputError
 from orarl.trainer.build import read_split
-from tests.tiny import write_jsonl
+from tests.helpers.tiny import write_jsonl
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where?", "name": "é"}]
 

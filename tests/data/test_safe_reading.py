@@ -17,7 +17,7 @@ from orarl.data.readers import parquet
 from orarl.errors import InputError
 from orarl.trainer.build import read_split
 from orarl.types import Media
-from tests.tiny import write_jsonl
+from tests.helpers.tiny import write_jsonl
 
 ROW = {"prompt": "?", "answer": "A"}
 

@@ -15,7 +15,7 @@ from orarl.prompts.records.schema import describe_schemas, schemas_as_json, show
 from orarl.runtime import refusals
 from orarl.tasks import TASKS, task_of
 from orarl.types import Prompt, Record
-from tests.data.reading import OWN_REWARD, option_lines, oracles, prompts_to_predict, read, saved
+from tests.helpers.reading import OWN_REWARD, option_lines, oracles, prompts_to_predict, read, saved
 
 REVIEWS = "text,label,topic\nGreat,good,toys\nBad,poor,food\nMeh,,toys\n"
 MIXED = [{"question": "One?", "answer": "1"}, {"instruction": "Two?", "output": "2"}]

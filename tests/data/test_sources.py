@@ -15,8 +15,8 @@ from orarl.data import limits
 from orarl.data.media.frames import MediaError, image_size, video_index
 from orarl.errors import InputError
 from orarl.trainer.build import read_split
-from tests import tiny_vision
-from tests.tiny import write_jsonl
+from tests.helpers import tiny_vision
+from tests.helpers.tiny import write_jsonl
 
 ROWS = [{"prompt": 'Who, "exactly"?\nÉ; x', "answer": "007"}, {"prompt": "Half", "answer": "1/2"}]
 CLEAN = 'prompt,answer\n"Who, ""exactly""?\nÉ; x",007\nHalf,1/2\n'

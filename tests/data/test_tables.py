@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orarl.errors import InputError
-from tests.data.reading import OWN_REWARD, oracles, prompts_to_predict, read, saved
+from tests.helpers.reading import OWN_REWARD, oracles, prompts_to_predict, read, saved
 
 
 def workbook(*rows):

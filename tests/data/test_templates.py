@@ -9,8 +9,8 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.trainer import build
-from tests import templates, tiny
-from tests.conftest import ROOT, assert_same_weights, script, series
+from tests.helpers import templates, tiny
+from tests.helpers.runs import ROOT, assert_same_weights, script, series
 
 PARIS = {"prompt": "Capital?", "answer": "Paris"}
 USER = {"role": "user", "content": "Capital?"}

@@ -13,7 +13,7 @@ from orarl.models.tool_calls import write_call
 from orarl.prompts.earlier_turns import earlier_turns
 from orarl.prompts.messages import read_messages
 from orarl.runtime import refusals
-from tests import templates
+from tests.helpers import templates
 
 USER, PARIS = {"role": "user", "content": "Capital?"}, {"role": "assistant", "content": "Paris"}
 CALL = {"name": "weather", "arguments": {"city": "Oslo"}}

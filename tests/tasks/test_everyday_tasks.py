@@ -16,8 +16,8 @@ from orarl.errors import InputError
 from orarl.tasks import TASKS, sql
 from orarl.trainer import build
 from orarl.types import Record
-from tests import tiny, tiny_agent
-from tests.conftest import ROOT, series
+from tests.helpers import tiny, tiny_agent
+from tests.helpers.runs import ROOT, series
 
 
 def record(task, answer, **fields):

@@ -11,7 +11,7 @@ from orarl.tasks.linear_algebra import TOOLS, LinearAlgebra
 from orarl.tools.functions import tools_by_name
 from orarl.trainer import build
 from orarl.types import Episode, Record, Turn
-from tests import tiny_agent
+from tests.helpers import tiny_agent
 
 SYMPY = dict(
     zip(

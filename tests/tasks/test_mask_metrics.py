@@ -15,7 +15,7 @@ from orarl.tasks.video.mask_metrics import boundary_f, mask_metrics, overlap
 from orarl.tasks.video.segmentation import Hints
 from orarl.trainer import validation
 from orarl.workers.segmenter import Segmenter, labelled_frames
-from tests import tiny, tiny_vision
+from tests.helpers import tiny, tiny_vision
 
 HINTS = Hints((100, 200, 600, 900), ((200, 300), (300, 400), (500, 800)), ((0, 0), (900, 100), (999, 999)), 1.0)
 

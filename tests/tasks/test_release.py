@@ -13,7 +13,7 @@ from orarl.tasks import task_of
 from orarl.tasks.video.masks import mask_at, mask_track
 from orarl.trainer import build
 from orarl.workers.segmenter import labelled_frames
-from tests import templates, tiny
+from tests.helpers import templates, tiny
 
 FILES = {
     "canonical_data.py": "def adapt_canonical_row(row, root): return {**row, 'options': row.get('choices')}",

@@ -6,8 +6,8 @@ import pytest
 
 from orarl.tasks import TASKS, get_task
 from orarl.types import Record
-from tests.conftest import script
 from tests.data.test_reading import read
+from tests.helpers.runs import script
 
 WORKED = "He has 2*3=<<2*3=6>>6 bags.\nThat is 6*200=<<6*200=1200>>1,200 nuts.\n#### 1,200"
 STEPS = "He has 2*3=6 bags.\nThat is 6*200=1,200 nuts.\n"

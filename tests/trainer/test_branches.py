@@ -8,8 +8,8 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.trainer import build
-from tests import tiny
-from tests.conftest import assert_same_weights, groups, rewards, series, untimed
+from tests.helpers import tiny
+from tests.helpers.runs import assert_same_weights, groups, rewards, series, untimed
 
 SAVING = "trainer.steps=4", "trainer.save_every=1", "trainer.keep_last=9"
 

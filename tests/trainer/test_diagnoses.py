@@ -3,7 +3,7 @@ import json
 import pytest
 
 from orarl.trainer.logs.alerts import HealthMonitor
-from tests.conftest import ROOT, assert_same_weights, rewards, series
+from tests.helpers.runs import ROOT, assert_same_weights, rewards, series
 
 GRPO = "algorithm=grpo", "trainer.steps=16", "trainer.samples_every=0", "data.val_files=null"
 

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.errors import InputError
 from orarl.trainer.stages.teacher import Teacher
-from tests import tiny
-from tests.conftest import assert_same_weights, rewards, series
+from tests.helpers import tiny
+from tests.helpers.runs import assert_same_weights, rewards, series
 
 HINT = "teacher.hint='now {{ label }}'"
 

@@ -13,8 +13,8 @@ from orarl.jobs.inference import jobs
 from orarl.trainer import validation
 from orarl.types import Record
 from orarl.workers.weights import storage
-from tests import tiny
-from tests.conftest import USER_CODE, assert_same_weights, responses, series, untimed
+from tests.helpers import tiny
+from tests.helpers.runs import USER_CODE, assert_same_weights, responses, series, untimed
 from tests.trainer.test_methods import METHODS
 
 STATEFUL = [

@@ -21,7 +21,7 @@ from orarl.trainer.stages import CLOSING, STAGES
 from orarl.trainer.validation import Validator
 from orarl.workers.actor import Actor
 from orarl.workers.weights import storage
-from tests.conftest import USER_CODE, assert_same_weights, rewards, series, untimed
+from tests.helpers.runs import USER_CODE, assert_same_weights, rewards, series, untimed
 from tests.trainer.test_methods import METHODS
 
 EVERYTHING = [

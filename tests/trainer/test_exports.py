@@ -20,8 +20,8 @@ from orarl.models.hub import locate
 from orarl.models.settings import ModelConfig
 from orarl.trainer import build
 from orarl.workers.weights.loading import load_model
-from tests import tiny, tiny_vision
-from tests.conftest import script, series, weights
+from tests.helpers import tiny, tiny_vision
+from tests.helpers.runs import script, series, weights
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from orarl.trainer import build
 from orarl.trainer.run import migrations
 from orarl.trainer.run.fingerprint import DATA, run_fingerprint
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny
-from tests.conftest import ROOT, responses, series
+from tests.helpers import tiny
+from tests.helpers.runs import ROOT, responses, series
 
 FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("format_*"))
 

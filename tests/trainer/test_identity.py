@@ -22,8 +22,8 @@ from orarl.plugins import Inline
 from orarl.trainer import build, state
 from orarl.trainer.run.fingerprint import weights_fingerprint
 from orarl.trainer.run.pickles import pickle_digest
-from tests import tiny, tiny_vision
-from tests.conftest import series
+from tests.helpers import tiny, tiny_vision
+from tests.helpers.runs import series
 
 REWARD = """import parts
 def score(response, answer, bonus, judge):

@@ -8,8 +8,8 @@ from orarl.batch import token_lists, with_rows
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.trainer import build
-from tests import tiny, tiny_agent
-from tests.conftest import assert_same_training, rewards, series
+from tests.helpers import tiny, tiny_agent
+from tests.helpers.runs import assert_same_training, rewards, series
 
 SUM = {"prompt": "2 + 5? End with <answer>number</answer>.", "answer": "7"}
 

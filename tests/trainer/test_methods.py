@@ -6,8 +6,8 @@ import math
 import pytest
 
 from orarl.errors import RunError
-from tests import tiny
-from tests.conftest import ROOT, USER_CODE, assert_same_training, assert_same_weights, groups, series
+from tests.helpers import tiny
+from tests.helpers.runs import ROOT, USER_CODE, assert_same_training, assert_same_weights, groups, series
 
 REWARDS = f"reward.function={ROOT}/tests/user_rewards.py"
 MINE = f"{ROOT}/examples/my_method.py"

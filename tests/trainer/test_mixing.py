@@ -12,8 +12,8 @@ from orarl.types import Record
 from orarl.workers.rewards.functions import Response
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rewards.settings import RewardConfig
-from tests import tiny
-from tests.conftest import ROOT, groups
+from tests.helpers import tiny
+from tests.helpers.runs import ROOT, groups
 
 
 def test_each_source_has_its_own_weight_task_reward_prompt_and_limit(model_dir, tmp_path):

@@ -15,8 +15,8 @@ from orarl.workers.actor import Actor
 from orarl.workers.settings import ActorConfig
 from orarl.workers.weights.local import Weights
 from orarl.workers.weights.optimizer import Optimizer
-from tests import tiny
-from tests.conftest import USER_CODE, assert_same_training, groups, responses, series, weights
+from tests.helpers import tiny
+from tests.helpers.runs import USER_CODE, assert_same_training, groups, responses, series, weights
 
 
 def test_the_optimiser_is_torchs_adamw_with_a_clip():

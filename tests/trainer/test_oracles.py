@@ -17,8 +17,8 @@ from orarl.trainer.dataset.oracle_checks import BARE, NO_CALLS, WORTHLESS, Start
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.schedule import default_lr
 from orarl.workers.rewards.pool import RewardPool
-from tests import tiny, tiny_agent, tiny_vision
-from tests.conftest import assert_same_weights, groups, rewards, series
+from tests.helpers import tiny, tiny_agent, tiny_vision
+from tests.helpers.runs import assert_same_weights, groups, rewards, series
 
 SYSTEM = {"role": "system", "content": "Reply as <reasoning>\n...\n</reasoning>\n<answer>\n...\n</answer>"}
 SUMS = [{"prompt": f"What is {n} + 30?", "answer": str(n + 30)} for n in range(40, 46)]

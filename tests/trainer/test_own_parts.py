@@ -8,8 +8,8 @@ from orarl.config.unread import parts_in_use
 from orarl.errors import InputError
 from orarl.jobs.inference import jobs
 from orarl.workers.model.policy import Policy
-from tests import tiny, tiny_agent
-from tests.conftest import ROOT, assert_same_training, assert_same_weights, groups, rewards, series
+from tests.helpers import tiny, tiny_agent
+from tests.helpers.runs import ROOT, assert_same_training, assert_same_weights, groups, rewards, series
 
 OWN = ROOT / "tests" / "own_parts"
 

@@ -7,8 +7,8 @@ from orarl.errors import InputError
 from orarl.trainer import build
 from orarl.trainer.schedule import automatic_sft_steps
 from orarl.trainer.source import PromptSource
-from tests import tiny
-from tests.conftest import assert_same_weights, groups, rewards, series, untimed
+from tests.helpers import tiny
+from tests.helpers.runs import assert_same_weights, groups, rewards, series, untimed
 
 TWO_PHASES = "algorithm=grpo", "trainer.sft_steps=3", "trainer.sft_lr=3e-3", "reference.kl_loss_coef=0.1"
 

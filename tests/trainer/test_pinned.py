@@ -9,8 +9,8 @@ import os
 
 import pytest
 
-from tests import tiny, tiny_agent, tiny_vision
-from tests.conftest import ROOT, responses, series, weights
+from tests.helpers import tiny, tiny_agent, tiny_vision
+from tests.helpers.runs import ROOT, responses, series, weights
 from tests.trainer.test_methods import METHODS
 
 RECORD = ROOT / "tests" / "fixtures" / "pinned.json"

@@ -8,7 +8,7 @@ from orarl.trainer import build, record_store
 from orarl.trainer.dataset.examples import ExampleBuilder, TrainingSet
 from orarl.trainer.run.fingerprint import tokens_fingerprint as fingerprint
 from orarl.types import Example, Oracle, Prompt, Record
-from tests import tiny
+from tests.helpers import tiny
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from tests import tiny
-from tests.conftest import assert_same_training, assert_same_weights, make_worker
+from tests.helpers import tiny
+from tests.helpers.runs import assert_same_training, assert_same_weights, make_worker
 
 LORA, NF4 = "model.lora_rank=2", "model.quantize=nf4"
 

@@ -12,8 +12,8 @@ from peft import AutoPeftModelForCausalLM
 from orarl.errors import InputError
 from orarl.trainer.logs.summary import run_summary
 from orarl.trainer.run import checkpoints
-from tests import tiny
-from tests.conftest import assert_same_weights, series
+from tests.helpers import tiny
+from tests.helpers.runs import assert_same_weights, series
 
 
 def contents(folder):

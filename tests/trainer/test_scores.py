@@ -16,8 +16,8 @@ from orarl.trainer.logs.summary import evaluation_summary, run_summary
 from orarl.types import Record
 from orarl.workers.rewards.functions import task_reward
 from orarl.workers.rewards.pool import RewardPool
-from tests import tiny, tiny_agent
-from tests.conftest import assert_same_weights, groups, rewards, series
+from tests.helpers import tiny, tiny_agent
+from tests.helpers.runs import assert_same_weights, groups, rewards, series
 from tests.workers.test_rewards import kinds, score
 
 

@@ -7,7 +7,7 @@ import pytest
 from orarl.config.trainer import TrainerConfig
 from orarl.errors import InputError
 from orarl.trainer.logs import trackers
-from tests.conftest import series
+from tests.helpers.runs import series
 
 
 @pytest.fixture

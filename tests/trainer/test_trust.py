@@ -11,7 +11,7 @@ from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.trainer.run import trust
 from orarl.trainer.run.folder import RunFolder
-from tests import tiny
+from tests.helpers import tiny
 
 CODE = "import part\ndef score(response):\n    return part.FACTOR\n"
 

@@ -15,9 +15,9 @@ from orarl.workers.backends import Backend, CudaBackend, FlashBackend, backends_
 from orarl.workers.backends.cuda import head
 from orarl.workers.model.head import Distribution, Entropy, Head
 from orarl.workers.model.policy import Replies
-from tests import tiny
-from tests.stand_ins import FlashOnCpu
-from tests.workers.test_head import HealthMonitor
+from tests.helpers import tiny
+from tests.helpers.stand_ins import FlashOnCpu
+from tests.workers.test_head import Watch
 from tests.workers.test_policy import SHARED, assert_matches_plain_model, row_by_row
 from tests.workers.test_sampling import SAMPLING, engine, ids, requests
 
@@ -56,7 +56,7 @@ def test_the_fused_head_is_the_plain_one(monkeypatch, softcap, distribution, row
 def test_the_fused_head_holds_a_few_chunks_of_logits_and_one_gradient_of_its_weight(monkeypatch):
     monkeypatch.setattr(head, "LEAST_ROWS", 1)
     layer, hidden = torch.nn.Linear(2, 500, bias=False), torch.randn(64, 2)
-    with HealthMonitor() as watch:
+    with Watch() as watch:
         scores = CudaBackend().score_tokens(Head(layer), hidden, torch.arange(64), Distribution(), Entropy.EXACT)
         scores.log_probs.sum().backward()
     assert watch.peak < 64 * 500 * 4 * 0.6 and watch.names.count("addmm_") == 8

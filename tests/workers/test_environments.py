@@ -14,9 +14,9 @@ from orarl.runtime.process import poll, serve_parent
 from orarl.types import Record
 from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.runner import Runner
-from tests import tiny, tiny_agent
-from tests.conftest import assert_same_training, assert_same_weights, groups, series
-from tests.tiny_agent import ENVS, in_environment
+from tests.helpers import tiny, tiny_agent
+from tests.helpers.runs import assert_same_training, assert_same_weights, groups, series
+from tests.helpers.tiny_agent import ENVS, in_environment
 from tests.workers.test_episodes import call
 
 
@@ -111,10 +111,10 @@ JOB = """
 import sys
 from orarl.envs.pool import Environments
 from orarl.envs.settings import EnvConfig
-from orarl.types import Scene
+from orarl.types import EnvReset
 
 environments = Environments(EnvConfig(factory=sys.argv[1]))
-print(environments.session().reset(Scene((), {}, 0, "", ""), 0).result().text, flush=True)
+print(environments.session().reset(EnvReset((), {}, 0, "", ""), 0).result().text, flush=True)
 input()
 environments.close()
 """

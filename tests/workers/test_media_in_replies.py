@@ -15,8 +15,8 @@ from orarl.tools.settings import ToolsConfig
 from orarl.trainer.stages.update import with_totals
 from orarl.types import MEDIA_MARK, Call, Media, Prompt
 from orarl.workers.toolbox import Toolbox
-from tests import tiny_vision
-from tests.conftest import assert_same_training, groups, make_worker, series
+from tests.helpers import tiny_vision
+from tests.helpers.runs import assert_same_training, groups, make_worker, series
 
 
 @pytest.fixture(params=tiny_vision.KINDS)

@@ -16,8 +16,8 @@ from orarl.workers.memory.plan import USABLE
 from orarl.workers.memory.planning import plan_dry_run
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.policy import SharedPrefixPolicy
-from tests import tiny
-from tests.conftest import ROOT, assert_same_training, assert_same_weights, series
+from tests.helpers import tiny
+from tests.helpers.runs import ROOT, assert_same_training, assert_same_weights, series
 from tests.workers.test_policy import SHARED
 from tests.workers.test_sampling import PROMPTS, SAMPLING, engine, ids, requests
 

@@ -22,7 +22,7 @@ from orarl.workers.model.head import Distribution, Entropy
 from orarl.workers.model.policy import Replies
 from orarl.workers.weights.loading import load_model
 from orarl.workers.weights.local import Weights
-from tests import tiny
+from tests.helpers import tiny
 
 MIXED_LAYERS = ["sliding_attention", "full_attention"]
 LINEAR = {

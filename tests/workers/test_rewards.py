@@ -16,7 +16,7 @@ from orarl.types import Episode, Record, Turn
 from orarl.workers.rewards.functions import Failure, Response
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rewards.settings import RewardConfig
-from tests.conftest import ROOT
+from tests.helpers.runs import ROOT
 
 FIELDS = {"level": 3, "data_source": "quiz", "extra_info": {"index": 7}}
 RECORD = Record("quiz.jsonl line 1", "Say yes.", "yes", "extractive_qa", FIELDS)

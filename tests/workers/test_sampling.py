@@ -23,7 +23,7 @@ from orarl.workers.rollout.sampling import draw
 from orarl.workers.rollout.settings import RolloutConfig
 from orarl.workers.rollout.transformers_engine import TransformersEngine
 from orarl.workers.weights.local import Weights
-from tests import tiny
+from tests.helpers import tiny
 from tests.workers.test_policy import PER_ROW, SHARED, row_by_row
 
 SAMPLING = Sampling(40, Distribution(temperature=0.6), eos_ids=(tiny.EOS, tiny.EOT))

@@ -8,8 +8,8 @@ from orarl.data.samplers import Together
 from orarl.types import Prompt
 from orarl.workers.group import WorkerGroup
 from orarl.workers.model.policy import SharedPrefixPolicy
-from tests import tiny, tiny_vision
-from tests.conftest import assert_same_training, series
+from tests.helpers import tiny, tiny_vision
+from tests.helpers.runs import assert_same_training, series
 from tests.workers.test_policy import SHARED
 
 

@@ -25,8 +25,8 @@ from orarl.workers.model import vision
 from orarl.workers.model.policy import Replies
 from orarl.workers.model.vision import MediaStore
 from orarl.workers.rollout.interface import Request
-from tests import tiny, tiny_vision
-from tests.conftest import ROOT, assert_same_training, assert_same_weights, make_worker, responses, series, weights
+from tests.helpers import tiny, tiny_vision
+from tests.helpers.runs import ROOT, assert_same_training, assert_same_weights, make_worker, responses, series, weights
 
 
 @pytest.fixture(scope="module")

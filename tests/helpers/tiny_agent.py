@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerFast
 from orarl.models.tool_calls import write_call
 from orarl.runtime.process import poll
 from orarl.types import Call
-from tests import tiny
-from tests.conftest import ROOT
+from tests.helpers import tiny
+from tests.helpers.runs import ROOT
 
 TOOLS = ROOT / "tests" / "user_tools.py"
 ENVS = ROOT / "tests" / "user_envs.py"

@@ -14,7 +14,7 @@ from orarl.prompts.builder import PromptBuilder
 from orarl.prompts.records.parsing import make_record
 from orarl.trainer.dataset.oracles import OracleWriter
 from orarl.workers.rollout.episodes import Episodes
-from tests import tiny
+from tests.helpers import tiny
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 CONTROLS = r"<\|\"\|>|<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?(?:INST|THINK)\]|</assistant>"

@@ -11,12 +11,12 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.tiny import with_slow_decay, write_jsonl
+from tests.helpers.tiny import with_slow_decay, write_jsonl
 
 KINDS = [kind for kind in ("smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen4") if kind in hf.CONFIG_MAPPING]
 QWEN = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 SMOL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}"
     "{% elif part.type == 'image' %}IMAGE{% else %}VIDEO{% endif %}{% endfor %}</s>{% endfor %}"

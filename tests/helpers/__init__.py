@@ -1,0 +1,1 @@
+"""What several test modules share. A test module never imports another."""
