@@ -6,6 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from functools import cache
 from typing import Any, TypeVar
 
@@ -24,11 +25,54 @@ _LATEX = "e|eq|eg|u|i|ot|otin|abla|mid|leq|geq|exists|ewline|onumber|parallel|su
 _ESCAPES = re.compile(rf"\\\\[nt]|\\n(?!(?:{_LATEX})(?![a-zA-Z]))|\\t(?![a-z])")
 
 
+class Feature(Enum):
+    """A feature that a run must use for a key to have any effect. The value is how a warning names it."""
+
+    CLIPPED_LOSS = "a clipped loss"
+    TOKEN_LOSS = "a built-in loss on tokens"
+    PPO_LOSS = "the PPO loss"
+    CISPO_LOSS = "the cispo loss"
+    LUFFY_LOSS = "the luffy loss"
+    LISTWISE_LOSS = "the listwise loss"
+    ORARL_ESTIMATOR = "the orarl estimator"
+    OPMD_ESTIMATOR = "the opmd estimator"
+    GRPO_OR_ORARL_ESTIMATOR = "the grpo or orarl estimator"
+    SELECTION_STAGE = "the stage selection"
+    CORRECTION_STAGE = "the stage correction"
+    XDR_STAGE = "the stage xdr"
+    SEED_STAGE = "the stage seed"
+    VARIANCE_FILTER = "the variance filter"
+    DYNAMIC_SAMPLING = "dynamic sampling"
+    SAMPLING_METHOD = "a method that samples"
+    ORACLE_METHOD = "a method with oracles"
+    LABEL_METHOD = "a method that uses labels"
+    SELF_DISTILLATION = "distillation without teacher.path"
+    MAXENT = "maxent.enabled"
+    MAXENT_META = "maxent.meta.enabled"
+    ENTROPY_LOSS = "entropy.loss_coef"
+    ENTROPY_KL_GATE = "entropy.kl_gate"
+    REFERENCE_EMA = "reference.ema"
+    REFERENCE_KL_TARGET = "reference.kl_target"
+    CURRICULUM = "a curriculum"
+    UNLOCK_SAMPLER = "sampler=unlock"
+    MIXTURE_SAMPLER = "sampler=mixture"
+    ENVIRONMENT = "an environment"
+    VLLM = "rollout=vllm"
+    RAY = "workers=ray"
+    LR_DECAY = "a decaying actor.lr_schedule"
+    SFT_STEPS = "trainer.sft_steps"
+    PATIENCE = "trainer.patience"
+    SAMPLED_VALIDATION = "validation.greedy_only=false"
+    HOSTED_TRACKER = "the tracker wandb or mlflow"
+
+
 def option(default: Any, meaning: str, *, free: bool = False, **limits: Any) -> Any:
     """A config key. `limits` are `choices`, `ge`, `gt`, `le` and `lt`; a float is finite unless `le=inf`.
 
     A `free` key may change when a run is resumed. `needs` names the part without which nothing reads the key.
     """
+    if "needs" in limits:
+        limits["needs"] = Feature(limits["needs"])  # TEMPORARY
     metadata = {"meaning": meaning, "free": free, **limits}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)

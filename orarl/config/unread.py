@@ -1,54 +1,67 @@
-"""Find the keys that the user set, and that none of the chosen parts reads."""
+"""Find the keys that the user set, but that nothing in this run reads."""
 
 from collections.abc import Iterator
 
 from orarl.config.schema import KEYS, Config
-from orarl.options import walk
+from orarl.options import Feature, walk
 
 
 def unread_keys(config: Config) -> Iterator[str]:
-    """A sentence for each."""
+    """Yield a warning for each key that the user changed, and whose feature the run does not use."""
     in_use = parts_in_use(config)
     for key, value, limits in walk(config):
-        if key in config.given and value != KEYS[key][0] and not in_use.get(limits.get("needs"), True):
-            yield f"{key}={value} has no effect here. It needs {limits['needs']}."
+        needs = limits.get("needs")
+        is_changed = key in config.given and value != KEYS[key][0]
+        if is_changed and needs is not None and not in_use[needs]:
+            yield f"{key}={value} has no effect here. It needs {needs.value}."
 
 
-def parts_in_use(config: Config) -> dict[str | None, object]:
-    """For each part that an option `needs`, whether the run has it."""
+def parts_in_use(config: Config) -> dict[Feature, bool]:
+    """Return, for each feature that a key can need, whether the run uses it."""
     algorithm = config.algorithm
     stages = {*algorithm.collect, *algorithm.stages}
     estimator = algorithm.estimator if "advantage" in stages else None
-    uses_labels = "forced_answer" in stages or (config.teacher.weight and not config.teacher.path)
-    ppo = algorithm.loss in ("ppo", "dr_grpo") or config.teacher.weight
+    distills = bool(config.teacher.weight)
+    distills_from_itself = distills and not config.teacher.path
+    has_ppo_loss = algorithm.loss in ("ppo", "dr_grpo") or distills
+    has_sft_steps = bool(config.trainer.sft_steps)
+    has_oracles = algorithm.oracle or has_sft_steps
+    has_entropy_loss = bool(config.entropy.loss_coef)
     return {
-        **{f"the stage {name}": name in stages for name in ("selection", "correction", "xdr", "seed")},
-        **{f"the {name} estimator": estimator == name for name in ("orarl", "opmd")},
-        **{f"sampler={name}": config.sampler.name == name for name in ("unlock", "mixture")},
-        "the grpo or orarl estimator": estimator in ("grpo", "orarl"),
-        **{f"the {name} loss": algorithm.loss == name for name in ("listwise", "cispo", "luffy")},
-        "the PPO loss": ppo,
-        "a clipped loss": ppo or algorithm.loss in ("gspo", "listwise"),
-        "a built-in loss on tokens": ppo or algorithm.loss in ("gspo", "cispo", "luffy", "cross_entropy"),
-        "distillation without teacher.path": config.teacher.weight and not config.teacher.path,
-        "trainer.sft_steps": config.trainer.sft_steps,
-        "trainer.patience": config.trainer.patience,
-        "an environment": config.env.name,
-        "the variance filter": algorithm.variance_filter or algorithm.dynamic_sampling,
-        "dynamic sampling": algorithm.dynamic_sampling,
-        "a method that samples": algorithm.samples,
-        "a method with oracles": algorithm.oracle or config.trainer.sft_steps,
-        "a method that uses labels": algorithm.oracle or config.trainer.sft_steps or uses_labels,
-        "a curriculum": config.sampler.name != "shuffle",
-        "rollout=vllm": config.rollout.name == "vllm",
-        "workers=ray": config.workers.name == "ray",
-        "maxent.enabled": config.maxent.enabled,
-        "maxent.meta.enabled": config.maxent.enabled and config.maxent.meta.enabled,
-        "entropy.loss_coef": config.entropy.loss_coef,
-        "entropy.kl_gate": config.entropy.loss_coef and config.entropy.kl_gate,
-        "reference.ema": config.reference.ema,
-        "reference.kl_target": config.reference.kl_target,
-        "a decaying actor.lr_schedule": config.actor.lr_schedule != "constant",
-        "validation.greedy_only=false": not config.validation.greedy_only,
-        "the tracker wandb or mlflow": {"wandb", "mlflow"} & set(config.trainer.trackers),
+        Feature.CLIPPED_LOSS: has_ppo_loss or algorithm.loss in ("gspo", "listwise"),
+        Feature.TOKEN_LOSS: has_ppo_loss or algorithm.loss in ("gspo", "cispo", "luffy", "cross_entropy"),
+        Feature.PPO_LOSS: has_ppo_loss,
+        Feature.CISPO_LOSS: algorithm.loss == "cispo",
+        Feature.LUFFY_LOSS: algorithm.loss == "luffy",
+        Feature.LISTWISE_LOSS: algorithm.loss == "listwise",
+        Feature.ORARL_ESTIMATOR: estimator == "orarl",
+        Feature.OPMD_ESTIMATOR: estimator == "opmd",
+        Feature.GRPO_OR_ORARL_ESTIMATOR: estimator in ("grpo", "orarl"),
+        Feature.SELECTION_STAGE: "selection" in stages,
+        Feature.CORRECTION_STAGE: "correction" in stages,
+        Feature.XDR_STAGE: "xdr" in stages,
+        Feature.SEED_STAGE: "seed" in stages,
+        Feature.VARIANCE_FILTER: algorithm.variance_filter or algorithm.dynamic_sampling,
+        Feature.DYNAMIC_SAMPLING: algorithm.dynamic_sampling,
+        Feature.SAMPLING_METHOD: algorithm.samples,
+        Feature.ORACLE_METHOD: has_oracles,
+        Feature.LABEL_METHOD: has_oracles or "forced_answer" in stages or distills_from_itself,
+        Feature.SELF_DISTILLATION: distills_from_itself,
+        Feature.MAXENT: config.maxent.enabled,
+        Feature.MAXENT_META: config.maxent.enabled and config.maxent.meta.enabled,
+        Feature.ENTROPY_LOSS: has_entropy_loss,
+        Feature.ENTROPY_KL_GATE: has_entropy_loss and config.entropy.kl_gate,
+        Feature.REFERENCE_EMA: config.reference.ema,
+        Feature.REFERENCE_KL_TARGET: bool(config.reference.kl_target),
+        Feature.CURRICULUM: config.sampler.name != "shuffle",
+        Feature.UNLOCK_SAMPLER: config.sampler.name == "unlock",
+        Feature.MIXTURE_SAMPLER: config.sampler.name == "mixture",
+        Feature.ENVIRONMENT: bool(config.env.name),
+        Feature.VLLM: config.rollout.name == "vllm",
+        Feature.RAY: config.workers.name == "ray",
+        Feature.LR_DECAY: config.actor.lr_schedule != "constant",
+        Feature.SFT_STEPS: has_sft_steps,
+        Feature.PATIENCE: bool(config.trainer.patience),
+        Feature.SAMPLED_VALIDATION: not config.validation.greedy_only,
+        Feature.HOSTED_TRACKER: any(name in ("wandb", "mlflow") for name in config.trainer.trackers),
     }
