@@ -18,7 +18,7 @@ from orarl.workers.rewards.functions import task_reward
 from orarl.workers.rewards.pool import RewardPool
 from tests.helpers import tiny, tiny_agent
 from tests.helpers.runs import assert_same_weights, groups, rewards, series
-from tests.workers.test_rewards import kinds, score
+from tests.helpers.scoring import kinds, score
 
 
 @pytest.fixture
@@ -235,7 +235,7 @@ def test_replies_are_scored_as_they_end_and_each_only_once(train, monkeypatch):
     monkeypatch.setattr(
         RewardPool,
         "score",
-        lambda self, *a: waiting.append(sum(map(len, self.assistant_prefill.values()))) or score(self, *a),
+        lambda self, *a: waiting.append(sum(map(len, self.begun.values()))) or score(self, *a),
     )
     settings = rewards("noted"), "algorithm=grpo", "trainer.steps=1", "validation.before_training=false"
     run = train(*settings)

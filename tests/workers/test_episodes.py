@@ -20,9 +20,9 @@ from orarl.workers.model.policy import Replies
 from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.rollout.interface import Request
 from tests.helpers import tiny, tiny_agent
+from tests.helpers.policies import SHARED, row_by_row
 from tests.helpers.runs import ROOT, assert_same_training, groups, make_worker, series
 from tests.helpers.tiny_agent import TOOLS
-from tests.workers.test_policy import SHARED, row_by_row
 
 OFFERED = tuple(f"{TOOLS}:{name}" for name in ("echo", "wait", "unruly"))
 

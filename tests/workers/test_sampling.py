@@ -1,66 +1,22 @@
-import copy
 from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from orarl.models.settings import ModelConfig
 from orarl.types import Prompt
 from orarl.workers.backends import Backend
 from orarl.workers.backends.cpu import linear
-from orarl.workers.memory.estimate import Estimate, Job, Workload
-from orarl.workers.memory.plan import Hardware, MemoryPlan
-from orarl.workers.memory.shape import shape_of
 from orarl.workers.model import decoding
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.policy import Replies
-from orarl.workers.prefills import PrefillCache
-from orarl.workers.rollout.interface import EngineSetup, Request, Sampling
+from orarl.workers.rollout.interface import Request, Sampling
 from orarl.workers.rollout.sampling import draw
 from orarl.workers.rollout.settings import RolloutConfig
-from orarl.workers.rollout.transformers_engine import TransformersEngine
-from orarl.workers.weights.local import Weights
 from tests.helpers import tiny
-from tests.workers.test_policy import PER_ROW, SHARED, row_by_row
-
-SAMPLING = Sampling(40, Distribution(temperature=0.6), eos_ids=(tiny.EOS, tiny.EOT))
-PROMPTS = [Prompt(np.random.default_rng(length).integers(3, 21, length)) for length in (13, 2, 7)]
-
-
-def requests(seed=0):
-    return [Request(prompt, (seed, uid, n)) for uid, prompt in enumerate(PROMPTS) for n in range(8 - uid)]
-
-
-class engine(TransformersEngine):
-    """On a copy of `model`, with a call that waits for all its replies."""
-
-    def __init__(self, model, settings=None, pass_tokens=2048, memory=1e9, **options):
-        weights = Weights(tiny.make_policy(copy.deepcopy(model), **options), torch.device("cpu"), torch.float32)
-        files, prefills = SimpleNamespace(tokenizer=tiny.make_tokenizer()), PrefillCache(weights, 0)
-        shape = shape_of(model, ModelConfig(), weights.policy.shares_prefix)
-        estimate = Estimate(Job(shape, Workload(1, 1, (1, 1)), weights.policy.backend, 4, False), False, False, 1)
-        budgets = MemoryPlan(estimate, Hardware(memory, memory, 0), pass_tokens, pass_tokens, 0, 0)
-        super().__init__(EngineSetup(weights, prefills, files, settings or RolloutConfig(), budgets, 1024, 0, False))
-
-    def stream(self, requests, sampling):
-        with self.awake(sampling):
-            for ticket, request in enumerate(requests):
-                self.submit(ticket, request)
-            yield from iter(lambda: self.collect(expecting=False), None)
-
-    def generate(self, requests, sampling):
-        return in_order(self.stream(requests, sampling))
-
-
-def in_order(stream):
-    return [completion for _, completion in sorted((pair for ended in stream for pair in ended), key=lambda p: p[0])]
-
-
-def ids(completions):
-    return [completion.ids for completion in completions]
+from tests.helpers.policies import PER_ROW, SHARED, row_by_row
+from tests.helpers.sampling import PROMPTS, SAMPLING, engine, ids, requests  # TEMPORARY
 
 
 @pytest.mark.parametrize("kind", SHARED | PER_ROW)

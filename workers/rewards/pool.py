@@ -181,7 +181,7 @@ class RewardPool:
         calls = [answers] if function.batched and not singly else [[answer] for answer in answers]
         futures = [
             begun.pop()[0]
-            if self.begun and (begun := self.assistant_prefill.get(_key(function, call[0])))
+            if self.begun and (begun := self.begun.get(_key(function, call[0])))
             else self._start(function, call)
             for call in calls
         ]
