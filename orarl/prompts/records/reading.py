@@ -1,4 +1,4 @@
-"""From the settings that name data to a split's records. Each file is first read for its schema."""
+"""Read the records of a split. Each file is read for its schema first, and then row by row."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +12,7 @@ from orarl.data import generated
 from orarl.data.columns import folded, with_metadata
 from orarl.data.entries import column_pairs
 from orarl.data.readers import hub
+from orarl.data.readers.memory import in_memory
 from orarl.data.settings import DataConfig
 from orarl.data.sources import columns_in_use, expand, mapped_row, raw_rows, training_files
 from orarl.prompts.format_prompt import FormatPrompt
@@ -19,7 +20,7 @@ from orarl.prompts.records.infer_schema import ReadingSettings, Rows, infer_sche
 from orarl.prompts.records.parsing import NO_SOURCE_SETTINGS, BlankPrompt, RecordMaker
 from orarl.prompts.release import worded
 from orarl.runtime.process import collector_paused
-from orarl.types import Record, SourceSettings
+from orarl.types import Record, Schema, SourceSettings
 
 
 @collector_paused()
@@ -29,9 +30,10 @@ def read_records(
     """Return the `train` or `val` records. With no training files, both are generated timelines.
 
     `rewards` are the run's reward functions, or None if nothing is scored. A record needs a task and an answer only
-    where its task scores it, and `in_environment` it needs no prompt. Without `needs_task`, it needs only the answer.
+    if its task scores it. With `needs_task=False`, it then needs only the answer. In an environment, which may speak
+    first, it needs no prompt.
     """
-    reader = _SplitReader(data, split, rewards, in_environment, needs_task=needs_task, holds_rows=True)
+    reader = _SplitReader(data, split, rewards, in_environment=in_environment, needs_task=needs_task, holds_rows=True)
     return [record for record in reader if record]
 
 
@@ -42,21 +44,57 @@ def stream_records(
     in_environment: bool = False,
     blank_prompts: bool = False,
 ) -> Iterator[Any]:
-    """Yield the same records without holding them. With `blank_prompts`, a row whose prompt is blank yields None."""
-    return iter(_SplitReader(data, split, rewards, in_environment, blank_prompts=blank_prompts))
+    """Yield the records of `read_records` without holding them. With `blank_prompts`, a blank prompt yields None."""
+    return iter(_SplitReader(data, split, rewards, in_environment=in_environment, blank_prompts=blank_prompts))
 
 
-def read_row(data: DataConfig, row: dict[str, Any], own: SourceSettings = NO_SOURCE_SETTINGS) -> Record:
+def read_row(data: DataConfig, row: dict[str, Any], source_settings: SourceSettings = NO_SOURCE_SETTINGS) -> Record:
     """Read one row as a file to predict would be read. Its media paths start at the working directory."""
-    reader = _SplitReader(data, "val", None, in_environment=False, holds_rows=True)
-    (record,) = reader.file_records("The row", [("The row", row)], Path(), 0, own)
+    reader = _SplitReader(data, "val", rewards=None, holds_rows=True)
+    file = _File("The row", media_root=Path(), source_index=0, settings=source_settings)
+    (record,) = reader.read_file(file, [(file.name, row)])
     assert record is not None
     return record
 
 
+def read_like(
+    data: DataConfig,
+    rows: Any,
+    like: Record,
+    name: str,
+    *,
+    rewards: Sequence[str] | None = None,
+    in_environment: bool = False,
+    needs_task: bool = True,
+) -> list[Record]:
+    """Read a list of dicts, a Dataset or a DataFrame as if its rows stood in the training file of `like`.
+
+    They get that file's schema, source settings and media root, so a row that equals a training row gives an equal
+    record, but for `where`, which is "NAME row N". The keywords say what a row must have, as in `read_records`.
+    """
+    reader = _SplitReader(data, "train", rewards, in_environment=in_environment, needs_task=needs_task)
+    file = _File(name, _training_media_root(data, like), source_index=like.file, settings=like.source_settings)
+    columns = dict(like.schema.mapped)
+    checked_rows = raw_rows(in_memory(rows, name), name, data, "train")
+    named_rows = [(f"{name} row {index}", row) for index, (_, row) in enumerate(checked_rows, 1)]
+    maker = reader.record_maker(file, columns)
+    records = reader.make_records(maker, reader.map_rows(named_rows, columns), like.schema)
+    return [record for record in records if record]
+
+
 @dataclass(frozen=True)
-class _Reread:
-    """Rows that are read from their file again for each pass."""
+class _File:
+    """One file or data set of a source."""
+
+    name: str
+    media_root: Path
+    source_index: int  # in `data.train_files` or `data.val_files`
+    settings: SourceSettings
+
+
+@dataclass(frozen=True)
+class _StreamedRows:
+    """Rows that are read from their file again for each iteration."""
 
     read: Callable[[], Iterator[tuple[str, dict[str, Any]]]]
 
@@ -71,96 +109,149 @@ class _SplitReader:
     data: DataConfig
     split: str
     rewards: Sequence[str] | None
-    in_environment: bool
+    in_environment: bool = False
     needs_task: bool = True
     blank_prompts: bool = False
-    holds_rows: bool = False  # then a file is parsed once, and otherwise once for each pass
-    names: set[str] = field(default_factory=set)  # of the columns so far, which a template may use
+    holds_rows: bool = False  # If so, a file is parsed once. Otherwise it is parsed for each scan of its rows.
+    column_names: set[str] = field(default_factory=set)  # of all files so far; a `format_prompt` may use any of them
 
     def __iter__(self) -> Iterator[Record | None]:
-        data, key = self.data, f"data.{self.split}_files"
-        sources = list(zip(data.paths(self.split), data.source_settings(self.split), strict=True))
-        if not sources and not data.train_files:
-            sources = [(generated.DEFAULT, NO_SOURCE_SETTINGS)]
-        first_records: dict[str, Record] = {}  # by template
-        for number, (source, own) in enumerate(sources):
-            template = own.format_prompt or data.format_prompt
-            for name in training_files(source, data.paths("val")) if self.split == "train" else expand(source, key):
-                downloaded = hub.download_folders(name)
-                root = Path(data.media_root or (downloaded[0] if name.startswith(hub.HUB) else Path(name).parent))
-                allowed = [folder.resolve() for folder in (*downloaded, root)]
-                rows = _Reread(partial(raw_rows, name, key, data, self.split))
-                for record in self.file_records(name, rows, root, number, own):
-                    if record and downloaded:
-                        hub.check_media_inside(record, allowed)
-                    if record and template:
-                        self.names.update(record.fields)
-                        first_records.setdefault(template, record)
-                    yield record
-        if self.split == "train" or not data.train_files:
-            for template, record in first_records.items():
-                FormatPrompt(template).render(record, record.text, lambda value: value, self.names)
+        first_by_template: dict[str, Record] = {}
+        for file in self._files():
+            template = file.settings.format_prompt or self.data.format_prompt
+            download_folders = hub.download_folders(file.name)
+            allowed_folders = [folder.resolve() for folder in (*download_folders, file.media_root)]
+            rows = _StreamedRows(partial(raw_rows, file.name, self._config_key, self.data, self.split))
+            for record in self.read_file(file, rows):
+                if record and download_folders:
+                    hub.check_media_inside(record, allowed_folders)
+                if record and template:
+                    self.column_names.update(record.fields)
+                    first_by_template.setdefault(template, record)
+                yield record
 
-    def file_records(
-        self, name: str, raw: Rows, root: Path, number: int, own: SourceSettings
-    ) -> Iterator[Record | None]:
-        data, predicting = self.data, self.split == "val" and self.rewards is None
+        # Validation files may lack a column that the training files have.
+        if self.split == "train" or not self.data.train_files:
+            for template, record in first_by_template.items():
+                FormatPrompt(template).render(record, record.text, lambda value: value, self.column_names)
+
+    def read_file(self, file: _File, file_rows: Rows) -> Iterator[Record | None]:
+        """Infer the file's schema, and return its records."""
         if self.holds_rows:
-            raw = list(self._with_progress(raw, f"Reading {self.split} rows"))
-        columns = {} if name.startswith(generated.PREFIX) else data.columns | dict(own.columns)
-        columns = columns_in_use(name, raw, columns, predicting)
-        where, first_row = next(iter(raw))
-        header = list(mapped_row(where, dict.fromkeys(getattr(first_row, "columns", ())), columns))
-        self.names.update(header, data.columns, columns)
+            file_rows = list(self._with_progress(file_rows, f"Reading {self.split} rows"))
 
-        rows: Rows = _Reread(partial(self._completed, raw, columns))
+        columns: dict[str, Any] = {}
+        if not file.name.startswith(generated.PREFIX):
+            columns = self.data.columns | dict(file.settings.columns)
+        columns = columns_in_use(file.name, file_rows, columns, self._predicting)
+
+        # A table's rows omit their blank cells, so only its header shows a column that is all blank.
+        where, first_row = next(iter(file_rows))
+        blank_row = dict.fromkeys(getattr(first_row, "columns", ()))
+        header = list(mapped_row(where, blank_row, columns))
+        self.column_names.update(header, self.data.columns, columns)
+
+        rows: Rows = _StreamedRows(partial(self.map_rows, file_rows, columns))
         if self.holds_rows:
             rows = list(rows)
-        settings = self._settings(own, columns, predicting)
-        scored_by_task = self.rewards is not None and "task" in (own.reward or self.rewards)
-        maker = RecordMaker(
+        maker = self.record_maker(file, columns)
+        schema = infer_schema(file.name, rows, maker.settings, header)
+        return self.make_records(maker, rows, schema)
+
+    def map_rows(self, rows: Rows, columns: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the rows under our field names, with the `data.fields` that they lack."""
+        defaults = self.data.fields
+        for where, row in rows:
+            row = mapped_row(where, row, columns)
+            if defaults:
+                row = row | {name: value for name, value in defaults.items() if row.get(name) is None}
+            yield where, with_metadata(row)
+
+    def record_maker(self, file: _File, columns: dict[str, Any]) -> RecordMaker:
+        """Return the maker of the file's records. A source's settings take the place of the run's."""
+        data = self.data
+        source = file.settings
+        template = source.format_prompt or data.format_prompt
+        template_names: set[str] = set()
+        if template:
+            template_names = {folded(name) for name in FormatPrompt(template).names} - {"content"}
+        settings = ReadingSettings(
+            task=source.task or data.task,
+            mapped=column_pairs(columns),
+            label_kind=source.label_kind or data.label_kind,
+            closing_turn=source.closing_turn or data.closing_turn,
+            in_template=template_names,
+            needs_options=not data.release,
+            ignores_labels=self._predicting,
+            legacy=data.legacy_reading,
+        )
+        scored_by_task = self.rewards is not None and "task" in (source.reward or self.rewards)
+        return RecordMaker(
             settings,
-            root,
+            file.media_root,
             needs_label=scored_by_task,
             needs_task=scored_by_task and self.needs_task,
             in_environment=self.in_environment,
-            file=number,
-            source_settings=own,
+            file=file.source_index,
+            source_settings=source,
         )
-        schema = file_schema = infer_schema(name, rows, settings, header)
+
+    def make_records(self, maker: RecordMaker, rows: Rows, file_schema: Schema) -> Iterator[Record | None]:
+        """Yield the record of each row, or None for a blank prompt where those are allowed."""
         for where, row in self._with_progress(rows, f"Reading {self.split} records"):
-            if settings.legacy:
-                schema = infer_schema(name, [(where, row)], replace(settings, mapped=()))
-                schema = schema._replace(prompt=schema.prompt or file_schema.prompt, mapped=settings.mapped)
+            schema = file_schema
+            if maker.settings.legacy:
+                schema = infer_schema(where, [(where, row)], replace(maker.settings, mapped=()))
+                schema = schema._replace(prompt=schema.prompt or file_schema.prompt, mapped=maker.settings.mapped)
             try:
                 record = maker(where, row, schema)
             except BlankPrompt:
                 if not self.blank_prompts:
                     raise
                 yield None
+                continue
+            if self.data.release:
+                record = worded(record, self.data.release, maker.media_root)
+            yield record
+
+    @property
+    def _config_key(self) -> str:
+        return f"data.{self.split}_files"
+
+    @property
+    def _predicting(self) -> bool:
+        return self.split == "val" and self.rewards is None
+
+    def _files(self) -> Iterator[_File]:
+        data = self.data
+        sources = list(zip(data.paths(self.split), data.source_settings(self.split), strict=True))
+        if not sources and not data.train_files:
+            sources = [(generated.DEFAULT, NO_SOURCE_SETTINGS)]
+        for index, (source, settings) in enumerate(sources):
+            if self.split == "train":
+                names = training_files(source, data.paths("val"))
             else:
-                yield worded(record, data.release, root) if data.release else record
-
-    def _completed(self, raw: Rows, columns: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Yield the rows under our names, with `data.fields` where they lack those."""
-        for where, row in raw:
-            row = mapped_row(where, row, columns)
-            if self.data.fields:
-                row = row | {name: value for name, value in self.data.fields.items() if row.get(name) is None}
-            yield where, with_metadata(row)
-
-    def _settings(self, own: SourceSettings, columns: dict[str, Any], predicting: bool) -> ReadingSettings:
-        template = own.format_prompt or self.data.format_prompt
-        return ReadingSettings(
-            task=own.task or self.data.task,
-            mapped=column_pairs(columns),
-            label_kind=own.label_kind or self.data.label_kind,
-            closing_turn=own.closing_turn or self.data.closing_turn,
-            in_template=set(map(folded, FormatPrompt(template).names)) - {"content"} if template else (),
-            needs_options=not self.data.release,
-            ignores_labels=predicting,
-            legacy=self.data.legacy_reading,
-        )
+                names = expand(source, self._config_key)
+            for name in names:
+                yield _File(name, _media_root(data, name), source_index=index, settings=settings)
 
     def _with_progress(self, rows: Rows, title: str) -> Iterable[tuple[str, dict[str, Any]]]:
-        return tqdm(rows, title, unit="row", delay=2, leave=False, disable=None if self.holds_rows else True)
+        disable = None if self.holds_rows else True  # None shows the bar on a terminal only
+        return tqdm(rows, title, unit="row", delay=2, leave=False, disable=disable)
+
+
+def _media_root(data: DataConfig, name: str) -> Path:
+    """Return the folder in which the relative media paths of the file `name` start."""
+    if data.media_root:
+        return Path(data.media_root)
+    if name.startswith(hub.HUB):
+        return hub.download_folders(name)[0]
+    return Path(name).parent
+
+
+def _training_media_root(data: DataConfig, record: Record) -> Path:
+    """Return the media root of the training file that `record` was read from."""
+    sources = data.paths("train") or [generated.DEFAULT]
+    names = expand(sources[record.file], "data.train_files")
+    name = next((name for name in names if record.where.startswith(f"{Path(name)} ")), names[0])
+    return _media_root(data, name)
