@@ -1,28 +1,37 @@
-"""Which sources of records get metrics of their own, and under which names."""
+"""Choose which data sources get separate metrics, and name those metrics."""
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable
 
+from orarl.runtime.digests import text_digest
 from orarl.types import Record
 
-MOST_SOURCES = 64
+MAX_SOURCES = 64
+MAX_SUFFIX_LENGTH = 100
 
 
 def logged_sources(records: Iterable[Record]) -> list[str]:
-    """Of too many sources, as when each record names its URL, only the largest that have several records."""
+    """Return the sources that get separate metrics.
+
+    If there are too many, as when each record names its URL, only the largest of those with several records do.
+    """
     sizes = Counter(record.source for record in records)
-    if len(sizes) <= MOST_SOURCES:
+    if len(sizes) <= MAX_SOURCES:
         return list(sizes)
-    return [source for source, size in sizes.most_common(MOST_SOURCES) if size > 1]
+    return [source for source, size in sizes.most_common(MAX_SOURCES) if size > 1]
 
 
 def metric_suffixes(sources: Iterable[str]) -> dict[str, str]:
-    """Names that every tracker takes. Where several sources would share one, each also gets a hash of its own."""
-    plain = {source: re.sub(r"[\W_]+", "_", source.upper()).strip("_")[:100] or "UNKNOWN" for source in sources}
-    uses = Counter(plain.values())
-    return {
-        source: name if uses[name] == 1 else f"{name}_{hashlib.sha256(ascii(source).encode()).hexdigest()[:6]}"
-        for source, name in plain.items()
-    }
+    """Map each source to a suffix that every tracker accepts. Sources that would share one also get a digest."""
+    suffixes = {source: _plain_suffix(source) for source in sources}
+    uses = Counter(suffixes.values())
+    for source, suffix in suffixes.items():
+        if uses[suffix] > 1:
+            suffixes[source] = f"{suffix}_{text_digest(ascii(source), length=6)}"
+    return suffixes
+
+
+def _plain_suffix(source: str) -> str:
+    suffix = re.sub(r"[\W_]+", "_", source.upper()).strip("_")
+    return suffix[:MAX_SUFFIX_LENGTH] or "UNKNOWN"

@@ -1,4 +1,4 @@
-"""Scored answers to validation records, and the figures that sum them up."""
+"""The scored responses to validation records, and the metrics that sum them up."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,14 +18,14 @@ from orarl.workers.rewards.functions import Components
 
 @dataclass(frozen=True)
 class Prediction:
-    """A validation record's answer, and how it was scored."""
+    """The greedy response to a validation record, any sampled ones, and how they were scored."""
 
     record: Record
     response: str
-    components: Components | None  # of the greedy answer; None if the reward is to blame that there are none
+    components: Components | None  # the greedy response's reward, or None if the reward function failed
     right: bool | None  # None where the reward gives no verdict
-    sampled_right: Sequence[bool | None] = ()
-    sampled: Sequence[str] = ()  # the replies that those verdicts are on
+    sampled_right: Sequence[bool | None] = ()  # the verdict on each of `sampled`
+    sampled: Sequence[str] = ()
     truncated: bool = False
     episode: Episode | None = None
     length: int = 0  # in tokens
@@ -33,65 +33,102 @@ class Prediction:
 
     @property
     def final(self) -> str:
+        """Return the part of the greedy response that its task reads."""
         return self.record.final(self.response)
 
     @property
     def majority_right(self) -> bool:
-        """The verdict on the answer that most samples give; of equals, on the first. Unread ones have no vote."""
-        votes = [task_of(self.record).parse(self.record.final(reply)) for reply in self.sampled]
-        winners = Counter(vote for vote in votes if vote is not None).most_common(1)
-        return any(self.sampled_right[votes.index(winner)] for winner, _ in winners)
+        """Tell whether the most common parsed sample is right. The first wins a tie, and unparsed ones have no vote."""
+        task = task_of(self.record)
+        votes = [task.parse(self.record.final(response)) for response in self.sampled]
+        counts = Counter(vote for vote in votes if vote is not None)
+        if not counts:
+            return False
+        winner, _ = counts.most_common(1)[0]
+        return bool(self.sampled_right[votes.index(winner)])
 
     def as_json(self) -> dict[str, Any]:
-        record = self.record
-        row: dict[str, Any] = {"row": record.where, "task": record.task, "source": record.source, "prompt": record.text}
-        row |= {"answer": record.answer, "response": self.response, "reward": self.components}
-        row |= {"right": self.right, "truncated": self.truncated}
-        row |= {"mask": self.overlap._asdict()} if self.overlap else {}
-        return row | ({"episode": self.episode.as_json()} if self.episode else {})
+        """Return the line that `samples/` and `predictions.jsonl` hold."""
+        line: dict[str, Any] = {
+            "row": self.record.where,
+            "task": self.record.task,
+            "source": self.record.source,
+            "prompt": self.record.text,
+            "answer": self.record.answer,
+            "response": self.response,
+            "reward": self.components,
+            "right": self.right,
+            "truncated": self.truncated,
+        }
+        if self.overlap:
+            line["mask"] = self.overlap._asdict()
+        if self.episode:
+            line["episode"] = self.episode.as_json()
+        return line
 
 
 def split_by(predictions: Sequence[Prediction], attribute: str) -> dict[str, list[Prediction]]:
+    """Group the predictions by an attribute of their records."""
     groups = group_rows(getattr(prediction.record, attribute) for prediction in predictions)
     return {str(key): [predictions[index] for index in indices] for key, indices in groups.items()}
 
 
 def by_source(predictions: Sequence[Prediction]) -> dict[str, list[Prediction]]:
-    parts = split_by(predictions, "source")
-    return {source: parts[source] for source in logged_sources(prediction.record for prediction in predictions)}
+    """Group the predictions by source, for the sources that get separate metrics."""
+    groups = split_by(predictions, "source")
+    sources = logged_sources(prediction.record for prediction in predictions)
+    return {source: groups[source] for source in sources}
 
 
 def summarise(predictions: Sequence[Prediction]) -> Metrics:
-    scores = [p.components["overall"] for p in predictions if p.components]
-    metrics = {
-        "rows": len(predictions),
-        "score": mean(scores),
-        **({"score_margin": Interval.of(scores).margin} if len(scores) > 1 else {}),
-        "parsed": mean(task_of(p.record).parse(p.final) is not None for p in predictions),
-        "truncated_share": mean(p.truncated for p in predictions),
-        "length_mean": mean(p.length for p in predictions),
-    }
-    if any(verdict is not None for p in predictions for verdict in (p.right, *p.sampled_right)):
-        metrics["greedy_pass@1"] = mean(bool(p.right) for p in predictions)
-        if k := len(predictions[0].sampled_right):
-            metrics[f"pass@{k}"] = mean(any(p.sampled_right) for p in predictions)
-            metrics[f"mean@{k}"] = mean(mean(map(bool, p.sampled_right)) for p in predictions)
-            metrics[f"majority@{k}"] = mean(p.majority_right for p in predictions)
+    """Return the metrics that any task has: the mean score and its interval, the lengths and the pass rates."""
+    scores = [prediction.components["overall"] for prediction in predictions if prediction.components]
+    metrics: Metrics = {"rows": len(predictions), "score": mean(scores)}
+    if len(scores) > 1:
+        metrics["score_margin"] = Interval.of(scores).margin
+    metrics["parsed"] = mean(_is_parsed(prediction) for prediction in predictions)
+    metrics["truncated_share"] = mean(prediction.truncated for prediction in predictions)
+    metrics["length_mean"] = mean(prediction.length for prediction in predictions)
+    if any(_has_verdict(prediction) for prediction in predictions):
+        metrics |= _pass_rates(predictions)
+    return metrics
+
+
+def _is_parsed(prediction: Prediction) -> bool:
+    return task_of(prediction.record).parse(prediction.final) is not None
+
+
+def _has_verdict(prediction: Prediction) -> bool:
+    return prediction.right is not None or any(verdict is not None for verdict in prediction.sampled_right)
+
+
+def _pass_rates(predictions: Sequence[Prediction]) -> Metrics:
+    metrics = {"greedy_pass@1": mean(bool(prediction.right) for prediction in predictions)}
+    k = len(predictions[0].sampled_right)
+    if k:
+        metrics[f"pass@{k}"] = mean(any(prediction.sampled_right) for prediction in predictions)
+        metrics[f"mean@{k}"] = mean(mean(map(bool, prediction.sampled_right)) for prediction in predictions)
+        metrics[f"majority@{k}"] = mean(prediction.majority_right for prediction in predictions)
     return metrics
 
 
 def benchmark_metrics(predictions: Sequence[Prediction]) -> Metrics:
-    """The lenient metrics of the records' task, if they have one task and their labels are in its form."""
-    tasks = {prediction.record.task for prediction in predictions}
+    """Return the task's benchmark metrics. There are none unless all records have one task, and labels in its form."""
+    records = [prediction.record for prediction in predictions]
+    if len({record.task for record in records}) != 1:
+        return {}
+    overlaps = [prediction.overlap for prediction in predictions if prediction.overlap]
     try:
-        responses, records = [p.final for p in predictions], [p.record for p in predictions]
-        masks = mask_metrics([p.overlap for p in predictions if p.overlap])
-        return task_of(records[0]).benchmark(responses, records) | masks if len(tasks) == 1 else {}
-    except ValueError:  # only where the user's own reward reads the labels; the task's labels are checked at the start
+        responses = [prediction.final for prediction in predictions]
+        return task_of(records[0]).benchmark(responses, records) | mask_metrics(overlaps)
+    except ValueError:
+        # Only a user's reward reads these labels. Those that the task reads are checked at the start.
         return {}
 
 
 def logged_metrics(predictions: Sequence[Prediction]) -> Metrics:
-    """Those of them that a task wants to have at every validation."""
+    """Return those benchmark metrics that the task asks to have logged at every validation."""
     names = task_of(predictions[0].record).logged
-    return {name: value for name, value in (benchmark_metrics(predictions) if names else {}).items() if name in names}
+    if not names:
+        return {}
+    return {name: value for name, value in benchmark_metrics(predictions).items() if name in names}
