@@ -15,7 +15,7 @@ from orarl.config.schema import Config
 from orarl.data.sources import expand
 from orarl.models.hub import locate
 from orarl.trainer import record_store
-from orarl.trainer.dataset.oracle_checks import UNSCORED
+from orarl.trainer.dataset.training_set import UNSCORED
 from orarl.trainer.run import exported
 from orarl.trainer.run.contents import method_of_records
 from orarl.trainer.run.fingerprint import tokenizer_files

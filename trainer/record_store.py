@@ -16,7 +16,8 @@ import numpy as np
 from orarl.data.media.plan import cache_folder
 from orarl.runtime import atomic
 from orarl.runtime.process import collector_paused
-from orarl.trainer.dataset.examples import CHUNK, TrainingSet
+from orarl.trainer.dataset.examples import CHUNK_SIZE as CHUNK
+from orarl.trainer.dataset.training_set import TrainingSet
 from orarl.trainer.run.fingerprint import digest, files_digest
 from orarl.trainer.run.provenance import packages
 from orarl.types import Example, Oracle, Prompt, Record

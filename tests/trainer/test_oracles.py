@@ -13,7 +13,8 @@ from orarl.models.files import ModelFiles
 from orarl.models.text import TextCodec
 from orarl.runtime import refusals
 from orarl.trainer import build
-from orarl.trainer.dataset.oracle_checks import BARE, NO_CALLS, WORTHLESS, Start, check_oracles
+from orarl.trainer.dataset.oracle_checks import OracleChecker, Start
+from orarl.trainer.dataset.training_set import BARE_LABEL, NO_REWARD, NO_TOOL_CALLS
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.schedule import default_lr
 from orarl.workers.rewards.pool import RewardPool
@@ -58,7 +59,7 @@ def test_a_final_answer_is_no_oracle_for_maths_and_a_worked_one_is(check):
     rows = [{"prompt": "?", "answer": answer} for answer in [*bare, "3 + 4 = 7\n#### 7"]]
     training = check([*rows, {"prompt": "?", "answer": "7", "oracle": r"\boxed{7}"}], "data.task=math")
     assert texts(training) == [None] * 4 + ["3 + 4 = 7\n\\boxed{7}", r"\boxed{7}"]
-    assert list(training.without_oracle) == [BARE] and "Oracles: 2 of 6 records have one" in training.report()
+    assert list(training.without_oracle) == [BARE_LABEL] and "Oracles: 2 of 6 records have one" in training.report()
     assert all(texts(check(SUMS, "data.task=math", "algorithm=sft")))
 
 
@@ -105,11 +106,13 @@ def test_each_source_may_say_what_its_labels_are(check, tmp_path):
 @pytest.mark.parametrize("folder", ["", "/moved"])
 def test_a_resumed_run_of_an_earlier_release_keeps_the_oracles_that_it_had(check, tmp_path, folder):
     examples = check(SUMS, rewards("nothing"), "data.imitate_answers=true", "data.min_oracle_reward=null").examples
-    RunFolder(tmp_path).write_unused({}, {BARE: [f"{folder}{examples[2].record.where}: '72'"]})
-    parts = {"writer": check.context.writer, "rewards": check.context.rewards, "samples": True, "token_limit": None}
+    RunFolder(tmp_path).write_unused({}, {BARE_LABEL: [f"{folder}{examples[2].record.where}: '72'"]})
+    parts = {"writer": check.context.writer, "rewards": check.context.rewards, "samples": True}
     with refusals.waiving(True) as refused:
-        problems = check_oracles(examples, data=load_config().data, start=Start(recorded_in=tmp_path), **parts)
-    assert problems == {2: (BARE, "'72'")}
+        problems = OracleChecker(load_config().data, start=Start(recorded_in=tmp_path), **parts).check_training_set(
+            examples, (), None
+        )
+    assert problems == {2: (BARE_LABEL, "'72'")}
     assert not refused
 
 
@@ -168,7 +171,7 @@ def test_an_answer_without_the_teachers_calls_does_not_teach_to_skip_the_tools(c
     training = check(
         [SUMS[0], SUMS[1] | {"tool_calls": []}], rewards("native"), f"tools.functions={tiny_agent.TOOLS}:echo"
     )
-    assert texts(training) == [None, "71"] and list(training.without_oracle) == [NO_CALLS]
+    assert texts(training) == [None, "71"] and list(training.without_oracle) == [NO_TOOL_CALLS]
 
 
 def test_without_oracles_the_default_method_is_exactly_grpo(train, tmp_path):
@@ -220,7 +223,7 @@ def test_a_penalty_that_oracles_do_not_incur_is_no_missed_reward(check):
 
 def test_an_oracle_must_earn_more_than_zero_or_the_least_that_is_set(check):
     training = check([*WORDS, {"prompt": "?", "answer": "a", "oracle": "b"}], rewards("native"))
-    assert list(training.without_oracle) == [WORTHLESS]
+    assert list(training.without_oracle) == [NO_REWARD]
     rows = [{"prompt": "?", "answer": "word " * n + "end"} for n in range(1, 9)]
     with pytest.raises(InputError, match="8 of 8.*data.min_oracle_reward"):
         check(rows, rewards("right_minus_length"))

@@ -1,17 +1,17 @@
 """Tokenise and check every record before step 1, so that none can stop a run later or teach the wrong thing."""
 
 import gc
-from collections import Counter, defaultdict
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import replace
+from functools import partial
 
 from tqdm import tqdm
 
-from orarl.algorithm.groups import group_rows
 from orarl.algorithm.settings import AlgorithmConfig
 from orarl.data.settings import DataConfig, MediaLimits
-from orarl.envs.settings import REWARD as ENV
+from orarl.envs.settings import REWARD as ENV_REWARD
 from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
@@ -21,58 +21,41 @@ from orarl.runtime.process import collector_paused
 from orarl.runtime.refusals import refuse
 from orarl.tasks import task_of
 from orarl.tools.settings import ToolsConfig
-from orarl.trainer.dataset.oracle_checks import BARE, NO_CALLS, Start, check_oracles
-from orarl.trainer.dataset.oracles import UNLABELLED, OracleWriter, Problem
+from orarl.trainer.dataset.oracle_checks import OracleChecker, Start
+from orarl.trainer.dataset.oracles import OracleWriter
 from orarl.trainer.dataset.response_limits import default_limit
+from orarl.trainer.dataset.training_set import (
+    EMPTY_PROMPT,
+    HINTS,
+    NO_LABEL,
+    UNUSABLE_LABEL,
+    WRONG_UNITS,
+    Problem,
+    TrainingSet,
+)
 from orarl.types import Example, Oracle, Record, SourceSettings, message_text
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rollout.episodes import Episodes
 
-T = TypeVar("T")
-CHUNK = 1024
+logger = logging.getLogger(__name__)
+
+CHUNK_SIZE = 1024  # records that are tokenised together
 FIRST_START = Start()
-EMPTY, UNITS = "empty prompt", "label in the wrong units"
-UNTAUGHT = "have an earlier turn that is not trained on, as media follow it, or the template drops it or its thought"
-HINTS = {
-    BARE: "Give worked solutions. To train on the labels all the same, set data.imitate_answers=true.",
-    NO_CALLS: "List the teacher's calls; an empty list says that none is needed.",
-}
 
-
-@dataclass
-class TrainingSet:
-    """The records that train, and by reason, in words, those that were dropped or have no oracle."""
-
-    examples: list[Example] = field(default_factory=list)
-    written: list[Example] = field(default_factory=list)  # with their oracles as written, before a reward saw any
-    dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    without_oracle: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    problems: dict[int, Problem] = field(default_factory=dict)  # of the written ones that have no oracle, by position
-    read: Counter[str] = field(default_factory=Counter)  # how many records each file has
-    notes: dict[str, int] = field(default_factory=dict)  # of how many records something else is worth saying
-    max_new_tokens: int = 0
-
-    def report(self) -> str:
-        kept, plain = len(self.examples), sum(map(len, self.without_oracle.values()))
-        lines = [f"Training records: {kept} of {kept + sum(map(len, self.dropped.values()))} kept."]
-        lines += _listed("dropped", self.dropped)
-        if plain or any(example.oracle for example in self.examples):
-            others = " The others train as plain GRPO groups." * bool(plain)
-            lines += [
-                f"Oracles: {kept - plain} of {kept} records have one.{others}",
-                *_listed("without", self.without_oracle),
-            ]
-        return "\n".join(lines + [f"{count} records {what}." for what, count in self.notes.items() if count])
-
-
-def _listed(what: str, records: dict[str, list[str]]) -> Iterator[str]:
-    for reason, rows in records.items():
-        yield f"  {len(rows)} {what}: {reason}" + (f". {HINTS[reason]}" if reason in HINTS else "")
-        yield from (f"    {row}" for row in [*rows[:3], *["..."] * (len(rows) > 3)])
+# Each note follows a count in the report, as in "12 records end in ...".
+PREFILL_NOTE = "end in an assistant turn that the response continues"
+LOST_REASONING_NOTE = "have reasoning that is left out, as the prompt has no place for it"
+UNTRAINED_TURN_NOTE = (
+    "have an earlier turn that is not trained on, as media follow it, or the template drops it or its thought"
+)
 
 
 class ExampleBuilder:
-    """Turns records into examples."""
+    """Turns records into examples: tokenised prompts, with oracles where the method uses them.
+
+    A training set is built in two parts. `write` tokenises, and depends only on files and settings. `finish` checks the
+    oracles, which may call the user's reward. `supervises` says whether the run has supervised steps.
+    """
 
     def __init__(
         self,
@@ -86,238 +69,365 @@ class ExampleBuilder:
         supervises: bool = False,
         start: Start = FIRST_START,
     ) -> None:
+        self.data = data
+        self.env = env
+        self.method = method
+        self.files = files
+        self.rewards = rewards
         self.supervises = supervises or not method.samples
-        self.data, self.method, self.files, self.rewards, self.start = data, method, files, rewards, start
         self.prompts = PromptBuilder(files, data, tools.functions, env)
-        if (
-            self.prompts.environment
-            and not self.prompts.environment.rewards
-            and rewards.config.function == [ENV]
-            and method.uses_reward
-        ):
+
+        environment = self.prompts.environment
+        needs_env_reward = method.uses_reward and rewards.config.function == [ENV_REWARD]
+        if environment and needs_env_reward and not environment.rewards:
             raise InputError(f"{env.name} gives no reward. Add a method get_reward(self), or set reward.function.")
-        self.episodes = Episodes(tools, self.prompts.dialogue, env, media)
-        self.writer = OracleWriter(self.prompts, self.episodes, data.oracle_template)
+
+        self._new_episodes = partial(Episodes, tools, self.prompts.dialogue, env, media)
+        self.writer = OracleWriter(self.prompts, self._new_episodes(), data.oracle_template)
+        self.checker = OracleChecker(data, self.writer, rewards, samples=method.samples, start=start)
+        self._warned_reasons: set[str] = set()
 
     def close(self) -> None:
-        self.episodes.close()
+        """Stop the tool processes and environments that replayed oracles. They start again if they are needed."""
+        self.writer.episodes.close()
+        self.writer.episodes = self._new_episodes()
 
     def training(
         self, records: Sequence[Record], media: MediaLimits, limit: int | None, validation: Sequence[Record] = ()
     ) -> TrainingSet:
-        """Do `write` and then `finish`."""
+        """Build a whole training set, by `write` and then `finish`."""
         return self.finish(self.write(records, media), limit, validation)
 
     @collector_paused()
     def write(self, records: Sequence[Record], media: MediaLimits) -> TrainingSet:
         """Tokenise the prompts and write the oracles. No reward is called, so the result may be cached."""
-        result = TrainingSet(read=Counter(record.origin for record in records))
-        result.problems = self._write(records, media, result)
-        left_out = self.writer.replies.thoughts_left_out
-        result.notes["have reasoning that is left out, as the prompt has no place for it"] = left_out
-        return result
+        training = TrainingSet(read=Counter(record.origin for record in records))
+        for chunk in _chunks_with_progress(records, "Checking records"):
+            usable = []
+            for example in self.prompts.examples(chunk, media):
+                problem = self._reason_to_drop(example)
+                if problem:
+                    training.dropped[problem.reason].append(f"{example.record.where}: {problem.detail}")
+                else:
+                    usable.append(example)
+            written, problems = self._add_oracles(usable, media)
+            for index, problem in problems.items():
+                training.problems[len(training.written) + index] = problem
+            training.written += written
+        self._check_most_labels_give_oracles(training)
+        training.notes[LOST_REASONING_NOTE] = self.writer.replies.thoughts_left_out
+        return training
 
     @collector_paused()
-    def finish(self, result: TrainingSet, limit: int | None, validation: Sequence[Record] = ()) -> TrainingSet:
-        """Check the oracles of what `write` gave, and fill in its examples.
+    def finish(self, training: TrainingSet, limit: int | None, validation: Sequence[Record] = ()) -> TrainingSet:
+        """Check the oracles of a set from `write`, fill in its examples, and return it.
 
-        `limit` is a response's tokens. If it is None, one is chosen that covers the labels, the validation's too.
+        `limit` is `rollout.max_new_tokens`. If it is None, one is chosen that covers the labels, also of `validation`.
         """
-        problems = dict(result.problems)
+        written = training.written
+        problems = dict(training.problems)
         if self.method.oracle:
-            self._judge(result.written, problems, limit)
-        lengths = {n: len(e.oracle.ids) for n, e in enumerate(result.written) if e.oracle and n not in problems}
-        if limit is None:
-            records = [example.record for example in result.written]
-            usual = [record for record in (*records, *validation) if not record.source_settings.max_new_tokens]
-            labels = [
-                length for n, length in lengths.items() if not result.written[n].record.source_settings.max_new_tokens
-            ]
-            labels += self.label_lengths(
-                [r for r in validation if not r.source_settings.max_new_tokens] if labels else usual
-            )
-            room = self.files.context - max((example.prompt.length for example in result.written), default=0)
-            thinks = bool(self.prompts.turns.opened or self.prompts.turns.around_thought is not None)
-            limit = default_limit(self.data, usual, labels, room, bool(self.prompts.environment), thinks=thinks)
-        result.max_new_tokens = limit
-        problems |= self._out_of_reach(result.written, lengths, limit)
+            problems |= self.checker.check_training_set(written, problems, limit)
 
-        for number, example in enumerate(result.written):
-            dropped = self._context_problem(
-                example.prompt.length, example.record.source_settings.max_new_tokens or limit
-            )
-            problem = dropped or problems.get(number)
-            plain = not dropped and self.method.samples
+        oracle_lengths = _oracle_lengths(written, problems)
+        if limit is None:
+            limit = self._choose_limit(written, oracle_lengths, validation)
+        training.max_new_tokens = limit
+        overlong = _overlong_oracles(written, oracle_lengths, limit)
+        _check_most_oracles_fit(written, oracle_lengths, overlong, limit)
+        problems |= overlong
+
+        for index, example in enumerate(written):
+            overflow = self._context_overflow(example, limit)
+            problem = overflow or problems.get(index)
+            if problem is None:
+                training.examples.append(example)
+            elif overflow or not self.method.samples:
+                training.dropped[problem.reason].append(f"{example.record.where}: {problem.detail}")
+            else:
+                training.without_oracle[problem.reason].append(f"{example.record.where}: {problem.detail}")
+                training.examples.append(replace(example, oracle=None))
+        training.notes |= self._count_notes(training.examples)
+        _check_enough_records_left(training)
+        return training
+
+    def build_extra(self, records: Sequence[Record], media: MediaLimits, max_new_tokens: int) -> list[Example]:
+        """Return an example for each of a few records that a user hands to a run under way.
+
+        Each record is checked as a training record is, but nothing is concluded from their shares. One that training
+        would drop raises `InputError`. One that would train without its oracle does so, with a warning for each reason
+        that is new in this run.
+        """
+        self.rewards.check(records)
+        examples = self.prompts.examples(records, media)
+        for example in examples:
+            problem = self._reason_to_drop(example) or self._context_overflow(example, max_new_tokens)
             if problem:
-                listed = result.without_oracle if plain else result.dropped
-                listed[problem.reason].append(f"{example.record.where}: {problem.detail}")
-            if not problem or plain:
-                result.examples.append(replace(example, oracle=None) if problem else example)
-        result.notes |= self._notes(result.examples)
-        self._check_enough_left(result)
-        return result
+                raise _untrainable(example.record, problem)
+        if not self.method.oracle:
+            return examples
+
+        examples, problems = self._add_oracles(examples, media)
+        if self.env.url:
+            self.close()  # An idle connection would hold one of the server's sessions, which the workers need.
+        problems |= self.checker.check_extra(examples, problems, max_new_tokens)
+        problems |= _overlong_oracles(examples, _oracle_lengths(examples, problems), max_new_tokens)
+        for index, problem in sorted(problems.items()):
+            record = examples[index].record
+            if not self.method.samples:
+                raise _untrainable(record, problem)
+            self._warn_without_oracle(record, problem)
+            examples[index] = replace(examples[index], oracle=None)
+        return examples
 
     def validation(self, records: Sequence[Record], media: MediaLimits) -> list[Example]:
-        """Validation records need no oracle and are never dropped, so one that cannot be used is an error."""
-        examples = [
-            example for chunk in self._examples(records, media, "Checking validation records") for example in chunk
-        ]
+        """Return validation examples. They need no oracle and are never dropped, so an unusable one is an error."""
+        examples = []
+        for chunk in _chunks_with_progress(records, "Checking validation records"):
+            examples += self.prompts.examples(chunk, media)
         usable = []
         for example in examples:
-            self._check_form(example)
-            if problem := self._label_problem(example.record):
-                refuse(f"{example.record.where}: {': '.join(problem)}. Fix or remove this validation record.")
+            self._check_well_formed(example)
+            problem = self._unusable_label(example.record)
+            if problem:
+                where = example.record.where
+                refuse(f"{where}: {problem.reason}: {problem.detail}. Fix or remove this validation record.")
             else:
                 usable.append(example)
         return usable
 
     def label_lengths(self, records: Sequence[Record]) -> list[int]:
-        """The tokens of the labels that a task scores, written as replies. A worked solution is only one way there."""
-        exact = [r for r in records if self.rewards.task_scores(r) and not task_of(r).reasons]
+        """Return the length in tokens of each label that a task scores, written as a response.
+
+        Tasks that reason are left out, because a worked solution is only one of many right responses.
+        """
+        measured = [record for record in records if self.rewards.task_scores(record) and not task_of(record).reasons]
+        turns = self.prompts.turns
         lengths = []
-        for chunk in _chunks(exact, "Measuring labels"):
-            labels = {number: text for number, record in enumerate(chunk) if (text := self.writer.label(record))}
-            texts = [self.prompts.turns.write(label) + self.prompts.turns.ending for label in labels.values()]
-            lengths += [len(ids) + 1 for ids in self.prompts.encode_replies(texts, [chunk[n] for n in labels])]
+        for chunk in _chunks_with_progress(measured, "Measuring labels"):
+            labelled = []
+            texts = []
+            for record in chunk:
+                label = self.writer.label(record)
+                if label:
+                    labelled.append(record)
+                    texts.append(turns.write(label) + turns.ending)
+            # The token that ends the turn counts too.
+            lengths += [len(ids) + 1 for ids in self.prompts.encode_replies(texts, labelled)]
         return lengths
 
-    def _notes(self, examples: Sequence[Example]) -> dict[str, int]:
-        notes = Counter[str | None]()
-        for example in examples:
-            record, oracle = example.record, example.oracle
-            if record.ending.assistant_prefill:
-                notes["end in an assistant turn that the reply goes on from"] += 1
-            if self.supervises and oracle and len(oracle.supervised_turns) < len(record.ending.supervised_turns):
-                notes[UNTAUGHT] += 1
-            if self.method.uses_reward and self.rewards.task_scores(record):
-                notes[task_of(record).remark(record)] += 1
-        return {note: count for note, count in notes.items() if note}
+    def _reason_to_drop(self, example: Example) -> Problem | None:
+        """Return why an example cannot train at all, whatever the response limit is."""
+        problem = self._check_well_formed(example)
+        if problem:
+            return problem
+        length = example.prompt.length
+        if length > self.data.max_prompt_tokens:
+            reason = f"prompt longer than data.max_prompt_tokens={self.data.max_prompt_tokens}"
+            return Problem(reason, f"{length} tokens")
+        if self.method.uses_reward:
+            return self._unusable_label(example.record)
+        return None
 
-    def _examples(self, records: Sequence[Record], media: MediaLimits, title: str) -> Iterator[list[Example]]:
-        for chunk in _chunks(records, title):
-            yield self.prompts.examples(chunk, media)
+    def _check_well_formed(self, example: Example) -> Problem | None:
+        """Refuse an empty prompt or a label in the wrong units, because the rest of its file was made the same way.
 
-    def _write(self, records: Sequence[Record], media: MediaLimits, result: TrainingSet) -> dict[int, Problem]:
-        """Fill in `result.written`, and say which of those have no oracle."""
-        problems = {}
-        for chunk in self._examples(records, media, "Checking records"):
-            usable = []
-            for example in chunk:
-                if (
-                    problem := self._check_form(example)
-                    or self._too_long(example)
-                    or (self._label_problem(example.record) if self.method.uses_reward else None)
-                ):
-                    result.dropped[problem.reason].append(f"{example.record.where}: {problem.detail}")
-                else:
-                    usable.append(example)
-            oracles = self.writer(usable) if self.method.oracle else [None] * len(usable)
-            for example, oracle in zip(usable, oracles, strict=True):
-                if isinstance(oracle, Oracle):
-                    if example.record.ending.supervised_turns and self.supervises:
-                        oracle = replace(oracle, supervised_turns=earlier_turns(example, self.prompts, media))
-                    example = Example(example.record, example.prompt, oracle)
-                    if len(oracle.ids) > (limit := self.data.max_oracle_tokens):
-                        oracle = Problem(
-                            f"oracle longer than data.max_oracle_tokens={limit}", f"{len(oracle.ids)} tokens"
-                        )
-                if isinstance(oracle, Problem):
-                    problems[len(result.written)] = oracle
-                result.written.append(example)
-        self._check_written(result.written, problems)
-        return problems
-
-    def _check_written(self, written: Sequence[Example], problems: dict[int, Problem]) -> None:
-        """Records may lack a label. But if most labels give no oracle, the run would be GRPO under another name."""
-        faults = {number: problem for number, problem in problems.items() if problem.reason != UNLABELLED}
-        labelled = len(written) - len(problems) + len(faults)
-        if self.writer.template and not labelled:
-            faults, labelled = problems, len(problems)
-        if 2 * len(faults) > labelled:
-            number, problem = next(iter(faults.items()))
-            refuse(
-                f"{len(faults)} of {labelled} labels give no oracle. {written[number].record.where}: {problem.reason}: "
-                f"{problem.detail}. Mend that, or train without oracles: algorithm=grpo."
-            )
-
-    def _judge(self, written: Sequence[Example], problems: dict[int, Problem], limit: int | None) -> None:
-        numbers = [number for number in range(len(written)) if number not in problems]
-        found = check_oracles(
-            [written[number] for number in numbers],
-            data=self.data,
-            writer=self.writer,
-            rewards=self.rewards,
-            samples=self.method.samples,
-            token_limit=limit,
-            start=self.start,
-        )
-        problems |= {numbers[place]: problem for place, problem in found.items()}
-
-    def _out_of_reach(self, written: Sequence[Example], lengths: dict[int, int], usual: int) -> dict[int, Problem]:
-        problems: dict[int, Problem] = {}
-        for own, places in group_rows(written[number].record.source_settings for number in lengths).items():
-            assert isinstance(own, SourceSettings)
-            limit, numbers = own.max_new_tokens or usual, list(lengths)
-            key = f"max_new_tokens={limit} of {own.name}" if own.max_new_tokens else f"rollout.max_new_tokens={limit}"
-            over = {numbers[place]: length for place in places if (length := lengths[numbers[place]]) > limit}
-            if 2 * len(over) > len(places):
-                refuse(
-                    f"{len(over)} of {len(places)} labels are longer than {key}, so no reply could match them. The "
-                    f"longest has {max(over.values())} tokens. Raise the limit, or unset it."
-                )
-            problems |= {n: Problem(f"oracle longer than {key}", f"{length} tokens") for n, length in over.items()}
-        return problems
-
-    def _check_form(self, example: Example) -> Problem | None:
-        """Faults that cast doubt on a whole file, as its other records were made the same way."""
-        record, problem = example.record, None
-        turns = [] if isinstance(record.problem, str) else [m for m in record.problem if m["role"] == "user"]
-        silent = turns and not (record.media or example.prompt.env_reset or message_text(turns[-1]).strip())
-        if not example.prompt.length or silent:
-            problem = Problem(EMPTY, "the user's message is empty. Write the question in it")
-        elif self.rewards.task_scores(record) or self.method.oracle:
+        The problem is returned only where refusals are waived, and the record is then dropped.
+        """
+        record = example.record
+        problem = None
+        if _has_empty_prompt(example):
+            problem = Problem(EMPTY_PROMPT, "the user's message is empty. Write the question in it")
+        elif self.rewards.task_scores(record) or (self.method.oracle and not self.writer.is_user_written(record)):
             seconds = max((media.duration for media in example.prompt.media), default=0)
-            if not self.writer.is_users_own(record) or self.rewards.task_scores(record):
-                wrong = task_of(record).wrong_units(record, seconds)
-                problem = Problem(UNITS, wrong) if wrong else None
+            complaint = task_of(record).wrong_units(record, seconds)
+            if complaint:
+                problem = Problem(WRONG_UNITS, complaint)
         if problem:
             refuse(f"{record.where}: {problem.detail}.")
         return problem
 
-    def _too_long(self, example: Example) -> Problem | None:
-        if example.prompt.length > (limit := self.data.max_prompt_tokens):
-            return Problem(f"prompt longer than data.max_prompt_tokens={limit}", f"{example.prompt.length} tokens")
-        return None
-
-    def _context_problem(self, prompt: int, response: int) -> Problem | None:
-        if prompt + response > self.files.context:
-            reason = f"prompt and response (rollout.max_new_tokens) exceed the model's {self.files.context} positions"
-            return Problem(reason, f"{prompt} + {response} tokens")
-        return None
-
-    def _label_problem(self, record: Record) -> Problem | None:
+    def _unusable_label(self, record: Record) -> Problem | None:
+        if not self.rewards.task_scores(record):
+            return None
         try:
-            if self.rewards.task_scores(record):
-                task_of(record).truth(record)
+            task_of(record).truth(record)
         except ValueError as error:
-            return Problem("unusable label", str(error))
+            return Problem(UNUSABLE_LABEL, str(error))
         return None
 
-    def _check_enough_left(self, result: TrainingSet) -> None:
-        if not result.examples:
-            raise InputError(f"No record is left to train on. {result.report()}")
-        kept = Counter(example.record.origin for example in result.examples)
-        for file, count in result.read.items():
-            if 2 * kept[file] < count:
-                refuse(
-                    f"Most records of {file} would be dropped, {count - kept[file]} of {count}. Mend the cause below, "
-                    f"or take those records out.\n{result.report()}"
-                )
+    def _context_overflow(self, example: Example, limit: int) -> Problem | None:
+        prompt_length = example.prompt.length
+        response_length = example.record.source_settings.max_new_tokens or limit
+        if prompt_length + response_length <= self.files.context:
+            return None
+        reason = f"prompt and response (rollout.max_new_tokens) exceed the model's {self.files.context} positions"
+        return Problem(reason, f"{prompt_length} + {response_length} tokens")
+
+    def _add_oracles(self, examples: list[Example], media: MediaLimits) -> tuple[list[Example], dict[int, Problem]]:
+        """Return the examples with their oracles, and by index the problem of each whose oracle cannot be used."""
+        if not self.method.oracle:
+            return examples, {}
+        max_tokens = self.data.max_oracle_tokens
+        written = []
+        problems = {}
+        for index, (example, oracle) in enumerate(zip(examples, self.writer.write(examples), strict=True)):
+            if not isinstance(oracle, Oracle):
+                problems[index] = oracle
+                written.append(example)
+                continue
+            if self.supervises and example.record.ending.supervised_turns:
+                oracle = replace(oracle, supervised_turns=earlier_turns(example, self.prompts, media))
+            if len(oracle.ids) > max_tokens:
+                reason = f"oracle longer than data.max_oracle_tokens={max_tokens}"
+                problems[index] = Problem(reason, f"{len(oracle.ids)} tokens")
+            written.append(Example(example.record, example.prompt, oracle))
+        return written, problems
+
+    def _check_most_labels_give_oracles(self, training: TrainingSet) -> None:
+        """Refuse a set in which most labels give no oracle, as the run would be GRPO under another name.
+
+        Records without any label do not count, unless there is a template and it fails on every record.
+        """
+        failed = {index: problem for index, problem in training.problems.items() if problem.reason != NO_LABEL}
+        num_labelled = len(training.written) - len(training.problems) + len(failed)
+        if self.writer.template and not num_labelled:
+            failed = training.problems
+            num_labelled = len(failed)
+        if 2 * len(failed) > num_labelled:
+            index, problem = next(iter(failed.items()))
+            refuse(
+                f"{len(failed)} of {num_labelled} labels give no oracle. {training.written[index].record.where}: "
+                f"{problem.reason}: {problem.detail}. Mend that, or train without oracles: algorithm=grpo."
+            )
+
+    def _choose_limit(
+        self, written: Sequence[Example], oracle_lengths: dict[int, int], validation: Sequence[Record]
+    ) -> int:
+        """Choose `rollout.max_new_tokens`. Records of a source that has a limit of its own have no say."""
+        val_records = [record for record in validation if not record.source_settings.max_new_tokens]
+        records = [example.record for example in written if not example.record.source_settings.max_new_tokens]
+        records += val_records
+
+        label_lengths = []
+        for index, length in oracle_lengths.items():
+            if not written[index].record.source_settings.max_new_tokens:
+                label_lengths.append(length)
+        # Oracles have measured the training labels already. Without oracles, those must be measured here.
+        unmeasured = val_records if label_lengths else records
+        label_lengths += self.label_lengths(unmeasured)
+
+        longest_prompt = max((example.prompt.length for example in written), default=0)
+        turns = self.prompts.turns
+        return default_limit(
+            self.data,
+            records,
+            label_lengths,
+            room=self.files.context - longest_prompt,
+            in_environment=bool(self.prompts.environment),
+            thinks=bool(turns.opened or turns.around_thought is not None),
+        )
+
+    def _count_notes(self, examples: Sequence[Example]) -> dict[str, int]:
+        notes: Counter[str] = Counter()
+        for example in examples:
+            record = example.record
+            oracle = example.oracle
+            if record.ending.assistant_prefill:
+                notes[PREFILL_NOTE] += 1
+            if self.supervises and oracle and len(oracle.supervised_turns) < len(record.ending.supervised_turns):
+                notes[UNTRAINED_TURN_NOTE] += 1
+            if self.method.uses_reward and self.rewards.task_scores(record):
+                remark = task_of(record).remark(record)
+                if remark:
+                    notes[remark] += 1
+        return dict(notes)
+
+    def _warn_without_oracle(self, record: Record, problem: Problem) -> None:
+        if problem.reason in self._warned_reasons:
+            return
+        self._warned_reasons.add(problem.reason)
+        message = f"{record.where} trains without an oracle, as a plain GRPO group: {problem.reason}: {problem.detail}."
+        if problem.reason in HINTS:
+            message += f" {HINTS[problem.reason]}"
+        logger.warning("%s Later records with this problem are not reported.", message)
 
 
-def _chunks(items: Sequence[T], title: str) -> Iterator[Sequence[T]]:
-    with tqdm(desc=title, total=len(items), unit="record", delay=2, leave=False, disable=None) as bar:
-        for start in range(0, len(items), CHUNK):
-            yield (chunk := items[start : start + CHUNK])
-            gc.collect(0)  # this chunk's own cycles
+def _untrainable(record: Record, problem: Problem) -> InputError:
+    return InputError(f"{record.where} cannot be trained on: {problem.reason}: {problem.detail}. Fix or remove it.")
+
+
+def _has_empty_prompt(example: Example) -> bool:
+    record = example.record
+    if not example.prompt.length:
+        return True
+    if isinstance(record.problem, str) or record.media or example.prompt.env_reset:
+        return False
+    user_turns = [message for message in record.problem if message["role"] == "user"]
+    return bool(user_turns) and not message_text(user_turns[-1]).strip()
+
+
+def _oracle_lengths(examples: Sequence[Example], problems: dict[int, Problem]) -> dict[int, int]:
+    """Return, by index, the number of tokens of each oracle that has no problem so far."""
+    lengths = {}
+    for index, example in enumerate(examples):
+        if example.oracle and index not in problems:
+            lengths[index] = len(example.oracle.ids)
+    return lengths
+
+
+def _name_limit(source: SourceSettings, limit: int) -> str:
+    """Return the setting that limits the responses of a source, with its value."""
+    if source.max_new_tokens:
+        return f"max_new_tokens={source.max_new_tokens} of {source.name}"
+    return f"rollout.max_new_tokens={limit}"
+
+
+def _overlong_oracles(examples: Sequence[Example], oracle_lengths: dict[int, int], limit: int) -> dict[int, Problem]:
+    """Return, by index, the oracles that are longer than a sampled response may be."""
+    problems = {}
+    for index, length in oracle_lengths.items():
+        source = examples[index].record.source_settings
+        if length > (source.max_new_tokens or limit):
+            problems[index] = Problem(f"oracle longer than {_name_limit(source, limit)}", f"{length} tokens")
+    return problems
+
+
+def _check_most_oracles_fit(
+    examples: Sequence[Example], oracle_lengths: dict[int, int], overlong: dict[int, Problem], limit: int
+) -> None:
+    """Refuse a token limit that most oracles of a source exceed."""
+    if not overlong:
+        return
+    overlong_lengths: dict[SourceSettings, list[int]] = {}
+    for index in overlong:
+        overlong_lengths.setdefault(examples[index].record.source_settings, []).append(oracle_lengths[index])
+    num_oracles = Counter(examples[index].record.source_settings for index in oracle_lengths)
+    for source, total in num_oracles.items():
+        lengths = overlong_lengths.get(source, [])
+        if 2 * len(lengths) > total:
+            refuse(
+                f"{len(lengths)} of {total} labels are longer than {_name_limit(source, limit)}, so no response could "
+                f"match them. The longest has {max(lengths)} tokens. Raise the limit, or unset it."
+            )
+
+
+def _check_enough_records_left(training: TrainingSet) -> None:
+    if not training.examples:
+        raise InputError(f"No record is left to train on. {training.report()}")
+    num_kept = Counter(example.record.origin for example in training.examples)
+    for file, total in training.read.items():
+        if 2 * num_kept[file] < total:
+            refuse(
+                f"Most records of {file} would be dropped, {total - num_kept[file]} of {total}. Mend the cause below, "
+                f"or take those records out.\n{training.report()}"
+            )
+
+
+def _chunks_with_progress(records: Sequence[Record], title: str) -> Iterator[Sequence[Record]]:
+    with tqdm(desc=title, total=len(records), unit="record", delay=2, leave=False, disable=None) as bar:
+        for start in range(0, len(records), CHUNK_SIZE):
+            chunk = records[start : start + CHUNK_SIZE]
+            yield chunk
+            gc.collect(0)  # The collector is paused, so free this chunk's reference cycles here.
             bar.update(len(chunk))

@@ -18,149 +18,219 @@ from orarl.prompts.label_turns import ReplyWriter
 from orarl.prompts.messages import thought_of
 from orarl.runtime.redaction import redact_message
 from orarl.tasks import task_of
+from orarl.trainer.dataset.training_set import NO_LABEL, STALE_DEMONSTRATION, UNBUILDABLE, Problem
 from orarl.types import THINK, Call, Episode, Example, Oracle, Record, message_text
 from orarl.workers.rollout.episodes import Episodes
 
 
-class Problem(NamedTuple):
-    """Why a record is dropped, or has no oracle."""
+def oracle_of(example: Example) -> Oracle:
+    """Return the oracle of an example that is known to have one."""
+    assert example.oracle is not None
+    return example.oracle
 
-    reason: str  # records are counted by it
-    detail: str
 
+class _Draft(NamedTuple):
+    """An oracle as escaped text, before it is tokenised."""
 
-UNLABELLED, UNWRITTEN = "no label to write an oracle from", "oracle cannot be built"
-STALE = "the demonstration no longer succeeds"
+    turns: tuple[str, ...]  # the assistant's turns, each as the chat template writes it
+    label: str  # the final turn alone, or all turns of a demonstration
 
 
 class OracleWriter:
-    """Gives each example its oracle, from its `oracle` field, the template or its task; or says why it has none."""
+    """Writes each example's oracle from its `oracle` field, from `data.oracle_template`, or by its task."""
 
     def __init__(self, prompts: PromptBuilder, episodes: Episodes, template: str | None) -> None:
-        self.prompts, self.episodes, self.files = prompts, episodes, prompts.files
+        self.prompts = prompts
+        self.episodes = episodes
+        self.files = prompts.files
         self.replies = ReplyWriter(prompts)
         try:
             self.template = None if template is None else compile_template(template, keep_trailing_newline=True)
         except jinja2.TemplateError as error:
             raise InputError(f"data.oracle_template={brief(template)} is not Jinja text: {error}") from error
 
-    def is_users_own(self, record: Record) -> bool:
-        """Whether the user, and not a task, chose the oracle's text."""
+    def is_user_written(self, record: Record) -> bool:
+        """Return whether the user, and not a task, chose the oracle's text."""
         return self.template is not None or record.fields.get("oracle") is not None
 
-    def __call__(self, examples: Sequence[Example]) -> list[Oracle | Problem]:
-        results: dict[int, Oracle | Problem] = {}
-        texts, labels = {}, {}
-        for number, example in enumerate(examples):
-            try:
-                labels[number] = final = "" if example.record.ending.demonstration else self.final_turn(example.record)
-            except ValueError as error:
-                results[number] = Problem(UNLABELLED, str(error))
-                continue
-            try:
-                texts[number] = self._turns(example, final)
-                labels[number] = final or "".join(texts[number])
-            except InputError:
-                raise
-            except ValueError as error:
-                results[number] = Problem(UNWRITTEN, str(error))
-
-        files, scripts, turn_limit = self.files, {}, self.episodes.settings.max_turn_tokens or sys.maxsize
-        users: dict[str, Record] = {}  # labels repeat, so each distinct turn is encoded once
-        for number, turns in texts.items():
-            for text in turns:
-                users.setdefault(text, examples[number].record)
-        rows = self.prompts.encode_replies(list(users), list(users.values()))
-        encoded = dict(zip(users, map(self._ended, rows), strict=True))
-        plain: dict[tuple[str, str], Oracle] = {}
-        for number, turns in texts.items():
-            script = [encoded[text] for text in turns]
-            if files.vision and np.isin(np.concatenate(script), files.banned_ids).any():
-                results[number] = Problem(UNWRITTEN, f"{brief(turns[-1])} holds one of the model's media tokens")
-            elif not examples[number].prompt.is_multi_turn:  # the reward is shown what the model would have written
-                key = turns[0], labels[number]
-                if key not in plain:
-                    (text,) = files.decode([script[0].tolist()])
-                    plain[key] = Oracle(text, script[0], written=unescaped(labels[number]))
-                results[number] = plain[key]
-            elif (longest := max(map(len, script))) > turn_limit:
-                results[number] = Problem(f"a turn is over tools.max_turn_tokens={turn_limit}", f"{longest} tokens")
-            else:
-                scripts[number] = [ids.tolist() for ids in script]
-
-        prompts = [examples[number].prompt for number in scripts]
-        for number, done in zip(scripts, self.episodes.replay(prompts, [*scripts.values()], sys.maxsize), strict=True):
-            episode = done.episode
-            assert episode is not None
-            ids, mask = np.array(done.ids, dtype=np.int32), np.array(done.mask, dtype=np.int8)
-            oracle = Oracle(episode.turns[-1].text, ids, mask, episode, unescaped(labels[number]), media=done.media)
-            results[number] = _replay_problem(examples[number].record, episode) or oracle
-        return [results[number] for number in range(len(examples))]
-
-    def _ended(self, ids: np.ndarray) -> np.ndarray:
-        """A turn that calls a tool may have an end token of its own."""
-        return ids if len(ids) and ids[-1] in self.files.eos_ids else np.append(ids, np.int32(self.files.end_of_turn))
-
     def label(self, record: Record) -> str | None:
-        """`final_turn`, if the record gives one."""
+        """Return the record's label as a final turn, escaped for encoding, or None if it gives none."""
         try:
-            return self.final_turn(record)
+            return self._final_turn(record)
         except ValueError:
             return None
 
-    def final_turn(self, record: Record) -> str:
-        """Escaped for encoding. Raises `ValueError` if the record gives none."""
-        escape, final = self.files.codec.escape, record.fields.get("oracle")
-        if final is None and self.template is not None:
-            fields = {name: value for name, value in record.fields.items() if value is not None}
-            fields |= {"content": record.text} | ({} if record.answer is None else {"answer": record.answer})
+    def write(self, examples: Sequence[Example]) -> list[Oracle | Problem]:
+        """Return for each example its oracle, or why it has none."""
+        results: dict[int, Oracle | Problem] = {}
+        drafts: dict[int, _Draft] = {}
+        for index, example in enumerate(examples):
+            draft = self._draft(example)
+            if isinstance(draft, Problem):
+                results[index] = draft
+            else:
+                drafts[index] = draft
+
+        ids_of_turn = self._encode_turns(examples, drafts)
+        single_turn_oracles: dict[_Draft, Oracle] = {}  # Equal labels share one oracle, which saves memory.
+        scripts: dict[int, list[list[int]]] = {}  # the token ids of each turn, for the episodes to replay
+        for index, draft in drafts.items():
+            turn_ids = [ids_of_turn[text] for text in draft.turns]
+            is_multi_turn = examples[index].prompt.is_multi_turn
+            problem = self._check_tokens(draft, turn_ids, is_multi_turn)
+            if problem:
+                results[index] = problem
+            elif is_multi_turn:
+                scripts[index] = [ids.tolist() for ids in turn_ids]
+            else:
+                if draft not in single_turn_oracles:
+                    # The text is decoded from the ids, so the reward sees what the model would have written.
+                    (text,) = self.files.decode([turn_ids[0].tolist()])
+                    single_turn_oracles[draft] = Oracle(text, turn_ids[0], written=unescaped(draft.label))
+                results[index] = single_turn_oracles[draft]
+
+        results |= self._replay(examples, drafts, scripts)
+        return [results[index] for index in range(len(examples))]
+
+    __call__ = write  # TEMPORARY
+
+    def _draft(self, example: Example) -> _Draft | Problem:
+        final_turn = ""
+        if not example.record.ending.demonstration:
             try:
-                final = self.template.render(escape(fields))
-            except Exception as error:  # Jinja's own, and those of the operations that a template applies to a field
+                final_turn = self._final_turn(example.record)
+            except ValueError as error:
+                return Problem(NO_LABEL, str(error))
+        try:
+            turns = self._write_turns(example, final_turn)
+        except InputError:
+            raise
+        except ValueError as error:
+            return Problem(UNBUILDABLE, str(error))
+        return _Draft(tuple(turns), final_turn or "".join(turns))
+
+    def _final_turn(self, record: Record) -> str:
+        """Return the text of the final turn, escaped for encoding. Raise `ValueError` if the record gives none."""
+        escape = self.files.codec.escape
+        given = record.fields.get("oracle")
+        if given is not None:
+            text = escape(given)
+        elif self.template is not None:
+            variables = {name: value for name, value in record.fields.items() if value is not None}
+            variables["content"] = record.text
+            if record.answer is not None:
+                variables["answer"] = record.answer
+            try:
+                text = self.template.render(escape(variables))
+            except Exception as error:  # A template can raise anything, by the operations that it applies to a field.
                 raise ValueError(f"data.oracle_template fails on it: {error}") from error
         else:
-            final = escape(task_of(record).oracle(record) if final is None else final)
-        if not isinstance(final, str) or not final.strip():
-            raise ValueError(f"the oracle is {brief(final)}, not text")
-        return final
+            text = escape(task_of(record).oracle(record))
+        if not isinstance(text, str) or not text.strip():
+            raise ValueError(f"the oracle is {brief(text)}, not text")
+        return text
 
-    def _turns(self, example: Example, final: str) -> list[str]:
-        record, max_turns, escape = example.record, self.episodes.settings.max_turns, self.files.codec.escape
-        if recorded := [turn for turn in record.ending.demonstration if turn["role"] == "assistant"]:
-            if len(recorded) > max_turns:
-                raise ValueError(f"its demonstration has {len(recorded)} turns, more than tools.max_turns={max_turns}")
+    def _write_turns(self, example: Example, final_turn: str) -> list[str]:
+        """Return the assistant's turns: those of a demonstration, or one for each call and then the final one."""
+        record = example.record
+        is_multi_turn = example.prompt.is_multi_turn
+        max_turns = self.episodes.settings.max_turns
+        escape = self.files.codec.escape
+
+        recorded = [turn for turn in record.ending.demonstration if turn["role"] == "assistant"]
+        if len(recorded) > max_turns:
+            raise ValueError(f"its demonstration has {len(recorded)} turns, more than tools.max_turns={max_turns}")
+        if recorded:
             return [self.replies.acted(example, turn) for turn in escape(recorded)]
-        calls, dialogue = teacher_calls(record) or [], self.prompts.dialogue
-        if calls and not example.prompt.is_multi_turn:
+
+        calls = teacher_calls(record) or []
+        if calls and not is_multi_turn:
             raise InputError(f"{record.where} has tool_calls, but no tools are offered. Name them in tools.functions.")
         if len(calls) >= max_turns:
             raise ValueError(f"its {len(calls)} calls and its answer need more than tools.max_turns={max_turns}")
-        if example.prompt.is_multi_turn and dialogue.calls.read(final, {}):
+        if is_multi_turn and self.prompts.dialogue.calls.read(final_turn, {}):
             raise ValueError("its final turn holds a call; list calls under tool_calls")
-        turns = [self.replies.acted(example, escape(self._teachers_turn(record, call))) for call in calls]
-        closing = {} if self.is_users_own(record) else self.files.codec.escape(record.ending.reply or {})
-        if not closing.get("tool_calls"):
-            return [*turns, self.replies.turn(example, final, thought_of(closing))]
-        if example.prompt.is_multi_turn:
-            raise ValueError("its closing turn is a call; list calls under tool_calls, and end with the answer")
-        return [self.replies.call(closing)]
+        turns = [self.replies.acted(example, escape(self._message_with_call(record, call))) for call in calls]
 
-    def _teachers_turn(self, record: Record, call: Call) -> dict[str, Any]:
-        """With a short thought, where the model is asked for one."""
+        closing_message = {} if self.is_user_written(record) else escape(record.ending.reply or {})
+        if not closing_message.get("tool_calls"):
+            return [*turns, self.replies.turn(example, final_turn, thought_of(closing_message))]
+        if is_multi_turn:
+            raise ValueError("its closing turn is a call; list calls under tool_calls, and end with the answer")
+        # The tools are only described to the model, so the call itself is the label.
+        return [self.replies.call(closing_message)]
+
+    def _message_with_call(self, record: Record, call: Call) -> dict[str, Any]:
+        """Return the assistant's message that makes a call, with a short thought where the model is asked for one."""
         thought = f"Call {call.name}."
         if self.prompts.turns.around_thought:
             return with_thought(calling([call]), thought)
-        return calling(
-            [call], thought.join(THINK) * (not self.prompts.dialogue.template_calls or THINK[0] in record.asked)
-        )
+        opening, closing = THINK
+        if not self.prompts.dialogue.template_calls or opening in record.asked:
+            return calling([call], f"{opening}{thought}{closing}")
+        return calling([call], "")
+
+    def _encode_turns(self, examples: Sequence[Example], drafts: dict[int, _Draft]) -> dict[str, np.ndarray]:
+        """Map each distinct turn to its token ids, end token included. Labels repeat, so each is encoded once."""
+        record_of_turn: dict[str, Record] = {}  # An error names this record.
+        for index, draft in drafts.items():
+            for text in draft.turns:
+                record_of_turn.setdefault(text, examples[index].record)
+        encoded = self.prompts.encode_replies(list(record_of_turn), list(record_of_turn.values()))
+
+        ids_of_turn = {}
+        for text, ids in zip(record_of_turn, encoded, strict=True):
+            # A turn that calls a tool may have an end token of its own.
+            has_end_token = len(ids) > 0 and ids[-1] in self.files.eos_ids
+            ids_of_turn[text] = ids if has_end_token else np.append(ids, np.int32(self.files.end_of_turn))
+        return ids_of_turn
+
+    def _check_tokens(self, draft: _Draft, turn_ids: list[np.ndarray], is_multi_turn: bool) -> Problem | None:
+        """Return why the model could not have sampled these turns, if it could not."""
+        if self.files.vision and np.isin(np.concatenate(turn_ids), self.files.banned_ids).any():
+            return Problem(UNBUILDABLE, f"{brief(draft.turns[-1])} holds one of the model's media tokens")
+        max_turn_tokens = self.episodes.settings.max_turn_tokens
+        if is_multi_turn and max_turn_tokens:
+            longest = max(len(ids) for ids in turn_ids)
+            if longest > max_turn_tokens:
+                return Problem(f"a turn is over tools.max_turn_tokens={max_turn_tokens}", f"{longest} tokens")
+        return None
+
+    def _replay(
+        self, examples: Sequence[Example], drafts: dict[int, _Draft], scripts: dict[int, list[list[int]]]
+    ) -> dict[int, Oracle | Problem]:
+        """Play the scripted turns against the real tools or environment, whose results become part of the oracle."""
+        prompts = [examples[index].prompt for index in scripts]
+        completions = self.episodes.replay(prompts, list(scripts.values()), sys.maxsize)
+        results: dict[int, Oracle | Problem] = {}
+        for index, completion in zip(scripts, completions, strict=True):
+            episode = completion.episode
+            assert episode is not None
+            problem = _replay_problem(examples[index].record, episode)
+            if problem:
+                results[index] = problem
+                continue
+            results[index] = Oracle(
+                text=episode.turns[-1].text,
+                ids=np.array(completion.ids, dtype=np.int32),
+                mask=np.array(completion.mask, dtype=np.int8),
+                episode=episode,
+                written=unescaped(drafts[index].label),
+                media=completion.media,
+            )
+        return results
 
 
 def _replay_problem(record: Record, episode: Episode) -> Problem | None:
-    """A demonstration may have as many failed calls as it recorded errors."""
-    reason = STALE if (recorded := record.ending.demonstration) else UNWRITTEN
-    errors = sum(turn["role"] == "tool" and "error" in message_text(turn).lower() for turn in recorded)
-    if len(failed := [call for call in episode.calls if call.failed]) > errors:
-        return Problem(
-            reason, f"the teacher's call of {failed[0].tool} gave {brief(redact_message(str(failed[0].result)))}"
-        )
-    return Problem(reason, episode.failure) if episode.failure else None
+    """Return what went wrong in a replay. A demonstration may have as many failed calls as it recorded errors."""
+    demonstration = record.ending.demonstration
+    reason = STALE_DEMONSTRATION if demonstration else UNBUILDABLE
+    tool_results = [message_text(turn) for turn in demonstration if turn["role"] == "tool"]
+    num_recorded_errors = sum("error" in result.lower() for result in tool_results)
+    failed_calls = [call for call in episode.calls if call.failed]
+    if len(failed_calls) > num_recorded_errors:
+        call = failed_calls[0]
+        return Problem(reason, f"the teacher's call of {call.tool} gave {brief(redact_message(str(call.result)))}")
+    if episode.failure:
+        return Problem(reason, episode.failure)
+    return None
