@@ -4,18 +4,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orarl.config.loading import load_config
 from orarl.data.bag import ShuffleBag
 from orarl.data.generated import timelines as generator
 from orarl.errors import InputError
-from orarl.trainer.build import read_split
+from tests.helpers.reading import read_with_overrides as read  # TEMPORARY
 from tests.helpers.tiny import write_jsonl
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where?", "name": "é"}]
-
-
-def read(path, *overrides):
-    return read_split(load_config([f"data.train_files='{path}'", *overrides]), "train")
 
 
 def test_values_stay_as_written(tmp_path):
