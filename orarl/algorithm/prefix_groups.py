@@ -1,58 +1,100 @@
-"""Find the prompts that are mostly the same: several questions on one document or clip. What they share is a stem."""
+"""Find prompts that share a long prefix, such as several questions on one document or clip."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from orarl.types import Prompt
+from orarl.types import Media, Prompt
 
-LEAST_STEM = 32
-LONGEST_BRANCH = 4096  # masks grow with the square of what follows a stem
+MIN_PREFIX_TOKENS = 32
+MAX_SUFFIX_TOKENS = 4096  # attention masks grow with the square of what follows a shared prefix
 
 
-class Family(NamedTuple):
-    """Prompts that open with the same `stem` tokens, and so with all their media. One that is alone has none."""
+class PrefixGroup(NamedTuple):
+    """Prompts that start with the same tokens. That prefix holds all of their media."""
 
     prompts: list[Prompt]
-    stem: int = 0
+    stem: int = 0  # the tokens of the shared prefix; 0 for a prompt that is alone
 
 
-def common_length(prompts: Sequence[Prompt]) -> int:
-    first = prompts[0].ids
-    for ids in (prompt.ids for prompt in prompts[1:]):
-        differ = np.flatnonzero(first[: len(ids)] != ids[: len(first)])
-        first = first[: differ[0] if len(differ) else len(ids)]
-    return len(first)
+def common_prefix_length(sequences: Sequence[Any]) -> int:
+    """Return how many leading items one or more strings, tuples, lists or 1-D arrays have in common."""
+    first = sequences[0]
+    if not isinstance(first, np.ndarray):
+        return len(commonprefix(sequences))
+
+    length = len(first)
+    for other in sequences[1:]:
+        length = min(length, len(other))
+        differences = np.flatnonzero(first[:length] != other[:length])
+        if len(differences):
+            length = int(differences[0])
+    return length
 
 
-def families(prompts: Iterable[Prompt], ignored: int = 0) -> list[Family]:
-    """In the order of their first members. A stem is at least half of each prompt, past its `ignored` first tokens."""
-    places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
-    media = {own: number for number, own in enumerate(dict.fromkeys(prompt.media for prompt in places))}
-    found: list[Family] = []
-    longest = 0
-    for prompt in sorted(places, key=lambda prompt: (media[prompt.media], prompt.ids.astype(">i4").tobytes())):
-        last = found[-1].prompts[-1] if found else None
-        stem = common_length([last, prompt]) if last and last.media == prompt.media else 0
-        stem, longest = min(stem, (found[-1].stem or stem) if found else 0), max(longest, prompt.length)
+def common_length(prompts: Sequence[Prompt]) -> int:  # TEMPORARY
+    return common_prefix_length([prompt.ids for prompt in prompts])
+
+
+def families(prompts: Iterable[Prompt], ignored: int = 0) -> list[PrefixGroup]:
+    """Split the distinct prompts into prefix groups, in the order in which each group first appears.
+
+    A shared prefix is at least half of every prompt of its group. The first `ignored` tokens do not count toward
+    that, so that a system prompt which all prompts have does not make them one group.
+    """
+    first_index = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
+    groups: list[PrefixGroup] = []
+    longest = 0  # of the prompts in the last group
+    # Sorting makes neighbours of the prompts that share the most, so each is compared with only the one before it.
+    for prompt in _sort_by_content(list(first_index)):
+        prefix_length = _prefix_length_with(groups[-1], prompt) if groups else 0
+        longest = max(longest, prompt.length)
+        suffix_length = longest - prefix_length
         if (
-            stem - ignored >= max(LEAST_STEM, longest - stem)
-            and longest - stem <= LONGEST_BRANCH
-            and stem >= _past_media(prompt)
+            prefix_length - ignored >= max(MIN_PREFIX_TOKENS, suffix_length)
+            and suffix_length <= MAX_SUFFIX_TOKENS
+            and prefix_length >= _end_of_media(prompt)
         ):
-            found[-1].prompts.append(prompt)
-            found[-1] = found[-1]._replace(stem=stem)
+            members = groups[-1].prompts
+            members.append(prompt)
+            groups[-1] = PrefixGroup(members, prefix_length)
         else:
-            found.append(Family([prompt]))
+            groups.append(PrefixGroup([prompt]))
             longest = prompt.length
-    return sorted(found, key=lambda family: min(map(places.__getitem__, family.prompts)))
+    return sorted(groups, key=lambda group: min(first_index[prompt] for prompt in group.prompts))
 
 
-def _past_media(prompt: Prompt) -> int:
-    """Where its last run of feature tokens ends. If that cannot be told, its length."""
+def _sort_by_content(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """Sort prompts by their media, and then by their tokens."""
+    media_order: dict[tuple[Media, ...], int] = {}
+    for prompt in prompts:
+        media_order.setdefault(prompt.media, len(media_order))
+    # Big-endian bytes sort as the ids do, and are much faster to compare than lists.
+    return sorted(prompts, key=lambda prompt: (media_order[prompt.media], prompt.ids.astype(">i4").tobytes()))
+
+
+def _prefix_length_with(group: PrefixGroup, prompt: Prompt) -> int:
+    """Return how long the group's shared prefix would be if `prompt` joined it."""
+    neighbour = group.prompts[-1]
+    if neighbour.media != prompt.media:
+        return 0
+    length = common_prefix_length([neighbour.ids, prompt.ids])
+    if len(group.prompts) == 1:
+        return length
+    return min(length, group.stem)
+
+
+def _end_of_media(prompt: Prompt) -> int:
+    """Return where the prompt's last media placeholder ends, or the prompt's length if that cannot be told."""
     if not prompt.media:
         return 0
-    if prompt.repeats is None or not len(runs := np.flatnonzero(prompt.repeats > 1)):
+    if prompt.repeats is None:
         return prompt.length
-    return int(prompt.repeats[: np.flatnonzero(prompt.tokens == prompt.tokens[runs[-1]])[-1] + 1].sum())
+    repeated = np.flatnonzero(prompt.repeats > 1)
+    if not len(repeated):
+        return prompt.length
+    placeholder = prompt.tokens[repeated[-1]]
+    last_placeholder = np.flatnonzero(prompt.tokens == placeholder)[-1]
+    return int(prompt.repeats[: last_placeholder + 1].sum())

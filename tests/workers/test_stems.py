@@ -34,7 +34,7 @@ def computed(monkeypatch):
     ("kind", "kept", "longest"), [("llama", "null", 4096), ("llama", 0, 100), ("qwen3_5_text", "null", 100)]
 )
 def test_a_document_is_computed_once(train, tmp_path, computed, monkeypatch, kind, kept, longest):
-    monkeypatch.setattr("orarl.workers.model.policy.LONGEST_BRANCH", longest)
+    monkeypatch.setattr("orarl.workers.model.policy.MAX_SUFFIX_TOKENS", longest)
     document = " ".join(np.random.default_rng(0).choice(tiny.WORDS, 300))
     path = tiny.write_jsonl(
         tmp_path / "a.jsonl", [row | {"prompt": f"{document} {row['prompt']}"} for row in tiny.rows(4)]

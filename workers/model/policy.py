@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orarl.algorithm.prefix_groups import LONGEST_BRANCH, families
+from orarl.algorithm.prefix_groups import MAX_SUFFIX_TOKENS, families
 from orarl.errors import InputError
 from orarl.models import Family
 from orarl.types import Media, Prompt
@@ -170,7 +170,7 @@ class SharedPrefixPolicy(Policy):
         alike: dict[int, dict[Prompt, tuple[int, ...]]] = {}  # plain prompts, by their rough length
         for members, stem in families(prompts):
             longest = max(prompt.length for prompt in members)
-            if not members[0].media and longest <= LONGEST_BRANCH:
+            if not members[0].media and longest <= MAX_SUFFIX_TOKENS:
                 alike.setdefault(longest.bit_length() // 2, {}).update({p: tuple(p.tokens.tolist()) for p in members})
             elif not stem:
                 paths[members[0]] = [self._segment(members[0])]
