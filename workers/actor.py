@@ -1,10 +1,11 @@
-"""The actor: one optimiser step on a rank's rows."""
+"""The actor: from a rank's rows to a loss, a gradient and one optimiser step."""
 
 from __future__ import annotations
 
 import logging
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,10 +18,12 @@ from orarl.algorithm.losses import token_kl
 from orarl.algorithm.objective import LossInputs, LossOutputs, Objective
 from orarl.batch import Metrics, is_per_token, oracle_rows, sampled_tokens
 from orarl.runtime.process import release_memory
+from orarl.types import Prompt
 from orarl.workers.flops import FlopsCounter
 from orarl.workers.memory.plan import MemoryPlan
 from orarl.workers.microbatches import Budget
 from orarl.workers.model.head import Distribution, Entropy, Scores
+from orarl.workers.model.packing import Segment
 from orarl.workers.prefills import PrefillCache
 from orarl.workers.scorer import Scorer
 from orarl.workers.settings import ActorConfig
@@ -31,126 +34,194 @@ if TYPE_CHECKING:
     from verl import DataProto
 
 logger = logging.getLogger(__name__)
-IMPORTANCE_CAP = 2.0
+
+DEFAULT_IMPORTANCE_CAP = 2.0
 
 
 class Actor(Scorer):
-    """The policy that trains. `other_sampler` says that its rows come from another engine, or from older weights."""
+    """The policy that trains. `Scorer` cuts its rows into micro-batches, and runs the model on each."""
 
     def __init__(
         self,
+        *,
         weights: Weights,
         distribution: Distribution,
         settings: ActorConfig,
         objective: Objective,
         prefills: PrefillCache,
-        meter: FlopsCounter,
+        flops: FlopsCounter,
         memory: MemoryPlan,
-        *,
         exact_entropy: bool,
-        other_sampler: bool,
+        samples_itself: bool,
     ) -> None:
+        """`samples_itself` is false if the rows come from another engine, such as vLLM, or from older weights."""
         super().__init__(weights, distribution, memory.budget)
+        # Under FSDP2, offloading moves the shards to the host, and the moments are made beside them.
         self.optimizer = Optimizer(weights, settings, on_host=memory.estimate.offload and not weights.sharded)
-        self.prefills, self.meter = prefills, meter
+        self.prefills = prefills
+        self.flops = flops
         self.logged_entropy = Entropy.EXACT if exact_entropy else Entropy.SAMPLE
-        cap, bounds = settings.importance_cap, settings.importance_bounds
-        if cap is None:
-            differs = other_sampler or weights.dtype != torch.float32
-            cap = IMPORTANCE_CAP if differs and objective.importance_weighted else 0.0
-        self.importance = Importance(cap, bounds) if cap or bounds else None
-        self.log_vocabulary = math.log(weights.policy.vocabulary - len(distribution.banned))
-        self.aim(objective)
+        self.max_entropy = math.log(weights.policy.vocabulary - len(distribution.banned))
+        matches_sampler = samples_itself and weights.dtype == torch.float32
+        self.importance = _choose_importance(settings, objective, matches_sampler)
+        self.set_objective(objective)
 
-    def aim(self, objective: Objective) -> None:
-        """Minimise this from now on."""
+    def set_objective(self, objective: Objective) -> None:
+        """Minimise this objective in all later updates."""
         self.objective = objective
         self.entropy = Entropy.TRAINED if "entropy" in objective.columns else self.logged_entropy
 
     def update(self, data: DataProto, lr: float) -> Metrics:
-        """One optimiser step. All metrics but the gradient norm are this rank's share of a sum."""
-        while (metrics := self._backward_if_it_fits(data)) is None:
-            self.weights.clear_gradients()
-            release_memory()
-        return metrics | {"actor/grad_norm": self.optimizer.step(lr)}
+        """Take one optimiser step. Every metric but the gradient norm is this rank's share of a sum over ranks."""
+        metrics = self._backward_with_retries(data)
+        metrics["actor/grad_norm"] = self.optimizer.step(lr)
+        return metrics
 
-    def _backward_if_it_fits(self, data: DataProto) -> Metrics | None:
-        """Otherwise halve the passes, for good. Ranks cannot, as the others would be waiting in a collective."""
-        kept = bool(self.prefills.passes)
-        try:
-            return self.backward(data)
-        except torch.OutOfMemoryError:
-            prompts = np.array([prompt.length for prompt in data.non_tensor_batch["prompt"]])
-            rows = prompts + data.batch["attention_mask"].sum(1).numpy()
-            longest = min(max(self.budget.tokens, min(self.budget.most, 2 * prompts.max())), rows.sum())
-            if self.weights.sharded or not (kept or longest > rows.max()):
-                raise
-        tokens = int(max(longest // 2, rows.max()))
-        self.budget, self.prefills.budget_tokens = Budget(tokens, tokens), 0
-        logger.warning("The update ran out of memory. It is made again, in passes of %d tokens.", tokens)
-        return None
-
+    @torch.enable_grad()
     def backward(self, data: DataProto) -> Metrics:
-        """Gather the gradient. It flows into the kept prefills last, once for each of their passes."""
+        """Accumulate the gradient of the objective over all micro-batches, and return the summed metrics.
+
+        The rollout may have kept the autograd graph of some prompts' prefill, so that they need no second forward
+        pass. Micro-batches read a detached copy of such a prompt's keys and values, which collects their gradients.
+        At the end, those gradients go through the prefill's graph once.
+        """
         prefills = self.prefills.take()
-        leaves = {prompt: segment.detached() for prefill in prefills for prompt, segment in prefill.items()}
+        detached: dict[Prompt, Segment] = {}
+        for prefill in prefills:
+            detached.update({prompt: segment.detached() for prompt, segment in prefill.items()})
+
+        is_sampled = sampled_tokens(data)  # [B, R]
         sums: Counter[str] = Counter()
-        sampled = sampled_tokens(data)
-        for rows, scores in self._passes(
-            data, self.entropy, leaves, self.objective.whole_groups, self.objective.masked
-        ):
-            loss, metrics = self._loss(data, rows, scores, sampled) if rows else (scores.log_probs.sum() * 0, {})
+        micro_batches = self._passes(data, self.entropy, detached, self.objective.whole_groups, self.objective.masked)
+        for rows, scores in micro_batches:
+            if not rows:  # a filler, which keeps this rank in step with FSDP2's collectives on the others
+                (scores.log_probs.sum() * 0).backward()
+                continue
+            loss, metrics = self._loss(data, rows, scores, is_sampled)
             loss.backward()
             sums.update({name: torch.as_tensor(value).detach() for name, value in metrics.items()})
+
         for prefill in prefills:
-            outputs = [tensor for segment in prefill.values() for tensor in segment.tensors()]
-            grads = [tensor.grad for prompt in prefill for tensor in leaves[prompt].tensors()]
-            if used := [(output, grad) for output, grad in zip(outputs, grads, strict=True) if grad is not None]:
-                torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
-        prompts, lengths = data.non_tensor_batch["prompt"], data.batch["attention_mask"].sum(1)
-        for own in group_rows(prompts).values():
-            prompt = prompts[own[0]]
-            self.meter.count(prompt.length, lengths[own].tolist(), trained=True, prompt_is_kept=prompt in leaves)
+            _backward_through_prefill(prefill, detached)
+        self._count_flops(data, detached)
         return {name: float(value) for name, value in sums.items()}
 
-    def _loss(self, data: DataProto, rows: list[int], scores: Scores, sampled: Tensor) -> LossOutputs:
-        inputs = self._inputs(data, rows, scores)
-        columns, sampled = inputs.columns, sampled[rows, : scores.log_probs.shape[1]].to(scores.log_probs.device)
+    def _loss(self, data: DataProto, rows: list[int], scores: Scores, is_sampled: Tensor) -> LossOutputs:
+        """Return one micro-batch's share of the loss, and of each metric."""
+        inputs = self._loss_inputs(data, rows, scores)
+        columns = inputs.columns
+        width = scores.log_probs.shape[1]
+        is_sampled = is_sampled[rows, :width].to(scores.log_probs.device)
 
-        def sampled_mean(values: Tensor) -> Tensor:
-            return values.where(sampled, 0).sum() / max(1, inputs.meta["total_policy_tokens"])
+        def mean_over_sampled(values: Tensor) -> Tensor:
+            return values.where(is_sampled, 0).sum() / max(1, inputs.meta["total_policy_tokens"])
 
-        entropy, importance = inputs.token_mean(scores.entropy), None
-        metrics = {"actor/entropy": entropy, "actor/entropy_norm": entropy / self.log_vocabulary}
+        entropy = inputs.token_mean(scores.entropy)
+        metrics = {"actor/entropy": entropy, "actor/entropy_norm": entropy / self.max_entropy}
         if "ref_log_probs" in columns:
-            metrics["actor/kl"] = sampled_mean(token_kl(scores.log_probs.detach(), columns["ref_log_probs"]))
-        if "rollout_log_probs" in columns:
-            gap = columns.get("old_top_p_log_probs", scores.top_p_log_probs) - columns["rollout_log_probs"]
-            metrics["rollout/logprob_gap"] = sampled_mean(gap.abs())
-            if self.importance:
-                importance = self.importance(gap).where(sampled, 1)
-                metrics["rollout/importance_weight"] = sampled_mean(importance)
-                metrics["rollout/importance_masked_share"] = sampled_mean((importance == 0).float())
-        loss, reported = self.objective(inputs, importance)
-        return loss, metrics | {"actor/loss": loss} | reported
+            metrics["actor/kl"] = mean_over_sampled(token_kl(scores.log_probs.detach(), columns["ref_log_probs"]))
 
-    def _inputs(self, data: DataProto, rows: list[int], scores: Scores) -> LossInputs:
-        device, width, meta = scores.log_probs.device, scores.log_probs.shape[1], data.meta_info
-        columns = {
-            name: (column[rows, :width] if is_per_token(column, data.batch["responses"]) else column[rows]).to(device)
-            for name, column in data.batch.items()
-        }
-        old, mask = columns.get("old_log_probs", scores.log_probs.detach()), columns["response_mask"].bool()
+        importance_weights = None
+        if "rollout_log_probs" in columns:
+            # The engine reports log-probs after top-p, so the actor's are compared after top-p too.
+            gap = columns.get("old_top_p_log_probs", scores.top_p_log_probs) - columns["rollout_log_probs"]
+            metrics["rollout/logprob_gap"] = mean_over_sampled(gap.abs())
+            if self.importance:
+                importance_weights = self.importance(gap).where(is_sampled, 1)
+                metrics["rollout/importance_weight"] = mean_over_sampled(importance_weights)
+                metrics["rollout/importance_masked_share"] = mean_over_sampled((importance_weights == 0).float())
+
+        loss, objective_metrics = self.objective(inputs, importance_weights)
+        return loss, metrics | {"actor/loss": loss} | objective_metrics
+
+    def _loss_inputs(self, data: DataProto, rows: list[int], scores: Scores) -> LossInputs:
+        """Cut the batch's columns to one micro-batch, and move them to the device."""
+        log_probs = scores.log_probs  # [rows, width]
+        device = log_probs.device
+        width = log_probs.shape[1]
+        columns = {}
+        for name, column in data.batch.items():
+            values = column[rows, :width] if is_per_token(column, data.batch["responses"]) else column[rows]
+            columns[name] = values.to(device)
+        if self.entropy is Entropy.TRAINED:
+            columns["entropy"] = scores.entropy
+
+        response_mask = columns["response_mask"].bool()
+        # An on-policy update has no such column, as its old log-probs are the new ones.
+        old_log_probs = columns.get("old_log_probs", log_probs.detach())
+        if self.objective.masked:  # the model skipped the tokens outside the mask, so their ratio is set to 1
+            old_log_probs = old_log_probs.where(response_mask, log_probs.detach())
+        _, group_index = np.unique(data.non_tensor_batch["uid"][rows], return_inverse=True)
+
         return LossInputs(
-            log_probs=scores.log_probs,
-            old_log_probs=old.where(mask, scores.log_probs.detach()) if self.objective.masked else old,
-            advantages=columns.get("advantages", torch.zeros_like(scores.log_probs)),
-            response_mask=mask,
+            log_probs=log_probs,
+            old_log_probs=old_log_probs,
+            advantages=columns.get("advantages", torch.zeros_like(log_probs)),
+            response_mask=response_mask,
             is_oracle=torch.from_numpy(oracle_rows(data)[rows]).to(device),
-            group=torch.from_numpy(np.unique(data.non_tensor_batch["uid"][rows], return_inverse=True)[1]).to(device),
-            columns=columns | {"entropy": scores.entropy} if self.entropy is Entropy.TRAINED else columns,
-            total_tokens=meta["total_tokens"],
-            total_rows=meta["total_rows"],
-            total_groups=meta["total_groups"],
-            meta=meta,
+            group=torch.from_numpy(group_index).to(device),
+            columns=columns,
+            total_tokens=data.meta_info["total_tokens"],
+            total_rows=data.meta_info["total_rows"],
+            total_groups=data.meta_info["total_groups"],
+            meta=data.meta_info,
         )
+
+    def _backward_with_retries(self, data: DataProto) -> Metrics:
+        """Call `backward`. If it runs out of memory, halve the micro-batches for the rest of the run, and try again."""
+        while True:
+            had_prefills = bool(self.prefills.passes)
+            try:
+                return self.backward(data)
+            except torch.OutOfMemoryError:
+                largest_micro_batch, longest_row = self._largest_sizes(data)
+                can_shrink = had_prefills or largest_micro_batch > longest_row
+                # A sharded rank cannot start again, because the others are waiting for it in a collective.
+                if self.weights.sharded or not can_shrink:
+                    raise
+            # This is outside the `except` block, whose traceback would keep the failed attempt's tensors alive.
+            tokens = max(largest_micro_batch // 2, longest_row)
+            self.budget = Budget(tokens, tokens)
+            self.prefills.budget_tokens = 0
+            logger.warning("The update ran out of memory. It is retried with micro-batches of %d tokens.", tokens)
+            self.weights.clear_gradients()
+            release_memory()
+
+    def _largest_sizes(self, data: DataProto) -> tuple[int, int]:
+        """Return the tokens of the largest micro-batch that these rows may make, and of the longest row."""
+        prompt_lengths = np.array([prompt.length for prompt in data.non_tensor_batch["prompt"]])
+        row_lengths = prompt_lengths + data.batch["attention_mask"].sum(1).numpy()
+        long_prompt_limit = min(self.budget.most, 2 * prompt_lengths.max())
+        limit = max(self.budget.tokens, long_prompt_limit)
+        return int(min(limit, row_lengths.sum())), int(row_lengths.max())
+
+    def _count_flops(self, data: DataProto, prefilled: Mapping[Prompt, Segment]) -> None:
+        response_lengths = data.batch["attention_mask"].sum(1)
+        prompts = data.non_tensor_batch["prompt"]
+        for rows in group_rows(prompts).values():
+            prompt = prompts[rows[0]]
+            lengths = response_lengths[rows].tolist()
+            self.flops.count(prompt.length, lengths, trained=True, prompt_is_kept=prompt in prefilled)
+
+
+def _choose_importance(settings: ActorConfig, objective: Objective, matches_sampler: bool) -> Importance | None:
+    """Return the correction for the gap between the sampler's and the actor's probabilities, if one is needed."""
+    cap = settings.importance_cap
+    if cap is None:
+        cap = DEFAULT_IMPORTANCE_CAP if objective.importance_weighted and not matches_sampler else 0.0
+    if cap or settings.importance_bounds:
+        return Importance(cap, settings.importance_bounds)
+    return None
+
+
+def _backward_through_prefill(prefill: Mapping[Prompt, Segment], detached: Mapping[Prompt, Segment]) -> None:
+    """Send the gradients that the detached copies have collected through the graph of one prefill."""
+    outputs = []
+    gradients = []
+    for prompt, segment in prefill.items():
+        for output, copy in zip(segment.tensors(), detached[prompt].tensors(), strict=True):
+            if copy.grad is not None:
+                outputs.append(output)
+                gradients.append(copy.grad)
+    if outputs:
+        torch.autograd.backward(outputs, gradients)

@@ -1,8 +1,7 @@
-"""A frozen model that scores rows, such as the reference. Stages ask for one by its name."""
+"""Models that score rows without being trained, such as the reference and the teacher."""
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,30 +20,33 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FrozenSource:
-    """Where a frozen model comes from. Without a folder it is the actor with its adapters off."""
+    """Where a frozen model comes from."""
 
-    folder: str | None
+    folder: str | None  # None is the actor itself, with its LoRA adapters off
     settings: ModelConfig
-    follows: bool = False  # whether it moves toward the actor, and so belongs in a checkpoint
+    follows: bool = False  # whether `ema_update` moves it, so that checkpoints must hold it
 
 
 class FrozenModel:
-    """Gives log-probs without gradient. It has weights of its own, or is the actor with its adapters off."""
+    """A model that gives log-probs without gradient. It has separate weights, or is the actor without its adapters."""
 
-    def __init__(self, scorer: Scorer, actor: Weights) -> None:
-        self.scorer, self.actor = scorer, actor
-        self.is_actor = scorer.weights is actor
+    def __init__(self, scorer: Scorer, actor_weights: Weights) -> None:
+        self.scorer = scorer
+        self.actor_weights = actor_weights
 
     def log_probs(self, data: DataProto) -> Tensor:  # [B, R]
-        with adapters_off(self.actor.policy) if self.is_actor else nullcontext():
+        """Return the log-probs of the responses."""
+        if self.scorer.weights is not self.actor_weights:
+            return self.scorer.log_probs(data).log_probs
+        with adapters_off(self.actor_weights.policy):
             return self.scorer.log_probs(data).log_probs
 
     @torch.no_grad()
-    def follow(self, decay: float) -> float:
-        """Become decay * itself + (1 - decay) * the actor. Return the share of its weights that the actor has too."""
-        own = self.scorer.weights.trainable
-        matched = own.keys() & self.actor.masters.keys()
+    def ema_update(self, decay: float) -> float:
+        """Set each weight to `decay * itself + (1 - decay) * actor`, and return the share that the actor has too."""
+        movable = self.scorer.weights.trainable
+        matched = movable.keys() & self.actor_weights.masters.keys()
         with self.scorer.weights.changing():
             for name in matched:
-                local(own[name]).lerp_(local(self.actor.masters[name]), 1 - decay)
-        return len(matched) / max(1, len(own))
+                local(movable[name]).lerp_(local(self.actor_weights.masters[name]), 1 - decay)
+        return len(matched) / max(1, len(movable))

@@ -1,103 +1,48 @@
-"""The controller's handle on its workers: send each rank its groups, and put the answers back in row order."""
+"""The controller's handle on the workers. It sends each rank its share, and puts the results back in order."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from orarl.algorithm.groups import group_rows
-from orarl.algorithm.prefix_groups import families
+from orarl.algorithm.objective import Objective
 from orarl.batch import Metrics, take
 from orarl.runtime.process import release_memory
+from orarl.tasks.video.mask_metrics import Overlap
 from orarl.types import Media, Prompt
+from orarl.workers import placement
+from orarl.workers.dispatch import Call, Result, Stream
 from orarl.workers.model.head import Scores
 from orarl.workers.rollout.interface import Completion, Request
+from orarl.workers.segmenter import SegmentationJob
 from orarl.workers.worker import Worker
 from orarl.workers.worker_config import WorkerConfig
 
 if TYPE_CHECKING:
     from verl import DataProto
 
-SLACK = 1.25  # of an even share, which questions on one stem may take on one rank
+# The non-tensor columns that a worker reads. The rest, such as the records, stay with the controller.
+WORKER_COLUMNS = ("uid", "prompt", "is_oracle_row", "response_media")
 
 
 class WorkerGroup:
-    """The ranks, as the controller sees them. A method is named as `Worker.call` takes it."""
+    """All the ranks, used as one model. Subclasses supply the transport: `run`, `stream` and `close`."""
 
     world_size: int
 
-    def scatter(self, method: str | Callable[..., Any], shares: Sequence[Any], *args: Any) -> list[Any]:
-        """Call `method(share, *args)` on every rank, each with its own share."""
-        return self._call(method, [(share, *args) for share in shares])
+    # Rollout
 
-    def broadcast(self, method: str | Callable[..., Any], *args: Any) -> list[Any]:
-        return self._call(method, [args] * self.world_size)
-
-    def _call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        raise NotImplementedError
-
-    def _stream(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Generator[tuple[int, Any], None, None]:
-        """What a generator yields on each rank, as it comes, with that rank."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-    def send_weights(self, samplers: Any) -> None:
-        """To a group of ranks that only sample."""
-        raise NotImplementedError
-
-    def assign(self, costs: Sequence[int], placed: Mapping[int, int] | None = None) -> list[int]:
-        """A rank for each group that is not `placed`: the costliest first, each to the rank with the least so far."""
-        ranks, loads = dict(placed or {}), [0] * self.world_size
-        for group in sorted(range(len(costs)), key=lambda group: (group not in ranks, -costs[group])):
-            loads[ranks.setdefault(group, loads.index(min(loads)))] += costs[group]
-        return [ranks[group] for group in range(len(costs))]
-
-    def spread(
-        self, prompts: Sequence[Prompt], others: Sequence[int] = (), placed: Mapping[int, int] | None = None
-    ) -> list[int]:
-        """A rank for the group of each prompt, which has `others` tokens besides.
-
-        Questions on one stem stay together, unless that would give one rank more than its share.
-        """
-        if self.world_size == 1:
-            return [0] * len(prompts)
-        costs = [prompt.length + own for prompt, own in zip(prompts, others or [0] * len(prompts), strict=True)]
-        by_prompt, placed = group_rows(prompts), placed or {}
-        kin = [([row for prompt in members for row in by_prompt[prompt]], stem) for members, stem in families(prompts)]
-        joint = [sum(costs[row] for row in rows) - stem * (len(rows) - 1) for rows, stem in kin]
-        units: list[tuple[list[int], int]] = []
-        for (rows, stem), cost in zip(kin, joint, strict=True):
-            together = stem and cost * self.world_size <= SLACK * sum(joint) and not placed.keys() & {*rows}
-            units += [(rows, cost)] if together else [([row], costs[row]) for row in rows]
-        units.sort()
-        ranks = self.assign(
-            [cost for _, cost in units], {n: placed[rows[0]] for n, (rows, _) in enumerate(units) if rows[0] in placed}
-        )
-        by_row = {row: rank for (rows, _), rank in zip(units, ranks, strict=True) for row in rows}
-        return [by_row[row] for row in range(len(prompts))]
-
-    def balanced(self, data: DataProto) -> np.ndarray:  # [B]
-        """Each row's rank, by the tokens that its group has now. One with media stays with its frames and features."""
-        columns, lengths = data.non_tensor_batch, data.batch["attention_mask"].sum(1).numpy()
-        groups, prompts = list(group_rows(columns["uid"]).values()), columns["prompt"]
-        firsts = [prompts[rows[0]] for rows in groups]
-        others = [
-            sum(p.length for p in set(prompts[rows]) - {prompts[rows[0]]}) + lengths[rows].sum() for rows in groups
-        ]
-        placed = {n: columns["rank"][rows[0]] for n, rows in enumerate(groups) if prompts[rows[0]].media}
-        ranks = np.zeros(len(data), dtype=np.int64)
-        for rows, rank in zip(groups, self.spread(firsts, others, placed), strict=True):
-            ranks[rows] = rank
-        return ranks
+    def assign_ranks(self, prompts: Sequence[Prompt]) -> list[int]:
+        """Return the rank that should sample each prompt's group."""
+        return placement.assign_groups(prompts, [prompt.length for prompt in prompts], self.world_size)
 
     def generate(
         self,
@@ -107,81 +52,211 @@ class WorkerGroup:
         *,
         greedy: bool = False,
         for_update: bool = False,
-        most_rows: int | None = None,
-        heard: Callable[[int, Completion], None] = lambda place, reply: None,
+        max_rows: int | None = None,
+        on_completion: Callable[[int, Completion], None] | None = None,
+        most_rows: int | None = None,  # TEMPORARY
+        heard: Callable[[int, Completion], None] | None = None,  # TEMPORARY
     ) -> list[Completion]:
-        """Each reply is `heard` as it ends, with the place of its request."""
-        owned, replies = self._rows(ranks), {}
-        arguments = [([requests[row] for row in rows], max_new_tokens, greedy, for_update, most_rows) for rows in owned]
-        with closing(self._stream("replier.stream", arguments)) as stream:
+        """Run each request on its rank, and return the completions in the order of the requests.
+
+        `on_completion(index, completion)` is called as each one ends, so that rewards can overlap with generation.
+        With `for_update`, the workers keep what the update can reuse. `max_rows` limits the rows decoded at a time.
+        """
+        max_rows = max_rows or most_rows  # TEMPORARY
+        on_completion = on_completion or heard  # TEMPORARY
+        rows_by_rank = self._rows_by_rank(ranks)
+        shares = [[requests[row] for row in rows] for rows in rows_by_rank]
+        stream = Worker.generate.dispatch(
+            self, shares, max_new_tokens, greedy=greedy, for_update=for_update, max_rows=max_rows
+        )
+        completions = {}
+        with closing(stream):
             for rank, ended in stream:
-                for place, completion in ended:
-                    replies[row := int(owned[rank][place])] = completion
-                    heard(row, completion)
-        return [replies[row] for row in range(len(requests))]
+                for index, completion in ended:
+                    row = int(rows_by_rank[rank][index])
+                    completions[row] = completion
+                    if on_completion is not None:
+                        on_completion(row, completion)
+        return [completions[row] for row in range(len(requests))]
 
     def load_media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> dict[Media, str]:
-        """Why some media could not be decoded."""
-        results = self.scatter("media.load", self._media(prompts, ranks))
-        return {media: why for failures in results for media, why in failures.items()}
+        """Decode each prompt's media on its rank, and return the reason for each one that failed."""
+        failures: dict[Media, str] = {}
+        for rank_failures in Worker.load_media.dispatch(self, self._media_by_rank(prompts, ranks)):
+            failures.update(rank_failures)
+        return failures
 
     def prefetch_media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> None:
-        self.scatter("media.prefetch", self._media(prompts, ranks))
+        """Start to decode each prompt's media on its rank, in the background."""
+        Worker.prefetch_media.dispatch(self, self._media_by_rank(prompts, ranks))
 
-    def _media(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> list[list[Media]]:
-        return [[media for row in rows for media in prompts[row].media] for rows in self._rows(ranks)]
+    def segment(self, jobs: Sequence[SegmentationJob], folder: str) -> list[Overlap]:
+        """Make each job's masks with the SAM2 model in `folder`, and return their overlaps with the record's masks."""
+        size = self.world_size
+        overlaps = Worker.segment.dispatch(self, [jobs[rank::size] for rank in range(size)], folder)
+        return [overlaps[index % size][index // size] for index in range(len(jobs))]
 
-    def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:
-        results, order = self._on_rows("actor.log_probs", data, entropy)
-        return Scores(*(torch.cat(parts)[order] for parts in zip(*results, strict=True)))
+    # Training
 
-    def frozen_log_probs(self, name: str, data: DataProto) -> Tensor:
-        results, order = self._on_rows(f"{name}.log_probs", data)
-        return torch.cat(results)[order]
+    def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:  # each [B, R]
+        """Return the actor's log-probs, without gradient. With `entropy`, the entropy is exact."""
+        shares, row_order = self._split(data)
+        scores_by_rank = Worker.log_probs.dispatch(self, shares, entropy)
+        return Scores._make(torch.cat(field)[row_order] for field in zip(*scores_by_rank, strict=True))
+
+    def frozen_log_probs(self, name: str, data: DataProto) -> Tensor:  # [B, R]
+        """Return the log-probs of a frozen model, such as the reference."""
+        shares, row_order = self._split(data)
+        return torch.cat(Worker.frozen_log_probs.dispatch(self, shares, name))[row_order]
 
     def update(self, data: DataProto, lr: float) -> Metrics:
-        results, _ = self._on_rows("actor.update", data, lr)
+        """Take one optimiser step on these rows, and return its metrics."""
+        shares, _ = self._split(data)
+        metrics_by_rank = Worker.update.dispatch(self, shares, lr)
+        # Each rank has divided by the counts of the whole batch, so the metrics add up. The norm is global already.
         sums: Counter[str] = Counter()
-        for result in results:
-            sums.update(result)
-        return {**sums, "actor/grad_norm": results[0]["actor/grad_norm"]}
+        for metrics in metrics_by_rank:
+            sums.update(metrics)
+        return {**sums, "actor/grad_norm": metrics_by_rank[0]["actor/grad_norm"]}
 
-    def end_step(self, began: float) -> Metrics:
-        """How well the ranks were used since `began`, by `time.perf_counter`."""
-        tokens, busy, peaks = zip(*self.broadcast("end_step"), strict=True)
-        seconds = time.perf_counter() - began
+    def set_objective(self, objective: Objective) -> None:
+        """Minimise this objective in all later updates."""
+        Worker.set_objective.dispatch(self, objective)
+
+    def reset_optimizer(self) -> None:
+        """Zero the optimiser's moments and its count of steps."""
+        Worker.reset_optimizer.dispatch(self)
+
+    def ema_update(self, name: str, decay: float) -> float:
+        """Set a frozen model to `decay * itself + (1 - decay) * actor`, and return the share of weights that moved."""
+        return Worker.ema_update.dispatch(self, name, decay)
+
+    def end_step(self, start_time: float) -> Metrics:
+        """Free what the step kept, and return its throughput since `start_time`, a value of `time.perf_counter`."""
+        usages = Worker.end_step.dispatch(self)
+        seconds = time.perf_counter() - start_time
         return {
-            "perf/tokens_per_s": sum(tokens) / seconds,
-            "perf/mfu": sum(busy) / self.world_size / seconds,
-            "perf/peak_gb": max(peaks) / 1e9,
+            "perf/tokens_per_s": sum(usage.tokens for usage in usages) / seconds,
+            "perf/mfu": sum(usage.busy_seconds for usage in usages) / self.world_size / seconds,
+            "perf/peak_gb": max(usage.peak_bytes for usage in usages) / 1e9,
         }
 
-    def _rows(self, ranks: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+    def send_weights(self, samplers: WorkerGroup) -> None:
+        """Send the trained weights to a group that only samples. Only Ray has such groups."""
+        raise NotImplementedError
+
+    # Checkpoints and exports
+
+    def save_checkpoint(self, folder: Path) -> None:
+        """Write the trained weights and the optimiser's state."""
+        Worker.save_checkpoint.dispatch(self, folder)
+
+    def load_checkpoint(self, folder: Path) -> list[str]:
+        """Restore a checkpoint of any world size, and return the names of the frozen models that it lacks."""
+        return Worker.load_checkpoint.dispatch(self, folder)
+
+    def export(self, model_folder: Path, adapter_folder: Path) -> None:
+        """Write a plain transformers model, and the LoRA adapter if there is one."""
+        Worker.export.dispatch(self, model_folder, adapter_folder)
+
+    def weights_version(self) -> list[int]:
+        """Return a number for each rank, which grows whenever anything that a checkpoint holds starts to change."""
+        return Worker.weights_version.dispatch(self)
+
+    # Descriptions
+
+    def compute_dtype(self) -> str:
+        """Return the name of the dtype that the model computes in, such as "float32"."""
+        return Worker.compute_dtype.dispatch(self)
+
+    def describe(self) -> str:
+        """Describe the device, the precision and the backend, for the log."""
+        return Worker.describe.dispatch(self)
+
+    def describe_memory(self) -> str:
+        """Describe the memory plan, for the log."""
+        return Worker.describe_memory.dispatch(self)
+
+    # Transport
+
+    def run(self, calls: Sequence[Call[Result]]) -> list[Result]:
+        """Run each rank's call, and return the results in rank order."""
+        raise NotImplementedError
+
+    def stream(self, calls: Sequence[Call[Stream[Result]]]) -> Stream[tuple[int, Result]]:
+        """Run each rank's generator, and yield `(rank, item)` as the items arrive."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Stop the workers, and free their memory."""
+        raise NotImplementedError
+
+    def _split(self, data: DataProto) -> tuple[list[DataProto], np.ndarray]:
+        """Return each rank's rows, and the permutation that puts their concatenated results back in row order."""
+        rows_by_rank = self._rows_by_rank(placement.assign_rows(data, self.world_size))
+        data = data.select(non_tensor_batch_keys=WORKER_COLUMNS)
+        shares = [take(data, rows) for rows in rows_by_rank]
+        return shares, np.concatenate(rows_by_rank).argsort()
+
+    def _rows_by_rank(self, ranks: Sequence[int] | np.ndarray) -> list[np.ndarray]:
         return [np.flatnonzero(np.asarray(ranks) == rank) for rank in range(self.world_size)]
 
-    def _on_rows(self, method: str, data: DataProto, *args: Any) -> tuple[list[Any], np.ndarray]:
-        """Each rank's answer to its share, and the order that puts their rows back."""
-        owned = self._rows(self.balanced(data))
-        light = data.select(non_tensor_batch_keys=("uid", "prompt", "is_oracle_row", "response_media"))
-        return self.scatter(method, [take(light, rows) for rows in owned], *args), np.concatenate(owned).argsort()
+    def _media_by_rank(self, prompts: Sequence[Prompt], ranks: Sequence[int]) -> list[list[Media]]:
+        shares: list[list[Media]] = [[] for _ in range(self.world_size)]
+        for prompt, rank in zip(prompts, ranks, strict=True):
+            shares[rank].extend(prompt.media)
+        return shares
+
+    # TEMPORARY, from here to the end of the class.
+
+    def spread(self, prompts: Sequence[Prompt]) -> list[int]:  # TEMPORARY
+        return self.assign_ranks(prompts)
+
+    def assign(self, costs: Sequence[int]) -> list[int]:  # TEMPORARY
+        return placement.balance(costs, self.world_size)
+
+    def balanced(self, data: DataProto) -> np.ndarray:  # TEMPORARY
+        return placement.assign_rows(data, self.world_size)
+
+    def scatter(self, function: Any, shares: Sequence[Any], *args: Any) -> list[Any]:  # TEMPORARY
+        return Worker.segment.dispatch(self, shares, *args)
+
+    def broadcast(self, path: str, *args: Any) -> list[Any]:  # TEMPORARY
+        if path.endswith(".follow"):
+            return [self.ema_update(path.partition(".")[0], *args)]
+        if path == "storage.version":
+            return self.weights_version()
+        if path == "weights.dtype.__str__":
+            return [f"torch.{self.compute_dtype()}"]
+        methods: dict[str, Any] = {
+            "describe": self.describe,
+            "memory.__str__": self.describe_memory,
+            "storage.load": self.load_checkpoint,
+            "storage.save": self.save_checkpoint,
+            "storage.export": self.export,
+            "actor.aim": self.set_objective,
+            "actor.optimizer.reset": self.reset_optimizer,
+        }
+        return [methods[path](*args)]
 
 
 class LocalGroup(WorkerGroup):
-    """One worker in the controller's own process: no Ray, no socket, and pdb works."""
+    """One worker in the controller's process. It needs no Ray and no socket, and pdb works in it."""
 
     world_size = 1
 
-    def __init__(self, setup: WorkerConfig) -> None:
-        self.worker = Worker(setup)
+    def __init__(self, config: WorkerConfig) -> None:
+        self.worker = Worker(config)
 
-    def _call(self, method: str | Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return [self.worker.call(method, *arguments[0])]
+    def run(self, calls: Sequence[Call[Result]]) -> list[Result]:
+        return [calls[0](self.worker)]
 
-    def _stream(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Generator[tuple[int, Any], None, None]:
-        with closing(self.worker.call(method, *arguments[0])) as stream:
-            yield from ((0, item) for item in stream)
+    def stream(self, calls: Sequence[Call[Stream[Result]]]) -> Stream[tuple[int, Result]]:
+        with closing(calls[0](self.worker)) as items:
+            for item in items:
+                yield 0, item
 
     def close(self) -> None:
-        self.worker.replier.close()
+        self.worker.close()
         del self.worker
         release_memory()

@@ -1,24 +1,34 @@
-"""One rank. It builds its parts and holds them; the controller calls them by their paths, as in `actor.update`."""
+"""One rank: the weights, the rollout engine and, on a rank that trains, the actor and the frozen models."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from operator import attrgetter
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
+from orarl.algorithm.objective import Objective
+from orarl.batch import Metrics
 from orarl.models import find_family
 from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
 from orarl.runtime import redaction
 from orarl.runtime.process import Heap
+from orarl.tasks.video.mask_metrics import Overlap
+from orarl.types import Media
 from orarl.workers.actor import Actor
 from orarl.workers.backends.device import choose_device, device_name
+from orarl.workers.dispatch import AllRanks, RankZeroResult, SharePerRank, Stream, StreamPerRank
 from orarl.workers.distributed.collectives import Rendezvous
 from orarl.workers.flops import FlopsCounter, Usage
 from orarl.workers.frozen import FrozenModel, FrozenSource
 from orarl.workers.memory.planning import plan_rank
 from orarl.workers.model.building import make_policy
-from orarl.workers.model.head import Distribution
+from orarl.workers.model.head import Distribution, Scores
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Policy
 from orarl.workers.model.probe import PROBE, check_is_causal
@@ -26,120 +36,291 @@ from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.prefills import PrefillCache
 from orarl.workers.rollout.engines import ENGINES
 from orarl.workers.rollout.episodes import Episodes
-from orarl.workers.rollout.interface import EngineSetup
+from orarl.workers.rollout.interface import Completion, EngineSetup, Request
 from orarl.workers.rollout.worker import RolloutWorker
 from orarl.workers.scorer import Scorer
+from orarl.workers.segmenter import SegmentationJob, Segmenter
 from orarl.workers.weights import Weights, load_weights
 from orarl.workers.weights.storage import Storage
 from orarl.workers.weights.sync import WeightSync
 from orarl.workers.worker_config import WorkerConfig
 
+if TYPE_CHECKING:
+    from verl import DataProto
+
 
 class Worker:
-    """A rank's parts: weights, media and what generates replies. One that trains has an actor and frozen models."""
+    """The parts of one rank. The controller calls the decorated methods, through a `WorkerGroup`."""
 
-    def __init__(self, setup: WorkerConfig, node_ranks: int = 0) -> None:
-        """With `node_ranks`, it is one of the ranks that have joined a process group, and of so many on its node."""
-        redaction.remember(setup.secrets)
-        self.setup, self.sharded, rollout = setup, node_ranks > 0, setup.rollout
-        self.files, self.device = ModelFiles(setup.folder, setup.model), choose_device()
+    def __init__(self, config: WorkerConfig, node_ranks: int = 0) -> None:
+        """Plan the rank's memory, and load its models.
+
+        Under Ray, the process group must exist already, and `node_ranks` is the number of ranks on this node.
+        With `node_ranks=0`, the worker is alone and its weights are not sharded.
+        """
+        redaction.remember(config.secrets)
+        self.config = config
+        self.sharded = node_ranks > 0
+        self.files = ModelFiles(config.folder, config.model)
+        self.device = choose_device()
         self.distribution = Distribution(
-            rollout.temperature, rollout.top_p, self.files.banned_ids, max(0, rollout.top_k)
+            temperature=config.rollout.temperature,
+            top_p=config.rollout.top_p,
+            banned=self.files.banned_ids,
+            top_k=max(0, config.rollout.top_k),
         )
-        self.media = MediaStore(setup.media.feature_cache_gb * 1e9)
-        self.stores, self.heap = [self.media], Heap()
-        engine = ENGINES[rollout.name]
-        engine.check(self.files.config, setup.model.dtype)
-        self.memory = plan_rank(setup, self.files, node_ranks)
+        self.media = MediaStore(config.media.feature_cache_gb * 1e9)
+        self.media_stores = [self.media]  # a teacher adds another
+        self.heap = Heap()
+
+        # Both of these refuse a job that cannot run, so they come before any weights are loaded.
+        ENGINES[config.rollout.name].check(self.files.config, config.model.dtype)
+        self.memory = plan_rank(config, self.files, node_ranks)
+
+        self.weights = self._load_weights(config.folder, config.model, self.files, self.media, trainable=config.trains)
         job = self.memory.estimate.job
-
-        self.weights = self._load(setup.folder, setup.model, setup.objective is not None, self.files, self.media)
-        self.meter = FlopsCounter(job.shape, job.backend, self.device, self.weights.dtype)
+        self.flops = FlopsCounter(job.shape, job.backend, self.device, self.weights.dtype)
         self.prefills = PrefillCache(self.weights, self.memory.kept_tokens)
-        self.frozen = {name: self._frozen(source) for name, source in setup.frozen.items()}
-        if setup.objective is not None:
-            self.actor = Actor(
-                *(
-                    self.weights,
-                    self.distribution,
-                    setup.actor,
-                    setup.objective,
-                    self.prefills,
-                    self.meter,
-                    self.memory,
-                ),
-                exact_entropy=setup.exact_entropy,
-                other_sampler=not engine.is_actor or setup.workers.sampler_ranks > 0,
-            )
-            following = {name: self.frozen[name].scorer.weights for name, own in setup.frozen.items() if own.follows}
-            self.storage = Storage(self.weights, self.actor.optimizer, following, self.files, setup.template_kwargs)
+        self.frozen = {name: self._build_frozen_model(source) for name, source in config.frozen.items()}
+        if config.objective is not None:
+            self.actor = self._build_actor(config.objective)
+            self.storage = self._build_storage()
+        self.replier = self._build_rollout_worker()
 
-        given = EngineSetup(
-            *(self.weights, self.prefills, self.files, rollout, self.memory),
-            *(setup.max_tokens, setup.seed, setup.model.trust_remote_code),
-        )
-        dialogue = Dialogue(self.files, self.files.turn_format(setup.template_kwargs))
-        episodes = Episodes(setup.tools, dialogue, setup.env, setup.media)
-        self.replier = RolloutWorker(
-            engine(given), episodes, self.media, self.distribution, self.files.eos_ids, rollout.stop, self.meter
+    # Rollout
+
+    @StreamPerRank
+    def generate(
+        self, requests: Sequence[Request], max_new_tokens: int, *, greedy: bool, for_update: bool, max_rows: int | None
+    ) -> Stream[list[tuple[int, Completion]]]:
+        """Yield the completions as they end, each with the index of its request."""
+        yield from self.replier.stream(requests, max_new_tokens, greedy, for_update, max_rows)
+
+    @SharePerRank
+    def load_media(self, media: Sequence[Media]) -> dict[Media, str]:
+        """Decode these images and videos, and return the reason for each one that failed."""
+        return self.media.load(media)
+
+    @SharePerRank
+    def prefetch_media(self, media: Sequence[Media]) -> None:
+        """Start to decode the next step's images and videos in the background."""
+        self.media.prefetch(media)
+
+    @SharePerRank
+    def segment(self, jobs: Sequence[SegmentationJob], folder: str) -> list[Overlap]:
+        """Load the SAM2 model in `folder`, and score each job's masks against its record's."""
+        segmenter = Segmenter(folder, self.device)
+        return [segmenter(hints, record) for hints, record in jobs]
+
+    # Training
+
+    @SharePerRank
+    def log_probs(self, data: DataProto, entropy: bool) -> Scores:
+        """Return the actor's log-probs of these rows, without gradient. With `entropy`, the entropy is exact."""
+        return self.actor.log_probs(data, entropy)
+
+    @SharePerRank
+    def frozen_log_probs(self, data: DataProto, name: str) -> Tensor:  # [B, R]
+        """Return a frozen model's log-probs of these rows."""
+        return self.frozen[name].log_probs(data)
+
+    @SharePerRank
+    def update(self, data: DataProto, lr: float) -> Metrics:
+        """Take one optimiser step, together with the other ranks."""
+        return self.actor.update(data, lr)
+
+    @AllRanks
+    def set_objective(self, objective: Objective) -> None:
+        """Minimise this objective in all later updates."""
+        self.actor.set_objective(objective)
+
+    @AllRanks
+    def reset_optimizer(self) -> None:
+        """Zero the optimiser's moments and its count of steps."""
+        self.actor.optimizer.reset()
+
+    @RankZeroResult
+    def ema_update(self, name: str, decay: float) -> float:
+        """Move a frozen model toward the actor, and return the share of its weights that moved."""
+        return self.frozen[name].ema_update(decay)
+
+    @AllRanks
+    def end_step(self) -> Usage:
+        """Free what the rollout kept for the update, and return what this rank did in the step."""
+        for store in self.media_stores:
+            store.end_step()
+        self.prefills.clear()
+        self.flops.note_peak(self.replier.engine.unmapped)
+        self.heap.end_step()
+        return self.flops.take()
+
+    # Checkpoints and exports
+
+    @AllRanks
+    def save_checkpoint(self, folder: Path) -> None:
+        """Write this rank's shards of the trained weights and of the optimiser's state."""
+        self.storage.save(folder)
+
+    @RankZeroResult
+    def load_checkpoint(self, folder: Path) -> list[str]:
+        """Restore what `save_checkpoint` wrote, and return the names of the frozen models that it lacks."""
+        return self.storage.load(folder)
+
+    @AllRanks
+    def export(self, model_folder: Path, adapter_folder: Path) -> None:
+        """Write a plain transformers model, and the LoRA adapter if there is one."""
+        self.storage.export(model_folder, adapter_folder)
+
+    @AllRanks
+    def weights_version(self) -> int:
+        """Return a number that grows whenever anything that a checkpoint holds starts to change."""
+        return self.storage.version()
+
+    # Weight sync with the ranks that only sample
+
+    @AllRanks
+    def connect(self, rendezvous: Rendezvous, sampler_ranks: int) -> None:
+        """Join the process group that links the ranks that train to those that only sample."""
+        timeout = timedelta(seconds=self.config.workers.timeout_s)
+        self.weight_sync = WeightSync(
+            self.weights, rendezvous, sampler_ranks=sampler_ranks, sends=self.config.trains, timeout=timeout
         )
 
-    def _load(
-        self, folder: str, settings: ModelConfig, trainable: bool, files: ModelFiles, media: MediaStore
+    @RankZeroResult
+    def trainable_names(self) -> list[str]:
+        """Return the names of the weights that training changes. With LoRA, those are the adapters."""
+        return list(self.weights.trainable)
+
+    @AllRanks
+    def send_weights(self, names: Sequence[str]) -> None:
+        """Send these weights to the ranks that are calling `receive_weights`."""
+        self.weight_sync.send(names)
+
+    @AllRanks
+    def receive_weights(self, names: Sequence[str]) -> None:
+        """Replace these weights with those of the ranks that are calling `send_weights`."""
+        self.weight_sync.receive(names)
+
+    # Descriptions
+
+    @RankZeroResult
+    def compute_dtype(self) -> str:
+        """Return the name of the dtype that the model computes in, such as "float32"."""
+        return str(self.weights.dtype).removeprefix("torch.")
+
+    @RankZeroResult
+    def describe(self) -> str:
+        """Describe the device, the precision and the backend, for the log."""
+        precision = self.compute_dtype()
+        if self.config.model.quantize:
+            precision += ", with 4-bit weights"
+        text = f"{device_name(self.device)}, in {precision}, with the backend {self.weights.policy.backend}"
+        if self.config.trains and self.actor.importance:
+            text += f" and importance weights {self.actor.importance}"
+        return text
+
+    @RankZeroResult
+    def describe_memory(self) -> str:
+        """Describe the memory plan, for the log."""
+        return str(self.memory)
+
+    def close(self) -> None:
+        """Stop the engine, and the processes of tools and environments."""
+        self.replier.close()
+
+    # Construction
+
+    def _load_weights(
+        self, folder: str, settings: ModelConfig, files: ModelFiles, media: MediaStore, *, trainable: bool
     ) -> Weights:
-        held = self.memory.estimate
+        estimate = self.memory.estimate
 
-        def policy_of(model: Any) -> Policy:
-            options = {"share_prefix": self.setup.actor.share_prefix, "checkpointing": held.checkpointing}
-            policy = make_policy(model, find_family(model.config, settings.family), held.job.backend, **options)
+        def build_policy(model: Any) -> Policy:
+            policy = make_policy(
+                model,
+                find_family(model.config, settings.family),
+                estimate.job.backend,
+                share_prefix=self.config.actor.share_prefix,
+                checkpointing=estimate.checkpointing,
+            )
             if files.vision is not None:
                 policy.vision = Vision(model, files.vision, media, frozen=not settings.train_vision)
             return policy
 
-        placing: Any = {"shards": held.shards * self.sharded, "cpu_offload": held.offload}
-        weights = load_weights(folder, settings, policy_of, trainable=trainable, seed=self.setup.seed, **placing)
+        weights = load_weights(
+            folder,
+            settings,
+            build_policy,
+            trainable=trainable,
+            seed=self.config.seed,
+            shards=estimate.shards if self.sharded else 0,
+            cpu_offload=estimate.offload,
+        )
+        # The padded path takes any architecture, so an unknown one must show that it cannot see later tokens.
         if isinstance(weights.policy, PaddedPolicy) and not files.family.can_share_prefix(files.config):
+            probe_ids = files.codec.encode([PROBE])[0].tolist()
             with weights.gathered():
-                check_is_causal(weights.policy, files.codec.encode([PROBE])[0].tolist(), weights.dtype, settings.path)
+                check_is_causal(weights.policy, probe_ids, weights.dtype, settings.path)
         return weights
 
-    def _frozen(self, source: FrozenSource) -> FrozenModel:
-        files, media, weights = self.files, self.media, self.weights
-        if (
-            source.folder is not None and source.settings != self.setup.model
-        ):  # another model, with a head and a tower of its own
-            files, media = ModelFiles(source.folder, source.settings), MediaStore(0)
-            self.stores.append(media)
-        if source.folder is not None:
-            weights = self._load(source.folder, source.settings, source.follows, files, media)
+    def _build_frozen_model(self, source: FrozenSource) -> FrozenModel:
+        files = self.files
+        if source.folder is None:  # the actor, with its adapters off
+            weights = self.weights
+        elif source.settings == self.config.model:  # a second copy of the actor's starting model
+            weights = self._load_weights(source.folder, source.settings, files, self.media, trainable=source.follows)
+        else:  # another model, whose vocabulary and vision features differ from the actor's
+            files = ModelFiles(source.folder, source.settings)
+            media = MediaStore(0)
+            self.media_stores.append(media)
+            weights = self._load_weights(source.folder, source.settings, files, media, trainable=source.follows)
         distribution = replace(self.distribution, banned=files.banned_ids)
         return FrozenModel(Scorer(weights, distribution, self.memory.budget), self.weights)
 
-    def call(self, path: Any, *arguments: Any) -> Any:
-        """`path` leads to a part's method, through the name of a frozen model if need be; or is a function of this."""
-        if callable(path):
-            return path(self, *arguments)
-        name, _, method = path.partition(".")
-        return (getattr(self.frozen[name], method) if name in self.frozen else attrgetter(path)(self))(*arguments)
-
-    def connect(self, meeting: Rendezvous, samplers: int) -> None:
-        """Join the ranks that train to those that only sample."""
-        timeout = timedelta(seconds=self.setup.workers.timeout_s)
-        self.link = WeightSync(self.weights, meeting, samplers, self.setup.objective is not None, timeout)
-
-    def describe(self) -> str:
-        precision = str(self.weights.dtype).removeprefix("torch.") + ", with 4-bit weights" * bool(
-            self.setup.model.quantize
+    def _build_actor(self, objective: Objective) -> Actor:
+        config = self.config
+        return Actor(
+            weights=self.weights,
+            distribution=self.distribution,
+            settings=config.actor,
+            objective=objective,
+            prefills=self.prefills,
+            flops=self.flops,
+            memory=self.memory,
+            exact_entropy=config.exact_entropy,
+            samples_itself=ENGINES[config.rollout.name].is_actor and not config.workers.sampler_ranks,
         )
-        text = f"{device_name(self.device)}, in {precision}, with the backend {self.weights.policy.backend}"
-        importance = self.setup.objective and self.actor.importance
-        return f"{text} and importance weights {importance}" if importance else text
 
-    def end_step(self) -> Usage:
-        """Let go of what sampling kept for the update."""
-        for store in self.stores:
-            store.end_step()
-        self.prefills.clear()
-        self.meter.note_peak(self.replier.engine.unmapped)
-        self.heap.end_step()
-        return self.meter.take()
+    def _build_storage(self) -> Storage:
+        moving = [name for name, source in self.config.frozen.items() if source.follows]
+        return Storage(
+            weights=self.weights,
+            optimizer=self.actor.optimizer,
+            ema_models={name: self.frozen[name].scorer.weights for name in moving},
+            files=self.files,
+            template_kwargs=self.config.template_kwargs,
+        )
+
+    def _build_rollout_worker(self) -> RolloutWorker:
+        config = self.config
+        engine_setup = EngineSetup(
+            self.weights,
+            self.prefills,
+            self.files,
+            config.rollout,
+            self.memory,
+            config.max_tokens,
+            config.seed,
+            config.model.trust_remote_code,
+        )
+        dialogue = Dialogue(self.files, self.files.turn_format(config.template_kwargs))
+        episodes = Episodes(config.tools, dialogue, config.env, config.media)
+        return RolloutWorker(
+            ENGINES[config.rollout.name](engine_setup),
+            episodes,
+            self.media,
+            self.distribution,
+            self.files.eos_ids,
+            config.rollout.stop,
+            self.flops,
+        )

@@ -1,7 +1,9 @@
-"""All that a rank is told in order to start."""
+"""Everything that the controller tells a rank at its start."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orarl.algorithm.objective import Objective
@@ -18,9 +20,9 @@ from orarl.workers.settings import ActorConfig, WorkersConfig
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """All that a rank needs in order to start."""
+    """The sections of the config that a rank reads, and what the controller has derived from the data."""
 
-    folder: str  # the model's files
+    folder: str  # holds the model's files
     model: ModelConfig
     actor: ActorConfig
     rollout: RolloutConfig
@@ -32,8 +34,23 @@ class WorkerConfig:
     load: Workload
     template_kwargs: dict[str, Any]
     seed: int
-    max_tokens: int  # the longest prompt with its response
+    max_tokens: int  # of the longest prompt with its response
     objective: Objective | None = None  # None on a rank that only generates
     exact_entropy: bool = True
     frozen: Mapping[str, FrozenSource] = field(default_factory=dict)
-    secrets: frozenset[str] = field(default=frozenset(), repr=False)  # for a rank's messages
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)  # which the rank must hide in its messages
+
+    @property
+    def trains(self) -> bool:
+        """Whether the rank holds an actor and an optimiser."""
+        return self.objective is not None
+
+    def for_samplers(self) -> WorkerConfig:
+        """Return the config of the ranks that only sample, which need no memory for an update."""
+        return replace(
+            self,
+            objective=None,
+            frozen={},
+            load=replace(self.load, groups=0),
+            workers=replace(self.workers, shard_size=None),
+        )

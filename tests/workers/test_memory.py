@@ -163,7 +163,7 @@ def test_an_update_that_runs_out_of_memory_is_made_in_smaller_passes_with_the_sa
     whole = train()
     fail_on_long_passes(monkeypatch, 40)
     assert_same_training(train(), whole)
-    assert 2 <= caplog.text.count("made again, in passes of") <= 5
+    assert 2 <= caplog.text.count("retried with micro-batches of") <= 5
 
 
 def test_a_row_that_cannot_fit_ends_the_tries(train, monkeypatch):

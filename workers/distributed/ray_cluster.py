@@ -25,6 +25,10 @@ class Placement(NamedTuple):
     gpu: bool
     one_node: bool  # whether all that a rank talks to is sure to be on its own node
 
+    @property
+    def world_size(self) -> int:
+        return sum(self.ranks_per_node)
+
     def split(self, count: int) -> tuple["Placement", "Placement"]:
         """The rest, and `count` ranks: whole nodes, or equally many from each."""
         nodes, each = len(self.ranks_per_node), self.ranks_per_node[0]

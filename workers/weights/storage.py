@@ -38,13 +38,13 @@ class Storage:
         self,
         weights: Weights,
         optimizer: Optimizer,
-        others: Mapping[str, Weights],
+        ema_models: Mapping[str, Weights],
         files: ModelFiles,
         template_kwargs: dict[str, Any],
     ) -> None:
         """`others` are the further models that change, by name."""
         self.weights, self.optimizer, self.files, self.template_kwargs = weights, optimizer, files, template_kwargs
-        self.owners = {"model": weights, **others}
+        self.owners = {"model": weights, **ema_models}
 
     def version(self) -> int:
         """Grows whenever what a checkpoint holds begins to change."""

@@ -63,12 +63,12 @@ def rows_of(groups: int, prompt: int, rows: int, reply: int) -> Any:
 
 def peaks(worker: Worker, tally: Tally, groups: int) -> dict[str, int]:
     """Of each phase of a step with so many groups. What vLLM holds cannot be counted."""
-    load = worker.setup.load
+    load = worker.config.load
     data = rows_of(groups, load.prompt, load.rows, load.reply)
     gc.collect()
     tally.take_peak()
     found = {"at rest": tally.take_peak()}
-    if worker.setup.rollout.name != "vllm":
+    if worker.config.rollout.name != "vllm":
         prompts = dict.fromkeys(data.non_tensor_batch["prompt"])
         requests = [Request(prompt, (n,)) for prompt in prompts for n in range(load.samples)]
         worker.replier.generate(requests, load.reply, for_update=True)
