@@ -1,54 +1,94 @@
-"""What the page says first of a run: whether it learned, what went wrong, and which answers are still wrong."""
+"""What the page says first about a run: whether it learned, what went wrong, and which responses are still wrong."""
 
 from typing import Any
 
-from orarl.reporting.runs import Run
+from orarl.algorithm.intervals import Significance
+from orarl.reporting.runs import RunLog
 from orarl.trainer.logs.alerts import HealthMonitor
-from orarl.trainer.logs.verdict import verdict_of
+from orarl.trainer.logs.verdict import judge_run
 from orarl.trainer.run.folder import RunFolder
 
-MOST_ANSWERS = 100
+MAX_WRONG_RESPONSES = 100
 
 
-def outcome(run: Run) -> dict[str, Any]:
+def describe_outcome(run: RunLog) -> dict[str, Any]:
+    """Return the run's verdict, progress, scores, alerts and recorded changes, for the page's template."""
     folder = RunFolder(run.path)
-    marker, scores, verdict = folder.marker(), folder.scores(), verdict_of(folder)
-    done, planned = run.history[-1]["step"] if run.history else 0, marker.get("steps")
-    finished = done >= planned if planned else (run.path / "model").exists()
-    if verdict:
-        words = str(verdict)
-    elif scores:
-        words = "No verdict, which takes two validations. "
-        words += f"val/score was {scores[-1]['val/score']:.3f} at step {scores[-1]['step']}."
-    else:
-        words = "No verdict, as there has been no validation."
-    best = max(scores, key=lambda row: row["val/score"], default=None)
+    scores = folder.scores()
+    verdict = judge_run(folder)
+    significance = verdict.gain.verdict if verdict else Significance.INCONCLUSIVE
+    progress, ended_as_planned = _describe_progress(run, folder)
     return {
-        "verdict": words,
-        "kind": verdict.gain.verdict.split()[0] if verdict else "no",
-        "steps": f"{done}" if finished else f"{done} of {planned or 'more'}, unfinished",
-        "finished": finished,
-        "scores": [scores[0], scores[-1], best] if scores else [None] * 3,
-        "findings": list(HealthMonitor(run.history).findings.values()),
+        "verdict": str(verdict) if verdict else _explain_missing_verdict(scores),
+        "css_class": significance.name.lower(),
+        "progress": progress,
+        "ended_as_planned": ended_as_planned,
+        "first": scores[0] if scores else None,
+        "last": scores[-1] if scores else None,
+        "best": max(scores, key=lambda metrics: metrics["val/score"], default=None),
+        "alerts": [alert._asdict() for alert in HealthMonitor(run.history).alerts.values()],
         "changes": folder.changes(),
     }
 
 
-def wrong_answers(run: Run) -> dict[str, Any]:
-    """Of the last validation, the lowest rewards first, each with its answer in the first validation."""
+def _explain_missing_verdict(scores: list[dict[str, Any]]) -> str:
+    if not scores:
+        return "No verdict, as there has been no validation."
+    last = scores[-1]
+    return f"No verdict, which takes two validations. val/score was {last['val/score']:.3f} at step {last['step']}."
+
+
+def _describe_progress(run: RunLog, folder: RunFolder) -> tuple[str, bool]:
+    """Return the run's steps in words, and whether it ended at the step that was planned."""
+    step = run.history[-1]["step"] if run.history else 0
+    metadata = folder.marker()
+    planned = metadata.get("steps")
+    if not planned:  # An old run did not store its length.
+        if (run.path / "model").exists():
+            return str(step), True
+        return f"{step} of more, unfinished", False
+    if step == planned:
+        return str(step), True
+    if step > planned:  # A user's loop decides for itself when to end, so it may or may not still be running.
+        return f"{step}, past the {planned} that were planned", False
+    if metadata.get("stopped_at") == step:
+        return f"{step} of {planned}, stopped early", False
+    return f"{step} of {planned}, unfinished", False
+
+
+def wrong_responses(run: RunLog) -> dict[str, Any]:
+    """Return the last validation's wrong responses, lowest reward first, each beside that of the first validation."""
     folder = RunFolder(run.path)
-    steps = [row["step"] for row in folder.scores()]
-    if not (after := folder.answers(steps[-1]) if steps else []):
+    steps = [metrics["step"] for metrics in folder.scores()]
+    last_predictions = folder.answers(steps[-1]) if steps else []
+    if not last_predictions:
         return {}
-    before = folder.answers(steps[0]) if len(steps) > 1 else []
-    full = max(1.0, *map(_reward, after))
-    wrong = [
-        n for n, row in enumerate(after) if (_reward(row) < full if row.get("right") is None else not row["right"])
-    ]
-    wrong.sort(key=lambda number: _reward(after[number]))
-    shown = [after[n] | {"before": before[n] if len(before) == len(after) else None} for n in wrong[:MOST_ANSWERS]]
-    return {"first": steps[0], "last": steps[-1], "count": len(after), "wrong": len(wrong), "answers": shown}
+    first_predictions = folder.answers(steps[0]) if len(steps) > 1 else []
+    has_same_records = len(first_predictions) == len(last_predictions)
+
+    full_reward = max(1.0, *map(_reward, last_predictions))
+    wrong = []
+    for index, prediction in enumerate(last_predictions):
+        if _is_wrong(prediction, full_reward):
+            before = first_predictions[index] if has_same_records else None
+            wrong.append(prediction | {"before": before})
+    wrong.sort(key=_reward)
+    return {
+        "first_step": steps[0],
+        "last_step": steps[-1],
+        "record_count": len(last_predictions),
+        "wrong_count": len(wrong),
+        "predictions": wrong[:MAX_WRONG_RESPONSES],
+    }
 
 
-def _reward(row: dict[str, Any]) -> float:
-    return (row["reward"] or {}).get("overall", 0.0)
+def _is_wrong(prediction: dict[str, Any], full_reward: float) -> bool:
+    """Go by the reward's verdict. Where it gives none, anything below the full reward is wrong."""
+    if prediction.get("right") is None:
+        return _reward(prediction) < full_reward
+    return not prediction["right"]
+
+
+def _reward(prediction: dict[str, Any]) -> float:
+    components = prediction["reward"] or {}
+    return components.get("overall", 0.0)

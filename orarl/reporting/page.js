@@ -1,184 +1,354 @@
+// Draws the report's charts and runs its explorer, from the JSON that page.py embeds in the page.
+// Jinja includes this file, so it must hold none of Jinja's delimiters.
 "use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
-const [runs, steps, groups] = ["run", "step", "group"].map((id) => document.getElementById(id));
 
-// Strings among the children become text nodes. Nothing here is ever parsed as HTML.
-function make(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children.filter((child) => child || child === ""));
-  return node;
-}
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const runMenu = byId("run");
+const stepMenu = byId("step");
+const groupMenu = byId("group");
 
-// A drag zooms only with a mouse. A finger must scroll the page.
-function plot(node, figure) {
-  const touch = matchMedia("(pointer: coarse), (max-width: 700px)").matches;
-  const layout = { ...structuredClone(figure.layout), dragmode: touch ? false : "zoom" };
-  Plotly.newPlot(node, structuredClone(figure.data), layout, { displayModeBar: false, responsive: true });
-}
-
-const muted = (...children) => make("div", { className: "muted" }, ...children);
-const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-const rounded = (value) => (typeof value === "number" ? value.toFixed(3) : "–");
-
-// Its two ends, with a button for the rest.
-function folded(text, className = "", limit = 1200) {
-  const node = make("div", { className: `text ${className}` }, text);
-  const letters = [...text];
-  if (letters.length > 1.5 * limit) {
-    const more = make("button", { onclick: () => node.replaceChildren(text) }, `Show ${letters.length - limit} more characters`);
-    node.replaceChildren(letters.slice(0, limit / 2).join(""), "\n", more, "\n", letters.slice(-limit / 2).join(""));
-  }
-  return node;
-}
-
-// Each column is [title, class, a row's content].
-function table(id, columns, rows, properties = () => ({})) {
-  const cell = ([title, className, content], row) => {
-    const node = make("td", { className }, content(row));
-    node.dataset.title = title;
-    return node;
-  };
-  return make("table", { id, className: "replies" },
-    make("thead", {}, make("tr", {}, ...columns.map(([title, className]) => make("th", { className }, title)))),
-    make("tbody", {}, ...rows.map((row, n) => make("tr", properties(row, n), ...columns.map((column) => cell(column, row))))));
-}
-
-function plotCurves(parent) {
-  for (const node of parent?.querySelectorAll(".chart:empty") ?? []) plot(node, data.curves[node.dataset.metric]);
-}
-
-function placed(className, sides) {
-  const node = make("div", { className });
-  for (const [side, share] of Object.entries(sides)) node.style[side] = `${100 * Math.max(0, Math.min(1, share))}%`;
-  return node;
-}
-
-// A timed box is drawn on a frame within half a second of it; of several such, the nearest.
-function boxOn(frame, marks, className) {
-  const gap = ([time]) => (time === null || frame.time === null ? 0 : Math.abs(time - frame.time));
-  const [nearest] = (marks?.boxes ?? []).filter((box) => gap(box) <= 0.5).sort((a, b) => gap(a) - gap(b));
-  if (!nearest) return null;
-  const [x1, y1, x2, y2] = nearest[1].map((value) => value / 1000);
-  return placed(`box ${className}`, { left: x1, top: y1, width: x2 - x1, height: y2 - y1 });
-}
-
-function frames(group) {
-  return make("div", { id: "frames" }, ...(group.frames ?? []).map((frame) => make("figure", {},
-    make("div", { className: "frame" },
-      make("img", { src: `data:image/jpeg;base64,${frame.jpeg}`, alt: "A frame that the model saw" }),
-      boxOn(frame, group.truth, "true"),
-      ...group.rows.map((row, number) => !row.oracle && boxOn(frame, row.marks, `row${number}`))),
-    make("figcaption", {}, frame.time === null ? "" : `${frame.time.toFixed(1)} s`))));
-}
-
-// All of a group's bars have one scale, which holds the clip and every span.
-function spans(group, row) {
-  const end = Math.max(group.duration, group.truth.span[1], ...group.rows.map((own) => own.marks?.span?.[1] ?? 0)) || 1;
-  const bar = (span, kind) => span && placed(`span ${kind}`, { left: span[0] / end, right: 1 - span[1] / end });
-  return make("div", {}, make("div", { className: "track" }, bar(group.truth.span, "true"), bar(row.marks?.span, "")),
-    make("div", { className: "axis" }, make("span", {}, "0"), make("span", {}, `${+end.toPrecision(4)} s`)));
-}
-
-function reply(row) {
-  if (!row.episode) return folded(row.response);
-  const turn = (title, text, className) => make("div", { className: "turn" }, muted(title), folded(text, className));
-  const { turns, opening, stopped, failure } = row.episode;
-  const results = (own) => [own, ...(own.more ?? [])].map((call) => call.result !== null && turn("Result", call.result, "result"));
-  return make("div", {}, opening ? turn("The environment opens", opening, "result") : null,
-    ...turns.flatMap((own, number) => [turn(`Turn ${number + 1}`, own.text), ...results(own)]),
-    stopped && muted("(stopped by a limit)"), failure && muted(`(the environment broke: ${failure})`));
-}
-
-function showAnswers() {
-  const { first, last, count, wrong, answers = [] } = data.explorer[runs.value].validation;
-  const left = wrong > answers.length ? ` These are the ${answers.length} with the lowest reward.` : "";
-  document.getElementById("wrong").textContent = count ? `${wrong} of ${count} are wrong at step ${last}.${left}` : "This run has no validation.";
-  const scored = (row) => make("div", {}, reply(row), muted(`reward ${rounded(row.reward?.overall)}${row.truncated ? ", cut off" : ""}`));
-  const columns = [
-    ["Prompt", "whole", (row) => make("div", {}, folded(row.prompt, "", 200), muted(row.row.split("/").pop()))],
-    ["Label", "whole", (row) => folded(shown(row.answer), "", 400)],
-    answers[0]?.before && [first ? `Step ${first}` : "Before training", "whole", (row) => scored(row.before)],
-    [`Step ${last}`, "whole", scored],
-  ];
-  document.getElementById("answers").replaceChildren(answers.length ? table("", columns.filter(Boolean), answers) : "");
-}
-
-const REASONS = {
+const BOX_SCALE = 1000; // Boxes are in thousandths of the frame.
+const BOX_TOLERANCE_S = 0.5; // A box with a time is drawn on the frames that are at most this far from it.
+const MENU_PROMPT_LENGTH = 70;
+const DROP_REASONS = {
   selection: "not among the few rows with the most signal",
   reward: "it could not be scored",
   variance_filter: "the group's rewards do not vary",
   refill: "the batch was filled without it",
 };
 
-function fate(row) {
-  if (row.kept) return row.advantage === 0 ? "kept, but its advantage is 0" : "kept";
-  return `dropped by ${row.dropped_by}${REASONS[row.dropped_by] ? `: ${REASONS[row.dropped_by]}` : ""}`;
+// ---- Elements
+
+// Creates an element. A string among the children becomes a text node, so nothing is ever parsed as HTML.
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.filter((child) => child !== null && child !== undefined));
+  return node;
+}
+
+function muted(text) {
+  return element("div", { className: "muted" }, text);
+}
+
+function formatLabel(label) {
+  return typeof label === "string" ? label : JSON.stringify(label);
+}
+
+function formatNumber(value) {
+  return typeof value === "number" ? value.toFixed(3) : "–";
+}
+
+// Shows a long text by its two ends, with a button for the rest.
+function foldedText(text, { className = "", limit = 1200 } = {}) {
+  const node = element("div", { className: `text ${className}` }, text);
+  const characters = [...text]; // Slicing the string itself could split a surrogate pair.
+  if (characters.length > 1.5 * limit) {
+    const head = characters.slice(0, limit / 2).join("");
+    const tail = characters.slice(-limit / 2).join("");
+    const button = element("button", {}, `Show ${characters.length - limit} more characters`);
+    button.onclick = () => node.replaceChildren(text);
+    node.replaceChildren(head, "\n", button, "\n", tail);
+  }
+  return node;
+}
+
+// A column has a `title`, a function `content` of the row, and optionally a `className`.
+function table(columns, rows, rowProperties = () => ({})) {
+  const titles = columns.map(({ title, className = "" }) => element("th", { className }, title));
+  const head = element("thead", {}, element("tr", {}, ...titles));
+  const body = element("tbody", {});
+  rows.forEach((row, index) => {
+    const cells = columns.map((column) => tableCell(column, row));
+    body.append(element("tr", rowProperties(row, index), ...cells));
+  });
+  return element("table", { className: "responses" }, head, body);
+}
+
+function tableCell({ title, className = "", content }, row) {
+  const cell = element("td", { className }, content(row));
+  cell.dataset.title = title; // A phone shows this in place of the table's head.
+  return cell;
+}
+
+// ---- Charts
+
+function plot(node, figure) {
+  // Dragging zooms only with a mouse, because a finger must scroll the page.
+  const isTouchScreen = matchMedia("(pointer: coarse), (max-width: 700px)").matches;
+  // Plotly changes what it is given, and a headline metric is plotted twice.
+  const { data: traces, layout } = structuredClone(figure);
+  layout.dragmode = isTouchScreen ? false : "zoom";
+  Plotly.newPlot(node, traces, layout, { displayModeBar: false, responsive: true });
+}
+
+function plotCurves(parent) {
+  for (const node of parent.querySelectorAll(".chart:empty")) {
+    plot(node, data.curves[node.dataset.metric]);
+  }
+}
+
+function showCharts() {
+  if (byId("headline")) {
+    plotCurves(byId("headline"));
+  }
+  // A run has hundreds of metrics, so a section is plotted only when it is opened.
+  for (const section of document.querySelectorAll(".more")) {
+    section.ontoggle = () => plotCurves(section);
+  }
+  if (data.comparison) {
+    plot(byId("against-time"), data.comparison);
+  }
+  plot(byId("time"), data.time);
+}
+
+// ---- Frames, boxes and time spans
+
+// Creates a rectangle whose sides are given as shares of its parent, such as { left: 0.1, width: 0.5 }.
+function rectangle(className, sides) {
+  const node = element("div", { className });
+  for (const [side, share] of Object.entries(sides)) {
+    const clamped = Math.max(0, Math.min(1, share));
+    node.style[side] = `${100 * clamped}%`;
+  }
+  return node;
+}
+
+// Returns the box among the marks that is nearest in time to the frame, or null if none is near enough.
+function boxOnFrame(frame, marks, className) {
+  const distance = ([time]) => (time === null || frame.time === null ? 0 : Math.abs(time - frame.time));
+  const nearBoxes = (marks?.boxes ?? []).filter((box) => distance(box) <= BOX_TOLERANCE_S);
+  if (nearBoxes.length === 0) {
+    return null;
+  }
+  nearBoxes.sort((a, b) => distance(a) - distance(b));
+  const [, corners] = nearBoxes[0];
+  const [x1, y1, x2, y2] = corners.map((value) => value / BOX_SCALE);
+  return rectangle(`box ${className}`, { left: x1, top: y1, width: x2 - x1, height: y2 - y1 });
+}
+
+function frameFigure(group, frame) {
+  const image = element("img", { src: `data:image/jpeg;base64,${frame.jpeg}`, alt: "A frame that the model saw" });
+  const trueBox = boxOnFrame(frame, group.truth, "true");
+  const sampledBoxes = group.rows.map((row, index) => (row.oracle ? null : boxOnFrame(frame, row.marks, `row${index}`)));
+  const picture = element("div", { className: "frame" }, image, trueBox, ...sampledBoxes);
+  const caption = element("figcaption", {}, frame.time === null ? "" : `${frame.time.toFixed(1)} s`);
+  return element("figure", {}, picture, caption);
+}
+
+function highlightBoxes(rowIndex, isHighlighted) {
+  for (const box of document.querySelectorAll(`.row${rowIndex}`)) {
+    box.classList.toggle("shown", isHighlighted);
+  }
+}
+
+// Draws a row's time span under the label's. All rows of a group share one scale, which fits the clip and every span.
+function spanBars(group, row) {
+  const spanEnds = group.rows.map((other) => other.marks?.span?.[1] ?? 0);
+  const axisEnd = Math.max(group.duration, group.truth.span[1], ...spanEnds) || 1;
+  const bar = ([start, end], className) => rectangle(className, { left: start / axisEnd, right: 1 - end / axisEnd });
+
+  const track = element("div", { className: "track" }, bar(group.truth.span, "span true"));
+  if (row.marks?.span) {
+    track.append(bar(row.marks.span, "span"));
+  }
+  const endLabel = `${Number(axisEnd.toPrecision(4))} s`;
+  const axis = element("div", { className: "axis" }, element("span", {}, "0"), element("span", {}, endLabel));
+  return element("div", {}, track, axis);
+}
+
+// ---- Responses
+
+function responseView(row) {
+  return row.episode ? episodeView(row.episode) : foldedText(row.response);
+}
+
+function episodeView(episode) {
+  const node = element("div", {});
+  const addTurn = (title, text, className) => {
+    node.append(element("div", { className: "turn" }, muted(title), foldedText(text, { className })));
+  };
+  if (episode.opening) {
+    addTurn("The environment opens", episode.opening, "result");
+  }
+  episode.turns.forEach((turn, index) => {
+    addTurn(`Turn ${index + 1}`, turn.text, "");
+    // A turn holds the result of its first tool call itself, and lists any further calls under `more`.
+    for (const call of [turn, ...(turn.more ?? [])]) {
+      if (call.result !== null) {
+        addTurn("Result", call.result, "result");
+      }
+    }
+  });
+  if (episode.stopped) {
+    node.append(muted("(stopped by a limit)"));
+  }
+  if (episode.failure) {
+    node.append(muted(`(the environment broke: ${episode.failure})`));
+  }
+  return node;
+}
+
+// ---- The wrong responses of the last validation
+
+function promptView(prediction) {
+  const fileAndRow = prediction.row.split("/").pop();
+  return element("div", {}, foldedText(prediction.prompt, { limit: 200 }), muted(fileAndRow));
+}
+
+function scoredResponseView(prediction) {
+  let note = `reward ${formatNumber(prediction.reward?.overall)}`;
+  if (prediction.truncated) {
+    note += ", cut off";
+  }
+  return element("div", {}, responseView(prediction), muted(note));
+}
+
+function validationColumns(validation) {
+  const columns = [
+    { title: "Prompt", className: "whole", content: promptView },
+    { title: "Label", className: "whole", content: (row) => foldedText(formatLabel(row.answer), { limit: 400 }) },
+  ];
+  if (validation.predictions[0].before) {
+    const title = validation.first_step === 0 ? "Before training" : `Step ${validation.first_step}`;
+    columns.push({ title, className: "whole", content: (row) => scoredResponseView(row.before) });
+  }
+  columns.push({ title: `Step ${validation.last_step}`, className: "whole", content: scoredResponseView });
+  return columns;
+}
+
+function showWrongResponses() {
+  const { validation } = selectedRun();
+  byId("wrong-responses").replaceChildren();
+  if (!validation.record_count) {
+    byId("wrong-count").textContent = "This run has no validation.";
+    return;
+  }
+  const shownCount = validation.predictions.length;
+  let text = `${validation.wrong_count} of ${validation.record_count} are wrong at step ${validation.last_step}.`;
+  if (validation.wrong_count > shownCount) {
+    text += ` These are the ${shownCount} with the lowest reward.`;
+  }
+  byId("wrong-count").textContent = text;
+  if (shownCount > 0) {
+    byId("wrong-responses").append(table(validationColumns(validation), validation.predictions));
+  }
+}
+
+// ---- A training group
+
+function describeFate(row) {
+  if (row.kept) {
+    return row.advantage === 0 ? "kept, but its advantage is 0" : "kept";
+  }
+  const reason = DROP_REASONS[row.dropped_by];
+  return reason ? `dropped by ${row.dropped_by}: ${reason}` : `dropped by ${row.dropped_by}`;
+}
+
+function groupColumns(group) {
+  const numberColumn = (title, value) => ({ title, className: "number", content: (row) => formatNumber(value(row)) });
+  const columns = [
+    { title: "Row", content: (row) => (row.oracle ? "oracle" : String(row.sample)) },
+    { title: "Response", className: "whole", content: responseView },
+  ];
+  if (group.truth?.span) {
+    columns.push({ title: "Span", className: "whole", content: (row) => spanBars(group, row) });
+  }
+  columns.push(numberColumn("Reward", (row) => row.reward));
+  if (group.rows.some((row) => "advantage_at_selection" in row)) {
+    columns.push(numberColumn("Advantage at selection", (row) => row.advantage_at_selection));
+  }
+  columns.push(numberColumn("Final advantage", (row) => (row.kept ? row.advantage : null)));
+  columns.push(numberColumn("MaxEnt factor", (row) => row.maxent_factor));
+  columns.push({ title: "Fate", content: describeFate });
+  return columns;
+}
+
+function groupTable(group) {
+  const rowProperties = (row, index) => ({
+    className: `${row.oracle ? "oracle" : ""} ${row.kept ? "" : "dropped"}`,
+    onmouseenter: () => highlightBoxes(index, true),
+    onmouseleave: () => highlightBoxes(index, false),
+  });
+  const node = table(groupColumns(group), group.rows, rowProperties);
+  node.id = "rows";
+  return element("div", { className: "wide" }, node);
+}
+
+function hasEqualRewards(rows) {
+  return rows.length > 1 && rows.every((row) => "reward" in row && row.reward === rows[0].reward);
 }
 
 function showGroup() {
-  const group = data.explorer[runs.value].steps[steps.value]?.[groups.value];
-  const explorer = document.getElementById("explorer");
-  if (!group) return explorer.replaceChildren(muted("This run has no samples."));
-  const drawn = group.truth?.span || (group.truth?.boxes && group.frames?.length);
-  const selects = group.rows.some((row) => "advantage_at_selection" in row);
-  const flat = group.rows.length > 1 && group.rows.every((row) => "reward" in row && row.reward === group.rows[0].reward);
-  const columns = [
-    ["Row", "", (row) => (row.oracle ? "oracle" : `${row.sample}`)],
-    ["Response", "whole", reply],
-    group.truth?.span && ["Span", "whole", (row) => spans(group, row)],
-    ["Reward", "number", (row) => rounded(row.reward)],
-    selects && ["Advantage at selection", "number", (row) => rounded(row.advantage_at_selection)],
-    ["Final advantage", "number", (row) => rounded(row.kept ? row.advantage : null)],
-    ["MaxEnt factor", "number", (row) => rounded(row.maxent_factor)],
-    ["Fate", "", fate],
-  ];
-  const mark = (number, on) => document.querySelectorAll(`.row${number}`).forEach((box) => box.classList.toggle("shown", on));
-  explorer.replaceChildren(
-    Object.assign(folded(group.prompt, "prompt"), { id: "prompt" }),
-    make("p", {}, "Label: ", make("bdi", { className: "text" }, shown(group.answer)), make("span", { className: "muted" }, ` · ${group.row}`)),
-    frames(group),
-    make("p", { className: "muted" }, group.note, drawn && "Green is the label, and orange a prediction."),
-    flat ? make("p", { id: "flat", className: "finding" }, "This group carries no signal: all its rows have the same reward.") : "",
-    make("div", { className: "wide" }, table("rows", columns.filter(Boolean), group.rows, (row, number) => ({
-      className: `${row.oracle ? "oracle" : ""} ${row.kept ? "" : "dropped"}`,
-      onmouseenter: () => mark(number, true),
-      onmouseleave: () => mark(number, false),
-    }))));
+  const explorer = byId("explorer");
+  const group = selectedGroups()[groupMenu.value];
+  if (!group) {
+    explorer.replaceChildren(muted("This run has no samples."));
+    return;
+  }
+
+  const prompt = foldedText(group.prompt, { className: "prompt" });
+  prompt.id = "prompt";
+  const label = element("bdi", { className: "text" }, formatLabel(group.answer));
+  const fileAndRow = element("span", { className: "muted" }, ` · ${group.row}`);
+  explorer.replaceChildren(prompt, element("p", {}, "Label: ", label, fileAndRow));
+
+  const frames = group.frames ?? [];
+  explorer.append(element("div", { id: "frames" }, ...frames.map((frame) => frameFigure(group, frame))));
+  const hasDrawings = group.truth?.span || (group.truth?.boxes && frames.length > 0);
+  const colourKey = hasDrawings ? "Green is the label, and orange a prediction." : null;
+  explorer.append(element("p", { className: "muted" }, group.note, colourKey));
+
+  if (hasEqualRewards(group.rows)) {
+    const text = "This group carries no signal: all its rows have the same reward.";
+    explorer.append(element("p", { id: "flat", className: "alert" }, text));
+  }
+  explorer.append(groupTable(group));
 }
 
-function fill(select, entries) {
-  select.replaceChildren(...entries.map(([value, text]) => new Option(text, value)));
+// ---- The menus
+
+// When the reader switches runs, the step stays, or becomes the nearest that the new run has. At first it is the last.
+let wantedStep = Number.MAX_SAFE_INTEGER;
+
+function selectedRun() {
+  return data.explorer[runMenu.value];
+}
+
+function selectedGroups() {
+  return selectedRun().steps[stepMenu.value] ?? [];
 }
 
 function showStep() {
-  const run = data.explorer[runs.value];
-  const [listed, chosen] = [run.steps[steps.value] ?? [], groups.selectedIndex];
-  fill(groups, listed.map((group, number) => [number, `${number + 1}: ${group.prompt.slice(0, 70)}`]));
-  groups.selectedIndex = Math.max(0, Math.min(chosen, listed.length - 1));
-  document.getElementById("left-out").textContent = `This page holds ${steps.length} of the run's ${run.step_count} steps with `
-    + `samples, and ${listed.length} of this step's ${run.group_counts[steps.value] ?? 0} groups. --steps and --groups set that.`;
+  const run = selectedRun();
+  const groups = selectedGroups();
+  const previousIndex = groupMenu.selectedIndex;
+  const title = (group, index) => `${index + 1}: ${group.prompt.slice(0, MENU_PROMPT_LENGTH)}`;
+  groupMenu.replaceChildren(...groups.map((group, index) => new Option(title(group, index), index)));
+  groupMenu.selectedIndex = Math.max(0, Math.min(previousIndex, groups.length - 1));
+
+  const groupCount = run.group_counts[stepMenu.value] ?? 0;
+  byId("left-out").textContent =
+    `This page holds ${stepMenu.length} of the run's ${run.step_count} steps with samples, and ` +
+    `${groups.length} of this step's ${groupCount} groups. --steps and --groups set that.`;
   showGroup();
 }
 
-// The step that the reader chose stays, or the nearest that this run has; at first it is the last.
-let wanted = Number.MAX_SAFE_INTEGER;
-
 function showRun() {
-  const own = Object.keys(data.explorer[runs.value].steps);
-  fill(steps, own.map((step) => [step, step]));
-  steps.value = own.sort((a, b) => Math.abs(a - wanted) - Math.abs(b - wanted))[0];
-  showAnswers();
+  const steps = Object.keys(selectedRun().steps);
+  stepMenu.replaceChildren(...steps.map((step) => new Option(step, step)));
+  steps.sort((a, b) => Math.abs(a - wantedStep) - Math.abs(b - wantedStep));
+  stepMenu.value = steps[0];
+  showWrongResponses();
   showStep();
 }
 
-plotCurves(document.getElementById("headline"));
-for (const section of document.querySelectorAll(".more")) section.ontoggle = () => plotCurves(section);
-if (data.comparison) plot(document.getElementById("against-time"), data.comparison);
-plot(document.getElementById("time"), data.time);
-fill(runs, data.explorer.map((run, number) => [number, run.name]));
-[runs.onchange, groups.onchange] = [showRun, showGroup];
-steps.onchange = () => {
-  wanted = Number(steps.value);
+showCharts();
+runMenu.replaceChildren(...data.explorer.map((run, index) => new Option(run.name, index)));
+runMenu.onchange = showRun;
+groupMenu.onchange = showGroup;
+stepMenu.onchange = () => {
+  wantedStep = Number(stepMenu.value);
   showStep();
 };
 showRun();

@@ -1,8 +1,8 @@
-"""Read run folders, without locking or changing them, and sort them into families that differ only by seed."""
+"""Read run folders without locking or changing them, and group the runs that differ only by their seed."""
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,71 +14,117 @@ from orarl.runtime import redaction
 from orarl.trainer.run.folder import RunFolder
 
 SEED = "trainer.seed"
+STEP_TIME = "time/step_s"
 
 
 @dataclass
-class Run:
-    """What the report shows of one run folder."""
+class RunLog:
+    """The settings and the metrics of one run, as they were when its folder was read."""
 
     name: str
     path: Path
-    settings: dict[str, str]
-    history: list[dict[str, Any]]
+    settings: dict[str, str]  # as text, by dotted key
+    history: list[dict[str, Any]]  # each step's metrics
+
+    def series(self, metric: str) -> dict[int, float]:
+        """Return a metric's value at each step that has a finite one."""
+        return {row["step"]: row[metric] for row in self.history if isinstance(row.get(metric), int | float)}
+
+    @property
+    def training_seconds(self) -> float:
+        """Return the time of all steps, which leaves out start-up, validation and saving."""
+        return sum(self.series(STEP_TIME).values())
 
 
-def find_runs(paths: Sequence[Path]) -> list[Run]:
+def find_runs(paths: Sequence[Path]) -> list[RunLog]:
+    """Read the runs at these paths, each a run folder or a folder of them. They are named by where they differ."""
     folders = []
     for path in paths:
-        found = [path] if (path / "run.json").is_file() else sorted(marker.parent for marker in path.glob("*/run.json"))
-        if not found:
-            raise InputError(f"{path} is not a run folder, and holds none. Name a run's trainer.output_dir.")
-        # Of a sweep, a job that has only just taken its folder has nothing to show.
-        folders += [folder.resolve() for folder in found if len(found) == 1 or (folder / "config.yaml").exists()]
+        folders += [folder.resolve() for folder in _run_folders(path)]
     if not folders:
         raise InputError(f"No run in {paths[0]} has started yet. Try again in a moment.")
-    common = os.path.commonpath([folder.parent for folder in folders])
-    return [read_run(folder, str(folder.relative_to(common))) for folder in dict.fromkeys(folders)]
+    common_parent = os.path.commonpath([folder.parent for folder in folders])
+    return [read_run(folder, str(folder.relative_to(common_parent))) for folder in dict.fromkeys(folders)]
 
 
-def read_run(path: Path, name: str) -> Run:
+def _run_folders(path: Path) -> list[Path]:
+    if (path / "run.json").is_file():
+        return [path]
+    folders = sorted(file.parent for file in path.glob("*/run.json"))
+    if not folders:
+        raise InputError(f"{path} is not a run folder, and holds none. Name a run's trainer.output_dir.")
+    if len(folders) == 1:
+        return folders
+    # In a sweep, a job that has only just claimed its folder has nothing to show.
+    return [folder for folder in folders if (folder / "config.yaml").exists()]
+
+
+def read_run(path: Path, name: str) -> RunLog:
+    """Read one run folder, with the secrets in its settings hidden."""
     folder = RunFolder(path)
     folder.check_format()
+    config_file = path / "config.yaml"
     try:
-        settings = dict(_flat(_without_secrets(yaml.safe_load((path / "config.yaml").read_bytes()))))
+        tree = yaml.safe_load(config_file.read_bytes())
+        redaction.learn(tree)  # An old run has its secrets in its config, and may have them in its samples too.
+        settings = _flatten(redaction.hide(tree))
     except (OSError, yaml.YAMLError, AttributeError) as error:
-        raise InputError(
-            f"{path / 'config.yaml'} cannot be read: {error}. Restore it, or leave this run out."
-        ) from error
-    settings.pop("trainer.output_dir", None)
-    return Run(name, path, settings, folder.history())
+        raise InputError(f"{config_file} cannot be read: {error}. Restore it, or leave this run out.") from error
+    settings.pop("trainer.output_dir", None)  # It would make every two runs differ.
+    return RunLog(name, path, settings, folder.history())
 
 
-def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    """A run of format 1 has them in its config, and may have them in its samples."""
-    redaction.learn(settings)
-    return redaction.hide(settings)
-
-
-def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    settings = {}
     for key, value in tree.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            settings |= _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, str):
+            settings[f"{prefix}{key}"] = value
         else:
-            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            settings[f"{prefix}{key}"] = json.dumps(value, ensure_ascii=False)
+    return settings
 
 
-def families(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """By label. Two runs with one seed are repeats, not a spread, and stay apart."""
-    found: list[list[Run]] = []
+def group_seeds(runs: Sequence[RunLog]) -> dict[str, list[RunLog]]:
+    """Group the runs that differ only by their seed, and return the groups by their label in a legend.
+
+    Two runs with the same seed stay apart, because their difference is not the spread over seeds.
+    """
+    groups: list[list[RunLog]] = []
     for run in runs:
-        kin = (f for f in found if all(differences([run, other]) == [SEED] for other in f))
-        if (family := next(kin, None)) is None:
-            found.append([run])
+        for group in groups:
+            if all(differing_keys([run, member]) == [SEED] for member in group):
+                group.append(run)
+                break
         else:
-            family.append(run)
-    return {f[0].name + (f" (mean of {len(f)} seeds)" if len(f) > 1 else ""): f for f in found}
+            groups.append([run])
+    return {_label(group): group for group in groups}
 
 
-def differences(runs: Sequence[Run]) -> list[str]:
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    return [key for key in keys if len({run.settings.get(key) for run in runs}) > 1]
+def _label(group: Sequence[RunLog]) -> str:
+    if len(group) == 1:
+        return group[0].name
+    return f"{group[0].name} (mean of {len(group)} seeds)"
+
+
+def setting_keys(runs: Sequence[RunLog]) -> list[str]:
+    """List the keys that any of the runs has, in the order of their configs."""
+    settings: dict[str, str] = {}
+    for run in runs:
+        settings |= run.settings
+    return list(settings)
+
+
+def differing_keys(runs: Sequence[RunLog]) -> list[str]:
+    """List the keys whose value is not the same in all of the runs."""
+    return [key for key in setting_keys(runs) if len({run.settings.get(key) for run in runs}) > 1]
+
+
+def metric_names(runs: Sequence[RunLog]) -> list[str]:
+    """List the metrics that any of the runs has logged, in the order of their first appearance."""
+    metrics: dict[str, Any] = {}
+    for run in runs:
+        for row in run.history:
+            metrics |= row
+    return [name for name in metrics if name != "step"]

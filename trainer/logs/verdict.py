@@ -1,39 +1,64 @@
-"""Did a run learn? Its first and last validation are compared record by record."""
+"""Decide whether a run learned, by comparing its first and last validation record by record."""
 
 from typing import Any, NamedTuple
 
-from orarl.algorithm.intervals import Interval, paired_difference
+from orarl.algorithm.intervals import Interval, Significance, paired_difference
 from orarl.trainer.run.folder import RunFolder
 
-WORDS = {"better": "It learned", "worse": "It got worse", "no difference shown": "No change is shown"}
+HEADLINES = {
+    Significance.BETTER: "It learned",
+    Significance.WORSE: "It got worse",
+    Significance.INCONCLUSIVE: "No change is shown",
+}
 
 
-class Verdict(NamedTuple):
-    """`before` and `after` are the answers of the two validations."""
+class RunVerdict(NamedTuple):
+    """The change in score between two validations."""
 
-    first: int
-    last: int
-    before: list[dict[str, Any]]
-    after: list[dict[str, Any]]
+    first_step: int
+    last_step: int
+    first_score: float
+    last_score: float
+    records: int
     gain: Interval
 
+    @property
+    def headline(self) -> str:
+        """Return the verdict in a few words."""
+        return HEADLINES[self.gain.verdict]
+
     def __str__(self) -> str:
-        start, end = (Interval.of([*_scores(answers).values()]).mean for answers in (self.before, self.after))
-        since = f"at step {self.first}" if self.first else "before training"
+        since = f"at step {self.first_step}" if self.first_step else "before training"
         return (
-            f"{WORDS[self.gain.verdict]}: val/score went from {start:.3f} {since} to {end:.3f} at step {self.last}, "
-            f"which is {self.gain:+.3f} (95% interval over the {len(self.after)} validation records)."
+            f"{self.headline}: val/score went from {self.first_score:.3f} {since} to {self.last_score:.3f} at step "
+            f"{self.last_step}, which is {self.gain:+.3f} (95% interval over the {self.records} validation records)."
         )
 
 
-def verdict_of(run: RunFolder) -> Verdict | None:
-    """None without two validations that compare."""
-    if len(steps := [row["step"] for row in run.scores()]) < 2:
+def judge_run(run: RunFolder) -> RunVerdict | None:
+    """Return the run's verdict, or None unless it has two validations that can be compared."""
+    steps = [metrics["step"] for metrics in run.scores()]
+    if len(steps) < 2:
         return None
-    before, after = run.answers(steps[0]), run.answers(steps[-1])
-    gain = paired_difference(_scores(after), _scores(before)) if len(before) == len(after) else None
-    return gain and Verdict(steps[0], steps[-1], before, after, gain)
+    first_predictions = run.answers(steps[0])
+    last_predictions = run.answers(steps[-1])
+    if len(first_predictions) != len(last_predictions):
+        return None
+
+    first_scores = _scores_by_index(first_predictions)
+    last_scores = _scores_by_index(last_predictions)
+    gain = paired_difference(last_scores, first_scores)
+    if gain is None:
+        return None
+    return RunVerdict(
+        first_step=steps[0],
+        last_step=steps[-1],
+        first_score=Interval.of(list(first_scores.values())).mean,
+        last_score=Interval.of(list(last_scores.values())).mean,
+        records=len(last_predictions),
+        gain=gain,
+    )
 
 
-def _scores(answers: list[dict[str, Any]]) -> dict[Any, float]:
-    return {number: row["reward"]["overall"] for number, row in enumerate(answers) if row["reward"]}
+def _scores_by_index(predictions: list[dict[str, Any]]) -> dict[Any, float]:
+    return {index: line["reward"]["overall"] for index, line in enumerate(predictions) if line["reward"]}
