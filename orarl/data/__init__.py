@@ -1,1 +1,1 @@
-"""From files to tokenised examples, and the order in which they are drawn."""
+"""Where records come from, how their files and media are read, and in which order they are drawn."""

@@ -1,14 +1,24 @@
-"""The settings under `data.`, `media.` and `sampler.`."""
+"""The settings under `data.`, `media.` and `sampler.`.
+
+`--help` loads this module, so neither it nor anything that it imports may import a heavy library.
+"""
 
 import datetime
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import inf
 from typing import Any
 
-from orarl.data.entries import CHOICES, LABEL_SETTINGS, check_columns, names_of, owns_of, path_of
-from orarl.options import option, walk
+from orarl.data.entries import (
+    CHOICES,
+    COLUMN_MAPPING_FORM,
+    Entry,
+    distinct_names,
+    is_column_mapping,
+    path_of,
+    settings_of_entries,
+)
+from orarl.options import Feature, option, walk
 from orarl.types import SourceSettings
 
 
@@ -17,168 +27,253 @@ class DataConfig:
     """Where the records are, and how they become prompts and oracles."""
 
     train_files: Any = option(
-        None, "Files, globs, folders or hf:NAME, each alone or with settings; unset is generated timelines.", free=True
+        None,
+        "The training data: files, globs, folders or hf:NAME, each alone or with settings. If unset, the run trains on "
+        "generated timelines.",
+        free=True,
     )
-    val_files: Any = option(None, "The same; with your own training files, unset is no validation.", free=True)
+    val_files: Any = option(
+        None,
+        "The validation data, in the same forms. If it is unset and data.train_files is set, there is no validation.",
+        free=True,
+    )
     columns: dict[str, Any] = option(
-        {}, "Your column or dotted path for each field, as in data.columns.prompt=Text; a list for options.", free=True
+        {},
+        "Your column or dotted path for each field, as in data.columns.prompt=Text. The options may be a list of "
+        "columns.",
+        free=True,
     )
     label_kind: str | None = option(
-        None, f"How labels are read, where two readings fit: {', '.join(LABEL_SETTINGS)}.", free=True
+        None, f"How labels are read, where two readings fit: {', '.join(CHOICES['label_kind'])}.", free=True
     )
     closing_turn: str | None = option(
-        None, "Whether a closing assistant turn beside a label is the reply, or its start.", free=True
+        None,
+        "Whether a closing assistant turn beside a label is the whole response (reply) or its prefill (start).",
+        free=True,
     )
     legacy_reading: bool = option(
-        False, "Each row is read by itself, with no schema. Runs that began before schemas keep this.", free=True
+        False, "Read each row by itself, with no schema. Runs that began before schemas keep this.", free=True
     )
     task: str | None = option(
-        None, "The task of records that name none, or file.py:Class of your own. It beats a guess from question_type."
+        None,
+        "The task of records that name none, or your own as file.py:Class. It overrides a guess from question_type.",
     )
-    prompts_per_step: int = option(4, "Prompts drawn per step.", ge=1)
-    shuffle: bool = option(True, "Draw in random order; false is file order.")
-    group_by_task: bool = option(False, "Each batch holds one problem_type or task; they take turns.")
-    draw_together: bool = option(False, "A step draws questions on one document or clip, which is then computed once.")
-    file_weights: list[float] = option([], "Each training file's share of the draws; empty draws all records alike.")
-    media_root: str | None = option(None, "Where relative media paths start; unset is each file's folder.", free=True)
-    encoding: str = option("utf-8-sig", "Encoding of data files; the default is UTF-8, with or without a mark.")
+    prompts_per_step: int = option(4, "The number of prompts that each step draws.", ge=1)
+    shuffle: bool = option(True, "Draw records in random order. If false, they come in file order.")
+    group_by_task: bool = option(False, "Fill each batch from one problem_type or task. The tasks take turns.")
+    draw_together: bool = option(
+        False, "Draw a step's prompts from one document or clip, so that their shared prefix is computed once."
+    )
+    file_weights: list[float] = option(
+        [], "Each training file's share of the draws. If empty, all records are drawn alike."
+    )
+    media_root: str | None = option(
+        None, "The folder in which relative media paths start. If unset, it is each data file's folder.", free=True
+    )
+    encoding: str = option(
+        "utf-8-sig", "The encoding of data files. The default is UTF-8, with or without a byte order mark."
+    )
     max_prompt_tokens: int = option(16384, "Training records with a longer prompt are dropped and named.", ge=1)
-    max_oracle_tokens: int = option(4096, "A longer oracle is not used.", ge=1, needs="a method with oracles")
+    max_oracle_tokens: int = option(
+        4096, "An oracle with more tokens than this is not used.", ge=1, needs=Feature.ORACLE_METHOD
+    )
     min_oracle_reward: Any = option(
         "auto",
-        "An oracle that scores less is not used; auto asks for more than 0, and null keeps all without scoring them.",
-        needs="a method with oracles",
+        "An oracle that scores less is not used. With auto it must score more than 0, and with null all are kept "
+        "without being scored.",
+        needs=Feature.ORACLE_METHOD,
     )
     imitate_answers: bool | None = option(
         None,
-        "Whether a label that is only a final answer becomes an oracle; unset decides from the task, the template and "
-        "the labels.",
-        needs="a method with oracles",
+        "Whether a label that is only a final answer becomes an oracle. If unset, that is decided from the task, the "
+        "template and the labels.",
+        needs=Feature.ORACLE_METHOD,
     )
     oracle_template: str | None = option(
-        None, "Jinja text over a record's fields, which writes its oracle.", needs="a method that uses labels"
+        None, "A Jinja template over a record's fields, which writes its oracle.", needs=Feature.LABEL_METHOD
     )
-    instruction: str | None = option(None, "The line after each question, in place of the task's; empty is none.")
+    instruction: str | None = option(
+        None, "The line after each question, in place of the task's. An empty text leaves the line out."
+    )
     system_prompt: str | None = option(None, "The system prompt of records that have none.")
     fields: dict[str, Any] = option({}, "Fields for every record that lacks them, such as classes, schema or database.")
     format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")
     release: str | None = option(
-        None, "A clone of the OraRL authors' release, whose code then words the prompts.", free=True
+        None, "The folder of a clone of the OraRL authors' release, whose code then writes the prompts.", free=True
     )
     preformatted: bool | None = option(
-        None, "Whether text prompts are already in the chat template; unset refuses those that look so."
+        None, "Whether text prompts are already in the chat template. If unset, those that look so are refused."
     )
     date: str | None = option(
-        None, "The date for chat templates that print one, as 2026-01-31; unset is the first day."
+        None, "The date for chat templates that print one, as 2026-01-31. If unset, it is the run's first day."
     )
-    chat_template_kwargs: dict[str, Any] = option({}, "Passed to the chat template. Thinking is off unless set here.")
+    chat_template_kwargs: dict[str, Any] = option(
+        {}, "Keyword arguments for the chat template. Thinking is off unless it is set here."
+    )
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
+        """Return the chat template's keyword arguments, with our defaults filled in."""
         return {"enable_thinking": False, **self.chat_template_kwargs}
-
-    def paths(self, split: str) -> list[str]:
-        return list(map(path_of, getattr(self, f"{split}_files") or ()))
-
-    def source_settings(self, *splits: str) -> list[SourceSettings]:
-        """Each source's own settings."""
-        return [own for split in splits for own in owns_of(getattr(self, f"{split}_files") or ())]
-
-    def names(self, split: str) -> list[str]:
-        """Name each source of the split, so that different files have different names."""
-        return names_of(getattr(self, f"{split}_files") or ())
 
     @property
     def weights(self) -> list[float]:
-        """Of the training sources; empty where all records are drawn alike."""
-        return [own.weight for own in self.source_settings("train") if own.weight] or self.file_weights
+        """Return the weight of each training source, or an empty list if all records are drawn alike."""
+        return self._entry_weights() or self.file_weights
+
+    def paths(self, split: str) -> list[str]:
+        """Return the path of each source of the split `train` or `val`."""
+        return [path_of(entry) for entry in self._entries(split)]
+
+    def names(self, split: str) -> list[str]:
+        """Return a name for each source of the split, such that different files have different names."""
+        return distinct_names(self._entries(split))
+
+    def source_settings(self, *splits: str) -> list[SourceSettings]:
+        """Return the settings that each source of these splits has in place of the run's."""
+        settings = []
+        for split in splits:
+            settings += settings_of_entries(self._entries(split))
+        return settings
 
     def problems(self) -> Iterator[str]:
+        """Yield a message for each value that is wrong, and for each pair of settings that conflict."""
+        yield from self._value_problems()
+        yield from self._wording_problems()
+        yield from self._weight_problems()
+
+    def _entries(self, split: str) -> Sequence[Entry]:
+        entries = self.train_files if split == "train" else self.val_files
+        return entries or ()
+
+    def _entry_weights(self) -> list[float]:
+        return [source.weight for source in self.source_settings("train") if source.weight]
+
+    def _value_problems(self) -> Iterator[str]:
         for name, choices in CHOICES.items():
-            if getattr(self, name) not in (None, *choices):
-                yield f"data.{name}={getattr(self, name)} is not one of {', '.join(choices)}."
-        if wanted := check_columns(self.columns):
-            yield f"data.columns={self.columns} cannot be read. Use {wanted}."
+            value = getattr(self, name)
+            if value is not None and value not in choices:
+                yield f"data.{name}={value} is not one of {', '.join(choices)}."
+        if not is_column_mapping(self.columns):
+            yield f"data.columns={self.columns} cannot be read. Use {COLUMN_MAPPING_FORM}."
         try:
             "".encode(self.encoding)
         except LookupError:
             yield f"data.encoding={self.encoding} is unknown. Use a name such as utf-16 or cp1252."
-        try:
-            datetime.date.fromisoformat(self.date or "2026-01-31")
-        except ValueError:
-            yield f"data.date={self.date} is not a date. Write it as 2026-01-31."
-        worded = self.format_prompt or any(own.format_prompt for own in self.source_settings("train", "val"))
+        if self.date:
+            try:
+                datetime.date.fromisoformat(self.date)
+            except ValueError:
+                yield f"data.date={self.date} is not a date. Write it as 2026-01-31."
+
+        min_reward = self.min_oracle_reward
+        is_number = isinstance(min_reward, int | float) and math.isfinite(min_reward)
+        if not is_number and min_reward not in (None, "auto"):
+            yield f"data.min_oracle_reward={min_reward} is not a number, auto or null."
+
+    def _wording_problems(self) -> Iterator[str]:
         if self.instruction is not None and self.format_prompt:
             yield "data.format_prompt and data.instruction each replace the task's instruction. Unset one."
-        worded = bool(worded or self.instruction or self.system_prompt)
-        if self.release and (worded or self.preformatted):
+        a_source_has_template = any(source.format_prompt for source in self.source_settings("train", "val"))
+        adds_wording = a_source_has_template or self.format_prompt or self.instruction or self.system_prompt
+        if self.release and (adds_wording or self.preformatted):
             yield "data.release words the whole prompt. Unset data.preformatted, and any template or instruction."
-        if self.preformatted and worded:
+        if self.preformatted and adds_wording:
             yield "data.preformatted passes a prompt as it is, so a template or instruction does nothing. Unset one."
-        if len({own.weight is None for own in self.source_settings("train")}) > 1:
+
+    def _weight_problems(self) -> Iterator[str]:
+        num_files = len(self._entries("train"))
+        entry_weights = self._entry_weights()
+        if 0 < len(entry_weights) < num_files:
             yield "data.train_files: only some sources have a weight. Give each one, as in {path: NAME, weight: 2}."
-        weights, files = self.weights, self.train_files or []
-        if self.file_weights and weights is not self.file_weights:
+        if entry_weights and self.file_weights:
             yield "data.file_weights and the sources' own weights both say what is drawn. Remove one."
-        if weights and (len(weights) != len(files) or not all(0 < weight < inf for weight in weights)):
-            yield f"data.file_weights={weights} must have one positive weight for each of {len(files)} training files."
-        if weights and self.group_by_task:
+
+        weights = self.weights
+        if not weights:
+            return
+        if len(weights) != num_files or not all(0 < weight < math.inf for weight in weights):
+            yield f"data.file_weights={weights} must have one positive weight for each of {num_files} training files."
+        if self.group_by_task:
             yield "data.file_weights and data.group_by_task both decide what a step draws. Use one."
-        least = self.min_oracle_reward
-        if least not in (None, "auto") and not (isinstance(least, int | float) and math.isfinite(least)):
-            yield f"data.min_oracle_reward={least} is not a number, auto or null."
 
 
 @dataclass(frozen=True)
 class MediaLimits:
     """How many frames and pixels of an image or a video the model sees."""
 
-    fps: float = option(2.0, "Frames taken per second of video; at least 4 in all.", gt=0)
-    max_frames: int = option(128, "Most frames of a video.", ge=1)
-    min_pixels: int = option(4096, "Least area of a frame or an image.", ge=1)
-    max_pixels: int = option(786432, "Greatest area of a frame.", ge=1)
-    total_pixels: int = option(8388608, "Greatest area of a video, summed over its pairs of frames.", ge=1)
-    image_max_pixels: int = option(1048576, "Greatest area of an image.", ge=1)
+    fps: float = option(2.0, "The number of frames taken per second of video. A video gets at least 4 in all.", gt=0)
+    max_frames: int = option(128, "The maximum number of frames taken from a video.", ge=1)
+    min_pixels: int = option(4096, "The minimum area of a frame or an image.", ge=1)
+    max_pixels: int = option(786432, "The maximum area of a frame.", ge=1)
+    total_pixels: int = option(8388608, "The maximum area of a video, summed over its pairs of frames.", ge=1)
+    image_max_pixels: int = option(1048576, "The maximum area of an image.", ge=1)
 
 
 @dataclass(frozen=True)
 class MediaConfig(MediaLimits):
-    """Those limits, and how media are held while the run goes on."""
+    """The limits on media, and how media are handled during the run."""
 
-    feature_cache_gb: float = option(2.0, "Host memory per rank for a frozen tower's features.", ge=0, free=True)
-    max_failures: int = option(10, "Files that may break during the run; their draws are skipped.", ge=0, free=True)
+    feature_cache_gb: float = option(
+        2.0, "The host memory in which each rank caches a frozen vision tower's features.", ge=0, free=True
+    )
+    max_failures: int = option(
+        10, "How many files may become unreadable during the run. Their draws are skipped.", ge=0, free=True
+    )
 
 
 @dataclass(frozen=True)
 class SamplerConfig:
     """Which records are drawn, and in which order of difficulty."""
 
-    name: str = option("shuffle", "Set by sampler=.", choices=("shuffle", "mixture", "unlock"))
-    start: int = option(0, "First training record, counted from 0 over all files.")
-    end: int = option(-1, "The record after the last; -1 is all.", ge=-1)
-    task_ids: list[int] = option([], "Exactly these records, in place of that range.")
-    length: int | None = option(None, "Train on this many of those records, drawn once; with repeats if need be.", ge=1)
-    initial_max_tool_calls: int = option(1, "Curriculum: the level at the start.", ge=0, needs="a curriculum")
+    name: str = option("shuffle", "The sampler, which sampler=NAME sets.", choices=("shuffle", "mixture", "unlock"))
+    start: int = option(0, "The index of the first training record, counted from 0 over all files.")
+    end: int = option(-1, "The index after the last training record. -1 takes all the rest.", ge=-1)
+    task_ids: list[int] = option([], "Train on exactly the records with these indices, in place of that range.")
+    length: int | None = option(
+        None, "Train on this many of those records. They are drawn once, with repeats if there are too few.", ge=1
+    )
+    initial_max_tool_calls: int = option(1, "The level at which a curriculum starts.", ge=0, needs=Feature.CURRICULUM)
     final_max_tool_calls: int | None = option(
-        None, "Curriculum: the level at the end; unset is the highest.", ge=0, needs="a curriculum"
+        None, "The level at which a curriculum ends. If unset, it is the highest.", ge=0, needs=Feature.CURRICULUM
     )
     fraction_at_start: float = option(
-        0.25, "Curriculum: share of each level's records in play at the start.", ge=0, le=1, needs="a curriculum"
+        0.25,
+        "The share of each level's records that is in play when a curriculum starts.",
+        ge=0,
+        le=1,
+        needs=Feature.CURRICULUM,
     )
-    fraction_at_end: float = option(1.0, "Curriculum: that share at the end.", ge=0, le=1, needs="a curriculum")
+    fraction_at_end: float = option(
+        1.0,
+        "The share of each level's records that is in play when a curriculum ends.",
+        ge=0,
+        le=1,
+        needs=Feature.CURRICULUM,
+    )
     min_total_tasks: int = option(
-        1, "Unlock: records that are always in play, easiest first.", ge=0, needs="sampler=unlock"
+        1, "How many records sampler=unlock always keeps in play, easiest first.", ge=0, needs=Feature.UNLOCK_SAMPLER
     )
     mixture_sigma: float = option(
-        0.5, "Mixture: spread over levels; 0 draws from the nearest one only.", needs="sampler=mixture"
+        0.5,
+        "The standard deviation of sampler=mixture over the levels. With 0, it draws only from the nearest level.",
+        needs=Feature.MIXTURE_SAMPLER,
     )
     mixture_min_prob_easiest: float = option(
-        0.1, "Mixture: least share of the easiest level.", ge=0, le=1, needs="sampler=mixture"
+        0.1,
+        "The minimum share of a batch that sampler=mixture gives to the easiest level.",
+        ge=0,
+        le=1,
+        needs=Feature.MIXTURE_SAMPLER,
     )
 
     def problems(self) -> Iterator[str]:
-        if self.task_ids and self.name != "shuffle":
-            yield f"sampler.task_ids and sampler={self.name} both decide what is drawn. Use one."
-        for key, value, limits in walk(self):
-            if self.name == "shuffle" and "needs" in limits and value != getattr(SamplerConfig, key):
+        """Yield a message for each setting that does not fit the chosen sampler."""
+        if self.name != "shuffle":
+            if self.task_ids:
+                yield f"sampler.task_ids and sampler={self.name} both decide what is drawn. Use one."
+            return
+        for key, value, metadata in walk(self):
+            is_curriculum_setting = "needs" in metadata
+            if is_curriculum_setting and value != getattr(SamplerConfig, key):
                 yield f"sampler.{key}={value} does nothing with sampler=shuffle. Add sampler=mixture or sampler=unlock."

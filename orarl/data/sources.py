@@ -1,161 +1,149 @@
-"""What `data.train_files` may name: a file, a glob, a folder, a Hugging Face data set, or generated rows."""
+"""Expand a glob or a folder in `data.train_files` or `data.val_files` into files, and keep held-out ones out."""
 
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from orarl.data import generated, limits
-from orarl.data.columns import PROBLEM_KEYS, SHOWN_KEYS, by_folded_name, cell_at, column_paths, folded, renamed
-from orarl.data.readers.files import READERS, file_rows
-from orarl.data.readers.hub import HUB, dataset_name, dataset_rows, has_no_splits, is_saved_dataset
-from orarl.data.readers.memory import memory_rows
+from orarl.data import generated
+from orarl.data.readers.files import READERS
+from orarl.data.readers.hub import HUB, dataset_name, has_no_splits, is_saved_dataset
 from orarl.data.readers.text_files import kind_of
-from orarl.data.settings import DataConfig
-from orarl.errors import InputError, brief
-from orarl.plugins import INLINE, Inline
+from orarl.data.rows import columns_in_use, mapped_row, raw_rows  # noqa: F401  # TEMPORARY
+from orarl.errors import InputError
+from orarl.plugins import INLINE
 
-CANARY = "*.canary.jsonl"  # what orarl.prepare holds out
-UNREAD = {".xls", ".ods", ".arrow", ".feather", ".pkl"}  # tables in formats that we have no reader for
-PACKED = {".gz", ".bz2", ".xz", ".zst", ".zip"}
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval|held_?out)(?![a-z])", re.I)
+# `orarl.prepare` writes these beside a training file.
+CANARY = "*.canary.jsonl"
+REPORT_PATTERN = "*.manifest.json"
+
+UNREADABLE_SUFFIXES = {".xls", ".ods", ".arrow", ".feather", ".pkl"}  # tables that we have no reader for
+COMPRESSED_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zip"}
+HIDDEN_PREFIXES = (".", "~$")  # the second is of Excel's lock files
+_HELD_OUT_WORD = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval|held_?out)(?![a-z])", re.I)
 
 
 def expand(source: str, key: str) -> list[str]:
-    """A glob's or a folder's files, in name order. Anything else stands for itself. No data file is passed over."""
+    """Return the data files of a glob or a folder, in name order. Any other source stands for itself.
+
+    No data file is left out in silence: one that cannot be read, or that lies in a subfolder, is an error. `key` is the
+    setting that named the source.
+    """
     path = Path(source)
     if source.startswith((HUB, generated.PREFIX, INLINE)) or path.is_file():
         return [source]
     if is_saved_dataset(path):
         return [HUB + source]
-    if not path.is_dir() and not glob.has_magic(source):
-        return [source]
-    found = _visible(path.iterdir() if path.is_dir() else map(Path, glob.glob(source, recursive=True)))
-    files = {file for file in found if _is_data(file)}
+    if path.is_dir():
+        matches = _without_hidden(path.iterdir())
+    elif glob.has_magic(source):
+        matches = _without_hidden(Path(name) for name in glob.glob(source, recursive=True))
+    else:
+        return [source]  # its reader reports that it is missing
+
+    files = {match for match in matches if _is_data_file(match)}
+    suffixes = ", ".join(READERS)
     for file in sorted(files):
         if kind_of(file) not in READERS:
             raise InputError(
-                f"{key}={source} includes {file}, which we cannot read. Save it as one of {', '.join(READERS)}, or "
+                f"{key}={source} includes {file}, which we cannot read. Save it as one of {suffixes}, or "
                 "name only the files that you mean."
             )
-    for file in (file for folder in found if folder.is_dir() for file in _inside(folder)):
-        if _is_data(file) and file not in files:
+    for file in _files_in_folders(matches):
+        if _is_data_file(file) and file not in files:
             raise InputError(
                 f"{key}={source} would leave out {file}, which is in a subfolder. Name the files that you mean, as "
                 "in 'FOLDER/*.jsonl', or with subfolders 'FOLDER/**/*.jsonl'."
             )
     if not files:
-        raise InputError(f"{key}={source} holds no file that ends in {', '.join(READERS)}. Check the path.")
-    return sorted(map(str, files))
+        raise InputError(f"{key}={source} holds no file that ends in {suffixes}. Check the path.")
+    return sorted(str(file) for file in files)
 
 
-def _visible(paths: Iterable[Path]) -> list[Path]:
-    return [path for path in paths if not path.name.startswith((".", "~$"))]
+def _without_hidden(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if not path.name.startswith(HIDDEN_PREFIXES)]
 
 
-def _inside(folder: Path) -> Iterator[Path]:
-    for path in _visible(folder.iterdir()):
-        yield from _inside(path) if path.is_dir() and not path.is_symlink() else [path]
+def _files_in_folders(paths: Iterable[Path]) -> Iterator[Path]:
+    """Yield the files at any depth in those of the paths that are folders. Links inside them are not followed."""
+    for folder in paths:
+        if not folder.is_dir():
+            continue
+        for child in _without_hidden(folder.iterdir()):
+            if child.is_dir() and not child.is_symlink():
+                yield from _files_in_folders([child])
+            else:
+                yield child
 
 
-def _is_data(path: Path) -> bool:
-    suffix = (Path(path.stem) if path.suffix.lower() in PACKED else path).suffix.lower()
-    return (suffix in READERS or suffix in UNREAD) and not path.match("*.manifest.json") and path.is_file()
+def _is_data_file(path: Path) -> bool:
+    """Return whether the file's name says that it holds records, whether or not we can read its format."""
+    suffix = path.suffix.lower()
+    if suffix in COMPRESSED_SUFFIXES:
+        suffix = Path(path.stem).suffix.lower()
+    if suffix not in READERS and suffix not in UNREADABLE_SUFFIXES:
+        return False
+    return not path.match(REPORT_PATTERN) and path.is_file()
 
 
-def training_files(source: str, validation: Iterable[str]) -> list[str]:
-    """`expand`, with nothing that is held out. A file that the user names by itself is the user's choice."""
-    key = "data.train_files"
-    names = expand(source, key)
-    held_out = [name for other in validation for name in expand(other, "data.val_files")]
-    for name in filter(has_no_splits, names):
-        if any(has_no_splits(other) and _same(dataset_name(name), dataset_name(other)) for other in held_out):
-            raise InputError(
-                f"{key} and data.val_files both name {dataset_name(name)}, which is one saved Dataset with no splits. "
-                "Split it with train_test_split, and save that."
-            )
+def training_files(source: str, validation_sources: Iterable[str]) -> list[str]:
+    """Expand a training source, and make sure that a glob or a folder takes in nothing that is held out.
+
+    Canaries are left out, and other held-out files are an error. A file that is named by itself is the user's choice.
+    """
+    names = expand(source, "data.train_files")
+    validation_names: list[str] = []
+    for validation_source in validation_sources:
+        validation_names += expand(validation_source, "data.val_files")
+
+    for name in names:
+        _check_dataset_is_not_both_splits(name, validation_names)
     if names in ([source], [HUB + source]):
         return names
-    names = [name for name in names if not Path(name).match(CANARY)] or names
+
+    without_canaries = [name for name in names if not Path(name).match(CANARY)]
+    if without_canaries:  # a glob that matches only canaries asks for them
+        names = without_canaries
     for name in names:
-        if any(_same(name, other) for other in held_out):
-            raise InputError(f"{key}={source} includes {name}, which is also for validation. Narrow it.")
-        words = {word.lower() for word in _HELD_OUT.findall(os.path.relpath(name, _fixed_part(source)))}
-        if words - {word.lower() for word in _HELD_OUT.findall(os.path.relpath(source, _fixed_part(source)))}:
-            raise InputError(
-                f"{key}={source} includes {name}, whose name says that it is held out. Narrow it, or to train on that "
-                "file, list it by name."
-            )
+        _check_is_not_held_out(name, source, validation_names)
     return names
 
 
-def _same(first: str, second: str) -> bool:
-    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
-
-
-def _fixed_part(source: str) -> Path:
-    """The folder that a glob starts in."""
-    return next(path for path in (Path(source), *Path(source).parents) if path.is_dir())
-
-
-def raw_rows(name: str, key: str, config: DataConfig, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The rows of one thing that `expand` gave. `key` is the setting that named it."""
-    if name.startswith(generated.PREFIX):
-        rows = generated.generated_rows(name, split)
-    elif isinstance(name, Inline):
-        rows = memory_rows(name, key)
-    elif name.startswith(INLINE):
-        raise InputError(f"{key}={name} were records in a Python call. Pass them again, or name a file.")
-    else:
-        rows = dataset_rows(name, key, split) if name.startswith(HUB) else file_rows(Path(name), key, config)
-    row = None
-    for where, row in rows:
-        if not isinstance(row, dict):
-            raise InputError(f"{where}: {brief(row)} is not a row. Write an object with named fields.")
-        limits.check_nesting(where, row)
-        yield where, row
-    if row is None:
-        raise InputError(f"{key}: {name} has no rows.")
-
-
-def read_rows(name: str, key: str, config: DataConfig) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The same, with our field names."""
-    return ((where, mapped_row(where, row, config.columns)) for where, row in raw_rows(name, key, config, "train"))
-
-
-def mapped_row(where: str, row: dict[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
-    """Give a row our field names, and None for the NaN that pandas writes for a missing value."""
-    row = renamed(where, row, columns)
-    for value in row.values():
-        if value != value:
-            return {name: value if value == value else None for name, value in row.items()}
-    return row
-
-
-def columns_in_use(
-    name: str, rows: Iterable[tuple[str, dict[str, Any]]], columns: Mapping[str, Any], predicting: bool
-) -> dict[str, Any]:
-    """Check that the file has each mapped column, and return the part of the mapping that applies to it.
-
-    A file to predict needs only the columns that reach the prompt, and may have those under our own names.
-    """
-    unseen = {(field, path) for field, column in columns.items() for path in column_paths(column)}
-    names: dict[str, None] = {}
-    for _, row in rows:
-        names |= dict.fromkeys((*getattr(row, "columns", ()), *row))
-        header = by_folded_name(names)
-        unseen = {(field, path) for field, path in unseen if folded(path) not in header and cell_at(row, path) is None}
-        if not unseen:
-            break
-    header = by_folded_name(names)
-    for field, path in sorted(unseen):
-        has_our_name = any(alias in header for alias in (PROBLEM_KEYS if field in PROBLEM_KEYS else (field,)))
-        if not predicting or (field in SHOWN_KEYS and not has_our_name):
-            advice = f" To read its own {field}, set data.columns.{field}={field}." if field in header else ""
+def _check_dataset_is_not_both_splits(name: str, validation_names: list[str]) -> None:
+    if not has_no_splits(name):
+        return
+    folder = dataset_name(name)
+    for other in validation_names:
+        if has_no_splits(other) and _is_same_file(folder, dataset_name(other)):
             raise InputError(
-                f"data.columns.{field}={path}: {name} has no such column, only {brief(list(names), 200)}.{advice}"
+                f"data.train_files and data.val_files both name {folder}, which is one saved Dataset with no splits. "
+                "Split it with train_test_split, and save that."
             )
-    absent = {field for field, _ in unseen}
-    return {field: column for field, column in columns.items() if field not in absent}
+
+
+def _check_is_not_held_out(name: str, source: str, validation_names: list[str]) -> None:
+    """Refuse a validation file, and a file with a word such as `test` in its name that the glob did not ask for."""
+    if any(_is_same_file(name, other) for other in validation_names):
+        raise InputError(f"data.train_files={source} includes {name}, which is also for validation. Narrow it.")
+    root = _glob_root(source)
+    if _held_out_words(name, root) - _held_out_words(source, root):
+        raise InputError(
+            f"data.train_files={source} includes {name}, whose name says that it is held out. Narrow it, or to train "
+            "on that file, list it by name."
+        )
+
+
+def _held_out_words(path: str, root: Path) -> set[str]:
+    relative_path = os.path.relpath(path, root)
+    return {word.lower() for word in _HELD_OUT_WORD.findall(relative_path)}
+
+
+def _glob_root(source: str) -> Path:
+    """Return the folder in which a glob starts. A folder is its own root."""
+    path = Path(source)
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def _is_same_file(first: str, second: str) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)

@@ -1,17 +1,22 @@
 """The tool calls that a record says its teacher made."""
 
-from orarl.data.columns import TEACHER_KEYS
+from orarl.data.columns import TEACHER_KEYS, first_value
 from orarl.errors import InputError, brief
 from orarl.models.tool_calls import as_call, from_json
 from orarl.types import Call, Record
 
 
 def teacher_calls(record: Record) -> list[Call] | None:
-    value = next((record.fields[key] for key in TEACHER_KEYS if record.fields.get(key) is not None), None)
+    """Return the calls in a record's `tool_calls`, or None if it has no such field.
+
+    The field holds one call or a list of them, and either may be written as JSON text.
+    """
+    value = first_value(record.fields, TEACHER_KEYS)
     if value is None:
         return None
     try:
-        listed = from_json(value)
-        return [as_call(item) for item in (listed if isinstance(listed, list) else [listed])]
+        parsed = from_json(value)
+        calls = parsed if isinstance(parsed, list) else [parsed]
+        return [as_call(call) for call in calls]
     except ValueError as error:
         raise InputError(f"{record.where}: its tool_calls are {brief(value)}, but {error}.") from error

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from orarl.data.bag import ShuffleBag
-from orarl.data.curriculum import Mixture, Unlock, apportion, level_of, mixture_shares
+from orarl.data.curriculum import Mixture, Unlock, apportion, record_level, mixture_shares
 from orarl.data.samplers import choose_pool
 from orarl.data.settings import SamplerConfig
 from orarl.errors import InputError
@@ -42,9 +42,9 @@ def test_the_mixture_table(step, shares, counts, exposed):
 
 
 def test_the_unlock_table_and_its_least_rows():
-    assert [make(Unlock).eligible(d) for d in (0, 0.5, 1)] == [[10, 0, 0], [25, 13, 0], [40, 20, 10]]
-    assert make(Unlock, fraction_at_start=0, min_total_tasks=45, initial_max_tool_calls=2).eligible(0) == [40, 5, 0]
-    assert make(Unlock, fraction_at_start=0, min_total_tasks=0).eligible(0) == [1, 0, 0]
+    assert [make(Unlock).pool_sizes(d) for d in (0, 0.5, 1)] == [[10, 0, 0], [25, 13, 0], [40, 20, 10]]
+    assert make(Unlock, fraction_at_start=0, min_total_tasks=45, initial_max_tool_calls=2).pool_sizes(0) == [40, 5, 0]
+    assert make(Unlock, fraction_at_start=0, min_total_tasks=0).pool_sizes(0) == [1, 0, 0]
 
 
 def test_edges_of_the_schedule_and_the_mixture():
@@ -81,7 +81,7 @@ def test_no_repeat_within_a_cycle_while_the_pool_changes(seed, shuffle):
     for _ in range(100):
         size = generator.randint(1, 30) if generator.random() < 0.1 else min(30, bag.sizes[0] + generator.randint(0, 2))
         cycle = set() if len(cycle) == bag.sizes[0] else cycle & set(range(size))
-        bag.expose([size])
+        bag.resize([size])
         for row in bag.draw(generator.randint(1, 4)):
             cycle = set() if len(cycle) == size else cycle
             assert row < size and row not in cycle
@@ -92,9 +92,9 @@ def test_new_rows_enter_an_unshuffled_cycle_anywhere_and_the_others_keep_their_o
     places = set()
     for seed in range(60):
         bag = ShuffleBag([range(6)], seed, shuffle=False)
-        bag.expose([5])
+        bag.resize([5])
         rows = bag.draw(1)
-        bag.expose([6])
+        bag.resize([6])
         rows += bag.draw(5)
         places.add(rows.index(5))
         assert [row for row in rows if row != 5] == [0, 1, 2, 3, 4]
@@ -126,10 +126,10 @@ def test_ranges_ids_and_fixed_lengths():
 def test_a_rows_level():
     calls = [{"name": "a"}] * 3
     rows = {"level": " 2", "tool_calls": calls}, {"tool_calls": json.dumps(calls)}, {"level": 0.0}, {"tool_calls": []}
-    assert [level_of(Record("", "", "", "", row)) for row in rows] == [2, 3, 0, 0]
+    assert [record_level(Record("", "", "", "", row)) for row in rows] == [2, 3, 0, 0]
     for row, message in (({}, "neither a level"), ({"level": "hard"}, "'hard'"), ({"tool_calls": [1]}, "a call must")):
         with pytest.raises(InputError, match=f"row 3.*{message}"):
-            level_of(Record("row 3", "", "", "", row))
+            record_level(Record("row 3", "", "", "", row))
 
 
 @pytest.mark.parametrize("name", ["mixture", "unlock"])

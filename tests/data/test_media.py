@@ -10,7 +10,7 @@ from PIL import Image
 from orarl.data.media import plan as media_plan
 from orarl.data.media.fields import media_files
 from orarl.data.media.frames import decode
-from orarl.data.media.plan import MediaPlanner, choose_frames, fit, plan
+from orarl.data.media.plan import MediaPlanner, choose_frames, fit_size, plan
 from orarl.data.settings import MediaLimits
 from orarl.errors import InputError
 from orarl.types import MediaFile, Record
@@ -31,8 +31,8 @@ def numbers(frames):
 
 def test_the_budgets():
     assert len(choose_frames(np.arange(1800) / 30, 60, fps=2, max_frames=128)) == 120
-    assert fit((720, 1280), 32, 4096, 2 * 8388608 / 120) == (256, 480)
-    assert fit((10, 20), 32, 4096, 786432) == (64, 96)
+    assert fit_size((720, 1280), 32, 4096, 2 * 8388608 / 120) == (256, 480)
+    assert fit_size((10, 20), 32, 4096, 786432) == (64, 96)
     assert [len(choose_frames(np.arange(count) / 30, count / 30, 2, 128)) for count in (1, 3, 30, 9000)] == [
         1,
         2,

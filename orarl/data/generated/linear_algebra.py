@@ -1,4 +1,4 @@
-"""Problems of one to three chained matrix operations, with the teacher's calls."""
+"""Problems of one to three chained matrix operations, with the tool calls that solve them."""
 
 import json
 import math
@@ -10,42 +10,92 @@ from typing import Any
 
 from orarl.data.generated import matrices
 
-T, C, D, TR, F, R = TOOLS = (
-    *("matrix_transpose", "matrix_cofactor", "determinant"),
-    *("matrix_trace", "frobenius_norm", "matrix_rank"),
+# Each is the name of a tool in `matrices`.
+TRANSPOSE = "matrix_transpose"
+COFACTOR = "matrix_cofactor"
+DETERMINANT = "determinant"
+TRACE = "matrix_trace"
+NORM = "frobenius_norm"
+RANK = "matrix_rank"
+
+RESULT_NAMES = {
+    TRANSPOSE: "transpose",
+    COFACTOR: "cofactor matrix",
+    DETERMINANT: "determinant",
+    TRACE: "trace",
+    NORM: "Frobenius norm",
+    RANK: "rank",
+}
+NEEDS_SQUARE_MATRIX = {COFACTOR, DETERMINANT, TRACE}
+
+# A problem applies the tools of one chain in order. Its level is the chain's length.
+CHAINS = (
+    (TRANSPOSE,),
+    (COFACTOR,),
+    (DETERMINANT,),
+    (TRACE,),
+    (NORM,),
+    (RANK,),
+    (TRANSPOSE, DETERMINANT),
+    (COFACTOR, TRACE),
+    (COFACTOR, RANK),
+    (TRANSPOSE, NORM),
+    (TRANSPOSE, COFACTOR, RANK),
+    (COFACTOR, TRANSPOSE, TRACE),
+    (TRANSPOSE, COFACTOR, NORM),
 )
-WORDS = {T: "transpose", C: "cofactor matrix", D: "determinant", TR: "trace", F: "Frobenius norm", R: "rank"}
-CHAINS = (*((tool,) for tool in TOOLS), (T, D), (C, TR), (C, R), (T, F), (T, C, R), (C, T, TR), (T, C, F))
+LONGEST_CHAIN = 3
+VALIDATION_ONE_IN = 5  # matrices
 
 
 def rows(split: str, seed: int = 0) -> Iterator[dict[str, Any]]:
-    """The chains take turns. A matrix belongs to one split for good, so no problem is in both."""
-    for index in count():
+    """Yield problems without end, with the chains taking turns. No matrix is in both splits."""
+    for round_index in count():
         for chain in CHAINS:
-            generator = random.Random(f"{seed} {chain} {index}")
-            matrix = _matrix(generator, chain)
-            while (zlib.crc32(json.dumps(matrix).encode()) % 5 == 0) != (split == "val"):
-                matrix = _matrix(generator, chain)
-            yield _problem(matrix, chain)
+            generator = random.Random(f"{seed} {chain} {round_index}")
+            matrix = _random_matrix(generator, chain)
+            while _is_for_validation(matrix) != (split == "val"):
+                matrix = _random_matrix(generator, chain)
+            yield _make_problem(matrix, chain)
 
 
-def _matrix(generator: random.Random, chain: tuple[str, ...]) -> list[list[int]]:
-    hard = len(chain) == 3
-    height, width = (2, 2) if hard else (generator.randint(2, 3), generator.randint(2, 3))
-    width = height if {C, D, TR} & set(chain) else width
-    bound = math.ceil(10 ** generator.uniform(*((0.3, 0.6) if hard else (1.2, 1.5))) / 2)
-    return [[generator.randint(-bound, bound) for _ in range(width)] for _ in range(height)]
+def _is_for_validation(matrix: list[list[int]]) -> bool:
+    checksum = zlib.crc32(json.dumps(matrix).encode())
+    return checksum % VALIDATION_ONE_IN == 0
 
 
-def _problem(matrix: Any, chain: tuple[str, ...]) -> dict[str, Any]:
-    value, calls, results = matrix, [], []
+def _random_matrix(generator: random.Random, chain: tuple[str, ...]) -> list[list[int]]:
+    """Return a matrix that the chain can be applied to. The longest chains get small ones, with small entries."""
+    if len(chain) == LONGEST_CHAIN:
+        height = 2
+        width = 2
+        log10_range = generator.uniform(0.3, 0.6)
+    else:
+        height = generator.randint(2, 3)
+        width = generator.randint(2, 3)
+        log10_range = generator.uniform(1.2, 1.5)
+    if NEEDS_SQUARE_MATRIX.intersection(chain):
+        width = height
+
+    bound = math.ceil(10**log10_range / 2)
+    matrix = []
+    for _ in range(height):
+        matrix.append([generator.randint(-bound, bound) for _ in range(width)])
+    return matrix
+
+
+def _make_problem(matrix: list[list[int]], chain: tuple[str, ...]) -> dict[str, Any]:
+    calls = []
+    results = []
+    value: Any = matrix
     for tool in chain:
         calls.append({"name": tool, "arguments": {"matrix": value}})
         value = getattr(matrices, tool)(value)
         results.append(json.dumps(value))
-    steps = "".join(f", then the {WORDS[tool]} of that" for tool in chain[1:])
+
+    later_steps = "".join(f", then the {RESULT_NAMES[tool]} of that" for tool in chain[1:])
     return {
-        "question": f"Let A = {json.dumps(matrix)}. Find the {WORDS[chain[0]]} of A{steps}.",
+        "question": f"Let A = {json.dumps(matrix)}. Find the {RESULT_NAMES[chain[0]]} of A{later_steps}.",
         "answer": results[-1],
         "tool_calls": calls,
         "tool_results": results,

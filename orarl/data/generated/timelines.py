@@ -18,24 +18,42 @@ EVENTS = (
     "a phone rings",
     "a train leaves",
 )
+EVENTS_PER_TIMELINE = 4
+MIN_EVENT_S = 3
+MAX_EVENT_S = 15
+
 SIZES = {"train": 2000, "val": 64}
 DEFAULT_STEPS = 64
-MAX_NEW_TOKENS = 20  # whole seconds below 100 need less than the task allows
+MAX_NEW_TOKENS = 20  # two whole numbers below 100 need fewer tokens than the task allows
 
 
 def rows(split: str) -> Iterator[dict[str, Any]]:
-    """No timeline is in both splits."""
+    """Return the rows of the split `train` or `val`. No timeline is in both."""
     generator = random.Random(0)
-    made: dict[str, dict[str, Any]] = {}
-    while len(made) < sum(SIZES.values()):
-        spans, now = {}, 0
-        for event in generator.sample(EVENTS, 4):
-            spans[event] = now, now + generator.randint(3, 15)
-            now = spans[event][1]
+    rows_by_timeline: dict[str, dict[str, Any]] = {}
+    while len(rows_by_timeline) < sum(SIZES.values()):
+        spans = _random_spans(generator)
         timeline = "\n".join(f"{start}-{end}s: {event}" for event, (start, end) in spans.items())
-        asked = generator.choice(list(spans))
-        content = f"{timeline}\nWhen: {asked}? Reply as <answer>start to end</answer>"
-        prompt = [{"role": "user", "content": content}]
-        made[timeline] = {"prompt": prompt, "answer": list(spans[asked]), "task": "temporal_grounding"}
-    everything = list(made.values())
-    return iter(everything[: SIZES["val"]] if split == "val" else everything[SIZES["val"] :])
+        asked_event = generator.choice(list(spans))
+        content = f"{timeline}\nWhen: {asked_event}? Reply as <answer>start to end</answer>"
+        rows_by_timeline[timeline] = {
+            "prompt": [{"role": "user", "content": content}],
+            "answer": list(spans[asked_event]),
+            "task": "temporal_grounding",
+        }
+
+    all_rows = list(rows_by_timeline.values())
+    if split == "val":
+        return iter(all_rows[: SIZES["val"]])
+    return iter(all_rows[SIZES["val"] :])
+
+
+def _random_spans(generator: random.Random) -> dict[str, tuple[int, int]]:
+    """Return the start and the end of each of some events, which follow one another from second 0."""
+    spans = {}
+    start = 0
+    for event in generator.sample(EVENTS, EVENTS_PER_TIMELINE):
+        end = start + generator.randint(MIN_EVENT_S, MAX_EVENT_S)
+        spans[event] = (start, end)
+        start = end
+    return spans

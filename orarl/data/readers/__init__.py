@@ -1,1 +1,1 @@
-"""One reader for each kind of data source."""
+"""One reader for each kind of source. Each yields pairs of where a row is, and the row as it was written."""

@@ -6,45 +6,62 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from orarl.data.columns import Row
-from orarl.data.readers.parquet import BATCH, arrow_rows
+from orarl.data.columns import TableRow
+from orarl.data.readers.arrow import arrow_rows, dataset_batches
 from orarl.errors import InputError, brief
 from orarl.plugins import Inline
+from orarl.runtime.python_values import to_python
+
+NAME_DIGEST_LENGTH = 8
 
 
 def in_memory(records: Any, key: str) -> Inline:
-    """A source that is named after its content, so that equal records find the same run folder."""
-    rows, digest = list(_rows(records, key)), hashlib.sha256()
+    """Return a source that holds the records. It is named after their content, so equal ones find the same run."""
+    rows = list(_to_rows(records, key))
+    hasher = hashlib.sha256()  # it is fed row by row, since the text of all rows may not fit in memory
     for row in rows:
-        digest.update(ascii(sorted(row.items(), key=str) if isinstance(row, dict) else row).encode())
-    return Inline(rows, f"records-{digest.hexdigest()[:8]}")
+        content = sorted(row.items(), key=str) if isinstance(row, dict) else row
+        hasher.update(ascii(content).encode())
+    return Inline(rows, f"records-{hasher.hexdigest()[:NAME_DIGEST_LENGTH]}")
 
 
 def memory_rows(source: Inline, key: str) -> Iterator[tuple[str, Any]]:
-    name = "val" if key == "data.val_files" else "train"
-    return ((f"{name} row {number}", row) for number, row in enumerate(source.part, 1))
+    """Yield the rows that the source holds. Messages name them by their split, as in `train row 3`."""
+    split = "val" if key == "data.val_files" else "train"
+    for row_number, row in enumerate(source.part, 1):
+        yield f"{split} row {row_number}", row
 
 
-def _rows(records: Any, key: str) -> Iterable[Any]:
-    if hasattr(records, "with_format") and not isinstance(records, dict):  # a Dataset; its media stay bytes or paths
-        return (row for _, row in arrow_rows(key, records.with_format("arrow").iter(BATCH)))
-    if hasattr(records, "to_dict") and hasattr(records, "columns"):  # a DataFrame, whose empty cells are NaN or None
-        rows = records.astype(object).where(records.notna(), None).to_dict("records")
-        names = tuple(map(str, records.columns))
-        return (Row({str(name): _plain(cell) for name, cell in row.items() if cell is not None}, names) for row in rows)
+def _to_rows(records: Any, key: str) -> Iterable[Any]:
+    # A Dataset and a DataFrame are known by their methods, so that neither library has to be imported.
+    if hasattr(records, "with_format") and not isinstance(records, dict):  # a DatasetDict is a dict
+        return (row for _, row in arrow_rows(key, dataset_batches(records)))
+    if hasattr(records, "to_dict") and hasattr(records, "columns"):
+        return _data_frame_rows(records)
     if isinstance(records, dict) or not isinstance(records, Iterable):
         raise InputError(f"{key} is {brief(records)}. Give a path, a list of dicts, one Dataset or a DataFrame.")
-    return map(_plain, records)
+    return (_as_stored_in_file(record) for record in records)
 
 
-def _plain(value: Any) -> Any:
-    """As a file would hold it: no NumPy values, and a Pillow image as bytes."""
-    if hasattr(value, "getbands"):
-        value.save(file := io.BytesIO(), "TIFF", compression="tiff_deflate")
+def _data_frame_rows(frame: Any) -> Iterator[TableRow]:
+    columns = tuple(str(name) for name in frame.columns)
+    missing_as_none = frame.astype(object).where(frame.notna(), None)
+    for row in missing_as_none.to_dict("records"):
+        cells = {str(name): _as_stored_in_file(cell) for name, cell in row.items() if cell is not None}
+        yield TableRow(cells, columns)
+
+
+def _as_stored_in_file(value: Any) -> Any:
+    """Return a value as a file would hold it, with Python's types for NumPy's, None for NaN, and bytes for an image."""
+    if hasattr(value, "getbands"):  # a Pillow image; TIFF holds every mode without loss
+        file = io.BytesIO()
+        value.save(file, "TIFF", compression="tiff_deflate")
         return file.getvalue()
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = to_python(value)
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: _as_stored_in_file(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return None if isinstance(value, float) and math.isnan(value) else value
+        return [_as_stored_in_file(item) for item in value]
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value

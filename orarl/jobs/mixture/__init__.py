@@ -1,1 +1,1 @@
-"""`python -m orarl.prepare`: published annotations to one de-duplicated training file and a canary."""
+"""The work of `orarl.prepare`, which mixes published annotations into one training file and a held-out canary."""

@@ -1,4 +1,4 @@
-"""What to prepare."""
+"""The manifest, a YAML file that says which sources to mix, and how many records to take from each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,53 +15,71 @@ from orarl.options import check_limits, option
 class Source:
     """One annotation file, and how much to take from it."""
 
-    name: str = option(MISSING, "Becomes each record's source.")
+    name: str = option(MISSING, "The name that each of its records gets as its source.")
     input: str = option(MISSING, "The annotation file.")
-    task: str = option(MISSING, "Becomes each record's problem_type.")
-    quota: int = option(MISSING, "Records to take.", ge=0)
-    family: str | None = option(None, "The task that scores the records; unset is the one that `task` names.")
-    reader: str = option("records", "records, charades_sta, activitynet_captions, timelens or file.py:function.")
-    media_root: str | None = option(None, "Where its media paths start; unset is the input's folder.")
-    preserve_problem_type: bool = option(False, "Keep a record's own problem_type.")
-    license: str | None = option(None, "Copied into the report.")
-    url: str | None = option(None, "Copied into the report.")
+    task: str = option(MISSING, "The name that each of its records gets as its problem_type.")
+    quota: int = option(MISSING, "The number of records to take.", ge=0)
+    family: str | None = option(None, "The task that scores the records. If unset, it is the one that `task` names.")
+    reader: str = option(
+        "records", "How the file is read: records, charades_sta, activitynet_captions, timelens or file.py:function."
+    )
+    media_root: str | None = option(None, "The folder in which its media paths start. If unset, it is the input's.")
+    preserve_problem_type: bool = option(False, "Keep the problem_type of a record that has one.")
+    license: str | None = option(None, "The source's licence, which is copied into the report.")
+    url: str | None = option(None, "The source's address, which is copied into the report.")
 
 
 @dataclass
 class Manifest:
     """The settings of `orarl.prepare`."""
 
-    sources: list[Source] = option([], "Where records come from.")
-    output: str = option(MISSING, "The training file to write, X.jsonl.")
-    overwrite: bool = option(False, "Replace files that exist.")
-    seed: int = option(42, "Decides which records are taken, and their order.")
-    target: int | None = option(None, "If given, it must equal the sum of the quotas.", ge=0)
-    canary_size: int = option(0, "Held-out records that share no media with the training records.", ge=0)
-    max_prompts_per_media: int = option(1, "Most records for one image or video.", ge=1)
+    sources: list[Source] = option([], "The annotation files that records are taken from.")
+    output: str = option(MISSING, "The training file to write. Its name ends in .jsonl.")
+    overwrite: bool = option(False, "Replace output files that exist.")
+    seed: int = option(42, "The seed that decides which records are taken, and their order.")
+    target: int | None = option(None, "The total number of records. If set, it must equal the sum of the quotas.", ge=0)
+    canary_size: int = option(0, "The number of held-out records, which share no media with the training file.", ge=0)
+    max_prompts_per_media: int = option(1, "The maximum number of records for one image or video.", ge=1)
     require_media: bool = option(False, "Reject records whose media files do not exist.")
-    allow_shortfall: bool = option(False, "Accept fewer records than asked for.")
-    benchmark_excludes: list[str] = option([], "Record files whose prompts and media must not be trained on.")
+    allow_shortfall: bool = option(False, "Accept fewer records than were asked for.")
+    benchmark_excludes: list[str] = option([], "Files of records whose prompts and media must not be trained on.")
 
 
 def load_manifest(path: Path, overrides: Sequence[str]) -> Manifest:
+    """Read a manifest, apply the `key=value` overrides, and check the result."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            merged = OmegaConf.merge(Manifest, OmegaConf.load(file))
-        if not OmegaConf.is_missing(merged, "output"):  # the file's paths start at the file, the command's here
-            merged.output = str(path.parent / merged.output)
-        manifest = OmegaConf.to_object(OmegaConf.merge(merged, OmegaConf.from_dotlist(list(overrides))))
+        manifest = _read_with_overrides(path, overrides)
     except OmegaConfBaseException as error:
-        raise InputError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}. See --help.") from error
+        reason = str(error).splitlines()[0]
+        raise InputError(f"{path}: {error.full_key}: {reason}. See --help.") from error
     except (OSError, UnicodeError) as error:
         raise InputError(f"manifest={path} cannot be read as UTF-8 text: {error}") from error
+    _check(manifest, path)
+    return manifest
+
+
+def _read_with_overrides(path: Path, overrides: Sequence[str]) -> Manifest:
+    with path.open(encoding="utf-8-sig") as file:
+        settings = OmegaConf.merge(Manifest, OmegaConf.load(file))
+    # An output in the file is relative to the file, and one on the command line to the working directory.
+    if not OmegaConf.is_missing(settings, "output"):
+        settings.output = str(path.parent / settings.output)
+    settings = OmegaConf.merge(settings, OmegaConf.from_dotlist(list(overrides)))
+    manifest = OmegaConf.to_object(settings)
     assert isinstance(manifest, Manifest)
-    for part in (manifest, *manifest.sources):
-        check_limits(part)
-    names, total = [source.name for source in manifest.sources], sum(source.quota for source in manifest.sources)
+    return manifest
+
+
+def _check(manifest: Manifest, path: Path) -> None:
+    check_limits(manifest)
+    for source in manifest.sources:
+        check_limits(source)
+
+    names = [source.name for source in manifest.sources]
     if not names or len(set(names)) < len(names):
         raise InputError(f"{path}: sources must be one or more, each with a name of its own; found {names}.")
-    if manifest.target not in (None, total):
-        raise InputError(f"{path}: target={manifest.target}, but the quotas sum to {total}. Make them equal.")
+    total_quota = sum(source.quota for source in manifest.sources)
+    if manifest.target is not None and manifest.target != total_quota:
+        raise InputError(f"{path}: target={manifest.target}, but the quotas sum to {total_quota}. Make them equal.")
     if not manifest.output.endswith(".jsonl"):
         raise InputError(f"output={manifest.output} must end in .jsonl.")
-    return manifest

@@ -1,121 +1,197 @@
-"""Fill each source's quota, draw the canary, and write the three files."""
+"""Fill each source's quota, draw the canary, and write both with a report."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from orarl.errors import InputError
-from orarl.jobs.mixture import readers
-from orarl.jobs.mixture.candidates import Candidate, Rejected, candidate, excluded, source_records
+from orarl.jobs.mixture.candidates import (
+    SHA256_LENGTH,
+    Candidate,
+    Rejected,
+    Rejection,
+    benchmark_candidate,
+    candidate,
+    source_records,
+)
 from orarl.jobs.mixture.manifest import Manifest, Source
+from orarl.jobs.mixture.readers import read_annotations
 from orarl.runtime import atomic
+from orarl.runtime.digests import text_digest
 
-FORMAT = 1
+REPORT_FORMAT = 1
 
 
-class _Taker:
-    """Takes rows until it has enough, skipping those it has and media that are at the cap."""
+@dataclass
+class _SourcePool:
+    """A source's candidates in their seeded order, and what became of its records."""
 
-    def __init__(self, cap: int) -> None:
-        self.cap = cap
-        self.taken: dict[str, Candidate] = {}
-        self.uses: Counter[str] = Counter()
+    source: Source
+    candidates: list[Candidate] = field(default_factory=list)
+    rejections: Counter[Rejection] = field(default_factory=Counter)
+    num_taken: int = 0
 
-    def take(self, rows: Iterable[Candidate], count: int, skipped: Counter[str]) -> int:
-        before = len(self.taken)
-        for row in rows:
-            if len(self.taken) - before == count:
+    def num_spare(self) -> int:
+        """Return how many more distinct candidates it has than its quota."""
+        identities = {item.identity for item in self.candidates}
+        return len(identities) - self.source.quota
+
+    def rejection_counts(self) -> dict[str, int]:
+        """Return the rejections as the report holds them."""
+        return {reason.value: count for reason, count in self.rejections.items()}
+
+
+class _Selection:
+    """The candidates of one output file. It has no duplicates, and no image or video more often than the cap."""
+
+    def __init__(self, max_prompts_per_media: int) -> None:
+        self.max_prompts_per_media = max_prompts_per_media
+        self.candidates: dict[str, Candidate] = {}  # by identity
+        self.media_uses: Counter[str] = Counter()
+
+    def take(self, candidates: Iterable[Candidate], count: int, rejections: Counter[Rejection]) -> int:
+        """Add the first `count` candidates that fit, count the others in `rejections`, and return how many it added."""
+        num_taken = 0
+        for item in candidates:
+            if num_taken == count:
                 break
-            if row.identity in self.taken:
-                skipped["duplicate"] += 1
-            elif any(self.uses[path] >= self.cap for path in row.media):
-                skipped["media at the cap"] += 1
+            if item.identity in self.candidates:
+                rejections[Rejection.DUPLICATE] += 1
+            elif any(self.media_uses[path] >= self.max_prompts_per_media for path in item.media):
+                rejections[Rejection.MEDIA_AT_CAP] += 1
             else:
-                self.taken[row.identity] = row
-                self.uses.update(row.media)
-        return len(self.taken) - before
+                self.candidates[item.identity] = item
+                self.media_uses.update(item.media)
+                num_taken += 1
+        return num_taken
 
 
 def prepare(manifest: Manifest, folder: Path) -> dict[str, Any]:
-    """`folder` is where the manifest's paths start. Returns the report that it wrote."""
-    output, seed = Path(manifest.output).absolute(), manifest.seed
-    files = {
-        "train": output,
-        "canary": output.with_suffix(".canary.jsonl"),
-        "report": output.with_suffix(".manifest.json"),
+    """Write the training file, the canary and the report, and return the report. Bad input writes nothing.
+
+    The manifest's input paths start at `folder`.
+    """
+    train_path = Path(manifest.output).absolute()
+    canary_path = train_path.with_suffix(".canary.jsonl")
+    report_path = train_path.with_suffix(".manifest.json")
+    _check_outputs([train_path, canary_path, report_path], manifest, folder)
+
+    excluded = _benchmark_keys(manifest, folder)
+    pools = [_read_pool(source, manifest, folder, excluded) for source in manifest.sources]
+    train = _fill_quotas(pools, manifest)
+    canary = _draw_canary(pools, train, manifest)
+
+    shortfalls = _find_shortfalls(pools, canary, manifest)
+    if shortfalls and not manifest.allow_shortfall:
+        raise InputError(f"Too few rows: {'; '.join(shortfalls)}. Ask for fewer, or set allow_shortfall=true.")
+
+    train_summary = _write_selection(train, train_path, manifest.seed)
+    canary_summary = _write_selection(canary, canary_path, manifest.seed)
+    report = {
+        "format": REPORT_FORMAT,
+        "seed": manifest.seed,
+        "shortfalls": shortfalls,
+        "train": train_summary,
+        "canary": canary_summary,
+        "sources": {pool.source.name: _summarize_source(pool) for pool in pools},
     }
-    inputs = {
-        (folder / name).resolve() for name in (*(s.input for s in manifest.sources), *manifest.benchmark_excludes)
-    }
-    for path in files.values():
+    atomic.write_text(report_path, atomic.to_json(report, indent=1))
+    return report
+
+
+def _check_outputs(outputs: list[Path], manifest: Manifest, folder: Path) -> None:
+    input_names = [source.input for source in manifest.sources] + manifest.benchmark_excludes
+    inputs = {(folder / name).resolve() for name in input_names}
+    for path in outputs:
         if path.resolve() in inputs:
             raise InputError(f"output={manifest.output} would replace the input {path}. Choose another.")
         if path.exists() and not manifest.overwrite:
             raise InputError(f"{path} exists. Choose another output, or add overwrite=true.")
 
-    banned = set()
-    for path in (folder / name for name in manifest.benchmark_excludes):
-        for where, row in readers.read("records", path, folder):
-            benchmark = excluded(where, row, path.parent)
-            banned |= {benchmark.identity, *benchmark.names}
-    rejections: dict[str, Counter[str]] = {source.name: Counter() for source in manifest.sources}
-    pools = {s.name: _pool(manifest, s, folder, banned, rejections[s.name]) for s in manifest.sources}
 
-    train, taken = _Taker(manifest.max_prompts_per_media), {}
-    for source in sorted(manifest.sources, key=lambda s: len({row.identity for row in pools[s.name]}) - s.quota):
-        taken[source.name] = train.take(pools[source.name], source.quota, rejections[source.name])
-    trained_on = {name for row in train.taken.values() for name in row.names}
-    rest = [row for pool in pools.values() for row in pool if not row.names & trained_on]
-    canary = _Taker(manifest.max_prompts_per_media)
-    canary.take(sorted(rest, key=lambda row: row.order(seed, "canary")), manifest.canary_size, Counter())
-
-    short = [
-        f"{s.name} has {taken[s.name]} of {s.quota} (rejected: {dict(rejections[s.name])})"
-        for s in manifest.sources
-        if taken[s.name] < s.quota
-    ]
-    short += [f"the canary has {len(canary.taken)} of {manifest.canary_size}"] * (
-        len(canary.taken) < manifest.canary_size
-    )
-    if short and not manifest.allow_shortfall:
-        raise InputError(f"Too few rows: {'; '.join(short)}. Ask for fewer, or set allow_shortfall=true.")
-
-    report: dict[str, Any] = {"format": FORMAT, "seed": seed, "shortfalls": short}
-    for name, taker in (("train", train), ("canary", canary)):
-        rows = sorted(taker.taken.values(), key=lambda row: row.order(seed, "shuffle"))
-        atomic.write_lines(files[name], (row.row for row in rows), as_written=True)
-        digest = hashlib.sha256(files[name].read_bytes()).hexdigest()
-        report[name] = {"file": files[name].name, "rows": len(rows), "sha256": digest}
-    report["sources"] = {
-        s.name: {
-            "quota": s.quota,
-            "taken": taken[s.name],
-            "rejected": rejections[s.name],
-            "license": s.license,
-            "url": s.url,
-        }
-        for s in manifest.sources
-    }
-    atomic.write_text(files["report"], atomic.to_json(report, indent=1))
-    return report
+def _benchmark_keys(manifest: Manifest, folder: Path) -> set[str]:
+    """Return the identities and the media names of all the benchmarks' rows."""
+    keys = set()
+    for name in manifest.benchmark_excludes:
+        path = folder / name
+        for where, row in read_annotations("records", path, folder):
+            benchmark = benchmark_candidate(where, row, path.parent)
+            keys.add(benchmark.identity)
+            keys.update(benchmark.media_names)
+    return keys
 
 
-def _pool(
-    manifest: Manifest, source: Source, folder: Path, banned: set[str], rejections: Counter[str]
-) -> list[Candidate]:
-    """The source's usable rows, in seeded order."""
-    path, rows = folder / source.input, []
-    root = path.parent if source.media_root is None else folder / source.media_root
-    for record in source_records(readers.read(source.reader, path, folder), source, root):
+def _read_pool(source: Source, manifest: Manifest, folder: Path, excluded: set[str]) -> _SourcePool:
+    path = folder / source.input
+    media_root = path.parent if source.media_root is None else folder / source.media_root
+    output_folder = Path(manifest.output).absolute().parent
+    rows = read_annotations(source.reader, path, folder)
+
+    pool = _SourcePool(source)
+    for record in source_records(rows, source, media_root):
         try:
-            row = candidate(record, Path(manifest.output).absolute().parent, manifest.require_media)
-        except Rejected as reason:
-            rejections[str(reason)] += 1
+            item = candidate(record, output_folder, must_exist=manifest.require_media)
+        except Rejected as rejected:
+            pool.rejections[rejected.reason] += 1
             continue
-        if row.identity in banned or not banned.isdisjoint(row.names):
-            rejections["in a benchmark"] += 1
+        if item.identity in excluded or not excluded.isdisjoint(item.media_names):
+            pool.rejections[Rejection.IN_BENCHMARK] += 1
         else:
-            rows.append(row)
-    return sorted(rows, key=lambda row: row.order(manifest.seed, source.name))
+            pool.candidates.append(item)
+    pool.candidates.sort(key=lambda item: item.shuffle_key(manifest.seed, source.name))
+    return pool
+
+
+def _fill_quotas(pools: list[_SourcePool], manifest: Manifest) -> _Selection:
+    """Select the training records. Sources compete for shared media, so those with the least to spare go first."""
+    train = _Selection(manifest.max_prompts_per_media)
+    for pool in sorted(pools, key=_SourcePool.num_spare):
+        pool.num_taken = train.take(pool.candidates, pool.source.quota, pool.rejections)
+    return train
+
+
+def _draw_canary(pools: list[_SourcePool], train: _Selection, manifest: Manifest) -> _Selection:
+    """Select the held-out records, from those that share no media with the training records."""
+    trained_media: set[str] = set()
+    for item in train.candidates.values():
+        trained_media.update(item.media_names)
+
+    unseen = []
+    for pool in pools:
+        unseen += [item for item in pool.candidates if trained_media.isdisjoint(item.media_names)]
+    unseen.sort(key=lambda item: item.shuffle_key(manifest.seed, "canary"))
+
+    canary = _Selection(manifest.max_prompts_per_media)
+    canary.take(unseen, manifest.canary_size, rejections=Counter())
+    return canary
+
+
+def _find_shortfalls(pools: list[_SourcePool], canary: _Selection, manifest: Manifest) -> list[str]:
+    shortfalls = []
+    for pool in pools:
+        source = pool.source
+        if pool.num_taken < source.quota:
+            rejected = pool.rejection_counts()
+            shortfalls.append(f"{source.name} has {pool.num_taken} of {source.quota} (rejected: {rejected})")
+    if len(canary.candidates) < manifest.canary_size:
+        shortfalls.append(f"the canary has {len(canary.candidates)} of {manifest.canary_size}")
+    return shortfalls
+
+
+def _write_selection(selection: _Selection, path: Path, seed: int) -> dict[str, Any]:
+    """Write the selected rows in a seeded order, and return the report's entry for the file."""
+    shuffled = sorted(selection.candidates.values(), key=lambda item: item.shuffle_key(seed, "shuffle"))
+    atomic.write_lines(path, (item.row for item in shuffled), as_written=True)
+    return {"file": path.name, "rows": len(shuffled), "sha256": text_digest(path.read_bytes(), SHA256_LENGTH)}
+
+
+def _summarize_source(pool: _SourcePool) -> dict[str, Any]:
+    return {
+        "quota": pool.source.quota,
+        "taken": pool.num_taken,
+        "rejected": pool.rejection_counts(),
+        "license": pool.source.license,
+        "url": pool.source.url,
+    }

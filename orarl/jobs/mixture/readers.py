@@ -1,74 +1,22 @@
-"""Annotations as their authors publish them. A reader takes a path, and yields rows in our own layout."""
+"""Read annotations as their authors publish them. Each reader takes a path, and yields rows in our layout."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from orarl import plugins
+from orarl.data.rows import mapped_row, raw_rows
 from orarl.data.settings import DataConfig
-from orarl.data.sources import read_rows
 from orarl.errors import InputError, brief
 
-Rows = Iterator[tuple[str, dict[str, Any]]]  # where the row is, and the row
+Rows = Iterator[tuple[str, dict[str, Any]]]  # pairs of where a row is, and the row
 
 
-def records(path: Path) -> Rows:
-    return read_rows(str(path), "input", DataConfig())
+def read_annotations(reader: str, path: Path, folder: Path) -> Rows:
+    """Yield a file's rows, with the reader that has this name or import path.
 
-
-def _moment(video: str, query: str, span: Any) -> dict[str, Any]:
-    problem = f"When does this happen: {' '.join(query.split()).strip('. ')}?"
-    return {"problem": problem, "answer": span, "videos": [video], "data_type": "video"}
-
-
-def charades_sta(path: Path) -> Rows:
-    """Lines of `ID start end##query`."""
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
-        if line.strip():
-            try:
-                head, query = line.split("##", 1)
-                video, start, end = head.split()
-                yield f"{path} line {number}", _moment(f"{video}.mp4", query, [float(start), float(end)])
-            except ValueError as error:
-                raise InputError(f"{path} line {number}: {brief(line)} is not `ID start end##query`.") from error
-
-
-def _by_video(path: Path, document: dict[str, Any], spans: str, queries: str) -> Rows:
-    for video, entry in document.items():
-        try:
-            pairs = zip(entry[spans], entry[queries], strict=True)
-            rows = [_moment(f"{video}.mp4", query, span) for span, query in pairs]
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{path}, video {video}: it needs as many {spans} as {queries}.") from error
-        yield from ((f"{path}, video {video}", row) for row in rows)
-
-
-def activitynet_captions(path: Path) -> Rows:
-    """`{video: {"timestamps": [...], "sentences": [...]}}`."""
-    for _, document in records(path):
-        yield from _by_video(path, document, "timestamps", "sentences")
-
-
-def timelens(path: Path) -> Rows:
-    """TimeLens-100K's lines of `video_path` and `events`, or TimeLens-Bench's `{video: {"spans", "queries"}}`."""
-    for where, row in records(path):
-        if "events" not in row:
-            yield from _by_video(path, row, "spans", "queries")
-            continue
-        try:
-            moments = [_moment(row["video_path"], event["query"], event["span"]) for event in row["events"]]
-        except (KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{where}: it needs a video_path, and events with a query and a span.") from error
-        yield from ((where, moment) for moment in moments)
-
-
-READERS: dict[str, Callable[[Path], Rows]] = {
-    f.__name__: f for f in (records, charades_sta, activitynet_captions, timelens)
-}
-
-
-def read(reader: str, path: Path, folder: Path) -> Rows:
-    """A user's reader, `f(path) -> rows`, is named relative to `folder`."""
+    A user's reader is a function `f(path) -> rows`, and its file is looked for in `folder`.
+    """
     if not path.is_file():
         raise InputError(f"There is no file {path}. Paths start at the manifest's folder.")
     if reader not in READERS and not plugins.is_reference(reader):
@@ -77,7 +25,83 @@ def read(reader: str, path: Path, folder: Path) -> Rows:
         if reader in READERS:
             yield from READERS[reader](path)
         else:
-            function = plugins.load(str(folder / reader) if ".py:" in reader else reader, "reader")
-            yield from ((f"{path} row {number}", dict(row)) for number, row in enumerate(function(path), 1))
+            yield from _read_with_user_function(reader, path, folder)
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+
+
+def _read_with_user_function(import_path: str, path: Path, folder: Path) -> Rows:
+    if ".py:" in import_path:
+        import_path = str(folder / import_path)
+    function = plugins.load(import_path, "reader")
+    for row_number, row in enumerate(function(path), 1):
+        yield f"{path} row {row_number}", dict(row)
+
+
+def _read_records(path: Path) -> Rows:
+    """Read a file in any format that `data.train_files` takes."""
+    for where, row in raw_rows(str(path), "input", DataConfig(), "train"):
+        yield where, mapped_row(where, row, {})
+
+
+def _read_charades_sta(path: Path) -> Rows:
+    """Read lines of `ID start end##query`."""
+    lines = path.read_text(encoding="utf-8-sig").split("\n")
+    for line_number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        where = f"{path} line {line_number}"
+        try:
+            head, query = line.split("##", 1)
+            video_id, start, end = head.split()
+            span = [float(start), float(end)]
+        except ValueError as error:
+            raise InputError(f"{where}: {brief(line)} is not `ID start end##query`.") from error
+        yield where, _grounding_row(f"{video_id}.mp4", query, span)
+
+
+def _read_activitynet_captions(path: Path) -> Rows:
+    """Read `{ID: {"timestamps": [...], "sentences": [...]}}`."""
+    for _, document in _read_records(path):
+        yield from _rows_by_video(path, document, spans_key="timestamps", queries_key="sentences")
+
+
+def _read_timelens(path: Path) -> Rows:
+    """Read TimeLens-100K's lines of `video_path` and `events`, or TimeLens-Bench's `{ID: {"spans", "queries"}}`."""
+    for where, annotation in _read_records(path):
+        if "events" in annotation:
+            yield from _rows_by_event(where, annotation)
+        else:
+            yield from _rows_by_video(path, annotation, spans_key="spans", queries_key="queries")
+
+
+def _rows_by_event(where: str, annotation: dict[str, Any]) -> Rows:
+    try:
+        for event in annotation["events"]:
+            yield where, _grounding_row(annotation["video_path"], event["query"], event["span"])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{where}: it needs a video_path, and events with a query and a span.") from error
+
+
+def _rows_by_video(path: Path, document: dict[str, Any], spans_key: str, queries_key: str) -> Rows:
+    """Yield a row for each query of a document that maps a video's ID to parallel lists of spans and queries."""
+    for video_id, annotation in document.items():
+        where = f"{path}, video {video_id}"
+        try:
+            for span, query in zip(annotation[spans_key], annotation[queries_key], strict=True):
+                yield where, _grounding_row(f"{video_id}.mp4", query, span)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{where}: it needs as many {spans_key} as {queries_key}.") from error
+
+
+def _grounding_row(video: str, query: str, span: Any) -> dict[str, Any]:
+    event = " ".join(query.split()).strip(". ")
+    return {"problem": f"When does this happen: {event}?", "answer": span, "videos": [video], "data_type": "video"}
+
+
+READERS: dict[str, Callable[[Path], Rows]] = {
+    "records": _read_records,
+    "charades_sta": _read_charades_sta,
+    "activitynet_captions": _read_activitynet_captions,
+    "timelens": _read_timelens,
+}
