@@ -1,6 +1,12 @@
-"""Tasks, one file each: instruction, parser, score, oracle and evaluation metrics."""
+"""The built-in tasks, one file each, and the lookup of a record's task.
 
+A task gives a record its instruction, its oracle, its reward and its benchmark metrics; see `Task`. Importing this
+package is fast, because a task imports slow libraries only when it scores.
+"""
+
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from orarl import plugins
 from orarl.tasks.base import Task
@@ -22,7 +28,8 @@ from orarl.tasks.video.video_qa import VideoQA
 from orarl.types import Record
 
 __all__ = ["Task"]
-CUSTOM = Task.name  # records that only the user's own reward function understands
+
+CUSTOM = Task.name  # The task of records that only the user's reward function understands.
 TASKS: dict[str, Task] = {
     task.name: task
     for task in (
@@ -42,30 +49,50 @@ TASKS: dict[str, Task] = {
         SpatialIntelligence(),
     )
 }
-_NAMES = {alias: task.name for task in TASKS.values() for alias in (task.name, *task.aliases)}
 
 
 @lru_cache(maxsize=1024)
 def find_task(name: str) -> str | None:
-    """The task that a name or alias stands for, however it is spelled."""
+    """Return the name of the built-in task that a name or an alias stands for, however it is spelled."""
     key = canonical(name)
-    return SpatialIntelligence.name if stem_of(key) else _NAMES.get(key)
+    if stem_of(key):
+        return SpatialIntelligence.name
+    for task in TASKS.values():
+        if key == task.name or key in task.aliases:
+            return task.name
+    return None
 
 
 def task_of(record: Record) -> Task:
+    """Return a record's task."""
     return get_task(record.custom_task or record.task)
 
 
 def get_task(name: str) -> Task:
-    """By its name, or by the reference of one of the user's."""
+    """Return a built-in task by its name, or a user's task by its import path."""
     if plugins.is_reference(name):
-        return custom_task(name)
-    return Task() if name == CUSTOM else TASKS[name]
+        return _load_user_task(name)
+    if name == CUSTOM:
+        return Task()
+    return TASKS[name]
+
+
+def survey(records: Sequence[Record]) -> dict[str, Any]:
+    """Return the fields that the records' tasks derive from all of them together, such as the classes."""
+    records_by_task: dict[str, list[Record]] = {}
+    for record in records:
+        records_by_task.setdefault(record.custom_task or record.task, []).append(record)
+    fields: dict[str, Any] = {}
+    for name, task_records in records_by_task.items():
+        fields |= get_task(name).survey(task_records)
+    return fields
 
 
 @lru_cache(maxsize=64)
-def custom_task(reference: str) -> Task:
-    task = plugins.load_subclass(reference, "data.task", Task)()
-    if type(task).name in (*TASKS, CUSTOM):  # it took the name over from the class that it extends
-        task.name = canonical(plugins.short_name(reference))
+def _load_user_task(import_path: str) -> Task:
+    task_class = plugins.load_subclass(import_path, "data.task", Task)
+    task = task_class()
+    if task_class.name in (*TASKS, CUSTOM):
+        # The class has only inherited its name, so it is named after its import path.
+        task.name = canonical(plugins.short_name(import_path))
     return task
