@@ -1,8 +1,8 @@
-"""Run a policy over a rank's rows, in as many passes as the busiest rank makes."""
+"""Run a policy over a rank's rows, one micro-batch at a time. The actor and the frozen models are both scorers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.distributed import ReduceOp
 from orarl.algorithm.groups import group_rows
 from orarl.batch import token_lists
 from orarl.types import Prompt
-from orarl.workers import microbatches
+from orarl.workers.microbatches import Budget, MicroBatch, plan, savings
 from orarl.workers.model.head import Distribution, Entropy, Scores
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.policy import Replies
@@ -21,18 +21,22 @@ from orarl.workers.weights import Weights
 if TYPE_CHECKING:
     from verl import DataProto
 
-FILLER = Replies(Prompt(np.zeros(1, dtype=np.int32)), [[0, 0]])
+# What a rank computes when it has no rows left, so that it still takes part in the other ranks' collectives.
+DUMMY_GROUP = Replies(Prompt(np.zeros(1, dtype=np.int32)), [[0, 0]])
 
 
 class Scorer:
-    """A model that gives the log-probs of rows, as many at a time as its budget allows."""
+    """A model that gives the log-probs of rows, as many at a time as its token budget allows."""
 
-    def __init__(self, weights: Weights, distribution: Distribution, budget: microbatches.Budget) -> None:
-        self.weights, self.distribution, self.budget = weights, distribution, budget
+    def __init__(self, weights: Weights, distribution: Distribution, budget: Budget) -> None:
+        self.weights = weights
+        self.distribution = distribution
+        self.budget = budget
 
     @torch.no_grad()
     def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:  # each [B, R], on the host
-        result = Scores(*(torch.zeros(data.batch["responses"].shape) for _ in Scores._fields))
+        """Score all rows without gradients. The entropy is exact if it is asked for, and else the sample estimate."""
+        result = Scores._make(torch.zeros(data.batch["responses"].shape) for _ in Scores._fields)
         for rows, scores in self._passes(data, Entropy.EXACT if entropy else Entropy.SAMPLE):
             for column, values in zip(result, scores, strict=True):
                 column[rows, : values.shape[1]] = values[: len(rows)].cpu()
@@ -43,53 +47,82 @@ class Scorer:
         self,
         data: DataProto,
         entropy: Entropy,
-        encoded: Mapping[Prompt, Segment] | None = None,
-        whole: bool = False,
-        masked: bool = False,
+        encoded: Mapping[Prompt, Segment] | None = None,  # the prompts that are already prefilled
+        whole: bool = False,  # whether every group must stay in one micro-batch
+        masked: bool = False,  # whether the scores of tokens outside `response_mask` may be left at 0
     ) -> Iterator[tuple[list[int], Scores]]:
-        """Each pass's rows and their scores [rows, longest]. A pass that only keeps ranks in step has no rows.
+        """Yield each micro-batch's rows, and their scores as [rows, longest response].
 
-        If `masked`, tokens that carry no loss may be left at 0.
+        All ranks yield equally often. A micro-batch that only keeps this rank in step has no rows, and dummy scores.
         """
-        policy, encoded = self.weights.policy, encoded or {}
-        prompts, responses = data.non_tensor_batch["prompt"], token_lists(data)
-        media = [own or () for own in data.non_tensor_batch.get("response_media", [()] * len(data))]
-        wanted = data.batch["response_mask" if masked else "attention_mask"].tolist()
-        groups = group_rows(data.non_tensor_batch["uid"])
+        prefilled = encoded or {}
+        prompts = data.non_tensor_batch["prompt"]
+        responses = token_lists(data)
+        response_media = data.non_tensor_batch.get("response_media", [()] * len(data))
+        score_masks = data.batch["response_mask" if masked else "attention_mask"].tolist()
 
-        def prompt_tokens(rows: list[int]) -> int:
-            lengths = [prompt.length for prompt in set(prompts[rows]) if prompt not in encoded]
-            return sum(lengths) if policy.shares_prefix else max(lengths)
+        for micro_batch in self._plan_micro_batches(data, responses, prefilled, whole):
+            # A group says which rows are compared. What rows share is up to their prompts, whatever their groups.
+            rows_by_prompt: dict[Prompt, list[int]] = {}
+            for rows in micro_batch.values():
+                for row in rows:
+                    rows_by_prompt.setdefault(prompts[row], []).append(row)
 
-        fresh = {uid: prompts[rows[0]] for uid, rows in groups.items() if prompts[rows[0]] not in encoded}
-        saved = microbatches.savings(fresh.values(), self.budget)
-        passes = microbatches.plan(
-            groups,
-            {uid: prompt_tokens(rows) for uid, rows in groups.items()},
-            [len(response) for response in responses],
-            budget=self.budget,
-            shared=policy.shares_prefix,
-            whole_groups=whole,
-            kin={uid: saved[prompt] for uid, prompt in fresh.items() if len(set(prompts[groups[uid]])) == 1},
-        )
-        passes += [{}] * (int(self.weights.reduce(len(passes), ReduceOp.MAX)) - len(passes))
-        for batch in passes:
-            # A group says which rows are compared. What they share is up to their prompts, whatever their groups.
-            by_prompt: dict[Prompt, list[int]] = {}
-            for row in (row for rows in batch.values() for row in rows):
-                by_prompt.setdefault(prompts[row], []).append(row)
-            work = [
-                Replies(
+            groups = []
+            scored_rows = []
+            for prompt, rows in rows_by_prompt.items():
+                group = Replies(
                     prompt,
-                    [responses[row] for row in rows],
-                    encoded.get(prompt),
-                    [media[row] for row in rows],
-                    [wanted[row][: len(responses[row])] for row in rows],
+                    responses=[responses[row] for row in rows],
+                    prefill=prefilled.get(prompt),
+                    media=[response_media[row] or () for row in rows],
+                    score_masks=[score_masks[row][: len(responses[row])] for row in rows],
                 )
-                for prompt, rows in by_prompt.items()
-            ] or [FILLER]
-            lengths = torch.tensor([len(response) for replies in work for response in replies.responses])
-            real = (torch.arange(int(lengths.max())) < lengths[:, None]).to(policy.device)
-            flat = policy.score(work, self.distribution, entropy)
-            padded = (values.new_zeros(real.shape).masked_scatter(real, values) for values in flat)
-            yield [row for rows in by_prompt.values() for row in rows], Scores(*padded)
+                groups.append(group)
+                scored_rows += rows
+            yield scored_rows, self._score_as_rows(groups or [DUMMY_GROUP], entropy)
+
+    def _plan_micro_batches(
+        self,
+        data: DataProto,
+        responses: Sequence[Sequence[int]],
+        prefilled: Mapping[Prompt, Segment],
+        whole_groups: bool,
+    ) -> list[MicroBatch]:
+        """Cut the rows into micro-batches, and add empty ones until there are as many as on the busiest rank."""
+        shares_prefix = self.weights.policy.shares_prefix
+        prompts = data.non_tensor_batch["prompt"]
+        groups = group_rows(data.non_tensor_batch["uid"])
+        first_prompts = [prompts[rows[0]] for rows in groups.values()]
+        savings_by_prompt = savings([prompt for prompt in first_prompts if prompt not in prefilled], self.budget)
+
+        prompt_tokens = {}
+        savings_by_uid = {}
+        for uid, rows in groups.items():
+            group_prompts = set(prompts[rows])  # one, unless a stage has given some rows another prompt
+            lengths = [prompt.length for prompt in group_prompts if prompt not in prefilled]
+            prompt_tokens[uid] = sum(lengths) if shares_prefix else max(lengths)
+            if len(group_prompts) == 1 and lengths:
+                savings_by_uid[uid] = savings_by_prompt[prompts[rows[0]]]
+
+        micro_batches = plan(
+            groups,
+            prompt_tokens,
+            response_tokens=[len(response) for response in responses],
+            budget=self.budget,
+            shared=shares_prefix,
+            whole_groups=whole_groups,
+            kin=savings_by_uid,
+        )
+        count_on_busiest_rank = int(self.weights.reduce(len(micro_batches), ReduceOp.MAX))
+        while len(micro_batches) < count_on_busiest_rank:
+            micro_batches.append({})
+        return micro_batches
+
+    def _score_as_rows(self, groups: Sequence[Replies], entropy: Entropy) -> Scores:  # each [rows, longest response]
+        """Run one forward pass, and lay its flat scores out as rows that are padded with 0."""
+        policy = self.weights.policy
+        lengths = torch.tensor([len(response) for group in groups for response in group.responses])
+        is_token = (torch.arange(int(lengths.max())) < lengths[:, None]).to(policy.device)
+        scores = policy.score(groups, self.distribution, entropy)
+        return scores.map(lambda values: values.new_zeros(is_token.shape).masked_scatter(is_token, values))

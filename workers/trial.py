@@ -1,9 +1,9 @@
-"""Compare a backend with `reference` on one small pass, through one random block of each kind that the model has."""
+"""Choose a backend that works here, by comparing each candidate with `reference` on a small random model."""
 
 import copy
 import logging
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,50 +23,75 @@ from orarl.workers.weights.lora import add_adapters
 from orarl.workers.weights.quantized import quantize
 
 logger = logging.getLogger(__name__)
+
 VOCABULARY = 1000
-LOG_PROBS, GRADIENTS = 0.1, 0.05  # the largest gap, and share, that rounding to bfloat16 explains
+RESPONSE_LENGTHS_BY_PROMPT_LENGTH = {83: (5, 70, 18), 21: (9, 2)}
+# The largest differences that rounding to bfloat16 explains.
+MAX_LOG_PROB_GAP = 0.1
+MAX_RELATIVE_GRADIENT_GAP = 0.05
+
+
+class _TrialResult(NamedTuple):
+    """The results of one forward and backward pass."""
+
+    log_probs: Tensor
+    gradients: dict[str, Tensor]  # of each weight matrix, by name
 
 
 def first_that_agrees(
     backends: list[Backend], config: Any, settings: ModelConfig, device: torch.device, dtype: torch.dtype
 ) -> Backend:
-    """The last is taken on trust."""
+    """Return the first backend whose log-probs and gradients match the reference's. The last is not checked."""
     family = find_family(config, settings.family)
-    for backend, following in pairwise(backends):
-        problem = _disagreement(backend, _few_blocks(config, settings, family, device, dtype), family, device)
+    for backend, fallback in pairwise(backends):
+        model = _build_small_model(config, settings, family, device, dtype)
+        problem = _find_disagreement(backend, model, family, device)
+        del model
         release_memory()
         if problem is None:
             return backend
-        logger.warning("The backend %s fails its check here (%s). The next is %s.", backend, problem, following)
+        logger.warning("The backend %s fails its check here (%s). The next is %s.", backend, problem, fallback)
     return backends[-1]
 
 
-def _disagreement(backend: Backend, model: Any, family: Family, device: torch.device) -> str | None:
-    right = _pass(copy.deepcopy(model), family, Backend(), device)
+def _find_disagreement(backend: Backend, model: Any, family: Family, device: torch.device) -> str | None:
+    """Return how the backend differs from the reference, in words, or None if it agrees."""
+    expected = _run_trial(copy.deepcopy(model), family, Backend(), device)
     try:
-        ours = _pass(model, family, backend, device)
+        actual = _run_trial(model, family, backend, device)
     except Exception as error:  # a kernel that this card or this torch lacks, or a compiler that is missing
-        return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"
-    if not (gap := (ours.pop("") - right.pop("")).abs().max().item()) <= LOG_PROBS:
+        first_line = str(error).strip().partition("\n")[0]
+        return f"{type(error).__name__}: {first_line}"
+
+    # The comparisons are negated so that NaN fails them.
+    gap = (actual.log_probs - expected.log_probs).abs().max().item()
+    if not gap <= MAX_LOG_PROB_GAP:
         return f"log-probs are off by {gap:.2g}"
-    for name, gradient in right.items():
-        if not (gap := (ours[name] - gradient).float().norm().item()) <= GRADIENTS * (size := gradient.float().norm()):
-            return f"the gradient of {name} is off by {gap / size:.0%}"
+    for name, gradient in expected.gradients.items():
+        gap = (actual.gradients[name] - gradient).float().norm().item()
+        norm = gradient.float().norm()
+        if not gap <= MAX_RELATIVE_GRADIENT_GAP * norm:
+            return f"the gradient of {name} is off by {gap / norm:.0%}"
     return None
 
 
-def _few_blocks(config: Any, settings: ModelConfig, family: Family, device: torch.device, dtype: torch.dtype) -> Any:
-    """They keep their real widths, by which kernels are chosen."""
+def _build_small_model(
+    config: Any, settings: ModelConfig, family: Family, device: torch.device, dtype: torch.dtype
+) -> Any:
+    """Build a random model with one layer of each type. Layers keep their real widths, by which kernels are chosen."""
     config = copy.deepcopy(config)
-    text = config.get_text_config()
-    layer_types = getattr(text, "layer_types", None) or ["full_attention"]
-    versions.keep_layers(text, [layer_types.index(layer_type) for layer_type in dict.fromkeys(layer_types)])
-    text.vocab_size = text.vocab_size_per_layer_input = VOCABULARY
-    text.pad_token_id = None
+    text_config = config.get_text_config()
+    layer_types = getattr(text_config, "layer_types", None) or ["full_attention"]
+    first_of_each_type = [layer_types.index(layer_type) for layer_type in dict.fromkeys(layer_types)]
+    versions.keep_layers(text_config, first_of_each_type)
+    text_config.vocab_size = VOCABULARY
+    text_config.vocab_size_per_layer_input = VOCABULARY
+    text_config.pad_token_id = None
+
     with torch.random.fork_rng([]), device:
         torch.manual_seed(0)
-        loader = AutoModelForImageTextToText if family.vision else AutoModelForCausalLM
-        model = loader.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+        auto_class = AutoModelForImageTextToText if family.vision else AutoModelForCausalLM
+        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
         if settings.lora_rank:
             add_adapters(model, settings)
     if settings.quantize:
@@ -76,18 +101,23 @@ def _few_blocks(config: Any, settings: ModelConfig, family: Family, device: torc
     return model
 
 
-def _pass(model: Any, family: Family, backend: Backend, device: torch.device) -> dict[str, Tensor]:
-    """The log-probs, under an empty name, and each matrix's gradient."""
-    policy, generator = make_policy(model, family, backend, checkpointing=True), np.random.default_rng(0)
+def _run_trial(model: Any, family: Family, backend: Backend, device: torch.device) -> _TrialResult:
+    policy = make_policy(model, family, backend, checkpointing=True)
     policy.device = device
-    work = [
-        Replies(
-            Prompt(generator.integers(1, VOCABULARY, prompt)),
-            [generator.integers(1, VOCABULARY, n).tolist() for n in replies],
-        )
-        for prompt, replies in [(83, (5, 70, 18)), (21, (9, 2))]
-    ]
-    log_probs = policy.score(work, Distribution(temperature=0.9, banned=(0,))).log_probs
-    (log_probs * torch.linspace(-1, 2, len(log_probs), device=device)).mean().backward()
-    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None and p.ndim == 2}
-    return {"": log_probs.detach(), **gradients}
+
+    generator = np.random.default_rng(0)
+    groups = []
+    for prompt_length, response_lengths in RESPONSE_LENGTHS_BY_PROMPT_LENGTH.items():
+        prompt = Prompt(generator.integers(1, VOCABULARY, prompt_length))
+        responses = [generator.integers(1, VOCABULARY, length).tolist() for length in response_lengths]
+        groups.append(Replies(prompt, responses))
+
+    log_probs = policy.score(groups, Distribution(temperature=0.9, banned=(0,))).log_probs
+    advantages = torch.linspace(-1, 2, len(log_probs), device=device)
+    (log_probs * advantages).mean().backward()
+
+    gradients = {}
+    for name, parameter in model.named_parameters():
+        if parameter.grad is not None and parameter.ndim == 2:
+            gradients[name] = parameter.grad
+    return _TrialResult(log_probs.detach(), gradients)

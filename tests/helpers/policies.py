@@ -88,7 +88,7 @@ def assert_matches_plain_model(kind, settings, *, kept=(), **options):
     policy = tiny.make_policy(copy.deepcopy(plain), **options)
     if kept:
         for index, segment in zip(kept, policy.encode([groups[index].prompt for index in kept]), strict=True):
-            groups[index] = groups[index]._replace(encoded=segment)
+            groups[index] = groups[index]._replace(prefill=segment)
     scores = policy.score(groups, Distribution(temperature=0.7), Entropy.TRAINED)
     log_probs, entropies = row_by_row(plain, groups, 0.7)
     torch.testing.assert_close((scores.log_probs, scores.entropy), (log_probs, entropies), atol=3e-5, rtol=1e-5)

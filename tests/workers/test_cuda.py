@@ -18,8 +18,8 @@ from orarl.workers.model.policy import Replies
 from tests.helpers import tiny
 from tests.helpers.stand_ins import FlashOnCpu
 from tests.workers.test_head import Watch
-from tests.workers.test_policy import SHARED, assert_matches_plain_model, row_by_row
-from tests.workers.test_sampling import SAMPLING, engine, ids, requests
+from tests.helpers.policies import SHARED, assert_matches_plain_model, row_by_row
+from tests.helpers.sampling import SAMPLING, engine, ids, requests
 
 KINDS = "qwen3", "gemma4_text", "qwen3_5_text", "qwen4_text", "lfm3"
 
@@ -42,7 +42,7 @@ def test_its_samples_are_those_of_the_reference(kind):
 @pytest.mark.parametrize("distribution", [Distribution(), Distribution(0.7, 0.8, banned=(2, 38, 39))])
 @pytest.mark.parametrize("softcap", [None, 1.5])
 def test_the_fused_head_is_the_plain_one(monkeypatch, softcap, distribution, rows, entropy):
-    monkeypatch.setattr(head, "LEAST_ROWS", 4)
+    monkeypatch.setattr(head, "MIN_CHUNK_ROWS", 4)
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(8, 40, bias=False), (3 * torch.randn(rows, 8)).requires_grad_()
     results = []
@@ -54,7 +54,7 @@ def test_the_fused_head_is_the_plain_one(monkeypatch, softcap, distribution, row
 
 
 def test_the_fused_head_holds_a_few_chunks_of_logits_and_one_gradient_of_its_weight(monkeypatch):
-    monkeypatch.setattr(head, "LEAST_ROWS", 1)
+    monkeypatch.setattr(head, "MIN_CHUNK_ROWS", 1)
     layer, hidden = torch.nn.Linear(2, 500, bias=False), torch.randn(64, 2)
     with Watch() as watch:
         scores = CudaBackend().score_tokens(Head(layer), hidden, torch.arange(64), Distribution(), Entropy.EXACT)
@@ -83,7 +83,7 @@ def test_blocks_are_compiled_once_for_all_layers_and_trees(kind, monkeypatch):
 
 
 def test_heads_that_are_too_wide_for_flash_attention_take_the_plain_call(monkeypatch):
-    monkeypatch.setattr("orarl.workers.backends.cuda.attention.WIDEST_HEAD", 8)
+    monkeypatch.setattr("orarl.workers.backends.cuda.attention.MAX_HEAD_SIZE", 8)
     assert_matches_plain_model("gemma4_text", SHARED["gemma4_text"], backend=FlashOnCpu(), kept=(0, 2))
 
 
@@ -112,12 +112,12 @@ class Leaky(FlashOnCpu):
     """Its outputs are right, and its keys' gradient is 7% short, as when log-sum-exps are merged through autograd."""
 
     def attend_pack(self, pack, layer, query, key, *rest):
-        return FlashBackend.attend_pack(pack, layer, query, 0.93 * key + 0.07 * key.detach(), *rest)
+        return super().attend_pack(pack, layer, query, 0.93 * key + 0.07 * key.detach(), *rest)
 
 
 class Blind(FlashOnCpu):
     def attend_pack(self, pack, layer, query, key, value, scale, window):
-        return FlashBackend.attend_pack(pack, layer, query, key, value, scale, 9)
+        return super().attend_pack(pack, layer, query, key, value, scale, 9)
 
 
 class Missing(FlashOnCpu):

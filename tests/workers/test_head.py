@@ -29,7 +29,7 @@ class Watch(TorchDispatchMode):
 
 def watched(monkeypatch, distribution, entropy, scale=1):
     """Forward and back, in 32 chunks."""
-    monkeypatch.setattr(head, "CHUNK_ELEMENTS", 2 * VOCABULARY)
+    monkeypatch.setattr(head, "MAX_CHUNK_LOGITS", 2 * VOCABULARY)
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(2, VOCABULARY), scale * torch.randn(ROWS, 2)
     with Watch() as watch:
@@ -46,14 +46,14 @@ def test_the_logits_of_all_chunks_are_never_held_together(monkeypatch, entropy):
 
 @pytest.mark.parametrize("entropy", Entropy)
 def test_a_narrow_nucleus_is_found_once_and_without_a_sort(monkeypatch, entropy):
-    monkeypatch.setattr(head, "NUCLEUS_GUESS", 300)
+    monkeypatch.setattr(head, "NUCLEUS_CANDIDATES", 300)
     names = watched(monkeypatch, Distribution(top_p=0.5), entropy, scale=5).names
     assert (names.count("topk"), names.count("sort")) == (32, 0)
 
 
 @pytest.mark.parametrize("top_p", [0.01, 0.85, 0.999])
 def test_the_mass_of_narrow_and_wide_nuclei_is_that_of_a_whole_sort(monkeypatch, top_p):
-    monkeypatch.setattr(head, "NUCLEUS_GUESS", 20)
+    monkeypatch.setattr(head, "NUCLEUS_CANDIDATES", 20)
     torch.manual_seed(0)
     log_probs = (torch.randn(ROWS, VOCABULARY) * torch.linspace(0.1, 9, ROWS)[:, None]).log_softmax(-1)
     distribution = Distribution(top_p=top_p)

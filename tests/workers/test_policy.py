@@ -29,7 +29,7 @@ from tests.helpers.policies import INDEXER, LINEAR, PER_ROW, SHARED, assert_matc
 def library(request, monkeypatch):
     monkeypatch.setattr(linear, "ONEDNN", request.param != "blas" and torch.backends.mkldnn.is_available())
     monkeypatch.setattr(linear, "MKL_KEEPS_UP", request.param == "both")
-    monkeypatch.setattr(linear, "WIDE", 40)
+    monkeypatch.setattr(linear, "MIN_WIDE_OUTPUTS", 40)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -83,10 +83,10 @@ def test_an_unusual_llama_keeps_its_own_block(settings):
 @pytest.mark.parametrize("backend", ["reference", "cpu", "cuda"])
 @pytest.mark.parametrize("kind", ["llama", "gemma4_text", "qwen4_text"])
 def test_blocks_of_queries_chunks_of_the_head_and_every_backends_attention(kind, backend, monkeypatch):
-    monkeypatch.setattr(indexed, "QUERY_BLOCK", 4)
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 4)
-    monkeypatch.setattr("orarl.workers.backends.cpu.LONG", 4)
-    monkeypatch.setattr(head, "CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr(indexed, "MAX_MASK_ROWS", 4)
+    monkeypatch.setattr(attention, "MAX_MASK_ROWS", 4)
+    monkeypatch.setattr("orarl.workers.backends.cpu.LONG_PROMPT_TOKENS", 4)
+    monkeypatch.setattr(head, "MAX_CHUNK_LOGITS", 100)
     assert_matches_plain_model(kind, SHARED[kind], backend=backend)
 
 
@@ -189,7 +189,7 @@ def test_the_head_sees_only_the_tokens_that_are_wanted(backend, monkeypatch):
     whole, plain = policy.score([replies], Distribution()).log_probs, policy.backend.score_tokens
     monkeypatch.setattr(policy.backend, "score_tokens", lambda *given: seen.append(len(given[1])) or plain(*given))
     wanted = [[1, 0, 0], [0, 0, 0, 0], [1, 0, 1]]
-    some = policy.score([replies._replace(wanted=wanted)], Distribution()).log_probs
+    some = policy.score([replies._replace(score_masks=wanted)], Distribution()).log_probs
     torch.testing.assert_close(some, whole * torch.tensor(sum(wanted, [])))
     assert seen == [2]
 

@@ -10,7 +10,7 @@ from orarl.workers.group import WorkerGroup
 from orarl.workers.model.policy import SharedPrefixPolicy
 from tests.helpers import tiny, tiny_vision
 from tests.helpers.runs import assert_same_training, series
-from tests.workers.test_policy import SHARED
+from tests.helpers.policies import SHARED
 
 
 def questions(document, count, length=100):
@@ -21,10 +21,10 @@ def questions(document, count, length=100):
 @pytest.fixture
 def computed(monkeypatch):
     """The tokens of each pass over prompts or replies."""
-    counts, run = [], SharedPrefixPolicy._run
+    counts, run = [], SharedPrefixPolicy._run_pack
     monkeypatch.setattr(
         SharedPrefixPolicy,
-        "_run",
+        "_run_pack",
         lambda self, parts, *more: counts.append(sum(map(len, parts))) or run(self, parts, *more),
     )
     return counts

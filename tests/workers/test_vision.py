@@ -85,8 +85,8 @@ def test_ids_log_probs_and_gradients_are_the_stock_models(base, settings, kind, 
             row = {k: torch.cat([v, tails[k][None].to(v)], 1) if k in tails else v for k, v in inputs.items()}
             stock.base_model.rope_deltas = None
             if kind == "qwen2_5_vl" and "video_grid_thw" in row:  # its rule has lost the timing; see the next test
-                segment = worker.weights.policy._segment(group.prompt)
-                row["position_ids"] = segment.positions_to(row["input_ids"].shape[1])[:, None]
+                segment = worker.weights.policy._prompt_segment(group.prompt)
+                row["position_ids"] = segment.position_ids(row["input_ids"].shape[1])[:, None]
             logits = stock(**row, use_cache=False).logits[0, -len(response) - 1 : -1]
             theirs.append(worker.distribution.log_softmax(logits).gather(1, response[:, None])[:, 0])
     torch.testing.assert_close(ours, torch.cat(theirs), atol=1e-4, rtol=0)
@@ -146,7 +146,7 @@ def test_the_next_steps_media_is_decoded_during_the_update_and_a_resume_draws_th
     monkeypatch.setattr(
         Actor,
         "update",
-        lambda self, *a: waiting.append(len(self.weights.policy.vision.store.ahead)) or update(self, *a),
+        lambda self, *a: waiting.append(len(self.weights.policy.vision.store.prefetched)) or update(self, *a),
     )
     run = train(*chosen, "trainer.save_every=1", "trainer.keep_last=3", folder="run")
     assert min(waiting[:2]) > 0 and waiting[2] == 0 and threading.main_thread() not in threads

@@ -1,4 +1,4 @@
-"""A backend is the kernels of one kind of device. The model code calls it, and knows no device itself."""
+"""A backend is the kernels for one kind of device. The model code calls it, and knows no device itself."""
 
 import torch
 
@@ -9,12 +9,15 @@ from orarl.workers.backends.reference import Backend
 
 
 def backends_for(name: str, device_type: str, dtype: torch.dtype) -> list[Backend]:
-    """Those that the setting `model.backend` may mean here, fastest first."""
+    """List the backends that the value `name` of `model.backend` allows on this device, fastest first."""
     if name not in ("auto", "reference", device_type):
         raise InputError(f"model.backend={name} does not run on this machine's {device_type}. Use auto.")
     if name == "reference":
         return [Backend()]
     if device_type == "cpu":
         return [CpuBackend()]
-    kind = CudaBackend if dtype == torch.float32 else FlashBackend
-    return [kind(compiles=True), kind(), Backend()] if name == "auto" else [kind(compiles=True)]
+
+    cuda_class = CudaBackend if dtype == torch.float32 else FlashBackend
+    if name == "auto":
+        return [cuda_class(compiles=True), cuda_class(compiles=False), Backend()]
+    return [cuda_class(compiles=True)]

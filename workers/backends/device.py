@@ -1,4 +1,4 @@
-"""The device that a rank computes on, and the type that it computes in."""
+"""The device that a rank computes on, and the dtype that it computes in."""
 
 import os
 import warnings
@@ -13,10 +13,7 @@ NVIDIA_DEVICES = Path("/dev")
 
 def check_driver() -> None:
     """Refuse to train on the CPU beside a GPU that torch cannot use."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if hidden or not any(NVIDIA_DEVICES.glob("nvidia[0-9]*")):
-        return
-    if "SLURM_JOB_ID" in os.environ and "CUDA_VISIBLE_DEVICES" not in os.environ:  # the node's GPUs are other jobs'
+    if not _has_nvidia_gpu():
         return
     with warnings.catch_warnings(record=True) as caught:  # torch gives its reason as a warning
         warnings.simplefilter("always")
@@ -29,19 +26,33 @@ def check_driver() -> None:
     )
 
 
+def _has_nvidia_gpu() -> bool:
+    """Return whether the machine has a GPU that this process is meant to use, without asking torch."""
+    visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible_devices in ("", "-1"):
+        return False
+    if visible_devices is None and "SLURM_JOB_ID" in os.environ:
+        return False  # the node's GPUs belong to other jobs
+    return any(NVIDIA_DEVICES.glob("nvidia[0-9]*"))
+
+
 def choose_device() -> torch.device:
+    """Return the current GPU, or the CPU if there is none. On a GPU, this also turns off cuDNN's attention."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new shape at length, and every decoded token has one
+    # cuDNN takes long to plan for each new shape, and every decode step has a new one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", torch.cuda.current_device())
 
 
 def compute_dtype(name: str) -> torch.dtype:
+    """Return the dtype for a value of `model.dtype`. `auto` is bfloat16 on a GPU that has it natively, else float32."""
     if name != "auto":
         return getattr(torch, name)
-    native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    has_bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
 def device_name(device: torch.device) -> str:
+    """Return the device's name, as it reads in a sentence."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"

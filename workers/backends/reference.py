@@ -1,4 +1,4 @@
-"""`model.backend=reference`: plain torch and plain autograd. The others are tested against it."""
+"""`model.backend=reference`: plain torch and plain autograd. The other backends extend it, and are tested against it."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -11,60 +11,93 @@ from torch import Tensor, nn
 from orarl.models import Family
 from orarl.workers.model import attention, head
 from orarl.workers.model.head import Distribution, Entropy, Head, Scores
+from orarl.workers.model.packing import Pack
+from orarl.workers.model.recurrent import DeltaRule
+
+# Given the number of rows in a decode step, it returns the context in which to run that step.
+StepContext = Callable[[int], AbstractContextManager[None]]
 
 
 class Backend:
-    """Queries are [1, heads, T, D], keys and values [1, kv heads, S, D], and attention returns [1, T, heads, D]."""
+    """The operations that the model code leaves to a device, in their plainest form.
+
+    Queries are [1, heads, T, D], keys and values are [1, kv heads, S, D], and attention returns [1, T, heads, D].
+    """
 
     name = "reference"
-    bundles_responses = True  # whether responses to one prompt share their openings, and short ones an attention call
-    packs_sequences = False  # whether its delta rule takes sequences end to end, as flash-linear-attention's does
-    check_every = 1  # the tokens that are decoded before the host looks at them
-    lane_rows = 8  # the rows that decode against one copy of their prompt. Each is scored against all their tokens
-    pass_tokens = 2048  # a longer pass is no faster
-    copies_keys_per_head = False  # for the memory plan
-    attend_pack = staticmethod(attention.attend_pack)
+    # Whether the responses to a prompt share their common openings, and short ones share an attention call.
+    bundles_responses = True
+    # Whether its delta rule takes sequences that lie end to end, as flash-linear-attention's does.
+    packs_sequences = False
+    # The decode steps between two looks of the host at the new tokens.
+    check_every = 1
+    # The rows that decode against one copy of their prompt's KV cache.
+    lane_rows = 8
+    # The size of a micro-batch past which a larger one is no faster.
+    pass_tokens = 2048
+    # Whether attention repeats the keys and values for each query head. The memory estimate reads this.
+    copies_keys_per_head = False
 
     def __str__(self) -> str:
         return self.name
 
+    # Setting up a model
+
     def prepare(self, model: nn.Module) -> None:
-        """Put in this backend's own layers."""
+        """Replace the model's layers by this backend's, in place."""
 
     def prepare_blocks(self, layers: Sequence[Any], config: Any, family: Family) -> None:
-        """The same for the blocks of a model that shares prompts."""
+        """Replace the forward functions of the decoder layers. Only a model that shares prefixes gets this call."""
 
     def has_lean_blocks(self, config: Any, family: Family) -> bool:
-        """Whether those keep less for the backward pass than the stock ones, in float32 and without adapters."""
+        """Return whether those layers save less for the backward pass than stock ones, in float32 and without LoRA."""
         return False
 
     def prepare_unsharded(self, model: Any) -> None:
-        """What works only where one process holds all the weights."""
+        """Make the changes that work only where one process holds all the weights."""
+
+    def prepare_decoding(self, *modules: nn.Module) -> StepContext:
+        """Prepare for a run of decode steps through `modules`, during which their weights do not change."""
+        return lambda rows: nullcontext()
+
+    # Mixing tokens
+
+    def attend_pack(
+        self, pack: Pack, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Compute one layer's attention over a prefix tree, and record the layer's keys and values in the pack."""
+        return attention.attend_pack(pack, layer, query, key, value, scale, window)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **masking: Any) -> Tensor:
-        grouped = query.shape[1] != key.shape[1]
-        output = F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped, **masking)
+        """Compute attention, with SDPA's `attn_mask` or `is_causal`."""
+        is_grouped = query.shape[1] != key.shape[1]
+        output = F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=is_grouped, **masking)
         return output.transpose(1, 2)
 
     def attend_causally(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
-        """The queries are the last of the keys' tokens. None if this backend needs to be given a mask for that."""
-        return self.attend(query, key, value, scale, is_causal=True) if query.shape[2] == key.shape[2] else None
+        """Compute causal attention for queries that are the last of the keys' tokens.
 
-    def delta_rule(self, module: nn.Module, decoding: bool) -> Callable[..., tuple[Tensor, Tensor]]:
-        """The kernel of a linear-attention layer."""
-        kind = "recurrent" if decoding else "chunk"
-        rule = getattr(inspect.getmodule(type(module)), f"torch_{kind}_gated_delta_rule")
-        return inspect.unwrap(rule)  # transformers may have wrapped it, to call a fused kernel in its place
+        Returns None if this backend cannot do so without being given a mask.
+        """
+        if query.shape[2] != key.shape[2]:
+            return None
+        return self.attend(query, key, value, scale, is_causal=True)
+
+    def delta_rule(self, module: nn.Module, decoding: bool) -> DeltaRule:
+        """Return the kernel of a linear-attention layer."""
+        modeling = inspect.getmodule(type(module))
+        name = "torch_recurrent_gated_delta_rule" if decoding else "torch_chunk_gated_delta_rule"
+        # transformers may have wrapped the function, to call a fused kernel in its place.
+        return inspect.unwrap(getattr(modeling, name))
+
+    # The LM head
 
     def head_rows(self, rows: int, vocabulary: int) -> int:
-        """Of so many scored tokens, how many have their logits at one time."""
+        """Return how many of `rows` scored tokens have their logits in memory at once."""
         return head.chunk_rows(vocabulary)
 
     def score_tokens(
-        self, output: Head, hidden: Tensor, targets: Tensor, distribution: Distribution, entropy: Entropy
+        self, lm_head: Head, hidden: Tensor, targets: Tensor, distribution: Distribution, entropy: Entropy
     ) -> Scores:
-        return head.score_tokens(output, hidden, targets, output.layer.out_features, distribution, entropy)
-
-    def decoding(self, *modules: nn.Module) -> Callable[[int], AbstractContextManager[None]]:
-        """For one run of decode passes through these modules: given a pass's rows, the context to make it in."""
-        return lambda rows: nullcontext()
+        """Score the target tokens [N] from the hidden states [N, H] that predict them."""
+        return head.score_tokens(lm_head, hidden, targets, lm_head.layer.out_features, distribution, entropy)

@@ -1,6 +1,9 @@
-"""From hidden states to the policy's distribution, a few positions at a time."""
+"""The LM head: from hidden states to log-probs and entropies, a chunk of positions at a time.
 
-from collections.abc import Callable
+The logits of a whole micro-batch, [N, V], would often be the largest tensor of the update. Here they never exist at once.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -9,14 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-CHUNK_ELEMENTS = 2**25  # logits held at once: 128 MiB
-BANNED = -1e9  # a banned id's logit: finite, so that 0 * log p stays 0 in the entropy and its gradient
-NUCLEUS_GUESS = 1024  # the likeliest tokens, which nearly always hold a whole nucleus
+MAX_CHUNK_LOGITS = 2**25  # 128 MiB in float32
+BANNED_LOGIT = -1e9  # finite, so that 0 * log p stays 0 in the entropy and in its gradient
+NUCLEUS_CANDIDATES = 1024  # so many of the likeliest tokens nearly always hold the whole nucleus
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """How logits become probabilities. Engine, actor and reference all use the same one."""
+    """How logits become probabilities. The engine, the actor and the reference model all use the same one.
+
+    The nucleus is what sampling draws from: the `top_k` likeliest tokens, and of their mass the share `top_p`.
+    """
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -25,77 +31,99 @@ class Distribution:
 
     @property
     def cuts(self) -> bool:
-        """Whether sampling draws from a nucleus: the `top_k` likeliest tokens, and of their mass the share `top_p`."""
+        """Whether top-p or top-k makes the nucleus smaller than the vocabulary."""
         return self.top_p < 1 or self.top_k > 0
 
-    def log_softmax(self, logits: Tensor) -> Tensor:  # [N, V] float32, with no top-p cut
+    def log_softmax(self, logits: Tensor) -> Tensor:  # [N, V]
+        """Return float32 log-probs, after the temperature and the ban, and before top-p and top-k."""
         logits = logits.float()
         if self.temperature != 1:
             logits = logits / self.temperature
         if self.banned:
-            logits = logits.index_fill(-1, torch.tensor(self.banned).to(logits.device, non_blocking=True), BANNED)
+            banned_ids = torch.tensor(self.banned).to(logits.device, non_blocking=True)
+            logits = logits.index_fill(-1, banned_ids, BANNED_LOGIT)
         return logits.log_softmax(-1)
 
     def nucleus(self, log_probs: Tensor) -> Tensor:  # [N, V]
-        """`log_probs`, with -inf outside it. Not renormalised."""
-        ordered, order = self._likeliest(log_probs) if self.top_k else log_probs.sort(dim=-1, descending=True)
-        kept = ordered.masked_fill(~self._inside(ordered.exp()), -torch.inf)
-        return torch.full_like(log_probs, -torch.inf).scatter(-1, order, kept)
-
-    def _likeliest(self, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        return log_probs.topk(min(self.top_k, log_probs.shape[1]))
-
-    def _inside(self, ordered: Tensor) -> Tensor:
-        total = ordered.sum(-1, keepdim=True) if self.top_k else 1
-        return ordered.cumsum(-1) - ordered < (self.top_p * total if self.top_p < 1 else torch.inf)
+        """Return `log_probs` with -inf outside the nucleus. The result is not renormalised."""
+        if self.top_k:
+            candidates, ids = _likeliest(log_probs, self.top_k)
+        else:
+            candidates, ids = log_probs.sort(dim=-1, descending=True)
+        kept = candidates.masked_fill(~self._in_nucleus(candidates.exp()), -torch.inf)
+        return torch.full_like(log_probs, -torch.inf).scatter(-1, ids, kept)
 
     def nucleus_mass(self, log_probs: Tensor) -> Tensor:  # [N, V] -> [N]
-        """The probability that `nucleus` keeps. Only a row with a wide nucleus is sorted whole."""
-
-        def mass(ordered: Tensor) -> Tensor:
-            return ordered.where(self._inside(ordered), 0).sum(-1)
-
+        """Return the probability of the nucleus. Only a row whose nucleus is wide has its whole vocabulary sorted."""
+        candidates, _ = _likeliest(log_probs, self.top_k or NUCLEUS_CANDIDATES)
+        masses = self._sum_nucleus(candidates.exp())
         if self.top_k:
-            return mass(self._likeliest(log_probs)[0].exp())
-        masses = mass(log_probs.topk(min(NUCLEUS_GUESS, log_probs.shape[1])).values.exp())
-        if len(wide := (masses < self.top_p).nonzero()[:, 0]):
-            masses[wide] = mass(log_probs[wide].sort(descending=True).values.exp())
+            return masses
+        wide_rows = (masses < self.top_p).nonzero()[:, 0]
+        if len(wide_rows):
+            masses[wide_rows] = self._sum_nucleus(log_probs[wide_rows].sort(descending=True).values.exp())
         return masses
+
+    def _sum_nucleus(self, sorted_probs: Tensor) -> Tensor:
+        return sorted_probs.where(self._in_nucleus(sorted_probs), 0).sum(-1)
+
+    def _in_nucleus(self, sorted_probs: Tensor) -> Tensor:
+        """Return which of the candidates, from the likeliest down, are needed to reach `top_p`."""
+        mass_before = sorted_probs.cumsum(-1) - sorted_probs
+        if self.top_p >= 1:
+            return mass_before < torch.inf
+        total = sorted_probs.sum(-1, keepdim=True) if self.top_k else 1
+        return mass_before < self.top_p * total
+
+
+def _likeliest(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return log_probs.topk(min(count, log_probs.shape[1]))
 
 
 class Entropy(Enum):
-    """Which entropy a pass reports."""
+    """Which entropy a forward pass reports."""
 
-    SAMPLE = auto()  # -log p of the token
+    SAMPLE = auto()  # the estimate -log p of the response's token, which costs nothing
     EXACT = auto()
-    TRAINED = auto()  # exact, with a gradient
+    TRAINED = auto()  # exact, and with a gradient
 
 
 class Scores(NamedTuple):
     """What the policy says of each response token."""
 
-    log_probs: Tensor  # after temperature
+    log_probs: Tensor  # after the temperature
     top_p_log_probs: Tensor  # renormalised over the nucleus, as the engine has them; no gradient
     entropy: Tensor
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Scores":
+        """Return the scores with `function` applied to each of the three tensors."""
+        return Scores._make(function(values) for values in self)
+
+
+def concatenate_scores(parts: Iterable[Scores]) -> Scores:
+    """Join scores along their first axis."""
+    return Scores._make(torch.cat(values) for values in zip(*parts, strict=True))
 
 
 @dataclass(frozen=True)
 class Head:
-    """The output layer, and the cap that some models put on its logits."""
+    """The model's output layer, and the soft cap that some models put on its logits."""
 
     layer: nn.Linear
     softcap: float | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return capped(self.layer(hidden), self.softcap)
+        return apply_softcap(self.layer(hidden), self.softcap)
 
 
-def capped(logits: Tensor, softcap: float | None) -> Tensor:
+def apply_softcap(logits: Tensor, softcap: float | None) -> Tensor:
+    """Squash the logits smoothly into (-softcap, softcap), if there is a cap."""
     return logits if softcap is None else torch.tanh(logits / softcap) * softcap
 
 
 def chunk_rows(vocabulary: int) -> int:
-    return max(1, CHUNK_ELEMENTS // vocabulary)
+    """Return how many positions have their logits in memory at once."""
+    return max(1, MAX_CHUNK_LOGITS // vocabulary)
 
 
 def score_tokens(
@@ -106,20 +134,31 @@ def score_tokens(
     distribution: Distribution,
     entropy: Entropy,
 ) -> Scores:  # each [N]
-    def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        log_probs = distribution.log_softmax(head(hidden))
-        chosen = log_probs.gather(-1, targets[:, None])[:, 0]
+    """Score each target token from the hidden state that predicts it, with plain autograd."""
+
+    def score_chunk(hidden_chunk: Tensor, target_chunk: Tensor) -> Scores:
+        log_probs = distribution.log_softmax(head(hidden_chunk))  # [chunk, V]
+        target_log_probs = log_probs.gather(-1, target_chunk[:, None])[:, 0]
+
         # A graph that the loss does not use would keep every chunk's logits through the whole backward pass.
         with torch.set_grad_enabled(torch.is_grad_enabled() and entropy is Entropy.TRAINED):
-            spread = -chosen if entropy is Entropy.SAMPLE else -(log_probs.exp() * log_probs).sum(-1)
-        # Last, because a recomputation stops after the last operation that has a gradient.
-        cut = chosen.detach()
-        if distribution.cuts:
-            cut = cut - distribution.nucleus_mass(log_probs.detach()).log()
-        return chosen, cut, spread
+            if entropy is Entropy.SAMPLE:
+                entropies = -target_log_probs
+            else:
+                entropies = -(log_probs.exp() * log_probs).sum(-1)
 
-    size = chunk_rows(vocabulary)
-    chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
-    # All but the last chunk are recomputed in the backward pass, which starts with the last.
-    parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-1]] + [score(*chunks[-1])]
-    return Scores(*(torch.cat(values) for values in zip(*parts, strict=True)))
+        # This comes last so that it is not recomputed: a checkpoint stops after the last operation with a gradient.
+        top_p_log_probs = target_log_probs.detach()
+        if distribution.cuts:
+            top_p_log_probs = top_p_log_probs - distribution.nucleus_mass(log_probs.detach()).log()
+        return Scores(target_log_probs, top_p_log_probs, entropies)
+
+    rows = chunk_rows(vocabulary)
+    hidden_chunks = hidden.split(rows)
+    target_chunks = targets.split(rows)
+    parts = []
+    for hidden_chunk, target_chunk in zip(hidden_chunks[:-1], target_chunks[:-1], strict=True):
+        parts.append(checkpoint(score_chunk, hidden_chunk, target_chunk, use_reentrant=False))
+    # The backward pass starts with the last chunk, so recomputing that one would save no memory.
+    parts.append(score_chunk(hidden_chunks[-1], target_chunks[-1]))
+    return concatenate_scores(parts)

@@ -1,4 +1,13 @@
-"""The shared-prefix policy: encode prompts once, then continue responses from their state."""
+"""The policy: a transformers model that scores responses and generates them.
+
+`SharedPrefixPolicy` is the fast path. It scores a micro-batch in three steps:
+
+1. Build the prefix tree of its prompts and responses (`packing`).
+2. Run the decoder once over the packed tree, with our attention (`attention`).
+3. Run the LM head on just the hidden states that predict a response token (`head`).
+
+`padded.PaddedPolicy` gives the same values and gradients for any model, by computing each row in full.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orarl.algorithm.prefix_groups import MAX_SUFFIX_TOKENS, families
+from orarl.algorithm.prefix_groups import MAX_SUFFIX_TOKENS, PrefixGroup, families
 from orarl.errors import InputError
 from orarl.models import Family
 from orarl.types import Media, Prompt
@@ -21,252 +30,412 @@ from orarl.workers.model.convolution import short_convolution_forward
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 from orarl.workers.model.indexed import indexed_attention_forward
-from orarl.workers.model.packing import MediaSpan, Pack, Segment, fuse, media_tree, tree
+from orarl.workers.model.packing import (
+    MediaSpan,
+    Pack,
+    ResponseInput,
+    Segment,
+    build_response_tree,
+    build_tree,
+    count_tokens,
+    distinct_segments,
+    merge_path,
+)
 from orarl.workers.model.recurrent import delta_net_forward
 from orarl.workers.model.vision import Vision
 
 if TYPE_CHECKING:
     from orarl.workers.backends import Backend
 
-LEAST_SHARED = 8  # fewer common tokens are not worth a segment of their own
+MIN_SHARED_TOKENS = 8  # a shorter common prefix does not pay for a segment of its own
+MIN_SHARED_DIVISOR = 16  # nor, for prompts, does one below 1/16 of their length, as what follows it needs masks
 
 
 class Replies(NamedTuple):
-    """The rows of a pass that have one prompt."""
+    """A prompt, and its responses in a micro-batch."""
 
     prompt: Prompt
     responses: Sequence[Sequence[int]]
-    encoded: Segment | None = None  # the prompt's state, if an earlier pass kept it
-    media: Sequence[tuple[Media, ...]] = ()  # for each response, what its feature tokens stand for
-    wanted: Sequence[Sequence[int]] = ()  # for each response, 0 on the tokens whose scores may be left at 0
+    prefill: Segment | None = None  # the prompt's state, if an earlier forward pass kept it
+    media: Sequence[tuple[Media, ...]] = ()  # for each response, what its placeholder tokens stand for
+    score_masks: Sequence[Sequence[int]] = ()  # for each response, 0 on the tokens whose scores may be left at 0
 
-    def rows(self) -> Iterable[tuple[Sequence[int], tuple[Media, ...]]]:
-        return zip(self.responses, self.media or [()] * len(self.responses), strict=True)
+    def responses_with_media(self) -> Iterable[tuple[Sequence[int], tuple[Media, ...]]]:
+        """Pair each response with its media."""
+        media = self.media or [()] * len(self.responses)
+        return zip(self.responses, media, strict=True)
 
 
 class Decoder(Protocol):
-    """Rows that advance one token at a time."""
+    """A batch of rows that are generated one token at a time."""
 
     logits: Tensor  # [B, V], for each row's next token
-    twins: Sequence[Hashable]  # equal for rows of which, at the start, one can stand for all and later fork
+    # One key for each row at the start. Of the rows with equal keys, one may stand for all, and fork when they differ.
+    twins: Sequence[Hashable]
 
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
-        """Keep only `rows`, if given, then append one token [B] to each."""
+        """Keep only `rows`, if given, and then append one token [B] to each. A row that is listed twice forks."""
 
     def state(self, row: int, ids: Sequence[int], whole: bool = False) -> Segment | None:
-        """What a later decoder can go on from, of a row that was fed `ids`. If `whole`, it holds its prompt too."""
+        """Return what a later decoder needs to continue a row that was fed `ids`, or None if it must start again.
+
+        The result refers to the row's prompt as its parent, unless `with_prompt` asks for a copy of the prompt too.
+        """
 
 
 class Policy(nn.Module):
-    """A language model as the trainer uses it. Every use of a weight runs inside `forward`, where FSDP2 gathers it."""
+    """A language model as the trainer uses it."""
 
     shares_prefix: bool
+    recurrent = False  # whether a decoded row has a state that cannot be cut back to an earlier token
 
     def __init__(self, model: Any, backend: Backend) -> None:
         super().__init__()
-        self.model, self.backend = model, backend
+        self.model = model
+        self.backend = backend
         self.device = torch.device("cpu")
         self.vision: Vision | None = None
         self.vocabulary: int = model.get_output_embeddings().out_features
 
     def forward(self, operation: Callable[[], Any]) -> Any:
+        """Run `operation`. Every use of a weight goes through `policy(operation)`, where FSDP2's hooks gather it."""
         return operation()
 
-    def score(self, work: Sequence[Replies], distribution: Distribution, entropy: Entropy = Entropy.SAMPLE) -> Scores:
-        """One value per response token, [N], in the order of prompts, rows and tokens."""
+    def score(self, groups: Sequence[Replies], distribution: Distribution, entropy: Entropy = Entropy.SAMPLE) -> Scores:
+        """Score every response token. Each result is flat, [N], in the order of groups, responses and tokens."""
 
         def operation() -> Scores:
-            scores = self._score(work, distribution, entropy)
-            return scores._replace(log_probs=scores.log_probs + self.vision.zero()) if self.vision else scores
+            scores = self._score(groups, distribution, entropy)
+            if self.vision is None:
+                return scores
+            return scores._replace(log_probs=scores.log_probs + self.vision.zero_with_gradient())
 
         return self(operation)
 
-    def _segment(self, prompt: Prompt) -> Segment:
-        return self.vision.segment(prompt) if self.vision else Segment(torch.tensor(prompt.ids, dtype=torch.long))
-
-    def _row(self, prompt: Prompt, response: Sequence[int], media: tuple[Media, ...]) -> Segment:
-        """A prompt and a response as one segment, without the last token, which predicts nothing."""
-        if media:
-            counts = [self.vision.format.feature_count(item) for item in media] if self.vision else [-1]
-            found = np.isin(response, self.vision.feature_ids if self.vision else ())
-            if found.sum() != sum(counts) or found[-1]:
-                raise InputError(
-                    "A response's tokens do not fit its response_media. It needs a vision model, the tokens that the "
-                    "model's processor writes for each item, and another token after them."
-                )
-        return self._segment(Prompt(np.array([*prompt.ids.tolist(), *response[:-1]]), prompt.media + media))
-
-    def _score(self, work: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
+    def _score(self, groups: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
         raise NotImplementedError
 
+    def _prompt_segment(self, prompt: Prompt) -> Segment:
+        """Return a whole prompt as one segment."""
+        if self.vision is None:
+            return Segment(torch.tensor(prompt.ids, dtype=torch.long))
+        return self.vision.make_segment(prompt)
 
-def _tokens(work: Sequence[Replies]) -> list[int]:
-    return [token for replies in work for response in replies.responses for token in response]
+    def _row_segment(self, prompt: Prompt, response: Sequence[int], media: tuple[Media, ...]) -> Segment:
+        """Return a prompt and a response as one segment, without the last token, which predicts nothing."""
+        if media and not self._fits_media(response, media):
+            raise InputError(
+                "A response's tokens do not fit its response_media. It needs a vision model, the tokens that the "
+                "model's processor writes for each item, and another token after them."
+            )
+        ids = np.array([*prompt.ids.tolist(), *response[:-1]])
+        return self._prompt_segment(Prompt(ids, prompt.media + media))
+
+    def _fits_media(self, response: Sequence[int], media: tuple[Media, ...]) -> bool:
+        """Return whether a response has one placeholder for each feature of its media, and does not end in one."""
+        if self.vision is None:
+            return False
+        is_placeholder = np.isin(response, self.vision.feature_ids)
+        n_features = sum(self.vision.format.feature_count(item) for item in media)
+        return is_placeholder.sum() == n_features and not is_placeholder[-1]
 
 
-def _wanted(work: Sequence[Replies]) -> list[int]:
-    masks = (replies.wanted or [[1] * len(response) for response in replies.responses] for replies in work)
-    return [flag for own in masks for mask in own for flag in mask]
+class _RowPath(NamedTuple):
+    """Where one response lies in the prefix tree."""
 
-
-def _in_order(paths: Iterable[Sequence[Segment]]) -> list[Segment]:
-    return list(dict.fromkeys(segment for path in paths for segment in path))
-
-
-def _use_tree_layers(decoder: nn.Module, family: Family) -> bool:
-    """Put in our forward pass for each layer that mixes tokens outside plain attention. Say whether there are any."""
-    forwards: dict[str | None, Callable[..., Any]] = {
-        family.recurrent_layer: delta_net_forward,
-        family.convolution_layer: short_convolution_forward,
-        family.indexed_layer: indexed_attention_forward,
-    }
-    layers = [module for module in decoder.modules() if type(module).__name__ in forwards]
-    for layer in layers:
-        layer.forward = partial(forwards[type(layer).__name__], layer)
-    return bool(layers)
+    prompt_end: Segment  # the last segment of its prompt, whose last token predicts the response's first
+    response: list[Segment]
 
 
 class SharedPrefixPolicy(Policy):
-    """Lays rows out as a tree, in which what they open with in common is computed once."""
+    """A policy that packs rows into a prefix tree, and so computes each shared prefix once."""
 
     shares_prefix = True
 
     def __init__(self, model: Any, backend: Backend, family: Family) -> None:
         super().__init__(model, backend)
-        model.get_decoder().config._attn_implementation = IMPLEMENTATION  # a vision tower keeps its own
+        decoder = model.get_decoder()
+        decoder.config._attn_implementation = IMPLEMENTATION  # only the decoder's: a vision tower keeps its own
         self.head = Head(model.get_output_embeddings(), family.logit_softcap(model.config))
-        self.recurrent = _use_tree_layers(model.get_decoder(), family)
+        self.recurrent = _replace_token_mixers(decoder, family)
 
-    def encode(self, prompts: Sequence[Prompt]) -> list[Segment]:
-        """Each prompt's state, from one pass. With gradients on, it keeps its graph."""
-        paths = self._paths(prompts)
-        self.extend(_in_order(paths))
-        return [fuse(path) for path in paths]
+    # Scoring
 
-    def extend(self, segments: Sequence[Segment]) -> None:
-        """Fill in the state of segments whose parents have theirs, or come before them."""
-        for segment in segments:
-            segment.keep = True
-        self(lambda: self._run(segments)[1])
+    def _score(self, groups: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
+        # Build the tree. A prompt that was prefilled is not packed again: its responses hang from its kept state.
+        prompt_paths = self._build_prompt_paths([group.prompt for group in groups if group.prefill is None])
+        prompt_ends = (path[-1] for path in prompt_paths)
+        response_segments: list[Segment] = []
+        rows: list[_RowPath] = []
+        for group in groups:
+            prompt_end = next(prompt_ends) if group.prefill is None else group.prefill
+            paths = self._build_response_paths(group, prompt_end)
+            # Sorted by their tokens, the segments of a subtree are adjacent, and so can share an attention call.
+            response_segments += distinct_segments(sorted(paths, key=_path_tokens))
+            rows += [_RowPath(prompt_end, path) for path in paths]
 
-    def continuation(self, whole: Prompt, parent: Segment) -> Segment:
-        """What follows `parent`, which holds the start of `whole`."""
-        row, done = self._segment(whole), parent.start + len(parent)
-        media: list[MediaSpan] = []
-        features = int(np.isin(whole.ids[done:], self.vision.feature_ids).sum()) if self.vision and row.media else 0
-        while features > 0:
-            media.insert(0, row.media[-1 - len(media)])
-            features -= media[0].features.stop
-        positions = row.positions[:, done:] if media and row.positions is not None else None
-        return Segment(row.ids[done:], parent, media=media, positions=positions)
+        segments = distinct_segments(prompt_paths) + response_segments
+        prefills = [group.prefill for group in groups if group.prefill is not None]
+        hidden, offsets = self._compute_hidden_states(segments, len(response_segments), prefills)
+        predictors = _find_predictors(rows, offsets)
+        return self._run_head(groups, hidden, predictors, distribution, entropy)
 
-    def decoder(self, starts: Sequence[Segment], new_tokens: int, spent: Collection[Segment] = ()) -> Decoder:
-        """One row for each entry of `starts`; repeated entries share their state. Those in `spent` give theirs up."""
-        return _SharedDecoder(self, DecodeBatch(starts, self.device, self.backend, new_tokens, spent))
-
-    def _paths(self, prompts: Sequence[Prompt]) -> list[list[Segment]]:
-        """The segments of each prompt. What several open with, such as a document, is one segment."""
+    def _build_prompt_paths(self, prompts: Sequence[Prompt]) -> list[list[Segment]]:
+        """Return each prompt's path in a tree where a common opening, such as a document, is one segment."""
         paths: dict[Prompt, list[Segment]] = {}
-        alike: dict[int, dict[Prompt, tuple[int, ...]]] = {}  # plain prompts, by their rough length
-        for members, stem in families(prompts):
-            longest = max(prompt.length for prompt in members)
-            if not members[0].media and longest <= MAX_SUFFIX_TOKENS:
-                alike.setdefault(longest.bit_length() // 2, {}).update({p: tuple(p.tokens.tolist()) for p in members})
-            elif not stem:
-                paths[members[0]] = [self._segment(members[0])]
+        text_prompts_by_size: dict[int, list[Prompt]] = {}
+        for group in families(prompts):
+            first = group.prompts[0]
+            longest = max(prompt.length for prompt in group.prompts)
+            if not first.media and longest <= MAX_SUFFIX_TOKENS:
+                # These may share a system prompt across prefix groups. A size class spans a factor of 4 in length.
+                size_class = longest.bit_length() // 2
+                text_prompts_by_size.setdefault(size_class, []).extend(group.prompts)
+            elif len(group.prompts) == 1:
+                paths[first] = [self._prompt_segment(first)]
             else:
-                whole = self._segment(members[0])
-                root = Segment(whole.ids[:stem], media=whole.media)
-                root.positions = None if whole.positions is None else whole.positions[:, :stem]
-                rests = {prompt: tuple(prompt.ids[stem:].tolist()) for prompt in members}
-                branches = tree(rests.values(), root, LEAST_SHARED)
-                paths |= {prompt: [root, *branches[rest]] for prompt, rest in rests.items()}
-        for rows in alike.values():
-            # A continuation needs masks, so the opening must be a fair share of the whole.
-            branches = tree(rows.values(), None, max(LEAST_SHARED, max(map(len, rows.values())) // 16))
-            paths |= {prompt: branches[row] for prompt, row in rows.items()}
+                paths |= self._build_prefix_group_paths(group)
+        for text_prompts in text_prompts_by_size.values():
+            paths |= _build_text_paths(text_prompts)
         return [paths[prompt] for prompt in prompts]
 
-    def _response_paths(self, replies: Replies, prompt: Segment) -> list[list[Segment]]:
-        """The segments of each response that has tokens. Its last token predicts nothing, and is left out."""
-        rows = [
-            (tuple(ids[:-1]), self._with_media(replies.prompt, ids, media)) for ids, media in replies.rows() if len(ids)
+    def _build_prefix_group_paths(self, group: PrefixGroup) -> dict[Prompt, list[Segment]]:
+        """Make the group's shared prefix, which holds all its media, the root of a tree of what follows it."""
+        first = self._prompt_segment(group.prompts[0])
+        prefix = slice(0, group.stem)
+        root = Segment(first.ids[prefix], media=first.media, positions=first.slice_positions(prefix))
+        suffixes = {prompt: tuple(prompt.ids[prefix.stop :].tolist()) for prompt in group.prompts}
+        suffix_paths = build_tree(suffixes.values(), root, MIN_SHARED_TOKENS)
+        return {prompt: [root, *suffix_paths[suffix]] for prompt, suffix in suffixes.items()}
+
+    def _build_response_paths(self, group: Replies, prompt_end: Segment) -> list[list[Segment]]:
+        """Return the path below `prompt_end` of each response that has any tokens."""
+        inputs = [
+            self._response_input(group.prompt, response, media)
+            for response, media in group.responses_with_media()
+            if len(response)
         ]
-        least = LEAST_SHARED if self.backend.bundles_responses else sys.maxsize  # equal ones are still computed once
-        return media_tree(rows, prompt, self.vision.feature_ids if self.vision else (), least)
+        placeholder_ids = () if self.vision is None else self.vision.feature_ids
+        # Where a backend does not bundle, more segments mean more calls, so only equal responses are merged.
+        min_shared = MIN_SHARED_TOKENS if self.backend.bundles_responses else sys.maxsize
+        return build_response_tree(inputs, prompt_end, placeholder_ids, min_shared)
 
-    def _with_media(self, prompt: Prompt, response: Sequence[int], media: tuple[Media, ...]) -> Segment | None:
+    def _response_input(self, prompt: Prompt, response: Sequence[int], media: tuple[Media, ...]) -> ResponseInput:
+        ids = tuple(response[:-1])  # the last token predicts nothing
         if not media:
-            return None
-        row = self._row(prompt, response, media)
-        positions = None if row.positions is None else row.positions[:, prompt.length :]
-        return Segment(row.ids[prompt.length :], media=row.media[len(prompt.media) :], positions=positions)
+            return ResponseInput(ids)
+        # The position ids of media depend on all that precedes them, so they are cut from the whole row's.
+        row = self._row_segment(prompt, response, media)
+        after_prompt = slice(prompt.length, None)
+        with_media = Segment(
+            row.ids[after_prompt],
+            media=row.media[len(prompt.media) :],
+            positions=row.slice_positions(after_prompt),
+        )
+        return ResponseInput(ids, with_media)
 
-    def _score(self, work: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
-        fresh = self._paths([replies.prompt for replies in work if replies.encoded is None])
-        segments, ends = _in_order(fresh), (path[-1] for path in fresh)
-        unscored = len(segments)
-        rows: list[tuple[Segment, list[Segment]]] = []
-        for replies in work:
-            prompt = next(ends) if replies.encoded is None else replies.encoded
-            paths = self._response_paths(replies, prompt)
-            segments += _in_order(sorted(paths, key=lambda path: [segment.ids.tolist() for segment in path]))
-            rows += [(prompt, path) for path in paths]
+    def _compute_hidden_states(
+        self, segments: Sequence[Segment], n_scored: int, prefills: Sequence[Segment]
+    ) -> tuple[Tensor, dict[Segment, int]]:
+        """Return the hidden states of the packed segments, followed by the last one of each prefill.
 
-        offsets, hidden = self._run(segments, len(segments) - unscored) if segments else ({}, None)
-        kept = [replies.encoded for replies in work if replies.encoded is not None]
-        last = {prompt: sum(map(len, segments)) + number for number, prompt in enumerate(kept)}
-        last |= {segment: offset + len(segment) - 1 for segment, offset in offsets.items()}
-        table = torch.cat(([] if hidden is None else [hidden]) + [prompt.tensors()[0][None] for prompt in kept])
-        index = []
-        for prompt, path in rows:
-            index += [last[prompt], *(at for segment in path for at in range(offsets[segment], last[segment] + 1))]
-        # The head too runs once for rows that agree on a position and on the token that follows it.
-        places: dict[tuple[int, int], int] = {}
-        pairs = zip(zip(index, _tokens(work), strict=True), _wanted(work), strict=True)
-        order = [1 + places.setdefault(pair, len(places)) if wanted else 0 for pair, wanted in pairs]
-        positions, targets = torch.tensor(list(places), dtype=torch.long).view(-1, 2).to(self.device).T
-        scores = self.backend.score_tokens(self.head, table.index_select(0, positions), targets, distribution, entropy)
-        spread = torch.tensor(order, dtype=torch.long, device=self.device)
-        return Scores(*(F.pad(values, (1, 0)).index_select(0, spread) for values in scores))
+        Also returns each segment's offset: its token i is at `offset + i`. Of a prefill, only the last token is there.
+        """
+        parts = []
+        offsets: dict[Segment, int] = {}
+        if segments:  # there are none if every prompt was prefilled, and every response is a single token
+            packed_hidden, offsets = self._run_pack(segments, n_scored)
+            parts.append(packed_hidden)
+        for index, prefill in enumerate(prefills, start=count_tokens(segments)):
+            assert prefill.last_hidden is not None
+            parts.append(prefill.last_hidden[None])
+            offsets[prefill] = index - (len(prefill) - 1)
+        return torch.cat(parts), offsets
 
-    def _run(self, segments: Sequence[Segment], scored: int = 0) -> tuple[dict[Segment, int], Tensor]:
-        """Where each segment starts, and the final hidden states [T, H], which hold only where the pack reads them."""
-        pack = Pack(segments, self.device, self.backend, scored)
-        hidden = self._hidden(pack.ids, pack.positions, pack)
-        offsets = pack.close()
+    def _run_pack(self, segments: Sequence[Segment], n_scored: int = 0) -> tuple[Tensor, dict[Segment, int]]:
+        """Run the decoder over the segments. Return the final hidden states [T, H], and each segment's offset in them.
+
+        The hidden states are valid only at `Pack.output_indices`, as a backend may skip the rest in the last layer.
+        """
+        pack = Pack(segments, self.device, self.backend, n_scored)
+        offsets = pack.offsets()
+        hidden = self._run_decoder(pack.ids, pack.positions, pack)
+        pack.release_segments()
         for segment in segments:
-            if segment.keep:
-                segment.last_hidden = hidden[offsets[segment] + len(segment) - 1].clone()
-        return offsets, hidden
+            if segment.keeps_state:
+                last_token = offsets[segment] + len(segment) - 1
+                segment.last_hidden = hidden[last_token].clone()  # a view would keep all of `hidden` alive
+        return hidden, offsets
 
-    def _hidden(self, ids: Tensor, positions: Tensor, layout: Pack | DecodeBatch) -> Tensor:  # [T, H]
+    def _run_decoder(self, ids: Tensor, positions: Tensor, layout: Pack | DecodeBatch) -> Tensor:  # [T, H]
         inputs: dict[str, Any] = {"input_ids": ids}
-        if self.vision and isinstance(layout, Pack):
-            inputs = self.vision.inputs(ids, zip(layout.bounds, layout.segments, strict=False))
+        if self.vision is not None and isinstance(layout, Pack):
+            inputs = self.vision.decoder_inputs(ids, layout.offsets().items())
         output = self.model.get_decoder()(**inputs, position_ids=positions, use_cache=False, layout=layout)
         return output.last_hidden_state[0]
 
+    def _run_head(
+        self,
+        groups: Sequence[Replies],
+        hidden: Tensor,
+        predictors: Sequence[int],  # for each response token, the row of `hidden` that predicts it
+        distribution: Distribution,
+        entropy: Entropy,
+    ) -> Scores:
+        """Score each distinct pair of a hidden state and a target token once, and copy the result to all its tokens."""
+        # Index 0 stands for a score of 0, which the tokens get that need none. The pairs count from 1.
+        pair_indices: dict[tuple[int, int], int] = {}
+        index_of_token = []
+        for predictor, token, is_scored in zip(predictors, response_tokens(groups), _score_mask(groups), strict=True):
+            if is_scored:
+                index_of_token.append(pair_indices.setdefault((predictor, token), len(pair_indices) + 1))
+            else:
+                index_of_token.append(0)
 
-class _SharedDecoder:
+        pairs = torch.tensor(list(pair_indices), dtype=torch.long).view(-1, 2).to(self.device)
+        hidden_rows, targets = pairs.unbind(dim=1)
+        scores = self.backend.score_tokens(self.head, hidden.index_select(0, hidden_rows), targets, distribution, entropy)
+        indices = torch.tensor(index_of_token, dtype=torch.long, device=self.device)
+        return scores.map(lambda values: F.pad(values, (1, 0)).index_select(0, indices))
+
+    # Generation
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Segment]:
+        """Prefill the prompts in one forward pass, and return each as one segment that holds its KV cache.
+
+        With gradients enabled, the segments keep their autograd graph, and can also serve the update.
+        """
+        paths = self._build_prompt_paths(prompts)
+        self.extend(distinct_segments(paths))
+        return [merge_path(path) for path in paths]
+
+    def extend(self, segments: Sequence[Segment]) -> None:
+        """Prefill segments in place. Each one's parent is already prefilled, or comes before it in the list."""
+        for segment in segments:
+            segment.keeps_state = True
+
+        def operation() -> Tensor:
+            hidden, _ = self._run_pack(segments)
+            return hidden  # FSDP2 attaches its backward hooks to what `forward` returns
+
+        self(operation)
+
+    def continuation(self, whole: Prompt, parent: Segment) -> Segment:
+        """Return a child of `parent` with the rest of a row, such as a tool's result. `parent` ends a prefix of it."""
+        row = self._prompt_segment(whole)
+        rest = slice(parent.end, None)
+
+        # The rest has the row's last media, as many as it has placeholders for.
+        media: list[MediaSpan] = []
+        if self.vision is not None and row.media:
+            n_placeholders = int(np.isin(whole.ids[rest], self.vision.feature_ids).sum())
+            earlier_media = list(row.media)
+            while n_placeholders > 0:
+                media.insert(0, earlier_media.pop())
+                n_placeholders -= media[0].features.stop
+        positions = row.slice_positions(rest) if media else None
+        return Segment(row.ids[rest], parent, media=media, positions=positions)
+
+    def decoder(self, starts: Sequence[Segment], new_tokens: int, spent: Collection[Segment] = ()) -> Decoder:
+        """Start to generate one row from each prefilled segment of `starts`. See `DecodeBatch` for the arguments."""
+        return _SharedPrefixDecoder(self, DecodeBatch(starts, self.device, self.backend, new_tokens, spent))
+
+
+def response_tokens(groups: Sequence[Replies]) -> list[int]:
+    """List the tokens of all responses, in the order of `Policy.score`."""
+    tokens: list[int] = []
+    for group in groups:
+        for response in group.responses:
+            tokens.extend(response)
+    return tokens
+
+
+def _score_mask(groups: Sequence[Replies]) -> list[int]:
+    """List, in the order of `response_tokens`, whether each token needs a score."""
+    flags: list[int] = []
+    for group in groups:
+        masks = group.score_masks or [[1] * len(response) for response in group.responses]
+        for mask in masks:
+            flags.extend(mask)
+    return flags
+
+
+def _path_tokens(path: Sequence[Segment]) -> list[list[int]]:
+    return [segment.ids.tolist() for segment in path]
+
+
+def _build_text_paths(prompts: Sequence[Prompt]) -> dict[Prompt, list[Segment]]:
+    """Build one prefix tree of prompts that have no media and are of similar length."""
+    token_ids = {prompt: tuple(prompt.tokens.tolist()) for prompt in prompts}
+    longest = max(len(ids) for ids in token_ids.values())
+    min_shared = max(MIN_SHARED_TOKENS, longest // MIN_SHARED_DIVISOR)
+    paths = build_tree(token_ids.values(), None, min_shared)
+    return {prompt: paths[ids] for prompt, ids in token_ids.items()}
+
+
+def _find_predictors(rows: Sequence[_RowPath], offsets: dict[Segment, int]) -> list[int]:
+    """Return, for each response token, the index of the hidden state that predicts it: that of the token before it.
+
+    In the example of `packing`, row 2 was fed a0 a1 y0 y1, and has one more token, say EOS:
+
+        token       a0  a1  y0  y1  EOS
+        before it   p2  a0  a1  y0  y1
+        index        2   3   4   6   7
+    """
+    predictors = []
+    for row in rows:
+        predictors.append(offsets[row.prompt_end] + len(row.prompt_end) - 1)
+        for segment in row.response:
+            predictors.extend(range(offsets[segment], offsets[segment] + len(segment)))
+    return predictors
+
+
+def _replace_token_mixers(decoder: nn.Module, family: Family) -> bool:
+    """Give our forward function to each layer that mixes tokens other than by dense attention.
+
+    The stock ones would let each segment run on into its neighbour in the pack. Returns whether there are any.
+    """
+    forward_by_class: dict[str | None, Callable[..., Any]] = {
+        family.recurrent_layer: delta_net_forward,
+        family.convolution_layer: short_convolution_forward,
+        family.indexed_layer: indexed_attention_forward,
+    }
+    layers = [module for module in decoder.modules() if type(module).__name__ in forward_by_class]
+    for layer in layers:
+        layer.forward = partial(forward_by_class[type(layer).__name__], layer)
+    return bool(layers)
+
+
+class _SharedPrefixDecoder(Decoder):
+    """A `Decoder` whose rows share the KV cache of their prompt."""
+
     def __init__(self, policy: SharedPrefixPolicy, batch: DecodeBatch) -> None:
-        self.policy, self.batch, starts = policy, batch, batch.starts
-        self.head = policy.head
-        self.one_pass = policy.backend.decoding(policy.model.get_decoder(), self.head.layer)
-        self.twins: Sequence[Hashable] = list(zip(self.batch.lanes, starts, strict=True))
-        number = {start: n for n, start in enumerate(dict.fromkeys(starts))}
-        last = torch.stack([start.tensors()[0] for start in number])
-        self.logits = policy(lambda: self.head(last))[[number[start] for start in starts]]
+        self.policy = policy
+        self.batch = batch
+        self.step_context = policy.backend.prepare_decoding(policy.model.get_decoder(), policy.head.layer)
+        # A row can fork only within its cache block.
+        self.twins = list(zip(batch.row_blocks, batch.starts, strict=True))
 
-    def state(self, row: int, ids: Sequence[int], whole: bool = False) -> Segment:
-        return self.batch.segment(row, ids, whole)
+        # The first logits come from the prefill's last hidden state, and are computed once for each distinct start.
+        start_indices = {start: index for index, start in enumerate(dict.fromkeys(batch.starts))}
+        last_hidden = []
+        for start in start_indices:
+            assert start.last_hidden is not None
+            last_hidden.append(start.last_hidden)
+        start_logits = policy(lambda: policy.head(torch.stack(last_hidden)))
+        self.logits = start_logits[[start_indices[start] for start in batch.starts]]
 
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
         if rows is not None:
-            self.batch.keep(rows)
-        self.logits = self.policy(lambda: self._next(tokens))
+            self.batch.select_rows(rows)
+        self.logits = self.policy(lambda: self._next_logits(tokens))
+
+    def state(self, row: int, ids: Sequence[int], whole: bool = False) -> Segment:
+        return self.batch.extract_segment(row, ids, whole)
 
     @torch.inference_mode()  # a decode step is thousands of small operations, and this makes each cheaper
-    def _next(self, tokens: Tensor) -> Tensor:
-        with self.one_pass(len(tokens)):
-            return self.head(self.policy._hidden(tokens[None], self.batch.advance(), self.batch))
+    def _next_logits(self, tokens: Tensor) -> Tensor:
+        with self.step_context(len(tokens)):
+            positions = self.batch.advance()
+            hidden = self.policy._run_decoder(tokens[None], positions, self.batch)
+            return self.policy.head(hidden)

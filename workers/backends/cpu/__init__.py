@@ -1,7 +1,9 @@
-"""`model.backend=cpu`. Its layers add their weights' gradients to `.grad` in place, so only `backward` is right."""
+"""`model.backend=cpu`: faster linear layers, decoder layers and attention for float32 on a CPU.
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+Its layers add their weights' gradients to `.grad` in place. So `backward` is right, and `torch.autograd.grad` is not.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,13 +11,13 @@ from torch import Tensor, nn
 
 from orarl.models import Family
 from orarl.workers.backends.cpu import block, linear
-from orarl.workers.backends.reference import Backend
+from orarl.workers.backends.reference import Backend, StepContext
 
-LONG = 256  # tokens, past which a prompt's attention is called by head
+LONG_PROMPT_TOKENS = 256  # past this, a prompt's attention is spread over the query heads
 
 
 class CpuBackend(Backend):
-    """Faster linear layers, blocks and attention for float32 on a CPU."""
+    """The backend for a CPU."""
 
     name = "cpu"
 
@@ -30,18 +32,22 @@ class CpuBackend(Backend):
         return family.llama_blocks and config.hidden_act == "silu" and not getattr(config, "mlp_bias", False)
 
     def prepare_unsharded(self, model: Any) -> None:
-        table = model.get_input_embeddings()
-        if table.weight is model.get_output_embeddings().weight:
-            table.sparse = True  # its few rows are added to the head's dense gradient, in place of a table of zeros
+        embedding = model.get_input_embeddings()
+        if embedding.weight is model.get_output_embeddings().weight:
+            # The few rows of a sparse gradient are added to the head's dense one, and no table of zeros is made.
+            embedding.sparse = True
+
+    def prepare_decoding(self, *modules: nn.Module) -> StepContext:
+        return linear.DecodeWeights(modules).step
 
     def attend_causally(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
-        """The kernel's backward pass uses one thread per key head, so each query head gets its own view of one."""
-        if not LONG < query.shape[2] == key.shape[2]:
+        n_queries = query.shape[2]
+        if n_queries <= LONG_PROMPT_TOKENS or n_queries != key.shape[2]:
             return super().attend_causally(query, key, value, scale)
-        grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1))  # [kv heads, heads per kv head, T, D]
-        key, value = (x.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for x in (key, value))
-        output = F.scaled_dot_product_attention(grouped, key, value, scale=scale, is_causal=True)
-        return output.flatten(0, 1).transpose(0, 1)[None]
 
-    def decoding(self, *modules: nn.Module) -> Callable[[int], AbstractContextManager[None]]:
-        return linear.PackedWeights(*modules).one_pass
+        # The kernel's backward pass uses one thread per kv head. So each query head gets its own view of its kv head.
+        query = query.squeeze(0).unflatten(0, (key.shape[1], -1))  # [kv heads, heads per kv head, T, D]
+        key = key.transpose(0, 1).expand(-1, query.shape[1], -1, -1)
+        value = value.transpose(0, 1).expand(-1, query.shape[1], -1, -1)
+        output = F.scaled_dot_product_attention(query, key, value, scale=scale, is_causal=True)
+        return output.flatten(0, 1).transpose(0, 1)[None]

@@ -1,4 +1,8 @@
-"""Llama's decoder block for float32 on CPU: the stock one's mathematics in fewer operations and less memory."""
+"""Llama's decoder layer for float32 on a CPU: the stock layer's mathematics, in fewer operations and less memory.
+
+Its backward pass recomputes the norms and the MLP's gate, so it saves fewer activations. In the model's last layer, it
+skips the MLP at the prompt positions whose output nothing reads.
+"""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -14,128 +18,182 @@ from orarl.workers.model.packing import Pack
 
 
 def use_lean_blocks(layers: Sequence[Any]) -> None:
+    """Give our forward function to each decoder layer whose projections have no adapters and are not quantised."""
     for layer in layers:
-        projections = [part for name, part in layer.named_modules() if name.endswith("_proj")]
-        if all(isinstance(part, linear.CpuLinear) for part in projections):  # neither adapted nor quantised
-            layer.forward = partial(_forward, layer, layer is layers[-1])
-            own, mlp = layer.self_attn, layer.mlp
-            layer.read_together = (own.q_proj, own.k_proj, own.v_proj), (mlp.gate_proj, mlp.up_proj)
+        projections = [module for name, module in layer.named_modules() if name.endswith("_proj")]
+        if not all(isinstance(module, linear.CpuLinear) for module in projections):
+            continue
+        is_last = layer is layers[-1]
+        layer.forward = partial(_forward, layer, is_last)
+        layer.joinable_layers = (_qkv_projections(layer.self_attn), (layer.mlp.gate_proj, layer.mlp.up_proj))
 
 
-def _forward(layer: Any, last: bool, hidden: Tensor, **options: Any) -> Tensor:  # [1, T, H]
-    if not linear.fits(hidden):
-        return type(layer).forward(layer, hidden, **options)
-    x, layout, mlp = hidden[0], options["layout"], layer.mlp
-    if mlp.gate_proj.weight in linear.joined and layer.self_attn.q_proj.weight in linear.joined:
-        return _decode(layer, x, layout, *options["position_embeddings"])
-    mixed = _attend(layer.self_attn, layer.input_layernorm, x, layout, *options["position_embeddings"])
-    # Of most prompt positions, nothing reads the last layer's output.
-    read = layout.read if last and isinstance(layout, Pack) else None
-    if read is not None:
-        x, mixed = x.index_select(0, read), mixed.index_select(0, read)
-    x = x + layer.self_attn.o_proj(mixed)
-    gate, up = _normed_linears(x, layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
-    x = x + (_GatedLinear.apply if torch.is_grad_enabled() else _gated)(gate, up, mlp.down_proj.weight)
-    return x[None] if read is None else torch.zeros_like(hidden).index_copy(1, read, x[None])
+def _qkv_projections(self_attn: Any) -> tuple[Any, Any, Any]:
+    return self_attn.q_proj, self_attn.k_proj, self_attn.v_proj
 
 
-def _decode(layer: Any, x: Tensor, layout: Any, cos: Tensor, sin: Tensor) -> Tensor:
-    """The same for one token per row, where each operation costs more to start than to run."""
-    module, mlp, rows = layer.self_attn, layer.mlp, len(x)
-    size, parts = module.head_dim, (module.q_proj, module.k_proj, module.v_proj)
-    heads = _joined(x, layer.input_layernorm, module.q_proj).contiguous()
-    if module.q_proj.bias is not None:
-        heads += torch.cat([part.bias for part in parts])
-    counts = [part.out_features // size for part in parts]
-    turned, value = heads.view(rows, -1, size).split([counts[0] + counts[1], counts[2]], 1)
-    if hasattr(module, "q_norm"):
-        turned = torch.cat([module.q_norm(turned[:, : counts[0]]), module.k_norm(turned[:, counts[0] :])], 1)
-    cos, sin = cos.view(rows, 1, size), sin.view(rows, 1, size) * _signs(size // 2)
-    turned = torch.addcmul(turned * cos, turned.roll(size // 2, -1), sin)
-    query, key = turned.transpose(0, 1)[None].split(counts[:2], 1)
-    mixed = attention(module, query, key, value.transpose(0, 1)[None], None, layout=layout, scaling=module.scaling)[0]
-    x = x + module.o_proj(mixed.view(rows, -1))
-    gate, up = _joined(x, layer.post_attention_layernorm, mlp.gate_proj).chunk(2, 1)
-    return x.add_(linear.project(F.silu(gate, inplace=True).mul_(up), mlp.down_proj.weight))[None]
+def _forward(layer: Any, is_last: bool, hidden_states: Tensor, **options: Any) -> Tensor:  # [1, T, H]
+    if not linear.is_supported(hidden_states):
+        return type(layer).forward(layer, hidden_states, **options)
+    x = hidden_states[0]
+    layout = options["layout"]
+    cos, sin = options["position_embeddings"]
+    mlp = layer.mlp
+    if mlp.gate_proj.weight in linear.joined_weights and layer.self_attn.q_proj.weight in linear.joined_weights:
+        return _decode_step(layer, x, layout, cos, sin)
+
+    attended = _self_attention(layer, x, layout, cos, sin)
+    output_indices = layout.output_indices if is_last and isinstance(layout, Pack) else None
+    if output_indices is not None:
+        x = x.index_select(0, output_indices)
+        attended = attended.index_select(0, output_indices)
+    x = x + layer.self_attn.o_proj(attended)
+
+    gate, up = _norm_and_project(x, layer.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj))
+    gated_linear = _GatedLinear.apply if torch.is_grad_enabled() else _gated_linear
+    x = x + gated_linear(gate, up, mlp.down_proj.weight)
+    if output_indices is None:
+        return x[None]
+    return torch.zeros_like(hidden_states).index_copy(1, output_indices, x[None])
 
 
-def _joined(x: Tensor, norm: Any, first: Any) -> Tensor:
-    return linear.project(
-        torch.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon), linear.joined[first.weight]
-    )
+def _self_attention(layer: Any, x: Tensor, layout: Any, cos: Tensor, sin: Tensor) -> Tensor:  # [T, heads * D]
+    """Compute the input norm and attention, up to the output projection."""
+    self_attn = layer.self_attn
+    query, key, value = _project_qkv(layer, x)
+    if hasattr(self_attn, "q_norm"):
+        query = self_attn.q_norm(query)
+        key = self_attn.k_norm(key)
+    signed_sin = sin * _rope_signs(self_attn.head_dim)
+    query = _apply_rope(query, cos, signed_sin)
+    key = _apply_rope(key, cos, signed_sin)
+    output, _ = attention(self_attn, query, key, value, None, layout=layout, scaling=self_attn.scaling)
+    return output.reshape(len(x), -1)
 
 
-def _attend(module: Any, norm: nn.Module, x: Tensor, layout: Any, cos: Tensor, sin: Tensor) -> Tensor:
-    parts, shape = (module.q_proj, module.k_proj, module.v_proj), (1, x.shape[0], -1, module.head_dim)
-    query, key, value = (
-        (output if part.bias is None else output + part.bias).contiguous().view(shape).transpose(1, 2)
-        for part, output in zip(parts, _normed_linears(x, norm, *parts), strict=True)
-    )
-    if hasattr(module, "q_norm"):
-        query, key = module.q_norm(query), module.k_norm(key)
-    half = module.head_dim // 2
-    sin = sin * _signs(half)
-    query, key = (torch.addcmul(heads * cos, heads.roll(half, -1), sin) for heads in (query, key))
-    return attention(module, query, key, value, None, layout=layout, scaling=module.scaling)[0].reshape(shape[1], -1)
+def _project_qkv(layer: Any, x: Tensor) -> list[Tensor]:  # each [1, heads, T, D]
+    projections = _qkv_projections(layer.self_attn)
+    outputs = _norm_and_project(x, layer.input_layernorm, projections)
+    heads = []
+    for projection, output in zip(projections, outputs, strict=True):
+        if projection.bias is not None:
+            output = output + projection.bias
+        heads.append(output.contiguous().view(1, len(x), -1, layer.self_attn.head_dim).transpose(1, 2))
+    return heads
+
+
+def _decode_step(layer: Any, x: Tensor, layout: Any, cos: Tensor, sin: Tensor) -> Tensor:  # [1, B, H]
+    """Compute the layer for one token per row, on joined weights. Here each operation costs more to start than to run."""
+    self_attn = layer.self_attn
+    rows = len(x)
+    head_size = self_attn.head_dim
+    n_heads = self_attn.q_proj.out_features // head_size
+    n_kv_heads = self_attn.k_proj.out_features // head_size
+
+    qkv = _norm_and_project_joined(x, layer.input_layernorm, self_attn.q_proj).contiguous()
+    if self_attn.q_proj.bias is not None:
+        qkv += torch.cat([projection.bias for projection in _qkv_projections(self_attn)])
+    # Queries and keys stay in one tensor until both are rotated.
+    query_key, value = qkv.view(rows, -1, head_size).split([n_heads + n_kv_heads, n_kv_heads], dim=1)
+    if hasattr(self_attn, "q_norm"):
+        normed = [self_attn.q_norm(query_key[:, :n_heads]), self_attn.k_norm(query_key[:, n_heads:])]
+        query_key = torch.cat(normed, dim=1)
+    signed_sin = sin.view(rows, 1, head_size) * _rope_signs(head_size)
+    query_key = _apply_rope(query_key, cos.view(rows, 1, head_size), signed_sin)
+    query, key = query_key.transpose(0, 1)[None].split([n_heads, n_kv_heads], dim=1)
+    value = value.transpose(0, 1)[None]
+    attended, _ = attention(self_attn, query, key, value, None, layout=layout, scaling=self_attn.scaling)
+    x = x + self_attn.o_proj(attended.view(rows, -1))
+
+    gate, up = _norm_and_project_joined(x, layer.post_attention_layernorm, layer.mlp.gate_proj).chunk(2, dim=1)
+    activated = F.silu(gate, inplace=True).mul_(up)
+    return x.add_(linear.project(activated, layer.mlp.down_proj.weight))[None]
+
+
+def _apply_rope(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """Compute heads * cos + rotate_half(heads) * sin. `roll` swaps the halves, and `signed_sin` negates the first."""
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), signed_sin)
 
 
 @cache
-@torch.inference_mode(False)
-def _signs(half: int) -> Tensor:
+@torch.inference_mode(False)  # a decode step may fill the cache, and training then uses the same tensor
+def _rope_signs(head_size: int) -> Tensor:
+    half = head_size // 2
     return torch.tensor([-1.0] * half + [1.0] * half)
 
 
-def _normed_linears(x: Tensor, norm: Any, *layers: Any) -> Sequence[Tensor]:
-    function = _NormedLinears.apply if torch.is_grad_enabled() else _normed
-    return function(x, norm.weight, norm.variance_epsilon, *(layer.weight for layer in layers))
+def _norm_and_project_joined(x: Tensor, norm: Any, first_layer: Any) -> Tensor:
+    """Apply an RMS norm, and then the joined weight that starts with `first_layer`'s, without any bias."""
+    normed = torch.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
+    return linear.project(normed, linear.joined_weights[first_layer.weight])
 
 
-def _normed(x: Tensor, scale: Tensor, epsilon: float, *weights: Tensor) -> tuple[Tensor, ...]:
+def _norm_and_project(x: Tensor, norm: Any, layers: Sequence[nn.Linear]) -> Sequence[Tensor]:
+    """Apply an RMS norm, and then each of the linear layers without its bias."""
+    weights = [layer.weight for layer in layers]
+    normed_linears = _NormedLinears.apply if torch.is_grad_enabled() else _normed_linears
+    return normed_linears(x, norm.weight, norm.variance_epsilon, *weights)
+
+
+def _normed_linears(x: Tensor, scale: Tensor, epsilon: float, *weights: Tensor) -> tuple[Tensor, ...]:
     normed = torch.rms_norm(x, scale.shape, scale, epsilon)
     return tuple(linear.project(normed, weight) for weight in weights)
 
 
 class _NormedLinears(torch.autograd.Function):
-    """Linear layers on one RMS-normed input. It keeps that input alone, where autograd would keep three of its size."""
+    """Linear layers on one RMS-normed input. It saves only that input, where autograd would save three of its size."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, epsilon: float, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, scale, *weights)
         ctx.epsilon = epsilon
-        return _normed(x, scale, epsilon, *weights)
+        return _normed_linears(x, scale, epsilon, *weights)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, *weights = ctx.saved_tensors
-        inverse = x.square().mean(-1, keepdim=True).add_(ctx.epsilon).rsqrt_()
-        unit = x * inverse
-        normed, to_normed, to_weights = unit * scale, None, []
-        for grad, weight in zip(grads, weights, strict=True):
-            to_normed = linear.product(grad, weight.t(), to_normed)
-            to_weights.append(linear.weight_gradient(weight, grad, normed))
-        assert to_normed is not None
-        to_scale = torch.mul(to_normed, unit, out=normed)
-        to_x = to_normed.mul_(scale).addcmul_(unit, to_scale.mv(scale)[:, None], value=-1 / len(scale)).mul_(inverse)
-        return to_x, to_scale.sum(0), None, *to_weights
+        inverse_rms = x.square().mean(-1, keepdim=True).add_(ctx.epsilon).rsqrt_()
+        unit = x * inverse_rms
+        normed = unit * scale
+
+        grad_normed = None
+        grad_weights = []
+        for grad_output, weight in zip(grad_outputs, weights, strict=True):
+            grad_normed = linear.product(grad_output, weight.t(), grad_normed)
+            grad_weights.append(linear.weight_gradient(weight, grad_output, normed))
+        assert grad_normed is not None
+
+        # With grad_unit = grad_normed * scale, grad_x = (grad_unit - unit * mean(grad_unit * unit)) / rms.
+        # The memory of `normed` and of `grad_normed` is used again.
+        grad_scale_by_token = torch.mul(grad_normed, unit, out=normed)
+        dot = grad_scale_by_token.mv(scale)[:, None]  # the sum of grad_unit * unit
+        grad_unit = grad_normed.mul_(scale)
+        grad_x = grad_unit.addcmul_(unit, dot, value=-1 / len(scale)).mul_(inverse_rms)
+        return grad_x, grad_scale_by_token.sum(0), None, *grad_weights
 
 
-def _gated(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+def _gated_linear(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
     return linear.project(F.silu(gate).mul_(up), weight)
 
 
 class _GatedLinear(torch.autograd.Function):
-    """linear(silu(gate) * up, weight), keeping two of the four wide tensors that autograd would keep."""
+    """linear(silu(gate) * up, weight). It saves two of the four wide tensors that autograd would save."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return _gated(gate, up, weight)
+        return _gated_linear(gate, up, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         gate, up, weight = ctx.saved_tensors
-        active = F.silu(gate)
-        spare = active * up
-        to_weight, inner = linear.weight_gradient(weight, grad, spare), linear.product(grad, weight.t())
-        to_gate = torch.ops.aten.silu_backward(torch.mul(inner, up, out=spare), gate, grad_input=spare)
-        return to_gate, active.mul_(inner), to_weight
+        silu = F.silu(gate)
+        activated = silu * up
+        grad_weight = linear.weight_gradient(weight, grad_output, activated)
+        grad_activated = linear.product(grad_output, weight.t())
+
+        # The memory of `activated` and of `silu` is used again.
+        grad_silu = torch.mul(grad_activated, up, out=activated)
+        grad_gate = torch.ops.aten.silu_backward(grad_silu, gate, grad_input=grad_silu)
+        grad_up = silu.mul_(grad_activated)
+        return grad_gate, grad_up, grad_weight

@@ -1,6 +1,6 @@
-"""Float32 linear layers on CPU, through the faster library and with the operands in the faster order."""
+"""Float32 linear layers on a CPU, through the faster of MKL and oneDNN, and with the operands in the faster order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,126 +8,158 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-FEW_ROWS = range(6, 97)  # measured: below this the libraries do not repack, and above it repacking is amortised
-WIDE = 1536  # outputs
-JOIN_AFTER = 2  # passes
-PACK_AFTER = 32  # passes; packing costs about as much as it saves in 16, so short answers go without
-LEAST_PACKED_SIDE = 512  # MKL reserves 8 MB or more beside each packed weight, however small
+# Both libraries repack their second operand on every call. For these numbers of input rows it is faster to put the
+# input there, and not the weight. This was measured: with fewer rows they do not repack, and with more it is amortised.
+FEW_ROWS = range(6, 97)
+MIN_WIDE_OUTPUTS = 1536
+# Copies of the weights for decoding are made only after so many steps, so that short responses go without.
+JOIN_AFTER = 2
+PACK_AFTER = 32  # packing costs about as much as it saves in 16 steps
+LEAST_PACKED_SIDE = 512  # MKL reserves 8 MB or more beside each packed weight, however small it is
 
 
 def _prefers_onednn() -> bool:
-    """torch's BLAS on x86 is MKL: the faster of the two on Intel's processors, and half as fast on AMD's."""
+    """torch's BLAS on x86 is MKL, which is the faster of the two on Intel's processors, and half as fast on AMD's."""
     cpu = torch.cpu.get_capabilities()
     return torch.backends.mkldnn.is_available() and cpu["architecture"] == "x86_64" and "Intel" not in cpu["cpu_name"]
 
 
 ONEDNN = _prefers_onednn()
-# Before Zen 5, which this flag marks, MKL is as fast but for a few rows on a wide weight, and it adds in place.
+# Before Zen 5, which this CPU flag marks, MKL is as fast except for a few rows on a wide weight, and it adds in place.
 MKL_KEEPS_UP = torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_vp2intersect")
-_packed: dict[Tensor, Tensor] = {}  # by weight; empty outside `PackedWeights.one_pass`
-joined: dict[Tensor, Tensor] = {}  # likewise: the weights that read one input, as one, by the first of them
+
+# The copies of `DecodeWeights`. Both dicts are empty except during one of its steps.
+_packed_weights: dict[Tensor, Tensor] = {}  # in MKL's own layout, by the plain weight
+joined_weights: dict[Tensor, Tensor] = {}  # the weights that read one input as one matrix, by the first of them
 
 
 def can_pack() -> bool:
+    """Return whether weights can be packed ahead of time, which only MKL does."""
     return not ONEDNN and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
-def fits(x: Tensor) -> bool:
+def is_supported(x: Tensor) -> bool:
+    """Return whether this module's kernels can take the tensor."""
     return x.dtype == torch.float32 and x.is_cpu and x.numel() > 0
 
 
-def _is_for_onednn(a: Tensor, b: Tensor, gradient: bool) -> bool:
-    if not (ONEDNN and MKL_KEEPS_UP):
-        return ONEDNN
-    return not gradient and len(a) >= WIDE and len(b) in FEW_ROWS
+def _uses_onednn(a: Tensor, b: Tensor, gradient: bool) -> bool:
+    if not ONEDNN:
+        return False
+    if not MKL_KEEPS_UP:
+        return True
+    return not gradient and len(a) >= MIN_WIDE_OUTPUTS and len(b) in FEW_ROWS
 
 
 def product(a: Tensor, b: Tensor, onto: Tensor | None = None, gradient: bool = False) -> Tensor:
-    """a @ b.T, added in place to `onto` if there is one."""
-    if onto is None and b in _packed:
-        return torch.ops.mkl._mkl_linear(a, _packed[b], b, None, a.shape[0])
-    if _is_for_onednn(a, b, gradient):
+    """Return a @ b.T, added in place to `onto` if that is given. `gradient` says that it is a weight's gradient."""
+    if onto is None and b in _packed_weights:
+        return torch.ops.mkl._mkl_linear(a, _packed_weights[b], b, None, a.shape[0])
+    if _uses_onednn(a, b, gradient):
         result = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
         return result if onto is None else onto.add_(result)
     return F.linear(a, b) if onto is None else onto.addmm_(a, b.t())
 
 
-def project(x: Tensor, weight: Tensor) -> Tensor:  # [N, in], [out, in] -> [N, out], perhaps not contiguous
-    # The second operand is repacked on every call, so the smaller one goes there.
-    fewest = 2 if ONEDNN and MKL_KEEPS_UP else FEW_ROWS.start
-    if fewest <= len(x) < FEW_ROWS.stop and weight not in _packed:
+def project(x: Tensor, weight: Tensor) -> Tensor:  # [N, in], [out, in] -> [N, out]
+    """Return x @ weight.T, which may not be contiguous."""
+    min_rows = 2 if ONEDNN and MKL_KEEPS_UP else FEW_ROWS.start
+    if min_rows <= len(x) < FEW_ROWS.stop and weight not in _packed_weights:
         return product(weight, x).t()
     return product(x, weight)
 
 
-def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
-    """What a backward pass returns for a layer's weight: nothing, if it could add to the gradient that is there."""
+def weight_gradient(weight: Tensor, grad_output: Tensor, x: Tensor) -> Tensor | None:
+    """Return a linear layer's weight gradient to autograd, or add it to an existing `.grad` and return None."""
     if not weight.requires_grad:
         return None
     if weight.grad is None:
-        return product(grad.t(), x.t(), gradient=True)
-    product(grad.t(), x.t(), weight.grad, gradient=True)
+        return product(grad_output.t(), x.t(), gradient=True)
+    product(grad_output.t(), x.t(), weight.grad, gradient=True)
     return None
 
 
 class _Linear(torch.autograd.Function):
+    """x @ weight.T, with `product` in both directions."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
         return project(x, weight).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return product(grad, weight.t()) if ctx.needs_input_grad[0] else None, weight_gradient(weight, grad, x)
+        grad_x = product(grad_output, weight.t()) if ctx.needs_input_grad[0] else None
+        return grad_x, weight_gradient(weight, grad_output, x)
 
 
 class CpuLinear(nn.Linear):
+    """An `nn.Linear` that uses this module's kernels where it can."""
+
     def forward(self, input: Tensor) -> Tensor:
-        if not fits(input):
+        if not is_supported(input):
             return F.linear(input, self.weight, self.bias)
         linear = _Linear.apply if torch.is_grad_enabled() else project
-        output = linear(input.reshape(-1, input.shape[-1]), self.weight).contiguous().view(*input.shape[:-1], -1)
+        output = linear(input.reshape(-1, input.shape[-1]), self.weight)
+        output = output.contiguous().view(*input.shape[:-1], -1)
         return output if self.bias is None else output + self.bias
 
 
 def use_cpu_linears(model: nn.Module) -> None:
+    """Turn every plain `nn.Linear` of the model into a `CpuLinear`, in place."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = CpuLinear
 
 
-class PackedWeights:
-    """Copies for many passes between which the weights do not change: joined, and with MKL in its own layout.
+class DecodeWeights:
+    """Faster copies of the weights, for a run of decode steps during which the weights do not change.
 
-    Only trainable weights get one: it takes the room that their gradients have left.
+    Weights that read one input are joined into one matrix, and with MKL they are later packed into its own layout.
+    Only trainable weights are copied, since the copies take the memory that their gradients have left.
     """
 
-    def __init__(self, *modules: nn.Module) -> None:
-        parts = [module for part in modules for module in part.modules()]
-        self.weights = [
-            m.weight for m in parts if isinstance(m, CpuLinear) and fits(m.weight) and m.weight.requires_grad
-        ]
-        self.alike = [own for module in parts for own in getattr(module, "read_together", ())]
-        self.passes = 0
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self.weights: list[Tensor] = []  # those that may be packed
+        self.joinable: list[Sequence[nn.Linear]] = []
+        for root in modules:
+            for module in root.modules():
+                if isinstance(module, CpuLinear) and is_supported(module.weight) and module.weight.requires_grad:
+                    self.weights.append(module.weight)
+                self.joinable.extend(getattr(module, "joinable_layers", ()))  # set by `block.use_lean_blocks`
+        self.n_steps = 0
         self.joined: dict[Tensor, Tensor] = {}
         self.packed: dict[Tensor, Tensor] = {}
 
     @contextmanager
-    def one_pass(self, rows: int) -> Iterator[None]:
-        if self.passes == JOIN_AFTER:
-            for weights in ([layer.weight for layer in layers] for layers in self.alike):
-                if (rest := set(self.weights)) >= set(weights):
-                    self.joined[weights[0]] = whole = torch.cat(weights)
-                    self.weights = [*rest.difference(weights), whole]
-        if self.passes == PACK_AFTER and can_pack():
-            for weight in (weight for weight in self.weights if min(weight.shape) >= LEAST_PACKED_SIDE):
-                self.packed[weight] = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
-        self.passes += 1
-        _packed.update(self.packed)
-        joined.update(self.joined)
+    def step(self, rows: int) -> Iterator[None]:
+        """Let the layers find the copies during one decode step of `rows` rows."""
+        if self.n_steps == JOIN_AFTER:
+            self._join()
+        if self.n_steps == PACK_AFTER and can_pack():
+            self._pack(rows)
+        self.n_steps += 1
+        _packed_weights.update(self.packed)
+        joined_weights.update(self.joined)
         try:
             yield
         finally:
-            _packed.clear()
-            joined.clear()
+            _packed_weights.clear()
+            joined_weights.clear()
+
+    def _join(self) -> None:
+        weights = set(self.weights)  # in a list, `in` would compare the tensors' values
+        for layers in self.joinable:
+            parts: list[Tensor] = [layer.weight for layer in layers]
+            if weights.issuperset(parts):
+                joined = torch.cat(parts)
+                self.joined[parts[0]] = joined
+                weights.difference_update(parts)
+                weights.add(joined)
+        self.weights = list(weights)
+
+    def _pack(self, rows: int) -> None:
+        for weight in self.weights:
+            if min(weight.shape) >= LEAST_PACKED_SIDE:
+                self.packed[weight] = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)

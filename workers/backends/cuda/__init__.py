@@ -14,15 +14,16 @@ from orarl.workers.backends.cuda import attention, head
 from orarl.workers.backends.reference import Backend
 from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 from orarl.workers.model.packing import Pack
+from orarl.workers.model.recurrent import DeltaRule
 
 
 class CudaBackend(Backend):
-    """For any card and type. Attention takes a call for each segment."""
+    """The backend for any GPU and any dtype. Its attention makes one call for each segment."""
 
     name = "cuda"
     bundles_responses = False  # a fused kernel needs no mask to continue a prompt
     check_every = 8
-    lane_rows = 64  # decoding waits for the keys to be read, not for the scores
+    lane_rows = 64  # decoding waits for the keys to be read, not for the scores to be computed
     pass_tokens = 16384
     copies_keys_per_head = True
 
@@ -30,20 +31,22 @@ class CudaBackend(Backend):
         self.compiles = compiles
 
     def __str__(self) -> str:
-        return self.name + " (compiled)" * self.compiles
+        return f"{self.name} (compiled)" if self.compiles else self.name
 
-    def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _maybe_compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(function, dynamic=True) if self.compiles else function
 
     def prepare_blocks(self, layers: Sequence[Any], config: Any, family: Family) -> None:
-        """Only tensors enter the compiled code: it stops where tokens mix, and so serves every layer and every tree."""
+        # The compiled code stops wherever tokens mix, and reads only tensors. So it serves every layer and every tree.
         if self.compiles and (family.llama_blocks or family.recurrent_layer):
             for layer in layers:
-                layer.forward = partial(_forward, self._fused(layer.forward), layer.forward)
+                layer.forward = partial(_forward_compiled_for_packs, self._maybe_compile(layer.forward), layer.forward)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **masking: Any) -> Tensor:
-        # Of the fused kernels only flash takes grouped heads.
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        # Of the fused kernels, only flash attention takes grouped-query attention.
+        repeats = query.shape[1] // key.shape[1]
+        key = key.repeat_interleave(repeats, dim=1)
+        value = value.repeat_interleave(repeats, dim=1)
         return super().attend(query, key, value, scale, **masking)
 
     def attend_causally(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
@@ -55,31 +58,40 @@ class CudaBackend(Backend):
         return head.chunk_rows(rows)
 
     def score_tokens(
-        self, output: Head, hidden: Tensor, targets: Tensor, distribution: Distribution, entropy: Entropy
+        self, lm_head: Head, hidden: Tensor, targets: Tensor, distribution: Distribution, entropy: Entropy
     ) -> Scores:
-        if output.layer.bias is not None:
-            return super().score_tokens(output, hidden, targets, distribution, entropy)
-        return head.score_tokens(output, hidden, targets, distribution, entropy, self._fused)
+        if lm_head.layer.bias is not None:
+            return super().score_tokens(lm_head, hidden, targets, distribution, entropy)
+        return head.score_tokens(lm_head, hidden, targets, distribution, entropy, self._maybe_compile)
 
 
 class FlashBackend(CudaBackend):
-    """For bfloat16, on the cards that have it. A layer makes as many calls for many rows as for one."""
+    """The backend for bfloat16, on flash attention. A layer makes as many calls for many rows as for one."""
 
     copies_keys_per_head = False
-    attend_pack = staticmethod(attention.attend_pack)
 
     def __init__(self, compiles: bool = False) -> None:
         super().__init__(compiles)
         self.packs_sequences = importlib.util.find_spec("fla") is not None
 
-    def delta_rule(self, module: nn.Module, decoding: bool) -> Callable[..., tuple[Tensor, Tensor]]:
+    def attend_pack(
+        self, pack: Pack, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        if query.shape[-1] > attention.MAX_HEAD_SIZE:
+            return super().attend_pack(pack, layer, query, key, value, scale, window)
+        return attention.attend_pack(pack, layer, query, key, value, scale, window)
+
+    def delta_rule(self, module: nn.Module, decoding: bool) -> DeltaRule:
         if not self.packs_sequences:
             return super().delta_rule(module, decoding)
-        from fla.ops import gated_delta_rule as rules
+        from fla.ops import gated_delta_rule as kernels
 
-        return rules.fused_recurrent_gated_delta_rule if decoding else rules.chunk_gated_delta_rule
+        return kernels.fused_recurrent_gated_delta_rule if decoding else kernels.chunk_gated_delta_rule
 
 
-def _forward(compiled: Callable[..., Any], plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A decode step is so small that entering compiled code would cost what it saves."""
-    return (compiled if isinstance(kwargs["layout"], Pack) else plain)(*args, **kwargs)
+def _forward_compiled_for_packs(
+    compiled: Callable[..., Any], eager: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    # A decode step is so small that entering compiled code would cost what it saves.
+    forward = compiled if isinstance(kwargs["layout"], Pack) else eager
+    return forward(*args, **kwargs)

@@ -1,64 +1,98 @@
-"""The head and its softmax as one operation, which keeps no logits and adds up the weight's gradient in place.
+"""The LM head and its softmax as one operation, which saves no logits and sums its weight's gradient in place.
 
 verl's and Liger's fused heads cannot ban ids, which every Qwen model needs, nor give the mass of a nucleus.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from orarl.workers.model.head import BANNED, Distribution, Entropy, Head, Scores, capped
+from orarl.workers.model.head import BANNED_LOGIT, Distribution, Entropy, Head, Scores, apply_softcap, concatenate_scores
 
-CHUNKS, LEAST_ROWS = 8, 256  # so a chunk's logits take about the room of one layer's activations
+N_CHUNKS = 8  # so that a chunk's logits take about the memory of one layer's activations
+MIN_CHUNK_ROWS = 256
+
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]  # `torch.compile`, or a function that does nothing
 
 
 def chunk_rows(rows: int) -> int:
-    return max(LEAST_ROWS, -(-rows // CHUNKS))
+    """Return how many of `rows` positions have their logits in memory at once."""
+    return max(MIN_CHUNK_ROWS, math.ceil(rows / N_CHUNKS))
 
 
 def score_tokens(
-    output: Head,
-    hidden: Tensor,
-    targets: Tensor,
+    lm_head: Head,
+    hidden: Tensor,  # [N, H]
+    targets: Tensor,  # [N]
     distribution: Distribution,
     entropy: Entropy,
-    fused: Callable[[Callable[..., Any]], Callable[..., Any]],
-) -> Scores:
-    """`fused` may compile a function of tensors."""
-    chosen, cut, spread = _Head.apply(output.layer.weight, hidden, targets, distribution, output.softcap, fused)
+    compiler: Compiler,
+) -> Scores:  # each [N]
+    """Compute `Backend.score_tokens` for a head without a bias."""
+    log_probs, top_p_log_probs, entropies = _FusedHead.apply(
+        lm_head.layer.weight, hidden, targets, distribution, lm_head.softcap, compiler
+    )
     if entropy is Entropy.SAMPLE:
-        spread = -chosen
-    return Scores(chosen, cut.detach(), spread if entropy is Entropy.TRAINED else spread.detach())
+        entropies = -log_probs
+    if entropy is not Entropy.TRAINED:
+        entropies = entropies.detach()
+    return Scores(log_probs, top_p_log_probs.detach(), entropies)
 
 
-def _sweep(
-    logits: Tensor, softcap: float | None, scale: Tensor, offsets: Tensor, targets: Tensor
+def _softmax_statistics(
+    logits: Tensor,  # [chunk, V]
+    softcap: float | None,
+    inverse_temperature: Tensor,  # [1]
+    ban_offsets: Tensor,  # [V]
+    targets: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's log-sum-exp, its target's log-prob, and its entropy."""
-    scaled = (capped(logits, softcap) * scale).add_(offsets)
-    total = scaled.logsumexp(-1, keepdim=True)
-    log_probs = scaled.sub_(total)
-    return total[:, 0], log_probs.gather(-1, targets[:, None])[:, 0], -log_probs.exp().mul_(log_probs).sum(-1)
+    """Return each row's log-sum-exp, its target's log-prob, and its entropy."""
+    scaled = (apply_softcap(logits, softcap) * inverse_temperature).add_(ban_offsets)
+    log_sum_exp = scaled.logsumexp(-1, keepdim=True)
+    log_probs = scaled.sub_(log_sum_exp)
+    target_log_probs = log_probs.gather(-1, targets[:, None])[:, 0]
+    entropy = -log_probs.exp().mul_(log_probs).sum(-1)
+    return log_sum_exp[:, 0], target_log_probs, entropy
 
 
-def _gradient(
-    logits: Tensor, softcap: float | None, scale: Tensor, offsets: Tensor, targets: Tensor, *by_row: Tensor
+def _logits_gradient(
+    logits: Tensor,  # [chunk, V]
+    *,
+    softcap: float | None,
+    inverse_temperature: Tensor,
+    ban_offsets: Tensor,
+    targets: Tensor,  # this and the rest are [chunk]
+    log_sum_exp: Tensor,
+    entropy: Tensor,
+    grad_log_prob: Tensor,
+    grad_entropy: Tensor,
 ) -> Tensor:
-    total, entropy, to_chosen, to_entropy = (values[:, None] for values in by_row)
-    logits = capped(logits, softcap)
-    log_probs = (logits * scale).add_(offsets).sub_(total)
-    to_scaled = log_probs.exp().mul_(log_probs.add_(entropy).mul_(-to_entropy).sub_(to_chosen))
-    del log_probs
-    is_target = torch.arange(len(offsets), device=logits.device) == targets[:, None]
-    to_logits = to_scaled.addcmul_(is_target, to_chosen).mul_(scale)
+    """Return the gradient of the logits. With p the softmax and H its entropy, that of the scaled logits is
+
+    grad_log_prob * (onehot(target) - p) - grad_entropy * p * (log p + H).
+
+    It is computed in place, so that eager mode holds few tensors of [chunk, V].
+    """
+    logits = apply_softcap(logits, softcap)
+    log_probs = (logits * inverse_temperature).add_(ban_offsets).sub_(log_sum_exp[:, None])
+    probs = log_probs.exp()
+    factor = log_probs.add_(entropy[:, None]).mul_(-grad_entropy[:, None]).sub_(grad_log_prob[:, None])
+    gradient = probs.mul_(factor)
+    del log_probs, factor
+
+    is_target = torch.arange(len(ban_offsets), device=logits.device) == targets[:, None]
+    gradient = gradient.addcmul_(is_target, grad_log_prob[:, None]).mul_(inverse_temperature)
     if softcap is not None:
-        to_logits.mul_(1 - (logits / softcap).square())  # the derivative of tanh
-    return to_logits.to(logits.dtype)
+        gradient.mul_(1 - (logits / softcap).square())  # the derivative of tanh
+    return gradient.to(logits.dtype)
 
 
-class _Head(torch.autograd.Function):
+class _FusedHead(torch.autograd.Function):
+    """Hidden states to scores. The backward pass computes each chunk's logits again."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -67,37 +101,58 @@ class _Head(torch.autograd.Function):
         targets: Tensor,
         distribution: Distribution,
         softcap: float | None,
-        fused: Any,
+        compiler: Compiler,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        scale = torch.full((1,), 1 / distribution.temperature, device=weight.device)  # float32, and so the products
-        offsets = torch.zeros(len(weight)).index_fill_(0, torch.tensor(distribution.banned).long(), BANNED)
-        offsets, sweep, size = offsets.to(weight.device), fused(_sweep), chunk_rows(len(hidden))
+        # This is a float32 tensor, and not a number, so that multiplying by it also promotes the logits.
+        inverse_temperature = torch.full((1,), 1 / distribution.temperature, device=weight.device)
+        banned_ids = torch.tensor(distribution.banned, dtype=torch.long)
+        ban_offsets = torch.zeros(len(weight)).index_fill_(0, banned_ids, BANNED_LOGIT).to(weight.device)
+        statistics = compiler(_softmax_statistics)
 
-        def scores(hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-            logits = hidden @ weight.T
-            total, chosen, entropy = sweep(logits, softcap, scale, offsets, targets)
-            if not distribution.cuts:
-                return total, chosen, chosen, entropy
-            mass = distribution.nucleus_mass(distribution.log_softmax(capped(logits, softcap)))
-            return total, chosen, chosen - mass.log(), entropy
+        rows = chunk_rows(len(hidden))
+        parts = []
+        log_sum_exps = []
+        for hidden_chunk, target_chunk in zip(hidden.split(rows), targets.split(rows), strict=True):
+            logits = hidden_chunk @ weight.T
+            log_sum_exp, log_probs, entropy = statistics(logits, softcap, inverse_temperature, ban_offsets, target_chunk)
+            top_p_log_probs = log_probs
+            if distribution.cuts:
+                mass = distribution.nucleus_mass(distribution.log_softmax(apply_softcap(logits, softcap)))
+                top_p_log_probs = log_probs - mass.log()
+            del logits  # before the next chunk's are allocated
+            parts.append(Scores(log_probs, top_p_log_probs, entropy))
+            log_sum_exps.append(log_sum_exp)
 
-        parts = map(scores, hidden.split(size), targets.split(size))
-        total, chosen, cut, entropy = (torch.cat(values) for values in zip(*parts, strict=True))
-        ctx.save_for_backward(weight, scale, offsets, hidden, targets, total, entropy)
-        ctx.gradient = fused(_gradient)
+        scores = concatenate_scores(parts)
+        ctx.save_for_backward(
+            weight, inverse_temperature, ban_offsets, hidden, targets, torch.cat(log_sum_exps), scores.entropy
+        )
+        ctx.logits_gradient = compiler(_logits_gradient)
         ctx.softcap = softcap
-        return chosen, cut, entropy
+        return scores.log_probs, scores.top_p_log_probs, scores.entropy
 
     @staticmethod
-    def backward(ctx: Any, to_chosen: Tensor, _: Tensor, to_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        weight, scale, offsets, *by_row = ctx.saved_tensors
-        to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[0] else None
+    def backward(ctx: Any, grad_log_probs: Tensor, _: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        weight, inverse_temperature, ban_offsets, hidden, targets, log_sum_exp, entropy = ctx.saved_tensors
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[0] else None
+        grad_hidden = torch.empty_like(hidden)
 
-        def to_hidden(hidden: Tensor, *rest: Tensor) -> Tensor:
-            to_logits = ctx.gradient(hidden @ weight.T, ctx.softcap, scale, offsets, *rest)
-            if to_weight is not None:
-                to_weight.addmm_(to_logits.T, hidden)
-            return to_logits @ weight
-
-        chunks = (values.split(chunk_rows(len(values))) for values in (*by_row, to_chosen, to_entropy))
-        return to_weight, torch.cat(list(map(to_hidden, *chunks))), None, None, None, None
+        rows = chunk_rows(len(hidden))
+        for start in range(0, len(hidden), rows):
+            chunk = slice(start, start + rows)
+            grad_logits = ctx.logits_gradient(
+                hidden[chunk] @ weight.T,
+                softcap=ctx.softcap,
+                inverse_temperature=inverse_temperature,
+                ban_offsets=ban_offsets,
+                targets=targets[chunk],
+                log_sum_exp=log_sum_exp[chunk],
+                entropy=entropy[chunk],
+                grad_log_prob=grad_log_probs[chunk],
+                grad_entropy=grad_entropy[chunk],
+            )
+            if grad_weight is not None:
+                grad_weight.addmm_(grad_logits.T, hidden[chunk])
+            grad_hidden[chunk] = grad_logits @ weight
+            del grad_logits  # before the next chunk's are allocated
+        return grad_weight, grad_hidden, None, None, None, None
