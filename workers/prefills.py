@@ -4,8 +4,8 @@ Prompts are long and responses short, so most of a step's work is on prompts. Us
 generate from it, and once more in the update. But on-policy, with one update per batch, both use the same weights. So
 one forward pass can serve both:
 
-1. Rollout. The engine prefills the prompts with gradients enabled, and stores the segments here. It generates from their
-   KV cache as usual, without gradients.
+1. Rollout. The engine prefills the prompts with gradients enabled, and stores the segments here. It generates from
+   their KV cache as usual, without gradients.
 2. Update. The actor takes the segments, and cuts the graph at them with `Segment.detached`. Each micro-batch packs only
    responses, and its backward pass stops at those leaves, where the gradients add up.
 3. After the last micro-batch, one backward pass carries the leaves' gradients through the prefill into the weights.

@@ -1,4 +1,4 @@
-"""Advantage estimators that treat every row alike, their registry, and the reward-variance filter."""
+"""The advantage estimators that need no oracle, their registry, and the filter on reward variance."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from torch import Tensor
 
 from orarl import plugins
 from orarl.algorithm.groups import (
-    Tally,
-    blocks,
-    centered,
-    groups_by,
+    BlockStatistics,
+    broadcast_to_tokens,
+    center,
+    find_groups,
+    group_std,
     is_flat,
     leave_one_out,
     require_finite,
     row_rewards,
-    spread,
-    std,
+    stack_into_blocks,
 )
 from orarl.batch import Metrics, take, with_columns
 from orarl.errors import InputError, suggest
@@ -30,98 +30,101 @@ from orarl.errors import InputError, suggest
 if TYPE_CHECKING:
     from verl import DataProto
 
-# Rewards [G, K] to advantages [G, K], with per-group statistics to log.
+WHITENING_EPS = 1e-8  # added to the variance, as in verl
+
+# It maps a block's rewards [G, K] to its advantages [G, K], and to per-group statistics for the log.
 BlockRule = Callable[[Tensor], tuple[Tensor, dict[str, Tensor]]]
 Strategy = Callable[..., tuple["DataProto", Metrics]]
 
 
-def estimate(data: DataProto, rule: BlockRule, group_by: str) -> tuple[DataProto, Metrics]:
-    """Apply `rule` to every group and add `advantages` and `returns`."""
+def _add_group_advantages(data: DataProto, rule: BlockRule, group_by: str) -> tuple[DataProto, Metrics]:
+    """Apply `rule` to every group, and add the columns `advantages` and `returns`."""
     if len(data) == 0:
         return data, {}
     rewards = row_rewards(data)
-    values, tally = torch.zeros_like(rewards), Tally()
-    for rows in blocks(groups_by(data, group_by)):
-        values[rows], statistics = rule(rewards[rows])
-        tally.add(**statistics)
-    require_finite(values, "advantage")
-    advantages = spread(data, values)
-    return with_columns(data, advantages=advantages, returns=advantages.clone()), tally.summary("group_advantages")
+    row_advantages = torch.zeros_like(rewards)
+    statistics = BlockStatistics()
+    for block in stack_into_blocks(find_groups(data, group_by)):
+        block_advantages, block_statistics = rule(rewards[block])
+        row_advantages[block] = block_advantages
+        statistics.add(**block_statistics)
+    require_finite(row_advantages, "advantage")
+
+    advantages = broadcast_to_tokens(data, row_advantages)
+    result = with_columns(data, advantages=advantages, returns=advantages.clone())
+    return result, statistics.summarize("group_advantages")
+
+
+def _reward_statistics(rewards: Tensor) -> dict[str, Tensor]:
+    return {"reward_mean": rewards.mean(1), "reward_std": group_std(rewards)}
 
 
 def compute_grpo_advantages(
     data: DataProto, *, epsilon: float = 1e-6, scale_rewards: bool = True, group_by: str = "task"
 ) -> tuple[DataProto, Metrics]:
-    """A = (r - mean) / (std + epsilon), or r - mean without `scale_rewards`. A flat group gets exactly 0."""
+    """Add the advantages (r - mean) / (std + epsilon), or r - mean without `scale_rewards`. A flat group gets 0."""
     if not epsilon > 0:
-        raise ValueError(f"epsilon={epsilon} must be positive")
+        raise ValueError(f"epsilon={epsilon} must be positive.")
 
     def rule(rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        divisor = std(rewards) + epsilon if scale_rewards else 1
-        return centered(rewards) / divisor, {"reward_mean": rewards.mean(1), "reward_std": std(rewards)}
+        advantages = center(rewards)
+        if scale_rewards:
+            advantages = advantages / (group_std(rewards) + epsilon)
+        return advantages, _reward_statistics(rewards)
 
-    return estimate(data, rule, group_by)
+    return _add_group_advantages(data, rule, group_by)
 
 
 def compute_opmd_advantages(
     data: DataProto, *, baseline: str = "mean", tau: float = 1.0, group_by: str = "task"
 ) -> tuple[DataProto, Metrics]:
-    """A = r - baseline, where the baseline is the group's `mean`, or `logavgexp`: tau * log mean exp(r / tau)."""
+    """Add the advantages r - baseline, which is the group's `mean`, or `logavgexp`: tau * log mean exp(r / tau)."""
     if baseline not in ("mean", "logavgexp"):
-        raise ValueError(f"baseline={baseline!r} is not one of mean, logavgexp")
+        raise ValueError(f"baseline={baseline!r} is not one of mean, logavgexp.")
     if not tau > 0:
-        raise ValueError(f"tau={tau} must be positive")
+        raise ValueError(f"tau={tau} must be positive.")
 
     def rule(rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        level = rewards.mean(1, keepdim=True)
         if baseline == "logavgexp" and math.isfinite(tau):
-            best = rewards.amax(1, keepdim=True)
-            level = best + tau * ((rewards - best) / tau).expm1().mean(1, keepdim=True).log1p()
-        return (rewards - level).masked_fill(is_flat(rewards), 0), {"group_baseline": level}
+            baselines = _log_avg_exp(rewards, tau)
+        else:
+            baselines = rewards.mean(1, keepdim=True)  # which is also the limit of logavgexp as tau grows
+        advantages = (rewards - baselines).masked_fill(is_flat(rewards), 0)
+        return advantages, {"group_baseline": baselines}
 
-    return estimate(data, rule, group_by)
+    return _add_group_advantages(data, rule, group_by)
+
+
+def _log_avg_exp(rewards: Tensor, tau: float) -> Tensor:  # [G, K] -> [G, 1]
+    # Subtracting the maximum keeps a tiny tau from overflowing, and expm1 and log1p keep a huge one precise.
+    best = rewards.amax(1, keepdim=True)
+    return best + tau * ((rewards - best) / tau).expm1().mean(1, keepdim=True).log1p()
 
 
 def compute_rloo_advantages(data: DataProto, *, group_by: str = "task") -> tuple[DataProto, Metrics]:
-    """A = r - the mean of the group's other rewards."""
+    """Add the advantages r - the mean of the group's other rewards."""
 
     def rule(rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        return leave_one_out(centered(rewards)), {"reward_mean": rewards.mean(1), "reward_std": std(rewards)}
+        return leave_one_out(center(rewards)), _reward_statistics(rewards)
 
-    return estimate(data, rule, group_by)
+    return _add_group_advantages(data, rule, group_by)
 
 
 def compute_reinforce_pp_advantages(data: DataProto) -> tuple[DataProto, Metrics]:
-    """Each token's reward from there to the row's end, whitened over the batch's loss tokens. It needs no groups."""
+    """Add as advantages each token's reward-to-go, whitened over the batch's loss tokens. This needs no groups."""
     if len(data) == 0:
         return data, {}
     mask = data.batch["response_mask"].bool()
-    returns = data.batch["token_level_rewards"].double().flip(1).cumsum(1).flip(1).where(mask, 0)
+    rewards_to_go = data.batch["token_level_rewards"].double().flip(1).cumsum(1).flip(1)
+    returns = rewards_to_go.where(mask, 0)
     require_finite(returns, "reward")
+
     advantages = torch.zeros_like(returns)
     if mask.any():
-        advantages[mask] = (centered(tokens := returns[mask][None]) / (std(tokens).square() + 1e-8).sqrt())[0]
+        token_returns = returns[mask][None]  # [1, tokens]: the whole batch as one group
+        variance = group_std(token_returns).square()
+        advantages[mask] = (center(token_returns) / (variance + WHITENING_EPS).sqrt())[0]
     return with_columns(data, advantages=advantages.float(), returns=returns.float()), {}
-
-
-def filter_by_reward_variance(
-    data: DataProto, *, variance_threshold: float = 0.0, group_by: str = "task"
-) -> tuple[DataProto, Metrics]:
-    """Drop the groups whose population variance, oracle included, is at most the threshold. Flat groups always go."""
-    if len(data) == 0:
-        return data, {}
-    start = time.perf_counter()
-    rewards, groups = row_rewards(data), groups_by(data, group_by)
-    keep, kept = np.zeros(len(data), dtype=bool), 0
-    for rows in blocks(groups):
-        varied = centered(rewards[rows]).square().mean(1) > max(variance_threshold, 0)
-        keep[rows[varied].numpy()] = True
-        kept += int(varied.sum())
-    return take(data, keep), {
-        "filter/groups_kept": kept,
-        "filter/groups_dropped": len(groups) - kept,
-        "add_strategy_time": time.perf_counter() - start,
-    }
 
 
 STRATEGIES: dict[str, Strategy] = {
@@ -133,7 +136,7 @@ STRATEGIES: dict[str, Strategy] = {
 
 
 def get_strategy(name: str) -> Strategy:
-    """A registered strategy, or one made from a user's per-group rule `f(rewards [K], **arguments) -> [K]`."""
+    """Return a built-in estimator, or one made from the import path of `f(rewards [K], **arguments) -> [K]`."""
     if name in STRATEGIES:
         return STRATEGIES[name]
     if not plugins.is_reference(name):
@@ -143,14 +146,40 @@ def get_strategy(name: str) -> Strategy:
         )
     function = plugins.load(name, "algorithm.estimator")
 
-    def strategy(data: DataProto, *, group_by: str = "task", **arguments: Any) -> tuple[DataProto, Metrics]:
+    def estimator(data: DataProto, *, group_by: str = "task", **arguments: Any) -> tuple[DataProto, Metrics]:
         def rule(rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            values = [torch.as_tensor(function(group, **arguments), dtype=torch.float64) for group in rewards.clone()]
-            if any(value.shape != rewards[0].shape for value in values):
-                raise InputError(f"algorithm.estimator={name} must return one advantage per reward")
-            advantages = torch.stack(values).masked_fill(is_flat(rewards), 0)
-            return advantages, {"reward_mean": rewards.mean(1), "reward_std": std(rewards)}
+            by_group = []
+            for group_rewards in rewards.clone():  # the user's function may change its argument
+                advantages = torch.as_tensor(function(group_rewards, **arguments), dtype=torch.float64)
+                if advantages.shape != rewards[0].shape:
+                    raise InputError(f"algorithm.estimator={name} must return one advantage per reward.")
+                by_group.append(advantages)
+            return torch.stack(by_group).masked_fill(is_flat(rewards), 0), _reward_statistics(rewards)
 
-        return estimate(data, rule, group_by)
+        return _add_group_advantages(data, rule, group_by)
 
-    return strategy
+    return estimator
+
+
+def filter_by_reward_variance(
+    data: DataProto, *, variance_threshold: float = 0.0, group_by: str = "task"
+) -> tuple[DataProto, Metrics]:
+    """Drop the groups whose population variance, oracle included, is at most the threshold. Flat groups always go."""
+    if len(data) == 0:
+        return data, {}
+    start_time = time.perf_counter()
+    rewards = row_rewards(data)
+    groups = find_groups(data, group_by)
+
+    keep = np.zeros(len(data), dtype=bool)
+    groups_kept = 0
+    for block in stack_into_blocks(groups):
+        variance = center(rewards[block]).square().mean(1)
+        is_kept = variance > max(variance_threshold, 0)
+        keep[block[is_kept].numpy()] = True
+        groups_kept += int(is_kept.sum())
+    return take(data, keep), {
+        "filter/groups_kept": groups_kept,
+        "filter/groups_dropped": len(groups) - groups_kept,
+        "add_strategy_time": time.perf_counter() - start_time,
+    }

@@ -1,4 +1,4 @@
-"""How the losses of an update's tokens become one number. The names are verl's."""
+"""How the losses of an update's tokens become one number. The modes and their names are verl's `loss_agg_mode`."""
 
 from dataclasses import dataclass
 
@@ -9,24 +9,33 @@ from orarl.algorithm.objective import LossInputs, Total
 
 @dataclass(frozen=True)
 class Aggregation:
-    """Gives a micro-batch's share. The counts cover the whole update, so the split changes nothing."""
+    """A way to average token losses.
+
+    It divides by counts of the whole update, so the results of all micro-batches add up to the update's loss.
+    """
 
     name: str = "token-mean"
-    token_limit: int = 1  # of a reply
+    max_response_tokens: int = 1  # by which `seq-mean-token-sum-norm` divides
 
     @property
     def total(self) -> Total:
+        """The count of the update by which it divides."""
         return "tokens" if self.name == "token-mean" else "rows"
 
-    def __call__(self, inputs: LossInputs, losses: Tensor) -> Tensor:  # [B, R] -> []
+    def __call__(self, inputs: LossInputs, token_losses: Tensor) -> Tensor:  # [B, R] -> []
+        """Return this micro-batch's share of the update's loss."""
         if self.name == "token-mean":
-            return inputs.token_mean(losses)
-        divisors: dict[str, Tensor | int] = {
-            "seq-mean-token-mean": inputs.response_mask.sum(1).clamp(min=1),
-            "seq-mean-token-sum": 1,
-            "seq-mean-token-sum-norm": self.token_limit,
-        }
-        return (inputs.row_sums(losses) / divisors[self.name]).sum() / inputs.total_rows
+            return inputs.token_mean(token_losses)
+
+        if self.name == "seq-mean-token-mean":
+            row_losses = inputs.row_means(token_losses)
+        elif self.name == "seq-mean-token-sum":
+            row_losses = inputs.row_sums(token_losses)
+        elif self.name == "seq-mean-token-sum-norm":
+            row_losses = inputs.row_sums(token_losses) / self.max_response_tokens
+        else:
+            raise ValueError(f"aggregation={self.name} is unknown.")
+        return row_losses.sum() / inputs.total_rows
 
 
 TOKEN_MEAN = Aggregation()

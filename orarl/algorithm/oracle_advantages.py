@@ -1,4 +1,4 @@
-"""OraRL's advantages: the oracle stays out of the baseline, and gets a capped advantage of its own."""
+"""OraRL's advantages. The oracle stays out of the baseline, and gets a separate, capped advantage."""
 
 from __future__ import annotations
 
@@ -8,11 +8,22 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from orarl.algorithm.groups import EPS, Tally, centered, oracle_blocks, rms, row_rewards, spread, std
+from orarl.algorithm.groups import (
+    EPS,
+    BlockStatistics,
+    broadcast_to_tokens,
+    center,
+    find_oracle_blocks,
+    group_rms,
+    group_std,
+    row_rewards,
+)
 from orarl.batch import Metrics, with_columns
 
 if TYPE_CHECKING:
     from verl import DataProto
+
+MAX_GAIN = 4
 
 
 def compute_orarl_advantages(
@@ -30,44 +41,52 @@ def compute_orarl_advantages(
     """Add `advantages`, and the two group statistics that `correct_orarl_advantages` needs.
 
     Every group holds one oracle and at least one policy row. Where rewards carry a penalty, `token_level_scores` holds
-    the raw ones. Without `detached_oracle` the oracle is one more row of the baseline: the paper's ablation.
+    the raw ones. Without `detached_oracle` the oracle is one more row of the baseline, as in the paper's ablation.
     """
-    low, high = detached_oracle_match_best_min, detached_oracle_match_best_max
-    for name, value in {
-        "directional_gain_gamma": directional_gain_gamma,
-        "oracle_reward_gate_beta": oracle_reward_gate_beta,
-        "detached_oracle_advantage_scale": detached_oracle_advantage_scale,
-        "detached_oracle_match_best_ratio": detached_oracle_match_best_ratio,
-    }.items():
-        if not 0 < value < math.inf:
-            raise ValueError(f"{name}={value} must be finite and positive")
-    if not 0 <= low <= high:
-        raise ValueError(f"detached_oracle_match_best_min={low} must lie between 0 and the max, {high}")
+    _require_positive(
+        directional_gain_gamma=directional_gain_gamma,
+        oracle_reward_gate_beta=oracle_reward_gate_beta,
+        detached_oracle_advantage_scale=detached_oracle_advantage_scale,
+        detached_oracle_match_best_ratio=detached_oracle_match_best_ratio,
+    )
+    min_cap = detached_oracle_match_best_min
+    max_cap = detached_oracle_match_best_max
+    if not 0 <= min_cap <= max_cap:
+        raise ValueError(f"detached_oracle_match_best_min={min_cap} must lie between 0 and the max, {max_cap}.")
     if len(data) == 0:
         return data, {}
 
     all_rewards = row_rewards(data)
-    all_raw = row_rewards(data, "token_level_scores") if "token_level_scores" in data.batch else all_rewards
-    values, policy_std, policy_rms = (torch.zeros_like(all_rewards) for _ in range(3))
-    tally = Tally()
-    for rows in oracle_blocks(data):
-        if rows.shape[1] < 2:
-            raise ValueError(f"group {data.non_tensor_batch['uid'][int(rows[0, 0])]!r} has no policy rows")
-        rewards, raw = all_rewards[rows], all_raw[rows]  # [G, n + 1], the oracle last
-        gain = (std(rewards) / (std(rewards[:, :-1]) + EPS)).pow(directional_gain_gamma).clamp(1, 4)
-        gain = gain if directional_gain else torch.ones_like(gain)
-        gate = _gate(raw).pow(oracle_reward_gate_beta)
-        if detached_oracle:
-            policy = _amplify(centered(rewards[:, :-1]), gain)
-            cap = (detached_oracle_match_best_ratio * policy.amax(1, keepdim=True).clamp(min=0)).clamp(low, high)
-            oracle = torch.minimum(detached_oracle_advantage_scale * gate, cap)
-        else:
-            policy, oracle = _amplify(centered(rewards), gain).tensor_split([-1], dim=1)
-        values[rows] = torch.cat([policy, oracle], dim=1)
-        policy_std[rows], policy_rms[rows] = std(raw[:, :-1]), rms(policy)
-        tally.add(gain=gain, gate=gate, oracle=oracle, flipped=policy * centered(rewards)[:, :-1] < 0)
+    all_raw_rewards = row_rewards(data, "token_level_scores") if "token_level_scores" in data.batch else all_rewards
+    row_advantages = torch.zeros_like(all_rewards)
+    policy_std = torch.zeros_like(all_rewards)
+    policy_rms = torch.zeros_like(all_rewards)
+    statistics = BlockStatistics()
+    for block in find_oracle_blocks(data):
+        if block.shape[1] < 2:
+            uid = data.non_tensor_batch["uid"][int(block[0, 0])]
+            raise ValueError(f"The group {uid!r} has no policy rows.")
+        rewards = all_rewards[block]  # [G, n + 1], with the oracle last
+        raw_rewards = all_raw_rewards[block]
 
-    advantages = spread(data, values)
+        gain = _compute_gain(rewards, directional_gain_gamma) if directional_gain else torch.ones_like(rewards[:, :1])
+        gate = _remaining_share(raw_rewards).pow(oracle_reward_gate_beta)
+        if detached_oracle:
+            policy_advantages = _amplify_positives(center(rewards[:, :-1]), gain)
+            best = policy_advantages.amax(1, keepdim=True).clamp(min=0)
+            cap = (detached_oracle_match_best_ratio * best).clamp(min_cap, max_cap)
+            oracle_advantage = torch.minimum(detached_oracle_advantage_scale * gate, cap)
+        else:
+            policy_advantages, oracle_advantage = _amplify_positives(center(rewards), gain).tensor_split([-1], dim=1)
+
+        row_advantages[block] = torch.cat([policy_advantages, oracle_advantage], dim=1)
+        policy_std[block] = group_std(raw_rewards[:, :-1])
+        policy_rms[block] = group_rms(policy_advantages)
+        # These are the rows whose sign would be the opposite if the oracle were part of the baseline.
+        is_flipped = policy_advantages * center(rewards)[:, :-1] < 0
+        statistics.add(gain=gain, gate=gate, oracle_advantage=oracle_advantage, is_flipped=is_flipped)
+
+    advantages = broadcast_to_tokens(data, row_advantages)
     result = with_columns(
         data,
         advantages=advantages,
@@ -76,21 +95,35 @@ def compute_orarl_advantages(
         orarl_policy_rms=policy_rms,
     )
     return result, {
-        "orarl/directional_gain_mean": tally.reduce("gain"),
-        "orarl/directional_gain_max": tally.reduce("gain", "max"),
-        "orarl/detached_w_mean": tally.reduce("gate"),
-        "orarl/detached_a_oracle_mean": tally.reduce("oracle"),
-        "orarl/sign_flip_rate": tally.reduce("flipped"),
+        "orarl/directional_gain_mean": statistics.reduce("gain"),
+        "orarl/directional_gain_max": statistics.reduce("gain", torch.max),
+        "orarl/detached_w_mean": statistics.reduce("gate"),
+        "orarl/detached_a_oracle_mean": statistics.reduce("oracle_advantage"),
+        "orarl/sign_flip_rate": statistics.reduce("is_flipped"),
     }
 
 
-def _amplify(centred: Tensor, gain: Tensor) -> Tensor:  # [G, n], [G, 1]
-    """Scale the rows above the mean by `gain`, then centre again."""
-    scaled = torch.where(centred > 0, gain * centred, centred)
+def _require_positive(**settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name}={value} must be finite and positive.")
+
+
+def _compute_gain(rewards: Tensor, gamma: float) -> Tensor:  # [G, n + 1] -> [G, 1]
+    """Return the directional gain, which grows with how much the oracle widens the spread of the group's rewards."""
+    std_ratio = group_std(rewards) / (group_std(rewards[:, :-1]) + EPS)
+    return std_ratio.pow(gamma).clamp(1, MAX_GAIN)
+
+
+def _amplify_positives(centered: Tensor, gain: Tensor) -> Tensor:  # [G, n], [G, 1] -> [G, n]
+    """Scale the rows above the mean by `gain`, and then centre again."""
+    scaled = torch.where(centered > 0, gain * centered, centered)
     return scaled - scaled.mean(1, keepdim=True)
 
 
-def _gate(rewards: Tensor) -> Tensor:  # [G, n + 1] -> [G, 1]
-    """The share of the oracle's reward that the policy has yet to reach."""
-    oracle = rewards[:, -1:]
-    return ((oracle - rewards[:, :-1].mean(1, keepdim=True)) / (oracle.abs() + EPS)).nan_to_num(0).clamp(0, 1)
+def _remaining_share(rewards: Tensor) -> Tensor:  # [G, n + 1] -> [G, 1]
+    """Return the share of the oracle's reward that the policy has yet to reach."""
+    oracle_reward = rewards[:, -1:]
+    policy_mean = rewards[:, :-1].mean(1, keepdim=True)
+    share = (oracle_reward - policy_mean) / (oracle_reward.abs() + EPS)
+    return share.nan_to_num(0).clamp(0, 1)

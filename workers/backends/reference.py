@@ -1,4 +1,4 @@
-"""`model.backend=reference`: plain torch and plain autograd. The other backends extend it, and are tested against it."""
+"""`model.backend=reference`: plain torch and plain autograd. The others extend it, and are tested against it."""
 
 import inspect
 from collections.abc import Callable, Sequence

@@ -89,7 +89,7 @@ def attend_pack(
 
 
 def _bundle_segments(segments: Sequence[Segment], max_tokens: int) -> Iterator[list[Segment]]:
-    """Cut the segments into bundles. Consecutive ones that descend from one parent share a bundle, up to `max_tokens`."""
+    """Yield bundles of consecutive segments that descend from one parent, as far as they fit `max_tokens`."""
     bundle = [segments[0]]
     for segment in segments[1:]:
         shared_parent = bundle[0].parent

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 def make_policy(
     model: Any, family: Family, backend: Backend, *, share_prefix: bool = True, checkpointing: bool = False
 ) -> Policy:
-    """Return a policy on `model`, which is changed in place. A model that cannot share prefixes gets the padded path."""
+    """Return a policy on `model`, which is changed in place. One that cannot share prefixes gets the padded path."""
     model.eval()  # also for training: with dropout, two forward passes on the same weights would disagree
     backend.prepare(model)
     if share_prefix and not family.can_share_prefix(model.config):

@@ -27,7 +27,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orarl.workers.model.attention import additive_mask
-from orarl.workers.model.packing import KeyValues, LayerState, RecurrentState, Segment, State, StateKey, make_root, map_state
+from orarl.workers.model.packing import (
+    KeyValues,
+    LayerState,
+    RecurrentState,
+    Segment,
+    State,
+    StateKey,
+    make_root,
+    map_state,
+)
 
 if TYPE_CHECKING:
     from orarl.workers.backends import Backend

@@ -1,6 +1,6 @@
 """The LM head: from hidden states to log-probs and entropies, a chunk of positions at a time.
 
-The logits of a whole micro-batch, [N, V], would often be the largest tensor of the update. Here they never exist at once.
+The logits of a whole micro-batch, [N, V], would often be the largest tensor of the update, so it is never made.
 """
 
 from collections.abc import Callable, Iterable
@@ -126,6 +126,10 @@ def chunk_rows(vocabulary: int) -> int:
     return max(1, MAX_CHUNK_LOGITS // vocabulary)
 
 
+def _exact_entropy(log_probs: Tensor) -> Tensor:  # [N, V] -> [N]
+    return -(log_probs.exp() * log_probs).sum(-1)
+
+
 def score_tokens(
     head: Callable[[Tensor], Tensor],
     hidden: Tensor,  # [N, H]
@@ -142,10 +146,7 @@ def score_tokens(
 
         # A graph that the loss does not use would keep every chunk's logits through the whole backward pass.
         with torch.set_grad_enabled(torch.is_grad_enabled() and entropy is Entropy.TRAINED):
-            if entropy is Entropy.SAMPLE:
-                entropies = -target_log_probs
-            else:
-                entropies = -(log_probs.exp() * log_probs).sum(-1)
+            entropies = -target_log_probs if entropy is Entropy.SAMPLE else _exact_entropy(log_probs)
 
         # This comes last so that it is not recomputed: a checkpoint stops after the last operation with a gradient.
         top_p_log_probs = target_log_probs.detach()

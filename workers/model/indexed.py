@@ -5,7 +5,7 @@ keys score highest, up to a budget, and to the unfinished block at its end. The 
 a block is always the indexer's, and never a block of the KV cache.
 
 A block may begin in a prompt and end in a response. So every token gets the key of the block that would end with it,
-which depends only on the tokens before it, and is cached beside its key and value. Only those at a block's end are read.
+which depends only on the tokens before it, and is cached beside its key and value. Those at a block's end are read.
 """
 
 import inspect
@@ -128,14 +128,14 @@ def _attend_pack(module: Any, pack: Pack, query: Tensor, new: KeyValues, index: 
     queries_by_segment = query.split(pack.lengths, dim=2)
     indexer_queries_by_segment = index.queries.split(pack.lengths)
     outputs = []
-    for position, segment in enumerate(pack.segments):
+    for segment_index, segment in enumerate(pack.segments):
         outputs += _attend_segment(
             module,
             pack.backend,
             start=segment.start,
-            queries=queries_by_segment[position],
+            queries=queries_by_segment[segment_index],
             context=join_states([states[part] for part in segment.path]),
-            indexer_queries=indexer_queries_by_segment[position],
+            indexer_queries=indexer_queries_by_segment[segment_index],
             indexer_keys=join_states([indexer_states[part] for part in segment.path]).keys[0, 0],
         )
     return torch.cat(outputs, dim=1)
@@ -184,7 +184,9 @@ def _attend_chosen_blocks(
     return backend.attend(query, keys[:, :, :end], values[:, :, :end], scale, attn_mask=mask)
 
 
-def _attend_decode_step(module: Any, batch: DecodeBatch, query: Tensor, new: KeyValues, index: _IndexerOutput) -> Tensor:
+def _attend_decode_step(
+    module: Any, batch: DecodeBatch, query: Tensor, new: KeyValues, index: _IndexerOutput
+) -> Tensor:
     (cached_keys,) = batch.append((module.layer_idx, "index"), IndexerKeys(index.keys))
     chosen_slots = None
     if not _is_dense(module.indexer, batch.length):

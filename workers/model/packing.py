@@ -305,7 +305,7 @@ class Pack:
     """The layout of one forward pass over a prefix tree.
 
     Each segment's parent comes earlier in the pack, or was prefilled by an earlier forward pass. The pack reaches the
-    layers as the keyword `layout`. It is a plain object because FSDP2 copies the dicts and lists among a layer's inputs.
+    layers as the keyword `layout`. It is a plain object because FSDP2 copies any dict or list that a layer is given.
     """
 
     def __init__(self, segments: Sequence[Segment], device: torch.device, backend: Backend, n_scored: int = 0) -> None:

@@ -294,7 +294,9 @@ class SharedPrefixPolicy(Policy):
 
         pairs = torch.tensor(list(pair_indices), dtype=torch.long).view(-1, 2).to(self.device)
         hidden_rows, targets = pairs.unbind(dim=1)
-        scores = self.backend.score_tokens(self.head, hidden.index_select(0, hidden_rows), targets, distribution, entropy)
+        scores = self.backend.score_tokens(
+            self.head, hidden.index_select(0, hidden_rows), targets, distribution, entropy
+        )
         indices = torch.tensor(index_of_token, dtype=torch.long, device=self.device)
         return scores.map(lambda values: F.pad(values, (1, 0)).index_select(0, indices))
 

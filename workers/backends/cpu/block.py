@@ -83,7 +83,7 @@ def _project_qkv(layer: Any, x: Tensor) -> list[Tensor]:  # each [1, heads, T, D
 
 
 def _decode_step(layer: Any, x: Tensor, layout: Any, cos: Tensor, sin: Tensor) -> Tensor:  # [1, B, H]
-    """Compute the layer for one token per row, on joined weights. Here each operation costs more to start than to run."""
+    """Compute the layer for one token per row, on joined weights. An operation costs more to start than to run."""
     self_attn = layer.self_attn
     rows = len(x)
     head_size = self_attn.head_dim

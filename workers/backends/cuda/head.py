@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orarl.workers.model.head import BANNED_LOGIT, Distribution, Entropy, Head, Scores, apply_softcap, concatenate_scores
+from orarl.workers.model.head import (
+    BANNED_LOGIT,
+    Distribution,
+    Entropy,
+    Head,
+    Scores,
+    apply_softcap,
+    concatenate_scores,
+)
 
 N_CHUNKS = 8  # so that a chunk's logits take about the memory of one layer's activations
 MIN_CHUNK_ROWS = 256
@@ -114,7 +122,9 @@ class _FusedHead(torch.autograd.Function):
         log_sum_exps = []
         for hidden_chunk, target_chunk in zip(hidden.split(rows), targets.split(rows), strict=True):
             logits = hidden_chunk @ weight.T
-            log_sum_exp, log_probs, entropy = statistics(logits, softcap, inverse_temperature, ban_offsets, target_chunk)
+            log_sum_exp, log_probs, entropy = statistics(
+                logits, softcap, inverse_temperature, ban_offsets, target_chunk
+            )
             top_p_log_probs = log_probs
             if distribution.cuts:
                 mass = distribution.nucleus_mass(distribution.log_softmax(apply_softcap(logits, softcap)))
