@@ -34,14 +34,10 @@ def common_prefix_length(sequences: Sequence[Any]) -> int:
     return length
 
 
-def common_length(prompts: Sequence[Prompt]) -> int:  # TEMPORARY
-    return common_prefix_length([prompt.ids for prompt in prompts])
-
-
 def families(prompts: Iterable[Prompt], ignored: int = 0) -> list[PrefixGroup]:
     """Split the distinct prompts into prefix groups, in the order in which each group first appears.
 
-    A shared prefix is at least half of every prompt of its group. The first `ignored` tokens do not count toward
+    A shared prefix is at least half of every prompt of its group. The first `ignored_tokens` do not count toward
     that, so that a system prompt which all prompts have does not make them one group.
     """
     first_index = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
