@@ -20,7 +20,7 @@ from orarl.tasks.parsing import canonical
 from orarl.tasks.sql import Sql
 from orarl.tasks.video.segmentation import Segmentation
 from orarl.tasks.video.spatial_grounding import SpatialGrounding
-from orarl.tasks.video.spatial_intelligence import SpatialIntelligence, stem_of
+from orarl.tasks.video.spatial_intelligence import SpatialIntelligence, find_subtype
 from orarl.tasks.video.spatial_temporal_grounding import SpatialTemporalGrounding
 from orarl.tasks.video.temporal_grounding import TemporalGrounding
 from orarl.tasks.video.tracking import Tracking
@@ -55,7 +55,7 @@ TASKS: dict[str, Task] = {
 def find_task(name: str) -> str | None:
     """Return the name of the built-in task that a name or an alias stands for, however it is spelled."""
     key = canonical(name)
-    if stem_of(key):
+    if find_subtype(key):
         return SpatialIntelligence.name
     for task in TASKS.values():
         if key == task.name or key in task.aliases:

@@ -9,87 +9,109 @@ from orarl.types import Episode, Record
 
 def accepted_answers(label: Any) -> list[str]:
     """Return the texts of a label that lists several, as SQuAD's does. Any other label has none."""
-    texts = label.get("text") if isinstance(label, dict) and "answer_start" in label else label
-    return texts if isinstance(texts, list) and all(isinstance(text, str) for text in texts) else []
+    texts = label
+    if isinstance(label, dict) and "answer_start" in label:
+        texts = label.get("text")
+    if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
+        return texts
+    return []
 
 
 class Task:
-    """A kind of question: its instruction, how its label is read and written as a reply, and how a reply is scored."""
+    """A kind of question: its instruction, how its label is written as a response, and how a response is scored.
+
+    A subclass must define `score`. It usually also sets `name`, `instruction` and `max_new_tokens`, and defines
+    `oracle`. The other members have defaults that suit most tasks.
+    """
 
     name = "custom"
     aliases: tuple[str, ...] = ()
+    # The line that follows each question.
     instruction = ""
-    reads: tuple[str, ...] = ()  # the fields that it looks at, besides the label
-    question_in: tuple[str, ...] = ()  # further fields that may hold the question
-    label_in: tuple[str, ...] = ()  # and the label
-    logged: tuple[str, ...] = ()  # the benchmark metrics that every validation logs
+    # The default token limit of a response.
     max_new_tokens = 256
-    tools: tuple[str, ...] = ()  # functions that its records offer, by import path. Their time must be bounded
-    reasons = False  # whether a reply works its way to the answer, so that a label is only one of many right ones
-    may_hang = False  # whether scoring needs a process with a time limit
+    # Whether a response works its way to the answer, so that a label is only one of many right responses.
+    reasons = False
+    # Whether scoring could run for ever, and so needs a process with a time limit.
+    may_hang = False
+    # The import paths of the tools that its records offer. They run without a time limit, so they must be quick.
+    tools: tuple[str, ...] = ()
+    # The benchmark metrics that every validation logs.
+    logged: tuple[str, ...] = ()
+    # The columns that it reads besides the question and the label.
+    reads: tuple[str, ...] = ()
+    # Further columns that may hold the question, and the label.
+    question_in: tuple[str, ...] = ()
+    label_in: tuple[str, ...] = ()
 
     def require(self) -> None:
-        """Import what scoring needs, or raise `InputError` naming the extra."""
+        """Import what scoring needs, or raise an `InputError` that names the extra to install."""
 
     def claims(self, fields: dict[str, Any], answer: Any) -> bool:
-        """Whether a record that names no task is unmistakably of this one."""
+        """Return whether a record that names no task is unmistakably of this one."""
         return False
 
     def survey(self, records: Sequence[Record]) -> dict[str, Any]:
-        """Fields that follow from all training records together. Every record gets them, and so does the export."""
+        """Return fields that follow from all training records together. Every record gets them, as does the export."""
         return {}
 
     def instruct(self, record: Record) -> str:
-        """The line that follows the question."""
+        """Return the line that follows the record's question."""
         return self.instruction
 
     def is_instructed(self, text: str, record: Record) -> bool:
-        """Whether a conversation already asks for the reply's form, and so needs no instruction."""
+        """Return whether a conversation already asks for the response's form, and so needs no instruction."""
         instruction = self.instruct(record)
         return instruction in text or ("<answer>" in instruction and "<answer>" in text)
 
     def truth(self, record: Record) -> Any:
-        """The label in the form that scoring uses. Raises `ValueError` if it is unusable."""
+        """Return the label in the form that scoring uses. Raise `ValueError` if it is unusable."""
         return record.answer
 
     def wrong_units(self, record: Record, seconds: float) -> str | None:
-        """Why the label looks to be in other units than the task's. `seconds` is its clip's length, or 0."""
+        """Return why the label seems to be in other units than the task's. `seconds` is its clip's length, or 0."""
         return None
 
     def remark(self, record: Record) -> str | None:
-        """Return what is doubtful about a usable label, as it follows "12 records". The start counts each remark."""
+        """Return what is doubtful about a usable label. A run's start prints it after a count, as in "12 records"."""
         return None
 
     def oracle(self, record: Record) -> str:
-        """The label, written as a response. Raises `ValueError` if it is unusable."""
-        if record.answer is None or record.answer == "":
+        """Return the label, written as a response. Raise `ValueError` if it is unusable."""
+        answer = record.answer
+        label_kind = record.schema.label_kind
+        if answer is None or answer == "":
             raise ValueError("it has neither an answer nor an oracle field")
-        if record.schema.label_kind != "json" and (accepted := accepted_answers(record.answer)):
-            return accepted[0]
-        if record.schema.label_kind == "accepted" and record.answer == []:
+        if label_kind == "accepted" and answer == []:
             raise ValueError("its list of accepted answers is empty")
-        return record.answer if isinstance(record.answer, str) else json.dumps(record.answer, ensure_ascii=False)
+        if isinstance(answer, str):
+            return answer
+        accepted = accepted_answers(answer)
+        if accepted and label_kind != "json":
+            return accepted[0]
+        return json.dumps(answer, ensure_ascii=False)
 
     def parse(self, response: str) -> Hashable | None:
-        """The response's answer, read leniently; None if it has none."""
+        """Return the answer that a response gives, read leniently, or None if it gives none."""
         return response.strip() or None
 
     def score(self, response: str, record: Record) -> dict[str, float]:
-        """The reward under `overall`, and its components. `response` is what follows any block of thought."""
+        """Return the reward under `overall`, and its components. `response` is what follows any block of thought."""
         raise NotImplementedError
 
     def score_cut_off(self, response: str, record: Record) -> dict[str, float]:
-        """Of a response that the token limit ended."""
+        """Score a response that the token limit ended."""
         return self.score(response, record)
 
     def score_episode(self, episode: Episode, record: Record) -> dict[str, float]:
-        """By default the final turn is the response, and an episode that was stopped has none."""
-        return self.score("" if episode.stopped else record.final(episode.turns[-1].text), record)
+        """Score an episode. By default its final turn is the response, and one that was stopped has none."""
+        response = "" if episode.stopped else record.final(episode.turns[-1].text)
+        return self.score(response, record)
 
     def marks(self, response: str) -> dict[str, Any]:
-        """What the report draws: a `span` in seconds, and `boxes` as (time or None, box)."""
+        """Return what the report draws on the media: a `span` in seconds, and `boxes` as (time or None, box)."""
         return {}
 
     def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
-        """The lenient metrics that this task's benchmarks report, as shares from 0 to 1."""
+        """Return the lenient metrics that this task's benchmarks report, as shares from 0 to 1."""
         return {}

@@ -3,56 +3,92 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from orarl.data.columns import OPTION_KEYS, by_folded_name, option_list
 from orarl.data.readers.saved_values import parse_saved
-from orarl.tasks.parsing import envelope, payload_of
+from orarl.tasks.parsing import payload_or_text, strict_payload
 
 INSTRUCTION = "Give the letter of your choice, as in <answer>B</answer>."
+# The ways in which a label can name an option.
 CHOICE_KINDS = ("letter", "index", "option_text", "index_from_1")
-_LETTERED = re.compile(r"\s*\(?([A-Z]|\d+)[.):：、]\s*(.*)", re.S | re.I | re.A)
-_LABEL_LETTER = re.compile(r"\(?([A-Z])(?:[.):](.*))?", re.S | re.I | re.A)
-_STATED = re.compile(r"(?i:answer|choice|option)\W{0,9}(?:is\b|would be\b|:)\W{0,9}(?:(?i:option)\W{0,9})?")
-_WORDS = re.compile(r"(?:^|(?<=[.!?] ))A(?= (?!or |and |is |because )[a-z])|\bI(?= (?!or |and |is )[a-z]|['’])", re.M)
+
+# An option that brings its own letter or number: "B. blue", "(2) blue".
+_LETTERED_OPTION = re.compile(
+    r"\s*\(?(?P<letter>[A-Z]|\d+)[.):：、]\s*(?P<text>.*)", re.DOTALL | re.IGNORECASE | re.ASCII
+)
+# A label that is a letter, or opens with one: "B", "(B)", "B. blue".
+_LETTER_LABEL = re.compile(r"\(?(?P<letter>[A-Z])(?:[.):].*)?", re.DOTALL | re.IGNORECASE | re.ASCII)
+# A label that is a whole number, which a table may have saved as "2.0".
+_NUMBER_LABEL = re.compile(r"(?P<digits>[0-9]{1,9})(?:\.0)?")
+# What introduces a response's choice: "the answer is", "Choice: option".
+_INTRODUCTION = re.compile(r"(?i:answer|choice|option)\W{0,9}(?:is\b|would be\b|:)\W{0,9}(?:(?i:option)\W{0,9})?")
+_RULED_OUT = re.compile(r"\bnot \(?[A-Z]\b\)?")
+_END_OF_CLAUSE = re.compile(r"[.!?]\s|\n|\bbecause\b|\bsince\b")
+# "A" and "I" where they are English words, as in "A cat sits" and "I think", but not in "A or B".
+_LETTER_AS_WORD = re.compile(
+    r"(?:^|(?<=[.!?] ))A(?= (?!or |and |is |because )[a-z])|\bI(?= (?!or |and |is )[a-z]|['’])", re.MULTILINE
+)
 
 
 class Option(NamedTuple):
+    """One option of a question. Options that came as one piece of text are one `Option` with an empty letter."""
+
     letter: str
     text: str
     line: str  # as the prompt shows it
 
     def is_in(self, prompt: str) -> bool:
-        """Whether a prompt has its text right after its letter."""
+        """Return whether a prompt has the option's text right after its letter."""
+        if self.line in prompt:
+            return True
         lettered = rf"(?<!\w){re.escape(self.letter)}[.):：、]\s{{0,9}}{re.escape(self.text)}"
-        return self.line in prompt or re.search(lettered, prompt) is not None
+        return re.search(lettered, prompt) is not None
 
 
 def options_of(fields: dict[str, Any]) -> list[Option]:
-    """Read a list, a map from letters, or ARC's labels and texts. They get letters unless all have theirs."""
-    value: Any = next(filter(None, map(by_folded_name(fields).get, OPTION_KEYS)), None)
+    """Read a record's options from a list, from a map with letters as keys, or from ARC's labels and texts."""
+    columns = by_folded_name(fields)
+    value: Any = next((columns[key] for key in OPTION_KEYS if columns.get(key)), None)
+    if isinstance(value, str) and value[0] in "[{":
+        with suppress(ValueError):  # It may be text that happens to start with a bracket.
+            value = parse_saved(value)
+
     if isinstance(value, str):
-        try:
-            value = parse_saved(value) if value[0] in "[{" else value
-        except ValueError:
-            return [Option("", value, value)]
-    if isinstance(value, list) and value and all(isinstance(item, dict) and "text" in item for item in value):
-        texts = [item["text"] for item in value]
-        labels = [item.get("label") for item in value]
-        value = texts if None in labels else {"label": labels, "text": texts}
+        return [Option("", value, value)]
     if isinstance(value, dict):
-        listed = isinstance(value.get("label"), list) and isinstance(value.get("text"), list)
-        pairs = zip(value["label"], value["text"], strict=False) if listed else value.items()
-        return [Option(str(letter), str(text), f"{letter}. {text}") for letter, text in pairs]
+        labels = value.get("label")
+        texts = value.get("text")
+        if isinstance(labels, list) and isinstance(texts, list):
+            return _pair_options(labels, texts)
+        return _pair_options(list(value), list(value.values()))
     if not isinstance(value, list):
-        return [Option("", value, value)] if isinstance(value, str) else []
-    lines = list(map(str, value))
-    letters = [*ascii_uppercase, *map(str, range(27, len(lines) + 1))][: len(lines)]
-    matches = [match for match in map(_LETTERED.match, lines) if match]
-    if [match[1].upper() for match in matches] == letters:
-        return [Option(letter, match[2], match.string) for letter, match in zip(letters, matches, strict=True)]
-    return [Option(letter, line, f"{letter}. {line}") for letter, line in zip(letters, lines, strict=True)]
+        return []
+    if value and all(isinstance(item, dict) and "text" in item for item in value):
+        labels = [item.get("label") for item in value]
+        texts = [item["text"] for item in value]
+        return _letter_options(texts) if None in labels else _pair_options(labels, texts)
+    return _letter_options(value)
+
+
+def _pair_options(letters: Sequence[Any], texts: Sequence[Any]) -> list[Option]:
+    return [Option(str(letter), str(text), f"{letter}. {text}") for letter, text in zip(letters, texts, strict=False)]
+
+
+def _letter_options(items: Sequence[Any]) -> list[Option]:
+    """Give a list of options the letters A to Z and then numbers, unless each already starts with its letter."""
+    lines = [str(item) for item in items]
+    letters = list(ascii_uppercase[: len(lines)])
+    letters += [str(number) for number in range(len(letters) + 1, len(lines) + 1)]
+    options = []
+    for letter, line in zip(letters, lines, strict=True):
+        match = _LETTERED_OPTION.match(line)
+        if match is None or match["letter"].upper() != letter:
+            return _pair_options(letters, lines)
+        options.append(Option(letter, match["text"], line))
+    return options
 
 
 def listed_options(fields: dict[str, Any]) -> list[Option]:
@@ -61,81 +97,115 @@ def listed_options(fields: dict[str, Any]) -> list[Option]:
 
 
 def with_options(cells: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
-    """Gather options that have a column each under `options`."""
-    return cells | {"options": option_list(map(cells.get, columns))} if len(columns) > 1 else cells
+    """Return a row in which options that have a column each are also gathered under `options`."""
+    if len(columns) <= 1:
+        return cells
+    return cells | {"options": option_list(cells.get(column) for column in columns)}
 
 
 def bare_letter(label: Any) -> str | None:
     """Return the letter that a label is, or that it opens with as in `B. blue`."""
-    match = _LABEL_LETTER.fullmatch(payload_of(str(label)).strip())
-    return match[1].upper() if match else None
+    match = _LETTER_LABEL.fullmatch(payload_or_text(str(label)).strip())
+    return match["letter"].upper() if match else None
 
 
 def label_readings(label: Any, options: Sequence[Option]) -> dict[str, str]:
     """Map each of `CHOICE_KINDS` that fits the label to the letter that it gives.
 
-    A text that several options have gives an empty letter.
+    With the options "2", "1" and "0", the label 1 gives {"index": "B", "index_from_1": "A", "option_text": "B"}. A text
+    that several options have gives an empty letter.
     """
     options = options[: len(ascii_uppercase)]
     names = [option.letter.upper() for option in options]
-    letters = [name if len(name) == 1 and name.isalpha() else ascii_uppercase[n] for n, name in enumerate(names)]
-    text = payload_of(str(label)).strip()
-    number = re.fullmatch(r"([0-9]{1,9})(\.0)?", text)
-    texts = [option.text.strip() for option in options]
-    same = [place for place, option in enumerate(texts) if option == text or (number and option == number[1])]
-    same = same or [place for place, option in enumerate(texts) if _folded(option) == _folded(text)]
+    # A response chooses by letter, even where the record numbers its options.
+    letters = [name if len(name) == 1 and name.isalpha() else ascii_uppercase[i] for i, name in enumerate(names)]
+    text = payload_or_text(str(label)).strip()
+    number = _NUMBER_LABEL.fullmatch(text)
+    digits = number["digits"] if number else None
+
+    option_texts = [option.text.strip() for option in options]
+    matching = [index for index, option_text in enumerate(option_texts) if option_text in (text, digits)]
+    if not matching:
+        folded = _fold(text)
+        matching = [index for index, option_text in enumerate(option_texts) if _fold(option_text) == folded]
 
     readings = {}
-    if number and number[1] in names:  # the options are named by numbers
-        readings["letter"] = letters[names.index(number[1])]
-    elif number:
-        if int(number[1]) < len(options):
-            readings["index"] = letters[int(number[1])]
-        if 0 < int(number[1]) <= len(options):
-            readings["index_from_1"] = letters[int(number[1]) - 1]
-    elif (letter := bare_letter(text)) in letters and not (same and len(text.strip("().:")) > 1):
-        readings["letter"] = str(letter)
-    if same and text:
-        readings["option_text"] = letters[same[0]] if len(same) == 1 else ""
+    if digits is None:
+        letter = bare_letter(text)
+        # "A. Lincoln" is not the letter A if it is the whole text of an option.
+        is_option_text = bool(matching) and len(text.strip("().:")) > 1
+        if letter is not None and letter in letters and not is_option_text:
+            readings["letter"] = letter
+    elif digits in names:
+        readings["letter"] = letters[names.index(digits)]
+    else:
+        index = int(digits)
+        if index < len(options):
+            readings["index"] = letters[index]
+        if 0 < index <= len(options):
+            readings["index_from_1"] = letters[index - 1]
+    if matching and text:
+        readings["option_text"] = letters[matching[0]] if len(matching) == 1 else ""
     return readings
 
 
-def _folded(text: str) -> str:
+def _fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
-def labelled_letter(
-    answer: Any, fields: dict[str, Any], last: str, kinds: Sequence[str] = ("letter", "option_text")
+def letter_of_label(
+    label: Any, fields: dict[str, Any], last_letter: str, kinds: Sequence[str] = ("letter", "option_text")
 ) -> str | None:
-    """Return the letter up to `last` that the label means. Return None unless the `kinds` that fit it agree."""
-    if options := listed_options(fields):
-        found = {letter for kind, letter in label_readings(answer, options).items() if kind in kinds}
+    """Return the letter up to `last_letter` that a label means. Return None unless the `kinds` that fit it agree."""
+    options = listed_options(fields)
+    if options:
+        letters = {letter for kind, letter in label_readings(label, options).items() if kind in kinds}
+        letter = letters.pop() if len(letters) == 1 else None
     else:
-        found = {bare_letter(answer) or ""}
-    return found.pop() if len(found) == 1 and "A" <= min(found) <= last else None
+        letter = bare_letter(label)
+    return letter if letter and "A" <= letter <= last_letter else None
 
 
-def letters_in(text: str, last: str) -> list[str]:
-    """The letters up to `last` that stand alone. In lower case only a bare one counts, as "a" is also a word."""
-    payload = payload_of(text).strip()
-    bare = payload.strip("().").upper()
-    return re.findall(rf"\b[A-{last}]\b", bare if len(bare) == 1 else payload)
+def find_letters(text: str, last_letter: str) -> list[str]:
+    """Return the letters up to `last_letter` that stand alone in a text.
+
+    A lower-case letter counts only if it is the whole text, because "a" is also a word.
+    """
+    text = payload_or_text(text).strip()
+    bare = text.strip("().").upper()
+    return re.findall(rf"\b[A-{last_letter}]\b", bare if len(bare) == 1 else text)
 
 
-def chosen_letter(response: str, last: str) -> str | None:
-    """Return the one letter that a free response settles on. A response that offers several has none."""
-    text = re.sub(r"\bnot \(?[A-Z]\b\)?", "", payload_of(response)).strip()
-    stated = _STATED.split(text)
-    for part in (stated[-1], text) if len(stated) > 1 else (text,):
-        opening = re.match(rf"\(?([A-{last}])[.):]\s", part)  # as in "B. vitamin C"
-        if opening and not re.search(rf"(?:\bor|\band|[,/\n]) ?\(?[A-{last}]\b", part):
-            return opening[1]
-        sentence = part if part is text else re.split(r"[.!?]\s|\n|\bbecause\b|\bsince\b", part)[0]
-        if letters := set(letters_in(_WORDS.sub("", sentence), last)):
-            return letters.pop() if len(letters) == 1 else None
-    return None
+def chosen_letter(response: str, last_letter: str) -> str | None:
+    """Return the one letter that a free response settles on. A response that offers several has none.
+
+    What follows the last "the answer is" is read first, up to the end of its clause, and then the whole response.
+    """
+    text = _RULED_OUT.sub("", payload_or_text(response)).strip()
+    letters: set[str] = set()
+    pieces = _INTRODUCTION.split(text)
+    if len(pieces) > 1:
+        statement = pieces[-1]
+        clause = _END_OF_CLAUSE.split(statement)[0]
+        letters = _opening_letter(statement, last_letter) or _offered_letters(clause, last_letter)
+    if not letters:
+        letters = _opening_letter(text, last_letter) or _offered_letters(text, last_letter)
+    return letters.pop() if len(letters) == 1 else None
 
 
-def strict_letter(response: str, last: str) -> str | None:
-    payload = (envelope(response) or "").upper()
-    return payload if len(payload) == 1 and "A" <= payload <= last else None
+def _opening_letter(text: str, last_letter: str) -> set[str]:
+    """Return {"B"} for a text like "B. vitamin C", unless it goes on to list another option."""
+    opening = re.match(rf"\(?([A-{last_letter}])[.):]\s", text)
+    if opening is None or re.search(rf"(?:\bor|\band|[,/\n]) ?\(?[A-{last_letter}]\b", text):
+        return set()
+    return {opening[1]}
+
+
+def _offered_letters(text: str, last_letter: str) -> set[str]:
+    return set(find_letters(_LETTER_AS_WORD.sub("", text), last_letter))
+
+
+def strict_letter(response: str, last_letter: str) -> str | None:
+    """Return the letter of a response whose strict payload is one letter up to `last_letter`."""
+    payload = (strict_payload(response) or "").upper()
+    return payload if len(payload) == 1 and "A" <= payload <= last_letter else None

@@ -10,69 +10,90 @@ import regex
 
 from orarl.errors import brief
 from orarl.tasks.base import Task
-from orarl.tasks.parsing import mean
+from orarl.tasks.metrics import mean
 from orarl.types import Record, Thinking
 
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-
-
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*")
-_DASH, _THOUSANDS = regex.compile(r"[\p{Pd}−]"), re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-# Signs and symbols, but for those that make one answer another: -5, 1.5, 1/2, C++, C#.
-_IGNORED = regex.compile(
-    r"(?:(?<![\w.])-?\.(?=\d)|(?<![\w-])-(?=[$€£]?\d)|(?<=\d)[./:,-](?=\d)|(?<=\b[a-z]{1,2})(?:\+\+?|#)(?![\w+]))"
-    r"(*SKIP)(*FAIL)|[\p{P}\p{S}\p{Cf}]"
+ARTICLES = ("a", "an", "the")
+_DELETE_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# A character of a script that is written without spaces, with its marks.
+_UNSPACED_CHARACTER = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*")
+_DASH = regex.compile(r"[\p{Pd}−]")
+_THOUSANDS_SEPARATOR = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+# The signs that make one answer differ from another.
+_MEANINGFUL_SIGNS = (
+    r"(?<![\w.])-?\.(?=\d)",  # .5
+    r"(?<![\w-])-(?=[$€£]?\d)",  # -5
+    r"(?<=\d)[./:,-](?=\d)",  # 1.5, 1/2
+    r"(?<=\b[a-z]{1,2})(?:\+\+?|#)(?![\w+])",  # C++, C#
 )
-
-
-def squad_words(text: str) -> list[str]:
-    """As SQuAD's own script has them."""
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
-
-
-def words(text: str) -> list[str]:
-    """Without case, punctuation and articles, if anything is left. Scripts without spaces count by character."""
-    text = _DASH.sub("-", unicodedata.normalize("NFKC", text).casefold())
-    found = _UNSPACED.sub(lambda character: f" {character[0]} ", _IGNORED.sub("", _THOUSANDS.sub("", text))).split()
-    return [word for word in found if word not in ("a", "an", "the")] or found or text.split()
-
-
-def token_f1(predicted: list[str], true: list[str]) -> float:
-    if not predicted or not true:
-        return float(predicted == true)
-    return 2 * sum((Counter(predicted) & Counter(true)).values()) / (len(predicted) + len(true))
-
-
-def _labels(record: Record) -> list[str]:
-    """One answer, a list of accepted ones, or SQuAD's `{"text": [...]}`."""
-    value = record.answer.get("text") if isinstance(record.answer, dict) else record.answer
-    answers = value if isinstance(value, list) else [value]
-    if not answers or not all(isinstance(a, str | int | float) and str(a).strip() for a in answers):
-        raise ValueError(f"the answer {brief(record.answer)} is not text or a list of texts")
-    return [str(answer).strip() for answer in answers]
+# Any other punctuation, symbol or invisible character. (*SKIP)(*FAIL) steps over what stands before it.
+_IGNORED_SIGN = regex.compile("(?:" + "|".join(_MEANINGFUL_SIGNS) + r")(*SKIP)(*FAIL)|[\p{P}\p{S}\p{Cf}]")
 
 
 class ExtractiveQA(Task):
+    """The response is the bare answer, and is scored against the best of the accepted ones."""
+
     name = "extractive_qa"
     max_new_tokens = 32
 
     def truth(self, record: Record) -> list[str]:
-        return [Thinking().split(label)[1] or label for label in _labels(record)]
+        """Return the accepted answers, each without any block of thought before it."""
+        answers = []
+        for label in _read_labels(record):
+            _, answer = Thinking().split(label)
+            answers.append(answer or label)
+        return answers
 
     def oracle(self, record: Record) -> str:
-        return _labels(record)[0]
+        return _read_labels(record)[0]
 
     def parse(self, response: str) -> str | None:
-        return " ".join(words(response)) or None
+        return " ".join(_words(response)) or None
 
     def score(self, response: str, record: Record) -> dict[str, float]:
-        return {"overall": max(token_f1(words(response), words(answer)) for answer in self.truth(record))}
+        predicted = _words(response)
+        return {"overall": max(_word_f1(predicted, _words(answer)) for answer in self.truth(record))}
 
     def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
-        """As SQuAD's script does, so that they compare with published figures."""
-        labels = [list(map(squad_words, self.truth(record))) for record in records]
-        pairs = list(zip(map(squad_words, responses), labels, strict=True))
-        return {
-            "f1": mean(max(token_f1(given, true) for true in accepted) for given, accepted in pairs),
-            "exact_match": mean(given in accepted for given, accepted in pairs),
-        }
+        """Return F1 and exact match as SQuAD's script computes them, so that they compare with published figures."""
+        f1_scores = []
+        exact_matches = []
+        for response, record in zip(responses, records, strict=True):
+            predicted = _squad_words(response)
+            accepted = [_squad_words(answer) for answer in self.truth(record)]
+            f1_scores.append(max(_word_f1(predicted, words) for words in accepted))
+            exact_matches.append(predicted in accepted)
+        return {"f1": mean(f1_scores), "exact_match": mean(exact_matches)}
+
+
+def _read_labels(record: Record) -> list[str]:
+    """Read a label that is one answer, a list of accepted ones, or SQuAD's `{"text": [...]}`."""
+    value = record.answer.get("text") if isinstance(record.answer, dict) else record.answer
+    answers = value if isinstance(value, list) else [value]
+    if not answers or not all(isinstance(answer, str | int | float) and str(answer).strip() for answer in answers):
+        raise ValueError(f"the answer {brief(record.answer)} is not text or a list of texts")
+    return [str(answer).strip() for answer in answers]
+
+
+def _words(text: str) -> list[str]:
+    """Split a text into words without case, punctuation and articles. Scripts without spaces count by character."""
+    folded = _DASH.sub("-", unicodedata.normalize("NFKC", text).casefold())
+    bare = _IGNORED_SIGN.sub("", _THOUSANDS_SEPARATOR.sub("", folded))
+    words = _UNSPACED_CHARACTER.sub(r" \g<0> ", bare).split()
+    if not words:
+        return folded.split()  # The answer is only signs, such as "?".
+    without_articles = [word for word in words if word not in ARTICLES]
+    return without_articles or words  # The answer may be "A".
+
+
+def _squad_words(text: str) -> list[str]:
+    """Split a text into words as SQuAD's script does."""
+    bare = text.lower().translate(_DELETE_ASCII_PUNCTUATION)
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
+def _word_f1(predicted: list[str], expected: list[str]) -> float:
+    if not predicted or not expected:
+        return float(predicted == expected)
+    num_shared = (Counter(predicted) & Counter(expected)).total()
+    return 2 * num_shared / (len(predicted) + len(expected))

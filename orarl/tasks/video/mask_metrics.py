@@ -6,50 +6,76 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orarl.tasks.parsing import mean
+from orarl.tasks.metrics import mean
+
+BOUNDARY_TOLERANCE = 0.008  # as a share of the image's diagonal
 
 
 class Overlap(NamedTuple):
-    """How well one predicted mask, or one video's masks, match the true ones."""
+    """How well the predicted mask of an image, or the masks of a video, match the true ones."""
 
     video: bool
-    intersection: int
+    intersection: int  # in pixels, over all frames
     union: int
-    j: float  # IoU; of a video, the mean over its frames
-    f: float  # the boundaries' F-measure, likewise
+    j: float  # the IoU, averaged over the frames
+    f: float  # the F-measure of the boundaries, averaged over the frames
 
 
 def overlap(masks: Sequence[np.ndarray], truths: Sequence[np.ndarray], video: bool) -> Overlap:
-    both = [int((mask & truth).sum()) for mask, truth in zip(masks, truths, strict=True)]
-    either = [int((mask | truth).sum()) for mask, truth in zip(masks, truths, strict=True)]
-    j = mean(part / whole if whole else 1.0 for part, whole in zip(both, either, strict=True))
-    return Overlap(video, sum(both), sum(either), j, mean(map(boundary_f, masks, truths)))
+    """Compare predicted masks with the true ones, frame by frame. Two empty masks agree fully."""
+    total_intersection = 0
+    total_union = 0
+    ious = []
+    f_measures = []
+    for mask, truth in zip(masks, truths, strict=True):
+        intersection = int((mask & truth).sum())
+        union = int((mask | truth).sum())
+        total_intersection += intersection
+        total_union += union
+        ious.append(intersection / union if union else 1.0)
+        f_measures.append(boundary_f_measure(mask, truth))
+    return Overlap(video=video, intersection=total_intersection, union=total_union, j=mean(ious), f=mean(f_measures))
 
 
-def boundary_f(mask: np.ndarray, truth: np.ndarray) -> float:
-    """Boundary pixels match within 0.8% of the diagonal."""
+def boundary_f_measure(mask: np.ndarray, truth: np.ndarray) -> float:
+    """Return the F-measure of two masks' boundaries, whose pixels match if they are within the tolerance."""
     from scipy.ndimage import distance_transform_edt
 
-    ours, theirs, radius = _boundary(mask), _boundary(truth), math.ceil(0.008 * math.hypot(*truth.shape))
-    if not ours.any() or not theirs.any():
-        return float(ours.any() == theirs.any())
-    precision = float((distance_transform_edt(~theirs)[ours] <= radius).mean())
-    recall = float((distance_transform_edt(~ours)[theirs] <= radius).mean())
-    return 2 * precision * recall / (precision + recall) if precision + recall else 0.0
+    predicted = _boundary(mask)
+    expected = _boundary(truth)
+    if not predicted.any() or not expected.any():
+        return float(predicted.any() == expected.any())
+    radius = math.ceil(BOUNDARY_TOLERANCE * math.hypot(*truth.shape))
+    distance_to_expected = distance_transform_edt(~expected)
+    distance_to_predicted = distance_transform_edt(~predicted)
+    precision = float((distance_to_expected[predicted] <= radius).mean())
+    recall = float((distance_to_predicted[expected] <= radius).mean())
+    if precision + recall == 0:
+        return 0.0
+    return 2 * precision * recall / (precision + recall)
 
 
-def _boundary(mask: np.ndarray) -> np.ndarray:
-    """Pixels that differ from the one to their right, below, or both."""
-    wide = np.pad(mask, (0, 1), mode="edge")
-    return (mask != wide[:-1, 1:]) | (mask != wide[1:, :-1]) | (mask != wide[1:, 1:])
+def _boundary(mask: np.ndarray) -> np.ndarray:  # [h, w] bool
+    """Mark the pixels that differ from their neighbour to the right, below, or diagonally between those."""
+    padded = np.pad(mask, (0, 1), mode="edge")
+    right = padded[:-1, 1:]
+    below = padded[1:, :-1]
+    diagonal = padded[1:, 1:]
+    return (mask != right) | (mask != below) | (mask != diagonal)
 
 
 def mask_metrics(overlaps: Sequence[Overlap]) -> dict[str, float]:
+    """Return `ciou` and `giou` over the images, and `j`, `f` and `j&f` over the videos."""
+    images = [item for item in overlaps if not item.video]
+    videos = [item for item in overlaps if item.video]
     metrics = {}
-    if images := [item for item in overlaps if not item.video]:
-        metrics["ciou"] = sum(item.intersection for item in images) / max(1, sum(item.union for item in images))
+    if images:
+        total_intersection = sum(item.intersection for item in images)
+        total_union = sum(item.union for item in images)
+        metrics["ciou"] = total_intersection / max(1, total_union)
         metrics["giou"] = mean(item.j for item in images)
-    if videos := [item for item in overlaps if item.video]:
-        metrics |= {"j": mean(item.j for item in videos), "f": mean(item.f for item in videos)}
+    if videos:
+        metrics["j"] = mean(item.j for item in videos)
+        metrics["f"] = mean(item.f for item in videos)
         metrics["j&f"] = (metrics["j"] + metrics["f"]) / 2
     return metrics

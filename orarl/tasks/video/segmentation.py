@@ -8,20 +8,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orarl.errors import InputError, brief
-from orarl.tasks import units
 from orarl.tasks.base import Task
-from orarl.tasks.parsing import canonical, lenient, mean, number, numbers, payload_of, strict_json, tagged
-from orarl.tasks.video.boxes import Box, box_iou
-from orarl.tasks.video.masks import FPS_KEYS, LENGTH_KEYS, mask_at, stored_mask
+from orarl.tasks.metrics import mean
+from orarl.tasks.parsing import (
+    canonical,
+    in_answer_tags,
+    payload_or_text,
+    read_lenient_json,
+    read_strict_json,
+    to_float,
+    to_floats,
+)
+from orarl.tasks.video.boxes import COORDINATE_SCALE, Box, box_iou
+from orarl.tasks.video.masks import DURATION_KEYS, FPS_KEYS, mask_at, stored_mask
+from orarl.tasks.video.units import coordinates_problem, times_problem
 from orarl.types import Record
 
-Points = tuple[tuple[float, ...], ...]
-PARTS = ("box_iou", "time_sim", "pos_sim", "neg_sim")
-WEIGHTS = {"image": (0.5, 0, 0.25, 0.25), "video": (0.35, 0.1, 0.4, 0.15)}
+Point = tuple[float, ...]
+Points = tuple[Point, ...]
 
 
 class Hints(NamedTuple):
-    """What a reply or a label tells the segmenter."""
+    """What a response or a label tells the segmenter. The names are the keys of its JSON, and `boxes` is one box."""
 
     boxes: Box
     positive_points: Points
@@ -29,61 +37,40 @@ class Hints(NamedTuple):
     time: float | None
 
 
-def _hints(value: Any) -> Hints | None:
-    if not isinstance(value, dict) or (box := numbers(value.get("boxes"), 4)) is None:
-        return None
-    sets = []
-    for listed in (value.get("positive_points"), value.get("negative_points")):
-        points = tuple(filter(None, (numbers(p, 2) for p in listed))) if isinstance(listed, list | tuple) else ()
-        if len(points) != 3 or len(listed or ()) != 3:
-            return None
-        sets.append(points)
-    (x1, x2), (y1, y2) = sorted(box[::2]), sorted(box[1::2])
-    return Hints((x1, y1, x2, y2), sets[0], sets[1], number(value.get("time")))
+class _Components(NamedTuple):
+    """The parts of the reward, under the names by which they are logged; or the weights of those parts."""
+
+    box_iou: float = 0.0
+    time_sim: float = 0.0
+    pos_sim: float = 0.0
+    neg_sim: float = 0.0
 
 
-def _label(record: Record) -> Hints | None:
-    try:
-        return _hints(lenient(record.answer)) or _hints(ast.literal_eval(payload_of(str(record.answer)).strip()))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return None
-
-
-def kind_of(record: Record) -> str:
-    stated, label = canonical(record.fields.get("data_type")), _label(record)
-    if stated in WEIGHTS:
-        return stated
-    timed = label.time is not None if label else any(file.kind == "video" for file in record.media)
-    return "video" if timed else "image"
-
-
-def _against_label(hints: Hints, label: Hints) -> tuple[float, ...]:
-    def similarity(points: Points, true: Points) -> float:
-        distance = min(mean(map(math.dist, order, true)) for order in permutations(points))
-        return math.exp(-(distance**2) / (2 * 50**2))
-
-    timing = 1.0 if hints.time is None or label.time is None else math.exp(-abs(hints.time - label.time) / 2)
-    on = similarity(hints.positive_points, label.positive_points)
-    off = similarity(hints.negative_points, label.negative_points)
-    return box_iou(hints.boxes, label.boxes), timing, on, off
-
-
-def _against_mask(hints: Hints, mask: np.ndarray) -> tuple[float, ...]:
-    height, width = mask.shape
-
-    def inside(point: tuple[float, ...]) -> bool:
-        x, y = round(point[0] * width / 1000), round(point[1] * height / 1000)
-        return 0 <= x < width and 0 <= y < height and bool(mask[max(0, y - 3) : y + 4, max(0, x - 3) : x + 4].any())
-
-    xs, ys = np.flatnonzero(mask.any(0)).tolist(), np.flatnonzero(mask.any(1)).tolist()
-    tight = 1000 * xs[0] / width, 1000 * ys[0] / height, 1000 * (xs[-1] + 1) / width, 1000 * (ys[-1] + 1) / height
-    on, off = mean(map(inside, hints.positive_points)), 1 - mean(map(inside, hints.negative_points))
-    return box_iou(hints.boxes, tight), 1.0, on, off
+WEIGHTS = {
+    "image": _Components(box_iou=0.5, time_sim=0.0, pos_sim=0.25, neg_sim=0.25),
+    "video": _Components(box_iou=0.35, time_sim=0.1, pos_sim=0.4, neg_sim=0.15),
+}
+NUM_POINTS = 3  # of each kind
+POINT_SIGMA = 50  # The similarity of points is a Gaussian of their mean distance, in 0-1000 coordinates.
+TIME_SCALE_S = 2  # The similarity of times falls by a factor of e in this time.
+MASK_TOLERANCE_PIXELS = 3
+# Negative points are easy to place, so against a mask the reward is capped unless the other hints find the object.
+CAP_WITHOUT_POSITIVE_POINT = 0.1
+CAP_WITH_POOR_BOX = 0.2
+POOR_BOX_IOU = 0.1
+EXAMPLE_HINTS = Hints(
+    boxes=(10, 20, 300, 400),
+    positive_points=((90, 90), (150, 200), (200, 300)),
+    negative_points=((5, 5), (400, 50), (50, 500)),
+    time=2.5,
+)
 
 
 class Segmentation(Task):
+    """The response gives `Hints`. They are scored against the record's mask, or else against the label's hints."""
+
     name = "segmentation"
-    aliases = tuple(f"{kind}_segmentation" for kind in ("image", "video", "referring", "mask"))
+    aliases = ("image_segmentation", "video_segmentation", "referring_segmentation", "mask_segmentation")
     max_new_tokens = 192
     reads = (
         "data_type",
@@ -92,7 +79,7 @@ class Segmentation(Task):
         "task_payload",
         "video_metadata",
         *FPS_KEYS,
-        *LENGTH_KEYS,
+        *DURATION_KEYS,
     )
 
     def require(self) -> None:
@@ -102,57 +89,188 @@ class Segmentation(Task):
             raise InputError('Task segmentation needs pycocotools. In the checkout: pip install ".[video]"') from error
 
     def instruct(self, record: Record) -> str:
-        video = kind_of(record) == "video"
-        example = Hints((10, 20, 300, 400), ((90, 90), (150, 200), (200, 300)), ((5, 5), (400, 50), (50, 500)), 2.5)
-        return (
-            f"Give {'a time in seconds and, at that time, ' * video}its box, three points on it and "
-            f"three points off it, in 0-1000 coordinates, as in {_written(example, video)}."
-        )
+        is_video = kind_of(record) == "video"
+        opening = "Give a time in seconds and, at that time, its box" if is_video else "Give its box"
+        example = _write_hints(EXAMPLE_HINTS, is_video)
+        return f"{opening}, three points on it and three points off it, in 0-1000 coordinates, as in {example}."
 
     def truth(self, record: Record) -> Hints | None:
-        """None where a mask stands for the label."""
-        label = _label(record)
-        if stored_mask(record.fields) is None and (
-            label is None or (kind_of(record) == "video" and label.time is None)
-        ):
+        """Return the label's hints. A record that has a mask needs none."""
+        label = _read_label(record)
+        if stored_mask(record.fields) is not None:
+            return label
+        if label is None or (kind_of(record) == "video" and label.time is None):
             raise ValueError(f"the answer {brief(record.answer)} needs a box, 3 + 3 points and, for video, a time")
         return label
 
     def wrong_units(self, record: Record, seconds: float) -> str | None:
-        if (label := _label(record)) is None:
+        label = _read_label(record)
+        if label is None:
             return None
-        points = [value for point in (*label.positive_points, *label.negative_points) for value in point]
-        timing = units.of_times([] if label.time is None else [label.time], seconds)
-        return timing or units.of_coordinates(label.boxes) or units.of_coordinates(points)
+        times = [] if label.time is None else [label.time]
+        point_coordinates: list[float] = []
+        for point in label.positive_points + label.negative_points:
+            point_coordinates += point
+        return (
+            times_problem(times, seconds) or coordinates_problem(label.boxes) or coordinates_problem(point_coordinates)
+        )
 
     def oracle(self, record: Record) -> str:
-        if (label := self.truth(record)) is None:
+        label = self.truth(record)
+        if label is None:
             raise ValueError("it has a mask, but no box and points to write an oracle from")
-        return _written(label, kind_of(record) == "video")
+        return _write_hints(label, is_video=kind_of(record) == "video")
 
     def parse(self, response: str) -> Hints | None:
-        return _hints(lenient(response))
+        return _read_hints(read_lenient_json(response))
 
     def marks(self, response: str) -> dict[str, Any]:
-        return {"boxes": [(hints.time, hints.boxes)]} if (hints := self.parse(response)) else {}
+        hints = self.parse(response)
+        return {"boxes": [(hints.time, hints.boxes)]} if hints else {}
 
     def score(self, response: str, record: Record) -> dict[str, float]:
-        hints, label, kind = _hints(strict_json(response)), self.truth(record), kind_of(record)
-        if hints is not None and kind == "video" and hints.time is None:
+        label = self.truth(record)
+        kind = kind_of(record)
+        is_video = kind == "video"
+        hints = _read_hints(read_strict_json(response))
+        if hints is not None and is_video and hints.time is None:
             hints = None
-        masked, cap = stored_mask(record.fields) is not None, 1.0
-        parts: tuple[float, ...] = (0.0,) * 4
+
+        uses_mask = stored_mask(record.fields) is not None
+        components = _Components()
+        cap = 1.0
         if hints is not None:
-            mask = mask_at(record.fields, hints.time if kind == "video" else None) if masked else None
-            if mask is not None and mask.any():
-                parts = _against_mask(hints, mask)
-                cap = 0.1 if parts[2] == 0 else 0.2 if parts[0] < 0.1 else 1.0
-            elif label is not None and mask is None and not (masked and kind == "video"):
-                parts, masked = _against_label(hints, label), False
-        value = min(cap, sum(weight * part for weight, part in zip(WEIGHTS[kind], parts, strict=True)))
-        flags = {"format": float(hints is not None), "mask_aware_used": float(masked)}
-        return {"overall": value, "accuracy": value, **flags, **dict(zip(PARTS, parts, strict=True))}
+            time = hints.time if is_video else None
+            mask = mask_at(record.fields, time) if uses_mask else None
+            if mask is not None:
+                if mask.any():  # A time at which the object cannot be seen earns nothing.
+                    components = _compare_with_mask(hints, mask)
+                    cap = _cap_against_mask(components)
+            elif label is not None and not (uses_mask and is_video):
+                # An image whose mask cannot be read falls back on the label's hints. A video does not.
+                components = _compare_with_label(hints, label)
+                uses_mask = False
+
+        weighted_sum = sum(weight * value for weight, value in zip(WEIGHTS[kind], components, strict=True))
+        reward = min(cap, weighted_sum)
+        return {
+            "overall": reward,
+            "accuracy": reward,
+            "format": float(hints is not None),
+            "mask_aware_used": float(uses_mask),
+            **components._asdict(),
+        }
 
 
-def _written(hints: Hints, video: bool) -> str:
-    return tagged({name: value for name, value in hints._asdict().items() if video or name != "time"})
+def kind_of(record: Record) -> str:
+    """Return "image" or "video": as the record's `data_type` says, or else as its label or its media show."""
+    stated = canonical(record.fields.get("data_type"))
+    if stated in WEIGHTS:
+        return stated
+    label = _read_label(record)
+    if label is not None:
+        return "image" if label.time is None else "video"
+    return "video" if any(file.kind == "video" for file in record.media) else "image"
+
+
+def _read_label(record: Record) -> Hints | None:
+    """Read a label's hints from a mapping, from JSON, or from the text of a Python dict."""
+    try:
+        hints = _read_hints(read_lenient_json(record.answer))
+        if hints is None:
+            text = payload_or_text(str(record.answer)).strip()
+            hints = _read_hints(ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+    return hints
+
+
+def _read_hints(value: Any) -> Hints | None:
+    if not isinstance(value, dict):
+        return None
+    box = to_floats(value.get("boxes"), 4)
+    positive_points = _read_points(value.get("positive_points"))
+    negative_points = _read_points(value.get("negative_points"))
+    if box is None or positive_points is None or negative_points is None:
+        return None
+    x1, x2 = sorted((box[0], box[2]))
+    y1, y2 = sorted((box[1], box[3]))
+    return Hints((x1, y1, x2, y2), positive_points, negative_points, to_float(value.get("time")))
+
+
+def _read_points(value: Any) -> Points | None:
+    if not isinstance(value, list | tuple) or len(value) != NUM_POINTS:
+        return None
+    points = []
+    for item in value:
+        point = to_floats(item, 2)
+        if point is None:
+            return None
+        points.append(point)
+    return tuple(points)
+
+
+def _write_hints(hints: Hints, is_video: bool) -> str:
+    payload = hints._asdict()
+    if not is_video:
+        del payload["time"]
+    return in_answer_tags(payload)
+
+
+def _compare_with_label(hints: Hints, label: Hints) -> _Components:
+    time_similarity = 1.0
+    if hints.time is not None and label.time is not None:
+        time_similarity = math.exp(-abs(hints.time - label.time) / TIME_SCALE_S)
+    return _Components(
+        box_iou=box_iou(hints.boxes, label.boxes),
+        time_sim=time_similarity,
+        pos_sim=_point_similarity(hints.positive_points, label.positive_points),
+        neg_sim=_point_similarity(hints.negative_points, label.negative_points),
+    )
+
+
+def _point_similarity(predicted: Points, expected: Points) -> float:
+    """Return a Gaussian of the mean distance between two sets of points, paired in the best way."""
+    distance = min(mean(map(math.dist, order, expected)) for order in permutations(predicted))
+    return math.exp(-(distance**2) / (2 * POINT_SIGMA**2))
+
+
+def _compare_with_mask(hints: Hints, mask: np.ndarray) -> _Components:
+    return _Components(
+        box_iou=box_iou(hints.boxes, _bounding_box(mask)),
+        time_sim=1.0,  # The time has already chosen the mask's frame.
+        pos_sim=mean(_is_on_mask(point, mask) for point in hints.positive_points),
+        neg_sim=1 - mean(_is_on_mask(point, mask) for point in hints.negative_points),
+    )
+
+
+def _cap_against_mask(components: _Components) -> float:
+    if components.pos_sim == 0:
+        return CAP_WITHOUT_POSITIVE_POINT
+    if components.box_iou < POOR_BOX_IOU:
+        return CAP_WITH_POOR_BOX
+    return 1.0
+
+
+def _bounding_box(mask: np.ndarray) -> Box:
+    """Return the tight box around a mask that is not empty, in 0-1000 coordinates."""
+    height, width = mask.shape
+    columns = np.flatnonzero(mask.any(axis=0)).tolist()
+    rows = np.flatnonzero(mask.any(axis=1)).tolist()
+    return (
+        COORDINATE_SCALE * columns[0] / width,
+        COORDINATE_SCALE * rows[0] / height,
+        COORDINATE_SCALE * (columns[-1] + 1) / width,
+        COORDINATE_SCALE * (rows[-1] + 1) / height,
+    )
+
+
+def _is_on_mask(point: Point, mask: np.ndarray) -> bool:
+    height, width = mask.shape
+    x = round(point[0] * width / COORDINATE_SCALE)
+    y = round(point[1] * height / COORDINATE_SCALE)
+    if not (0 <= x < width and 0 <= y < height):
+        return False
+    rows = slice(max(0, y - MASK_TOLERANCE_PIXELS), y + MASK_TOLERANCE_PIXELS + 1)
+    columns = slice(max(0, x - MASK_TOLERANCE_PIXELS), x + MASK_TOLERANCE_PIXELS + 1)
+    return bool(mask[rows, columns].any())

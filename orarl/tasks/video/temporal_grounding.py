@@ -5,59 +5,38 @@ from collections.abc import Sequence
 from typing import Any
 
 from orarl.errors import brief
-from orarl.tasks import units
 from orarl.tasks.base import Task
-from orarl.tasks.parsing import NUMBER, envelope, lenient, mean, numbers, payload_of, shares, tagged, written
+from orarl.tasks.metrics import mean, shares_at_thresholds
+from orarl.tasks.parsing import (
+    NUMBER_PATTERN,
+    format_number,
+    in_answer_tags,
+    payload_or_text,
+    read_lenient_json,
+    strict_payload,
+    to_floats,
+)
+from orarl.tasks.video.units import times_problem
 from orarl.types import Record
 
-Span = tuple[float, float]
-_STRICT = re.compile(rf"({NUMBER})\s*(?:to|and)\s*({NUMBER})", re.I)
-_LOOSE = re.compile(rf"({NUMBER})\s{{0,9}}(?:s|sec|seconds?)?\s{{0,9}}(?:to|and|[-–—])\s{{0,9}}({NUMBER})", re.I)
-_CLOCK = re.compile(r"(?<![\d:.])(?:(\d{1,2}):)?(\d{1,3}):([0-5]\d(?:\.\d{1,9})?)(?![\d:])")
+Span = tuple[float, float]  # the start and the end, in seconds
 
-
-def _in_seconds(value: Any) -> Any:
-    """With times such as 1:05 and 0:01:05 as 65."""
-    if isinstance(value, list):
-        return [_in_seconds(item) if isinstance(item, str) else item for item in value]
-    if not isinstance(value, str):
-        return value
-    return _CLOCK.sub(lambda time: written(3600 * int(time[1] or 0) + 60 * int(time[2]) + float(time[3])), value)
-
-
-def span_iou(a: Span, b: Span) -> float:
-    overlap = max(0.0, min(a[1], b[1]) - max(a[0], b[0]))
-    union = (a[1] - a[0]) + (b[1] - b[0]) - overlap
-    return overlap / union if overlap > 0 and union > 0 else 0.0
-
-
-def read_span(value: Any) -> Span | None:
-    """A span in any of the label forms, sorted."""
-    found = lenient(value := _in_seconds(value))
-    if isinstance(found, dict):
-        found = found.get("time", [found.get("start"), found.get("end")])
-    if isinstance(found, list) and len(found) == 1:
-        found = found[0]
-    span = numbers(_in_seconds(found), 2)
-    if span is None and isinstance(value, str) and (match := _LOOSE.search(payload_of(value))):
-        span = numbers(match.groups(), 2)
-    return None if span is None else (min(span), max(span))
-
-
-def read_spans(label: Any) -> list[Span]:
-    """Return a label's accepted spans. If one of them cannot be read, it has none."""
-    found = lenient(_in_seconds(label))
-    if isinstance(found, dict):
-        found = found.get("time")
-    if isinstance(found, list) and len(found) > 1:
-        spans = [span for span in map(read_span, found) if span]
-        if len(spans) == len(found):
-            return spans
-    span = read_span(label)
-    return [span] if span else []
+# "12 to 18.5"
+_STRICT_SPAN = re.compile(rf"({NUMBER_PATTERN})\s*(?:to|and)\s*({NUMBER_PATTERN})", re.IGNORECASE)
+# That, or "12 s - 18.5 s"
+_LENIENT_SPAN = re.compile(
+    rf"({NUMBER_PATTERN})\s{{0,9}}(?:s|sec|seconds?)?\s{{0,9}}(?:to|and|[-–—])\s{{0,9}}({NUMBER_PATTERN})",
+    re.IGNORECASE,
+)
+# "1:05" or "0:01:05.5"
+_CLOCK_TIME = re.compile(
+    r"(?<![\d:.])(?:(?P<hours>\d{1,2}):)?(?P<minutes>\d{1,3}):(?P<seconds>[0-5]\d(?:\.\d{1,9})?)(?![\d:])"
+)
 
 
 class TemporalGrounding(Task):
+    """The response is a span of time, and is scored against the best of the label's spans."""
+
     name = "temporal_grounding"
     aliases = (
         "temporal",
@@ -72,23 +51,18 @@ class TemporalGrounding(Task):
 
     def truth(self, record: Record) -> Span:
         """Return the first accepted span, which is the oracle."""
-        return self._accepted(record)[0]
-
-    def _accepted(self, record: Record) -> list[Span]:
-        spans = read_spans(record.answer)
-        if not spans:
-            raise ValueError(f"the answer {brief(record.answer)} is not a span such as [12, 18.5], or a list of them")
-        return spans
-
-    def _best_iou(self, span: Span, record: Record) -> float:
-        return max(span_iou(span, accepted) for accepted in self._accepted(record))
+        return _accepted_spans(record)[0]
 
     def wrong_units(self, record: Record, seconds: float) -> str | None:
-        faults = (units.of_times(span, seconds) for span in read_spans(record.answer))
-        return next(filter(None, faults), None)
+        for span in _read_spans(record.answer):
+            problem = times_problem(span, seconds)
+            if problem:
+                return problem
+        return None
 
     def oracle(self, record: Record) -> str:
-        return tagged(" to ".join(map(written, self.truth(record))))
+        start, end = self.truth(record)
+        return in_answer_tags(f"{format_number(start)} to {format_number(end)}")
 
     def parse(self, response: str) -> Span | None:
         return read_span(response)
@@ -97,16 +71,88 @@ class TemporalGrounding(Task):
         return {"span": self.parse(response)}
 
     def score(self, response: str, record: Record) -> dict[str, float]:
-        match = _STRICT.fullmatch(envelope(response) or "")
-        if match is None or float(match[1]) > float(match[2]):
+        span = _read_strict_span(response)
+        if span is None:
             return {"overall": 0.0, "format": 0.0, "iou": 0.0}
-        iou = self._best_iou((float(match[1]), float(match[2])), record)
+        iou = _best_iou(span, record)
         return {"overall": iou, "format": 1.0, "iou": iou}
 
     def benchmark(self, responses: Sequence[str], records: Sequence[Record]) -> dict[str, float]:
-        """As TimeLens does: the first span, rounded to whole seconds."""
-        ious = [
-            0.0 if span is None else self._best_iou((round(span[0]), round(span[1])), record)
-            for span, record in zip(map(self.parse, responses), records, strict=True)
-        ]
-        return {"miou": mean(ious), **shares("recall", ious)}
+        """Score each response's first span, rounded to whole seconds, as TimeLens does."""
+        ious = []
+        for response, record in zip(responses, records, strict=True):
+            span = self.parse(response)
+            if span is None:
+                ious.append(0.0)
+            else:
+                start, end = span
+                ious.append(_best_iou((round(start), round(end)), record))
+        return {"miou": mean(ious), **shares_at_thresholds("recall", ious)}
+
+
+def span_iou(first: Span, second: Span) -> float:
+    """Return the IoU of two spans of time."""
+    intersection = min(first[1], second[1]) - max(first[0], second[0])
+    union = (first[1] - first[0]) + (second[1] - second[0]) - intersection
+    return intersection / union if intersection > 0 and union > 0 else 0.0
+
+
+def read_span(value: Any) -> Span | None:
+    """Read a span leniently from `[s, e]`, `{"time": [s, e]}`, `{"start": s, "end": e}` or "s to e", and sort it."""
+    value = _clock_times_to_seconds(value)
+    parsed = read_lenient_json(value)
+    if isinstance(parsed, dict):
+        parsed = parsed.get("time", [parsed.get("start"), parsed.get("end")])
+    if isinstance(parsed, list) and len(parsed) == 1:
+        parsed = parsed[0]
+    times = to_floats(_clock_times_to_seconds(parsed), 2)
+    if times is None and isinstance(value, str):
+        match = _LENIENT_SPAN.search(payload_or_text(value))
+        if match:
+            times = to_floats(match.groups(), 2)
+    return None if times is None else (min(times), max(times))
+
+
+def _read_strict_span(response: str) -> Span | None:
+    match = _STRICT_SPAN.fullmatch(strict_payload(response) or "")
+    if match is None:
+        return None
+    start, end = map(float, match.groups())
+    return (start, end) if start <= end else None
+
+
+def _read_spans(label: Any) -> list[Span]:
+    """Return a label's spans: all of a list of spans, or else the one span that it is, or else none."""
+    parsed = read_lenient_json(_clock_times_to_seconds(label))
+    if isinstance(parsed, dict):
+        parsed = parsed.get("time")
+    if isinstance(parsed, list) and len(parsed) > 1:
+        spans = [span for span in map(read_span, parsed) if span]
+        if len(spans) == len(parsed):
+            return spans
+    span = read_span(label)
+    return [span] if span else []
+
+
+def _accepted_spans(record: Record) -> list[Span]:
+    spans = _read_spans(record.answer)
+    if not spans:
+        raise ValueError(f"the answer {brief(record.answer)} is not a span such as [12, 18.5], or a list of them")
+    return spans
+
+
+def _best_iou(span: Span, record: Record) -> float:
+    return max(span_iou(span, accepted) for accepted in _accepted_spans(record))
+
+
+def _clock_times_to_seconds(value: Any) -> Any:
+    """Rewrite times such as 1:05 as 65, in a text or in the texts of a list."""
+    if isinstance(value, str):
+        return _CLOCK_TIME.sub(_write_in_seconds, value)
+    if isinstance(value, list):
+        return [_CLOCK_TIME.sub(_write_in_seconds, item) if isinstance(item, str) else item for item in value]
+    return value
+
+
+def _write_in_seconds(time: re.Match[str]) -> str:
+    return format_number(3600 * int(time["hours"] or 0) + 60 * int(time["minutes"]) + float(time["seconds"]))
