@@ -1,4 +1,7 @@
-"""What the commands share: Hydra's command line, and errors as one message with a non-zero exit."""
+"""What all commands share: one argument parser, and errors as one message with a non-zero exit code.
+
+Help and a mistyped key must not wait for torch, so this module and the commands import their jobs only to run them.
+"""
 
 import argparse
 import io
@@ -7,159 +10,217 @@ import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from orarl.config.help import groups, help_text
-from orarl.config.loading import explain, finalize, is_argument, keys_of, unknown_key
+from orarl.config.command_line import as_override, quoted
+from orarl.config.help import help_text
+from orarl.config.loading import explain, keys_of
 from orarl.config.recipes import as_choices, find_recipe, own_groups, store_recipe
-from orarl.config.schema import KEYS, Config
+from orarl.config.schema import Config
 from orarl.errors import InputError, RunError, Stopped, printable
 from orarl.runtime import redaction
 from orarl.runtime.process import prepare_process
 
-TEXTS = "data.oracle_template", "data.instruction", "data.system_prompt", "teacher.hint"
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+OVERRIDE = re.compile(r"[+~]*[\w.@/]+=")
 MEMORY_ADVICE = (
     "Set memory.device_gb below what the device has, and the run plans for less; the same command then resumes. "
     "Unset any token budgets of your own. model.lora_rank=16 or more ranks save more."
 )
 
 
-def run_command(job: Callable[[Config], None], usage: str, train: bool = True) -> None:
-    if {"-h", "--help"} & set(sys.argv[1:]):
+class CommandParser(argparse.ArgumentParser):
+    """The parser of `python -m orarl.NAME`. A command adds its arguments, and then calls `run`."""
+
+    def __init__(self, name: str, description: str | None, epilog: str | None = None) -> None:
+        super().__init__(
+            prog=f"python -m orarl.{name}",
+            description=description,
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def add_settings(self) -> None:
+        """Accept any number of `key=value`, as `settings`."""
+        self.add_argument("settings", nargs="*", metavar="key=value", help="Set this key to this value.")
+
+    def add_recipe_options(self) -> None:
+        """Accept Hydra's options that name a recipe, as `config_dir` and `config_name`."""
+        self.add_argument("--config-dir", "-cd", "--config-path", "-cp", help="Look for the recipe in this folder.")
+        self.add_argument("--config-name", "-cn", help="Use the recipe of this name.")
+
+    def run(self, job: Callable[[argparse.Namespace], None], words: Sequence[str] | None = None) -> None:
+        """Parse the words, by default those of the command line, and call the job with the result."""
+        words = sys.argv[1:] if words is None else words
+        arguments = self.parse_intermixed_args(words)
+        with _command_process(words):
+            job(arguments)
+
+
+def run_command(job: Callable[[Config], None], usage: str, train: bool = True, name: str = "main") -> None:
+    """Run a command whose arguments are config overrides: call the job with the config, or with each of a multirun.
+
+    Options that we do not know are Hydra's, such as `--multirun`.
+    """
+    words = sys.argv[1:]
+    if "-h" in words or "--help" in words:
         print(help_text(usage))
         return
-    prepare_process()
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the wording is ours
-    with plain_errors(), tempfile.TemporaryDirectory() as scratch:
-        os.environ["ORARL_SWEEP_DIR"] = scratch
-        redaction.learn_arguments(sys.argv[1:])
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
-        parser.add_argument("--config-name", "-cn")
-        if train:
-            parser.add_argument("--resume")
-        flags, words = parser.parse_known_args()
-        # A refusal to resume says to add trainer.start_from to the command, which then makes a branch.
-        if resume := "trainer.start_from" not in keys_of(words) and getattr(flags, "resume", None):
-            words.append(_resumed(resume, words))
-        name, given = store_recipe(find_recipe(flags.config_dir, flags.config_name))
-        own = own_groups(flags.config_dir, words)
-        given = given.union(*own.values())
-        words = [as_override(w) if re.match(r"[+~]*[\w.@/]+=", w) and w not in own else w for w in as_choices(words)]
-        parsed = OverridesParser.create().parse_overrides([word for word in words if re.match(r"[^-].*=", word)])
-        swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
-        sys.argv[1:] = [*(["--config-dir", flags.config_dir] if flags.config_dir else []), *words]
+    parser = CommandParser(name, usage)
+    parser.allow_abbrev = False  # One of Hydra's options must not be taken for the start of one of ours.
+    parser.add_recipe_options()
+    parser.set_defaults(resume=None)
+    if train:
+        parser.add_argument("--resume", metavar="RUN")
+    options, overrides = parser.parse_known_args(words)
 
-        given |= keys_of([word for word in words if word not in own])
-        failures: dict[str, int] = {}
-
-        @hydra.main(config_path="pkg://orarl.config", config_name=name, version_base="1.3")
-        def one_job(composed: DictConfig) -> None:
-            sys.argv[1:] = []  # trackers record the command line, which may hold a key
-            multirun = HydraConfig.get().mode == RunMode.MULTIRUN
-            if multirun:
-                from orarl.runtime.global_state import (
-                    forget_user_code,  # transformers takes seconds, and a wrong key should not wait
-                )
-
-                forget_user_code()
-            try:
-                with plain_errors():
-                    varied = swept if multirun else None
-                    job(finalize(composed, given, train, varied, resume=bool(resume), typed=keys_of(words)))
-            except SystemExit as end:
-                if not multirun or end.code not in (1, 2):  # a signal ends them all
-                    raise
-                chosen = (word for word in HydraConfig.get().overrides.task if keys_of([word]) <= {*swept})
-                failures[" ".join(chosen) or "the only job"] = int(end.code)
-
-        one_job()
-        if failures:
-            _fail(
-                f"These jobs failed, as said above: {'; '.join(failures)}. The same command tries them again.",
-                min(failures.values()),
-            )
+    with _command_process(words), tempfile.TemporaryDirectory() as scratch:
+        os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, so that we can word them.
+        os.environ["ORARL_SWEEP_DIR"] = scratch  # Hydra writes a multirun's files there, and we need none of them.
+        _run_with_hydra(job, options, overrides, train)
 
 
-def _resumed(folder: str, words: list[str]) -> str:
-    if not os.path.isfile(os.path.join(os.path.expanduser(folder), "run.json")):
+def _run_with_hydra(job: Callable[[Config], None], options: argparse.Namespace, words: list[str], train: bool) -> None:
+    # A refusal to resume says to add trainer.start_from to the same command, which then starts a branch instead.
+    resume = bool(options.resume) and "trainer.start_from" not in keys_of(words)
+    if resume:
+        words = [*words, _resume_override(options.resume, words)]
+
+    config_name, given_keys = store_recipe(find_recipe(options.config_dir, options.config_name))
+    user_groups = own_groups(options.config_dir, words)
+    has_user_configs = bool(options.config_dir) or any(word.startswith("hydra.searchpath") for word in words)
+    hydra_words = []
+    for word in as_choices(words):
+        if word in user_groups:
+            given_keys |= user_groups[word]
+        elif OVERRIDE.match(word):
+            word = as_override(word, has_user_configs)
+            given_keys |= keys_of([word])
+        hydra_words.append(word)
+    swept_keys = _swept_keys(hydra_words)
+    exit_codes: dict[str, int] = {}  # of the failed jobs of a multirun, by what sets them apart
+
+    @hydra.main(config_path="pkg://orarl.config", config_name=config_name, version_base="1.3")
+    def run_job(composed: DictConfig) -> None:
+        from orarl.config.loading import finalize
+
+        _hide_command_line()
+        is_multirun = HydraConfig.get().mode == RunMode.MULTIRUN
+        try:
+            with plain_errors():
+                if is_multirun:
+                    _forget_earlier_job()
+                swept = swept_keys if is_multirun else None
+                job(finalize(composed, given_keys, train, swept, resume=resume, typed=keys_of(hydra_words)))
+        except SystemExit as stop:
+            # A multirun goes on after a job has failed, but not after a signal.
+            if not is_multirun or stop.code not in (EXIT_FAILED, EXIT_BAD_INPUT):
+                raise
+            exit_codes[_describe_current_job(swept_keys)] = int(stop.code)
+
+    sys.argv[1:] = ["--config-dir", options.config_dir, *hydra_words] if options.config_dir else hydra_words
+    run_job()
+    if exit_codes:
+        message = f"These jobs failed, as said above: {'; '.join(exit_codes)}. The same command tries them again."
+        _fail(message, min(exit_codes.values()))
+
+
+def _resume_override(folder: str, words: Sequence[str]) -> str:
+    """Return the override that `--resume FOLDER` stands for."""
+    if not (Path(folder).expanduser() / "run.json").is_file():
         raise InputError(f"--resume {folder} is not a run folder. Name a run's trainer.output_dir.")
-    if "trainer.output_dir" in keys_of(words) or {"-m", "--multirun"} & {*words}:
+    if "trainer.output_dir" in keys_of(words) or "-m" in words or "--multirun" in words:
         raise InputError(f"--resume goes on in that one folder. For new runs from it, use trainer.start_from={folder}.")
     return f"trainer.output_dir={quoted(folder)}"
 
 
-def as_override(word: str) -> str:
-    """An override as people type it, in Hydra's grammar."""
-    key, _, value = word.partition("=")
-    name = key.lstrip("+~")
-    if name in groups() and value not in groups()[name] and "," not in value and not _has_own_configs():
-        raise InputError(f"{word} is not one of {', '.join(groups()[name])}.")
-    if is_argument(name):
-        key = key if key != name else f"++{name}"  # free-form arguments need no +
-    elif name not in KEYS and not name.startswith("hydra") and not any(k.startswith(name + ".") for k in KEYS):
-        raise unknown_key(name)
-    elif name == "trainer.trackers" and re.fullmatch(r"\w+", value):
-        value = f"[{value}]"
-    elif name in TEXTS and not value.startswith(("'", '"', "${")) and value != "null":
-        value = quoted(value)  # its braces and commas are never Hydra's
-    try:
-        OverridesParser.create().parse_override(f"{key}={value}")
-    except HydraException as error:
-        if re.search(r"""[,'"\[\]{}\\]""", value):
-            raise InputError(
-                f"Hydra cannot read {word}. Quote each value twice, for the shell and for Hydra: "
-                f"""{name}='"é, x"', or for a list {name}='["é, x","y"]'."""
-            ) from error
-        value = f'"{value}"'  # accents and the like, where nothing else could be meant
-    return f"{key}={value}"
+def _swept_keys(words: Sequence[str]) -> list[str]:
+    """List the keys that are given several values."""
+    overrides = [word for word in words if "=" in word[1:] and not word.startswith("-")]
+    parsed = OverridesParser.create().parse_overrides(overrides)
+    return [override.key_or_group for override in parsed if override.is_sweep_override()]
 
 
-def quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+def _describe_current_job(swept_keys: Sequence[str]) -> str:
+    swept_overrides = [word for word in HydraConfig.get().overrides.task if keys_of([word]) <= set(swept_keys)]
+    return " ".join(swept_overrides) or "the only job"
 
 
-def _has_own_configs() -> bool:
-    return any(word.startswith(("-cd", "--config-dir", "hydra.searchpath")) for word in sys.argv)
+def _forget_earlier_job() -> None:
+    """Unload the user's code, so that no job of a multirun sees the state that an earlier one left in it."""
+    from orarl.runtime.global_state import forget_user_code
+
+    forget_user_code()
+
+
+@contextmanager
+def _command_process(words: Sequence[str]) -> Iterator[None]:
+    """Set up this process for a command with these arguments, and report any error in the block plainly."""
+    prepare_process()
+    with plain_errors():
+        redaction.learn_arguments(words)
+        _hide_command_line()
+        yield
+
+
+def _hide_command_line() -> None:
+    """Empty `sys.argv`, because trackers record the command line, which may hold a secret."""
+    del sys.argv[1:]
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show a prompt must not end the command
-        sys.stdout.reconfigure(errors="backslashreplace")
+    """Turn an error in the block into one message and an exit. Only a fault in code gets a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A prompt that the terminal cannot show must not end a run.
     try:
         yield
     except InputError as error:
-        _fail(error, 2)
+        _fail(error, EXIT_BAD_INPUT)
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        cause = error.__cause__ or error.__context__
-        found = next((e for e in (error, cause) if isinstance(e, OmegaConfBaseException)), None)
-        _fail(explain(found) if found else str(error).partition("Config search path")[0].strip(), 2)
+        _fail(_explain_config_error(error), EXIT_BAD_INPUT)
     except Stopped as stop:
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:
-        _fail("interrupted.", 130)
+        _fail("interrupted.", EXIT_INTERRUPTED)
     except (RunError, OSError) as error:
-        _fail(error, 1)
+        _fail(error, EXIT_FAILED)
     except Exception as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
-            _fail(f"out of memory ({str(error).partition('. ')[0]}). {MEMORY_ADVICE}", 1)
-        print(printable(traceback.format_exc()), end="", file=sys.stderr)  # a fault in code, which may quote a key
-        sys.exit(1)
+        if _is_out_of_memory(error):
+            first_sentence, _, _ = str(error).partition(". ")
+            _fail(f"out of memory ({first_sentence}). {MEMORY_ADVICE}", EXIT_FAILED)
+        # Python's traceback would show any secret that the error quotes.
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(EXIT_FAILED)
 
 
-def _fail(message: object, code: int) -> NoReturn:
+def _explain_config_error(error: Exception) -> str:
+    for candidate in (error, error.__cause__ or error.__context__):
+        if isinstance(candidate, OmegaConfBaseException):
+            return str(explain(candidate))
+    message, _, _ = str(error).partition("Config search path")  # Hydra goes on to list its plugins.
+    return message.strip()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Recognise torch's errors by their text, as on a CPU it raises a plain `RuntimeError`."""
+    return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
+
+
+def _fail(message: object, exit_code: int) -> NoReturn:
     print(printable(f"Error: {message}"), file=sys.stderr)
-    sys.exit(code)
+    sys.exit(exit_code)

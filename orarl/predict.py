@@ -7,44 +7,51 @@
 python -m orarl.main --help lists the settings.
 """
 
-import argparse
 import re
+from argparse import Namespace
 from pathlib import Path
 
-from orarl.cli import as_override, plain_errors, quoted
-from orarl.config.loading import load_config
+from orarl.cli import CommandParser
+from orarl.config.command_line import as_override, quoted
 from orarl.errors import InputError
-from orarl.runtime import redaction
-from orarl.runtime.process import prepare_process
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "python -m orarl.predict", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder, a hub name, or a checkpoint as RUN:STEP")
-    add("records", metavar="IN", help="anything that data.val_files takes")
-    add("output", metavar="OUT", type=Path, help="a new file that ends in .jsonl, .csv, .tsv or .parquet")
-    add("settings", nargs="*", metavar="key=value")
-    add("--column", default="response", help="the name of the new column (default: response)")
-    add("--source", metavar="NAME", help="prompt the records as this source of the model's run")
-    asked = parser.parse_intermixed_args()
-    prepare_process()
-    with plain_errors():
-        redaction.learn_arguments(asked.settings)
-        for word in asked.settings:
-            if not re.match(r"\+*[\w.]+=", word) or word.startswith(("model.path=", "data.val_files=")):
-                raise InputError(f"{word} is not a further setting. Write MODEL IN OUT, and then any key=value.")
-        source = (
-            f"{{path:{quoted(asked.records)},name:{quoted(asked.source)}}}" if asked.source else quoted(asked.records)
-        )
-        given = [f"model.path={quoted(asked.model)}", f"data.val_files=[{source}]"]
-        config = load_config([*given, *map(as_override, asked.settings)], train=False)
-        from orarl.jobs.inference.prediction import predict
+    """Run the command."""
+    parser = CommandParser("predict", __doc__)
+    parser.add_argument("model", metavar="MODEL", help="Use this model: a folder, a hub name, or RUN:STEP.")
+    parser.add_argument("records", metavar="IN", help="Read these records: anything that data.val_files takes.")
+    parser.add_argument("output", metavar="OUT", type=Path, help="Write this new .jsonl, .csv, .tsv or .parquet file.")
+    parser.add_settings()
+    parser.add_argument("--column", default="response", help="Give the new column this name (default: response).")
+    parser.add_argument("--source", metavar="NAME", help="Prompt the records as this source of the model's run.")
+    parser.run(_predict)
 
-        output = asked.output.expanduser().absolute()
-        print(f"{predict(config, output, asked.column)} records are in {output}")
+
+def _predict(arguments: Namespace) -> None:
+    overrides = _overrides(arguments)
+
+    from orarl.config.loading import load_config
+
+    config = load_config(overrides, train=False)
+
+    from orarl.jobs.predict import predict  # It imports torch, so the settings are checked first.
+
+    output = arguments.output.expanduser().absolute()
+    count = predict(config, output, arguments.column)
+    print(f"{count} records are in {output}")
+
+
+def _overrides(arguments: Namespace) -> list[str]:
+    source = quoted(arguments.records)
+    if arguments.source:
+        source = f"{{path:{source},name:{quoted(arguments.source)}}}"
+    overrides = [f"model.path={quoted(arguments.model)}", f"data.val_files=[{source}]"]
+    for word in arguments.settings:
+        if not re.match(r"\+*[\w.]+=", word) or word.startswith(("model.path=", "data.val_files=")):
+            raise InputError(f"{word} is not a further setting. Write MODEL IN OUT, and then any key=value.")
+        overrides.append(as_override(word))
+    return overrides
 
 
 if __name__ == "__main__":

@@ -1,1 +1,4 @@
-"""The jobs besides training: evaluate, predict, export, compare, and preparing a mixture."""
+"""The work of every command but training and the report. A job's module has the name of its command.
+
+`evaluate`, `generate` and `predict` share `inference_model`. `mixture/` is the work of `orarl.prepare`.
+"""

@@ -1,38 +1,40 @@
 import sys
+from typing import NamedTuple
 
 import pytest
 
-from orarl import main
+from orarl import main as training
 from orarl.cli import run_command
 
 
-@pytest.fixture
-def command(monkeypatch, tmp_path, capsys):
-    """Run a command in this process; return its exit code, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, module=main):
-        monkeypatch.setattr(sys, "argv", ["orarl", *arguments])
-        try:
-            run_command(module.job, module.__doc__, train=module is main)
-        except SystemExit as stop:
-            return stop.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return run
+class CommandResult(NamedTuple):
+    code: int
+    stdout: str
+    stderr: str
 
 
 @pytest.fixture
 def script_command(monkeypatch, tmp_path, capsys):
-    """The same, for a command that has a `main` of its own."""
+    """Run a command's module with these arguments, in this process and in the test's folder."""
     monkeypatch.chdir(tmp_path)
 
     def run(module, *arguments):
         monkeypatch.setattr(sys, "argv", ["orarl", *map(str, arguments)])
+        code = 0
         try:
-            module.main()
+            if not hasattr(module, "main"):  # TEMPORARY
+                run_command(module.job, module.__doc__)
+            else:
+                module.main()
         except SystemExit as stop:
-            return stop.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
+            code = stop.code
+        captured = capsys.readouterr()
+        return CommandResult(code, captured.out, captured.err)
 
     return run
+
+
+@pytest.fixture
+def command(script_command):
+    """Run the training command in the same way."""
+    return lambda *arguments: script_command(training, *arguments)

@@ -15,7 +15,7 @@ from orarl.config.loading import load_config
 from orarl.data.media.plan import cache_folder
 from orarl.jobs.export import scratch
 from orarl.jobs.export.checkpoint import Checkpoint
-from orarl.jobs.inference.model import opened
+from orarl.jobs.inference_model import open_model
 from orarl.serving import model_inputs
 from tests.helpers import hub as stand_in
 from tests.helpers import tiny
@@ -145,7 +145,7 @@ def test_an_export_that_transformers_has_cached_gets_its_protocol_too(old_run, s
     assert script_command(export, old_run, "--to", "sent", "--upload", "me/model")[0] == 0
     for name in hub["me/model"]["files"].keys() - {"orarl.json"}:
         hf_hub_download("me/model", name)
-    with opened(load_config(["model.path=me/model"], train=False)) as model:
+    with open_model(load_config(["model.path=me/model"], train=False)) as model:
         assert model.token_limits == {"extractive_qa": 6}
 
 

@@ -11,8 +11,8 @@ import pytest
 import orarl
 from orarl import predict
 from orarl.data.settings import DataConfig
-from orarl.jobs.inference.responses import PredictedRecord
-from orarl.jobs.inference.tables import Table
+from orarl.jobs.generate import GeneratedResponse
+from orarl.jobs.predict_output import OutputTable
 from orarl.trainer.validation import Answerer
 from tests.helpers import tiny
 from tests.helpers.runs import ROOT
@@ -74,7 +74,7 @@ def test_it_goes_on_where_it_stopped_and_only_with_the_same_job(model_dir, scrip
     with (tmp_path / "out.jsonl.progress").open("a") as file:
         file.write('"cut sho')
     assert (
-        "holds 4 replies from another"
+        "holds 4 responses from another"
         in script_command(predict, model_dir, "in.jsonl", "out.jsonl", "rollout.max_new_tokens=4")[2]
     )
     assert script_command(predict, model_dir, "in.jsonl", "out.jsonl", *settings)[0] == 0 and asked[3:] == [2, 1]
@@ -87,8 +87,8 @@ def test_it_goes_on_where_it_stopped_and_only_with_the_same_job(model_dir, scrip
 def test_what_a_spreadsheet_would_run_stays_text(tmp_path, kind):
     texts = ["=1+1", " @SUM(A1)", "-2+3", "+cmd", "\t=1", "-5", "a;=1\n=2"]
     source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"=prompt": text} for text in texts])
-    Table(DataConfig(val_files=[str(source)]), tmp_path / f"out.{kind}", "response").write(
-        [PredictedRecord(text, None)] for text in texts
+    OutputTable(DataConfig(val_files=[str(source)]), tmp_path / f"out.{kind}", "response").write(
+        [GeneratedResponse(text, None)] for text in texts
     )
     rows = csv.reader((tmp_path / f"out.{kind}").open(newline=""), delimiter="," if kind == "csv" else "\t")
     assert [row[:2] for row in rows] == [
@@ -121,8 +121,8 @@ def test_generate_answers_the_rows_of_a_dataframe(model_dir):
 
 def test_a_nan_is_written_as_null(tmp_path):
     pq.write_table(pa.table({"prompt": ["?"], "x": [float("nan")], "y": [[float("inf")]]}), tmp_path / "in.parquet")
-    table = Table(DataConfig(val_files=[str(tmp_path / "in.parquet")]), tmp_path / "out.jsonl", "response")
-    table.write(iter([[PredictedRecord("a", True)]]))
+    table = OutputTable(DataConfig(val_files=[str(tmp_path / "in.parquet")]), tmp_path / "out.jsonl", "response")
+    table.write(iter([[GeneratedResponse("a", True)]]))
     expected = {"prompt": "?", "x": None, "y": [None], "response": "a", "truncated": True}
     assert strict_rows(tmp_path / "out.jsonl") == [expected]
 
@@ -145,7 +145,7 @@ def test_a_full_disk_names_the_file_and_keeps_the_responses(model_dir, script_co
         raise OSError(errno.ENOSPC, "No space left on device")
 
     tiny.write_jsonl(tmp_path / "in.jsonl", tiny.rows(2))
-    monkeypatch.setattr("orarl.jobs.inference.tables._json", full)
+    monkeypatch.setattr("orarl.jobs.predict_output._to_json", full)
     code, _, errors = script_command(predict, model_dir, "in.jsonl", "out.jsonl", "rollout.max_new_tokens=3")
     assert code == 1
     assert str(tmp_path / "out.jsonl") in errors

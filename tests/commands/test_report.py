@@ -11,9 +11,9 @@ from scipy import stats
 
 from orarl import report
 from orarl.reporting import charts
-from orarl.reporting.groups import explore
-from orarl.reporting.outcome import outcome
-from orarl.reporting.runs import Run, families, find_runs
+from orarl.reporting.groups import sample_groups
+from orarl.reporting.outcome import describe_outcome
+from orarl.reporting.runs import RunLog, find_runs, group_seeds
 from orarl.trainer.run.folder import RunFolder
 from tests.helpers import tiny, tiny_vision
 from tests.helpers.runs import groups, rewards, series
@@ -56,25 +56,25 @@ def test_seeds_are_pooled_and_a_live_run_is_read_up_to_its_last_whole_line(train
     with live.claimed():
         live.metrics_file.write_bytes(live.metrics_file.read_bytes()[:-20])
         write("runs")
-        found = families(find_runs([tmp_path / "runs"]))
+        found = group_seeds(find_runs([tmp_path / "runs"]))
     assert (
         list(found) == ["1 (mean of 2 seeds)", "live"]
         and "algorithm.estimator" in (tmp_path / "runs" / "report.html").read_text()
     )
-    band, mean, other = charts.curve("reward/mean", found)["data"]
+    band, mean, other = charts.metric_curve("reward/mean", found)["data"]
     values = np.array([series(run, "reward/mean") for run in runs])
     assert mean["y"] == pytest.approx(values.mean(0)) and list(other["x"]) == [1, 2]
     assert band["y"][:3] == pytest.approx(values.mean(0) + values.std(0, ddof=1))
-    bars = charts.step_time(found["live"])["data"]
+    bars = charts.step_time_bars(found["live"])["data"]
     assert sum(bar["x"][0] for bar in bars) == pytest.approx(np.mean(series(live, "time/step_s")))
 
 
 def test_frames_come_from_paths_and_from_bytes_and_a_missing_clip_is_only_noted(video_run, tmp_path):
     (run,) = find_runs([video_run.path])
-    first, second = explore(run, 1, 8)["steps"][3]
+    first, second = sample_groups(run, 1, 8)["steps"][3]
     assert first["frames"] == second["frames"] and [round(frame["time"]) for frame in first["frames"]] == [1, 2]
     (tmp_path / "clip.mp4").unlink()
-    assert sorted("cannot be shown" in group.get("note", "") for group in explore(run, 1, 8)["steps"][3]) == [
+    assert sorted("cannot be shown" in group.get("note", "") for group in sample_groups(run, 1, 8)["steps"][3]) == [
         False,
         True,
     ]
@@ -91,26 +91,26 @@ def test_bad_arguments(write, capsys, arguments, message):
 
 def test_curves_are_whole_and_keep_their_gaps_and_spikes():
     def run(values):
-        return Run("a", None, {}, [{"step": step, "x": value} for step, value in enumerate(values)])
+        return RunLog("a", None, {}, [{"step": step, "x": value} for step, value in enumerate(values)])
 
-    _, mean = charts.curve("x", {"a": [run([1, 1, 1, 1]), run([3, 3, 3, 3]), run([5, 5])]})["data"]
+    _, mean = charts.metric_curve("x", {"a": [run([1, 1, 1, 1]), run([3, 3, 3, 3]), run([5, 5])]})["data"]
     assert list(mean["y"]) == [3, 3, 2, 2]
     values = [1.0] * 20_000
     values[7777], values[9999] = 1000.0, None
-    line, crosses = charts.curve("x", {"a": [run(values)]})["data"]
+    line, crosses = charts.metric_curve("x", {"a": [run(values)]})["data"]
     assert np.nanmax(line["y"]) == 1000 and len(line["x"]) < 1500
     assert list(line["x"][np.isnan(line["y"])]) == list(crosses["x"]) == [9999]
-    assert len({charts.colour(number) for number in range(100)}) == 100
+    assert len({charts.run_colour(number) for number in range(100)}) == 100
 
 
 def test_the_verdict_is_the_paired_interval_and_a_live_run_has_none(train):
     run = train("algorithm=sft", "trainer.steps=6")
     before, after = ([row["reward"]["overall"] for row in run.answers(step)] for step in (0, 6))
     low, high = stats.ttest_rel(after, before).confidence_interval()
-    assert f"{(low + high) / 2:+.3f} ± {(high - low) / 2:.3f}" in outcome(find_runs([run.path])[0])["verdict"]
+    assert f"{(low + high) / 2:+.3f} ± {(high - low) / 2:.3f}" in describe_outcome(find_runs([run.path])[0])["verdict"]
     run.rewind(4)
-    live = outcome(find_runs([run.path])[0])
-    assert live["steps"] == "3 of 6, unfinished" and live["verdict"].endswith("at step 0.")
+    live = describe_outcome(find_runs([run.path])[0])
+    assert live["progress"] == "3 of 6, unfinished" and live["verdict"].endswith("at step 0.")
 
 
 @pytest.fixture(params=[1280, 390], ids=["laptop", "phone"])
@@ -189,7 +189,7 @@ def test_a_video_run_in_a_browser(page, video_run, train, write, tmp_path):
 
     assert "val/score went from" in texts(".verdict")[1] and find(".verdict")[0].rect["y"] < find("#runs")[0].rect["y"]
     wrong = [pair for pair in zip(text_run.answers(0), text_run.answers(3), strict=True) if not pair[1]["right"]]
-    shown = zip(*(texts(f"#answers td:nth-child({n}) .text") for n in (2, 3, 4)), strict=True)
+    shown = zip(*(texts(f"#wrong-responses td:nth-child({n}) .text") for n in (2, 3, 4)), strict=True)
     assert sorted(shown) == sorted((after["answer"], before["response"], after["response"]) for before, after in wrong)
     assert wrong
 

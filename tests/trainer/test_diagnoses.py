@@ -18,7 +18,7 @@ def found(run):
         ("entropy", [rewards("few_cats"), "actor.lr=0.05"], "Entropy is collapsing"),
         ("cut_off", [rewards("cats"), "rollout.max_new_tokens=2", "trainer.steps=8"], "Raise rollout.max_new_tokens"),
         ("no_signal", [rewards("nothing"), "trainer.steps=8"], "Most groups carry no signal"),
-        ("shrinking", [rewards("fewest_words"), "actor.lr=0.05"], "Replies shrink to nothing"),
+        ("shrinking", [rewards("fewest_words"), "actor.lr=0.05"], "Responses shrink to nothing"),
     ],
 )
 def test_a_run_that_is_built_to_go_wrong_says_so_once(train, caplog, name, settings, said):

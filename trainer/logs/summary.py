@@ -14,7 +14,7 @@ SHOWN_TEXT = 200  # characters of a label or a response
 def run_summary(run: RunFolder) -> str:
     """Return the run's scores, a few responses before and after training, and where its model is.
 
-    The run may be unfinished, or driven by a user's loop, so neither a last validation nor a model is taken for granted.
+    The run may be unfinished, or driven by a user's loop, so it may lack a last validation or a model.
     """
     history = run.history()
     validations = [metrics for metrics in history if "val/failures" in metrics]

@@ -1,1 +1,1 @@
-"""From a checkpoint to a model that others can use: its files, its card, and its upload."""
+"""Turn a checkpoint into a model that others can use: its files, its card, and its upload. `job.py` runs the steps."""

@@ -1,79 +1,128 @@
-"""A model card: the base model, the method, the data and the scores. It names files, and never their folders."""
+"""Write a model card: the base model, the method, the data and the scores. It names files, but not their folders."""
 
-import hashlib
 import re
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from orarl.config.schema import Config
 from orarl.data import generated
 from orarl.data.readers.hub import HUB, dataset_name
 from orarl.jobs.export.checkpoint import Checkpoint
+from orarl.runtime.digests import text_digest
 from orarl.runtime.redaction import redact
 
-STAMP = "<!-- The next upload by orarl replaces this card, unless it has been edited. "
+CARD_FILE = "README.md"
+# A card ends with this comment and a digest of its text. Uploaded cards have it, so it must not change.
+STAMP_START = "<!-- The next upload by orarl replaces this card, unless it has been edited. "
 
 
 def model_card(checkpoint: Checkpoint, adapter: bool) -> str:
-    config, (run, step) = checkpoint.config, checkpoint.point
-    base = run.marker().get("base") or config.model.path
-    on_hub = not Path(base).is_absolute()
-    sets = [dataset_name(name).removeprefix(HUB) for name in config.data.paths("train") if name.startswith(HUB)]
-    header = ModelCardData(
-        base_model=base if on_hub else None,
-        datasets=[name for name in sets if not Path(name).is_absolute()] or None,
-        library_name="peft" if adapter else "transformers",
-        tags=["orarl"],
-    )
-    lora = f", with LoRA of rank {config.model.lora_rank}" * bool(config.model.lora_rank)
-    facts = {
-        "Base model": _name(base),
-        "Method": _name(config.algorithm.name) + lora,
-        "Steps": f"{step}, of {config.data.prompts_per_step} prompts each",
-        "Training data": ", ".join(map(_name, config.data.paths("train") or [generated.DEFAULT])),
-        "Validation data": ", ".join(
-            map(_name, config.data.paths("val") or [generated.DEFAULT] * (not config.data.train_files))
-        ),
-        "Branched from": (parent := run.marker().get("parent")) and f"{_name(parent['run'])}, at step {parent['step']}",
-    }
-    lines = ["---", header.to_yaml(), "---", "", f"# {_name(base)}, trained with orarl", "", "| | |", "|---|---|"]
-    lines += [f"| {name} | {value} |" for name, value in facts.items() if value]
-    lines += ["", "## Scores", "", *_scores(checkpoint), "", "The base model's licence applies to this one too."]
+    """Return the card of the checkpoint's model, or of its LoRA adapter."""
+    base_model = checkpoint.ref.run.marker().get("base") or checkpoint.config.model.path
+    lines = [
+        "---",
+        _front_matter(checkpoint.config, base_model, adapter),
+        "---",
+        "",
+        f"# {_display_name(base_model)}, trained with orarl",
+        "",
+        *_facts_table(checkpoint, base_model),
+        "",
+        "## Scores",
+        "",
+        *_scores_table(checkpoint),
+        "",
+        "The base model's licence applies to this one too.",
+    ]
     text = redact("\n".join(lines)) + "\n\n"
     return text + _stamp(text)
 
 
 def is_unedited(card: str) -> bool:
     """Tell whether a card is exactly as `model_card` wrote it, so that replacing it loses nobody's words."""
-    text, found, rest = card.rpartition(STAMP)
-    return found + rest == _stamp(text)
+    text, _, _ = card.rpartition(STAMP_START)
+    return card == text + _stamp(text)
 
 
 def _stamp(text: str) -> str:
-    return f"{STAMP}{hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
+    return f"{STAMP_START}{text_digest(text)} -->\n"
 
 
-def _scores(checkpoint: Checkpoint) -> list[str]:
-    run, step = checkpoint.point
-    if "val/score" not in (own := checkpoint.state["metrics"]):
+def _front_matter(config: Config, base_model: str, adapter: bool) -> str:
+    """Return the YAML from which the hub links the base model and the datasets. Local ones are left out."""
+    datasets = [dataset_name(path).removeprefix(HUB) for path in config.data.paths("train") if path.startswith(HUB)]
+    hub_datasets = [name for name in datasets if not Path(name).is_absolute()]
+    data = ModelCardData(
+        base_model=None if Path(base_model).is_absolute() else base_model,
+        datasets=hub_datasets or None,
+        library_name="peft" if adapter else "transformers",
+        tags=["orarl"],
+    )
+    return data.to_yaml()
+
+
+def _facts_table(checkpoint: Checkpoint, base_model: str) -> list[str]:
+    config = checkpoint.config
+    method = _display_name(config.algorithm.name)
+    if config.model.lora_rank:
+        method += f", with LoRA of rank {config.model.lora_rank}"
+
+    train_files = config.data.paths("train")
+    val_files = config.data.paths("val")
+    if not train_files:  # The run used the generated data.
+        train_files = [generated.DEFAULT]
+        val_files = val_files or [generated.DEFAULT]
+
+    facts = {
+        "Base model": _display_name(base_model),
+        "Method": method,
+        "Steps": f"{checkpoint.ref.step}, of {config.data.prompts_per_step} prompts each",
+        "Training data": _display_names(train_files),
+    }
+    if val_files:
+        facts["Validation data"] = _display_names(val_files)
+    parent = checkpoint.ref.run.marker().get("parent")
+    if parent:
+        facts["Branched from"] = f"{_display_name(parent['run'])}, at step {parent['step']}"
+    return ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]
+
+
+def _scores_table(checkpoint: Checkpoint) -> list[str]:
+    run, step = checkpoint.ref
+    metrics = checkpoint.state["metrics"]
+    if "val/score" not in metrics:
         return [f"Step {step} was not validated."]
-    rows = [("Before training", row) for row in run.scores(step) if row["step"] == 0] + [("This model", own)]
-    return [
-        f"The mean reward of greedy answers to {own['val/rows']} validation records, with its 95% interval.",
+    lines = [
+        f"The mean reward of greedy responses to {metrics['val/rows']} validation records, with its 95% interval.",
         "",
         "| Model | Score |",
         "|---|---|",
-        *(f"| {name} | {_score(row)} |" for name, row in rows),
     ]
+    for earlier in run.scores(step):
+        if earlier["step"] == 0:
+            lines.append(f"| Before training | {_format_score(earlier)} |")
+    lines.append(f"| This model | {_format_score(metrics)} |")
+    return lines
 
 
-def _score(row: dict[str, Any]) -> str:
-    return f"{row['val/score']:.3f}" + (f" ± {row['val/score_margin']:.3f}" if "val/score_margin" in row else "")
+def _format_score(metrics: dict[str, Any]) -> str:
+    text = f"{metrics['val/score']:.3f}"
+    if "val/score_margin" in metrics:
+        text += f" ± {metrics['val/score_margin']:.3f}"
+    return text
 
 
-def _name(name: str) -> str:
-    """As Markdown's code, which shows any text as it is."""
+def _display_names(names: Sequence[str]) -> str:
+    return ", ".join(_display_name(name) for name in names)
+
+
+def _display_name(name: str) -> str:
+    """Return a name as Markdown code, which shows any text as it is. A local path loses its folders."""
     path = PurePath(name.removeprefix(HUB))
-    short = "/".join(path.parts[-2:]) if path.name == "model" else path.name
-    return "`" + re.sub(r"[`|\s]+", " ", short if path.is_absolute() else name) + "`"
+    if path.is_absolute():
+        # Every run's export is called "model", so the run's name stays before it.
+        name = "/".join(path.parts[-2:]) if path.name == "model" else path.name
+    return "`" + re.sub(r"[`|\s]+", " ", name) + "`"

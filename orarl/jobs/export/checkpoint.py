@@ -1,4 +1,4 @@
-"""A checkpoint as a model. It is made from the run's folder and the starting model, and needs no data."""
+"""Write a checkpoint as a model. That takes the run's folder and the model that it started from, but no data."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,68 +12,89 @@ from orarl.tasks import CUSTOM, TASKS
 from orarl.trainer.run import export, exported, trust
 from orarl.trainer.run.checkpoint_ref import CheckpointRef
 from orarl.trainer.run.checkpoints import TENSORS
+from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.inherited import saved_settings
 from orarl.trainer.run.protocol import Protocol
 from orarl.workers.weights import offline
 
-READ = [key for key in KEYS if key.startswith(("model.", "data.", "rollout.", "algorithm.name"))]
+# Only these settings of the run are read. Others may take a secret from an environment variable that is now unset.
+NEEDED_KEYS = [key for key in KEYS if key.startswith(("model.", "data.", "rollout.", "algorithm.name"))]
 
 
 class Checkpoint:
-    """Making one checks all that can be checked without loading weights."""
+    """A checkpoint that can be written as a model. The constructor makes every check that needs no weights loaded."""
 
-    def __init__(self, point: CheckpointRef, trust_remote_code: bool = False) -> None:
-        self.point, run = point, point.run.path
-        self.config = config = Config().with_settings(saved_settings(point.run, READ))
-        if (run / "base").is_dir():
-            self.config = config = config.with_settings({"model.path": str(run / "base")})
-        folder = locate(config.model.path, revision=config.model.revision)
+    def __init__(self, ref: CheckpointRef, trust_remote_code: bool = False) -> None:
+        self.ref = ref
+        self.config = _read_config(ref.run)
+        model = self.config.model
+        base_folder = locate(model.path, revision=model.revision)
         if not trust_remote_code:
-            self._check_code(folder)
-        self.files = ModelFiles(folder, config.model)
-        self.protocol = replace(self._protocol(), step=point.step, merged_adapter=config.model.lora_rank > 0)
-        self.state = point.state()
-        if not point.started_from(Path(self.files.folder)):
+            self._check_code_is_trusted(base_folder)
+        self.files = ModelFiles(base_folder, model)
+        self.protocol = replace(_read_protocol(ref.run), step=ref.step, merged_adapter=model.lora_rank > 0)
+        self.state = ref.state()
+        if not ref.started_from(Path(self.files.folder)):
             raise InputError(
-                f"{config.model.path} no longer holds the weights that {run} started from, which its checkpoints "
+                f"{model.path} no longer holds the weights that {ref.run.path} started from, which its checkpoints "
                 "build on. Restore them."
             )
-        self.compute = self.protocol.compute_dtype or config.model.dtype.replace("auto", "float32")
-        self.dtype = "float32" if config.model.lora_rank else self.compute  # as in the run's own model/
+        self.compute_dtype = self.protocol.compute_dtype or model.dtype.replace("auto", "float32")
+        self.default_dtype = "float32" if model.lora_rank else self.compute_dtype  # as in the run's model/
 
     def write_small_files(self, folder: Path) -> None:
-        """All but the weights."""
-        copy_small_files(self.files, folder, self.dtype, self.config.data.template_kwargs)
+        """Write all of the model but its weights."""
+        copy_small_files(self.files, folder, self.default_dtype, self.config.data.template_kwargs)
         self.protocol.write(folder)
 
     def write_model(self, folder: Path, dtype: str | None = None) -> None:
-        given = self.files, self.config.model, self.config.data.template_kwargs
-        offline.write_merged(self.point.folder / TENSORS, *given, folder, dtype or self.dtype, self.compute)
+        """Write the whole model, with any LoRA adapter merged into it."""
+        offline.write_merged(
+            self.ref.folder / TENSORS,
+            self.files,
+            self.config.model,
+            self.config.data.template_kwargs,
+            folder,
+            dtype or self.default_dtype,
+            self.compute_dtype,
+        )
         self.protocol.write(folder)
 
     def write_adapter(self, folder: Path, dtype: str | None = None) -> None:
-        offline.write_adapter(self.point.folder / TENSORS, self.files, self.config.model, folder, dtype or self.dtype)
+        """Write only the LoRA adapter, in peft's layout."""
+        tensors = self.ref.folder / TENSORS
+        offline.write_adapter(tensors, self.files, self.config.model, folder, dtype or self.default_dtype)
         export.complete_adapter(folder, self.protocol, self.files)
 
-    def _check_code(self, folder: str) -> None:
-        """Refuse the code that opening the model would run, unless this user has allowed that same code."""
+    def _check_code_is_trusted(self, base_folder: str) -> None:
+        """Refuse the code that opening the model would run, unless this user has allowed that same code before."""
         model = self.config.model
-        if model.trust_remote_code and not trust.is_model_trusted(folder):
+        if model.trust_remote_code and not trust.is_model_trusted(base_folder):
             code = f"the code that comes with {model.path}"
         elif model.family and not trust.is_trusted(model.family):
             code = f"model.family={model.family}"
         else:
             return
         raise InputError(
-            f"{self.point.run.path} needs {code}. You have not run that code as it is now, so it is not run unasked. "
+            f"{self.ref.run.path} needs {code}. You have not run that code as it is now, so it is not run unasked. "
             "Allow it with --trust-remote-code in orarl.export, or elsewhere with model.trust_remote_code=true."
         )
 
-    def _protocol(self) -> Protocol:
-        """Read the run's protocol. A run that has stored none, such as a branch that is starting, has its config."""
-        run = self.point.run
-        if protocol := Protocol.read(run.path / export.DESCRIPTION) or Protocol.read(run.path / "model"):
-            return protocol
-        config = Config().with_settings(saved_settings(run, list(KEYS)))
-        limit = config.validation.max_new_tokens or config.rollout.token_limit
-        return replace(exported.protocol_of(config), token_limits=dict.fromkeys((*TASKS, CUSTOM), limit))
+
+def _read_config(run: RunFolder) -> Config:
+    """Return the run's settings. If the run keeps a copy of the model that it started from, `model.path` is that."""
+    config = Config().with_settings(saved_settings(run, NEEDED_KEYS))
+    base_copy = run.path / "base"
+    if base_copy.is_dir():
+        config = config.with_settings({"model.path": str(base_copy)})
+    return config
+
+
+def _read_protocol(run: RunFolder) -> Protocol:
+    """Return the run's protocol. For a run that has stored none, such as a new branch, make it from the config."""
+    stored = Protocol.read(run.path / export.DESCRIPTION) or Protocol.read(run.path / "model")
+    if stored:
+        return stored
+    config = Config().with_settings(saved_settings(run, list(KEYS)))
+    limit = config.validation.max_new_tokens or config.rollout.token_limit
+    return replace(exported.protocol_of(config), token_limits=dict.fromkeys([*TASKS, CUSTOM], limit))

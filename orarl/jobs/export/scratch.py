@@ -1,4 +1,8 @@
-"""Folders in the cache that hold a checkpoint as a model while a job uses it."""
+"""Temporary folders that hold a checkpoint as a model while a job uses it.
+
+They lie in the cache and not in /tmp, so that other nodes can read them. A job holds a lock beside its folder, which
+the system releases however the job ends. That tells a later command which folders it may remove.
+"""
 
 import shutil
 import uuid
@@ -8,19 +12,20 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from orarl.data.media.plan import cache_folder
+from orarl.runtime.cache import cache_folder
 
 PREFIX = "orarl-checkpoint-"
+UUID_GLOB = "[0-9a-f]" * 32
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Make a folder that other nodes can read. Its lock tells a later command whether this job is still alive."""
+    """Make a folder that only this user can read, and remove it when the block ends."""
     folder = cache_folder() / f"{PREFIX}{uuid.uuid4().hex}"
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    with FileLock(_lock_file(folder)):
         try:
-            folder.mkdir(0o700)
+            folder.mkdir(mode=0o700)
             yield folder
         finally:
             _remove(folder)
@@ -28,11 +33,15 @@ def scratch_folder() -> Iterator[Path]:
 
 def remove_abandoned() -> None:
     """Remove the folders of jobs that were killed."""
-    for folder in cache_folder().glob(f"{PREFIX}{'[0-9a-f]' * 32}"):
-        with suppress(Timeout, OSError), FileLock(folder.with_suffix(".lock"), timeout=0):
+    for folder in cache_folder().glob(PREFIX + UUID_GLOB):
+        with suppress(Timeout, OSError), FileLock(_lock_file(folder), timeout=0):
             _remove(folder)
+
+
+def _lock_file(folder: Path) -> Path:
+    return folder.with_suffix(".lock")
 
 
 def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    folder.with_suffix(".lock").unlink(missing_ok=True)
+    _lock_file(folder).unlink(missing_ok=True)

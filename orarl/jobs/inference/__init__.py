@@ -1,1 +1,1 @@
-"""The jobs that use a model and do not train it: evaluate, generate and predict."""
+# TEMPORARY: delete this folder once nothing imports it.
