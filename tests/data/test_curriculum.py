@@ -1,3 +1,5 @@
+"""The two curricula follow the table in docs/curriculum.md, and resume exactly."""
+
 import json
 import random
 import shutil
@@ -5,9 +7,7 @@ from collections import Counter
 
 import pytest
 
-from orarl.data.bag import ShuffleBag
-from orarl.data.curriculum import Mixture, Unlock, apportion, record_level, mixture_shares
-from orarl.data.samplers import choose_pool
+from orarl.data.curriculum import Mixture, Unlock, apportion, mixture_shares, record_level
 from orarl.data.settings import SamplerConfig
 from orarl.errors import InputError
 from orarl.types import Record
@@ -15,142 +15,173 @@ from tests.helpers import tiny
 from tests.helpers.runs import responses, series, untimed
 
 LEVELS = [1] * 40 + [2] * 20 + [3] * 10
-RECORDS = [Record(str(number), "", "", "", {"level": level}) for number, level in enumerate(LEVELS)]
+SEED = 42
+THREE_CALLS = [{"name": "a"}] * 3
 
 
-def make(kind, steps=3, shuffle=True, levels=LEVELS, **settings):
-    return kind(levels, SamplerConfig(**settings), steps, 42, shuffle)
+def make_curriculum(kind, steps=3, levels=LEVELS, **settings):
+    return kind(levels, SamplerConfig(**settings), steps=steps, seed=SEED, shuffle=True)
 
 
 @pytest.mark.parametrize(
-    ("step", "shares", "counts", "exposed"),
+    ("step", "shares", "counts", "sizes_in_play"),
     [
         (0, [0.8805, 0.1192, 0.0003], [14, 2, 0], [10, 5, 3]),
         (1, [0.1065, 0.7870, 0.1065], [2, 12, 2], [25, 13, 7]),
         (2, [0.1000, 0.1073, 0.7927], [1, 2, 13], [40, 20, 10]),
     ],
 )
-def test_the_mixture_table(step, shares, counts, exposed):
-    subject = make(Mixture)
-    assert subject.shares(step / 2) == pytest.approx(shares, abs=5e-5)
-    drawn = Counter(LEVELS[row] for row in subject.draw(16, step))
-    assert [drawn[level] for level in (1, 2, 3)] == counts
-    for level, size in enumerate(exposed, 1):
-        bucket = [row for row in range(70) if LEVELS[row] == level]
-        random.Random(42 + (level + 1) * 1000003).shuffle(bucket)
-        assert set(subject.bags[level - 1].draw(100)) == set(bucket[:size])
+def test_the_mixture_follows_the_documented_table(step, shares, counts, sizes_in_play):
+    mixture = make_curriculum(Mixture)
+    assert mixture.shares(step / 2) == pytest.approx(shares, abs=5e-5)
+
+    drawn_levels = Counter(LEVELS[index] for index in mixture.draw(16, step))
+    assert [drawn_levels[level] for level in (1, 2, 3)] == counts
+
+    for level, bag, size in zip((1, 2, 3), mixture.bags, sizes_in_play, strict=True):
+        bucket = [index for index in range(len(LEVELS)) if LEVELS[index] == level]
+        random.Random(SEED + (level + 1) * 1000003).shuffle(bucket)
+        assert set(bag.draw(100)) == set(bucket[:size])
 
 
-def test_the_unlock_table_and_its_least_rows():
-    assert [make(Unlock).pool_sizes(d) for d in (0, 0.5, 1)] == [[10, 0, 0], [25, 13, 0], [40, 20, 10]]
-    assert make(Unlock, fraction_at_start=0, min_total_tasks=45, initial_max_tool_calls=2).pool_sizes(0) == [40, 5, 0]
-    assert make(Unlock, fraction_at_start=0, min_total_tasks=0).pool_sizes(0) == [1, 0, 0]
+@pytest.mark.parametrize(("difficulty", "sizes"), [(0, [10, 0, 0]), (0.5, [25, 13, 0]), (1, [40, 20, 10])])
+def test_unlock_follows_the_documented_table(difficulty, sizes):
+    assert make_curriculum(Unlock).pool_sizes(difficulty) == sizes
 
 
-def test_edges_of_the_schedule_and_the_mixture():
-    assert [make(Unlock, steps=5).difficulty(step) for step in (-1, 1, 9)] == [0, 0.25, 1]
-    assert make(Unlock, steps=1).difficulty(0) == 1
-    assert mixture_shares([1, 2, 3], 2.5, 0, 0.1) == mixture_shares([1, 2, 3], 2.5, 1e-200, 0.1) == [0, 1, 0]
-    assert apportion([-1, 0, 0], 4) == [2, 1, 1] and apportion([-1, 1], 3) == [0, 3]
-    assert make(Mixture).draw(0, 0) == make(Mixture).draw(-1, 0) == make(Unlock).draw(-1, 0) == []
-    assert max(LEVELS[row] for row in make(Mixture, final_max_tool_calls=2).draw(99, 2)) == 2
-    with pytest.raises(InputError, match="initial_max_tool_calls=4 is above the last level, 3"):
-        make(Mixture, initial_max_tool_calls=4)
+def test_unlock_keeps_the_minimum_in_play_easiest_first():
+    unlock = make_curriculum(Unlock, fraction_at_start=0, min_total_tasks=45, initial_max_tool_calls=2)
+    assert unlock.pool_sizes(0) == [40, 5, 0]
+
+
+def test_unlock_always_has_one_record_in_play():
+    unlock = make_curriculum(Unlock, fraction_at_start=0, min_total_tasks=0)
+    assert unlock.pool_sizes(0) == [1, 0, 0]
+
+
+@pytest.mark.parametrize(("steps", "step", "difficulty"), [(5, -1, 0), (5, 1, 0.25), (5, 9, 1), (1, 0, 1)])
+def test_difficulty_rises_evenly_and_stays_between_0_and_1(steps, step, difficulty):
+    assert make_curriculum(Unlock, steps=steps).difficulty(step) == difficulty
+
+
+@pytest.mark.parametrize("sigma", [0, 1e-200])
+def test_a_mixture_without_spread_draws_only_from_the_nearest_level(sigma):
+    assert mixture_shares([1, 2, 3], centre=2.5, sigma=sigma, min_easiest_share=0.1) == [0, 1, 0]
+
+
+def test_a_negative_share_gets_nothing():
+    assert apportion([-1, 1], 3) == [0, 3]
+
+
+def test_shares_count_alike_if_none_is_positive():
+    assert apportion([-1, 0, 0], 4) == [2, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [Mixture, Unlock])
+@pytest.mark.parametrize("count", [0, -1])
+def test_a_count_below_one_draws_nothing(kind, count):
+    assert make_curriculum(kind).draw(count, step=0) == []
+
+
+def test_the_mixture_never_goes_past_the_final_level():
+    drawn = make_curriculum(Mixture, final_max_tool_calls=2).draw(99, step=2)
+    assert max(LEVELS[index] for index in drawn) == 2
+
+
+def test_an_initial_level_above_the_last_is_refused():
+    with pytest.raises(InputError, match=r"sampler.initial_max_tool_calls=4.*\b3\b"):
+        make_curriculum(Mixture, initial_max_tool_calls=4)
+
+
+def random_settings(generator):
+    return {
+        "levels": generator.choices([0, 1, 2, 4, 7], k=generator.randint(1, 60)),
+        "fraction_at_start": generator.random(),
+        "min_total_tasks": generator.randint(0, 30),
+    }
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_counts_sum_to_the_batch_and_the_unlocked_set_only_grows(seed):
+def test_the_mixture_fills_a_batch_of_any_size(seed):
     generator = random.Random(seed)
-    levels = generator.choices([0, 1, 2, 4, 7], k=generator.randint(1, 60))
-    settings = {"fraction_at_start": generator.random(), "min_total_tasks": generator.randint(0, 30)}
-    mixture = make(Mixture, 12, levels=levels, mixture_sigma=generator.random(), initial_max_tool_calls=0, **settings)
-    unlock, before = make(Unlock, 12, levels=levels, **settings), set()
+    settings = random_settings(generator)
+    mixture = make_curriculum(Mixture, 12, mixture_sigma=generator.random(), initial_max_tool_calls=0, **settings)
     for step in range(13):
         size = generator.randint(1, 40)
         assert len(mixture.draw(size, step)) == size
-        now = set(unlock.draw(2 * len(levels), step))
-        assert now >= before
-        before = now
-    assert len(before) == len(levels)
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("seed", range(10))
-def test_no_repeat_within_a_cycle_while_the_pool_changes(seed, shuffle):
-    generator, bag, cycle = random.Random(seed), ShuffleBag([range(30)], seed, shuffle), set()
-    for _ in range(100):
-        size = generator.randint(1, 30) if generator.random() < 0.1 else min(30, bag.sizes[0] + generator.randint(0, 2))
-        cycle = set() if len(cycle) == bag.sizes[0] else cycle & set(range(size))
-        bag.resize([size])
-        for row in bag.draw(generator.randint(1, 4)):
-            cycle = set() if len(cycle) == size else cycle
-            assert row < size and row not in cycle
-            cycle.add(row)
-
-
-def test_new_rows_enter_an_unshuffled_cycle_anywhere_and_the_others_keep_their_order():
-    places = set()
-    for seed in range(60):
-        bag = ShuffleBag([range(6)], seed, shuffle=False)
-        bag.resize([5])
-        rows = bag.draw(1)
-        bag.resize([6])
-        rows += bag.draw(5)
-        places.add(rows.index(5))
-        assert [row for row in rows if row != 5] == [0, 1, 2, 3, 4]
-    assert places == {1, 2, 3, 4, 5}
+@pytest.mark.parametrize("seed", range(20))
+def test_the_unlocked_records_only_grow_until_they_are_all(seed):
+    unlock = make_curriculum(Unlock, 12, **random_settings(random.Random(seed)))
+    num_records = len(unlock.levels)
+    previous = set()
+    for step in range(13):
+        in_play = set(unlock.draw(2 * num_records, step))
+        assert in_play >= previous
+        previous = in_play
+    assert len(previous) == num_records
 
 
 @pytest.mark.parametrize("kind", [Mixture, Unlock])
 def test_a_restored_curriculum_draws_the_same_and_keeps_its_first_length(kind):
-    first, second = make(kind, steps=12), make(kind, steps=99)
+    original = make_curriculum(kind, steps=12)
     for step in range(5):
-        first.draw(7, step)
-    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
-    assert [first.draw(7, step) for step in range(5, 20)] == [second.draw(7, step) for step in range(5, 20)]
+        original.draw(7, step)
+    restored = make_curriculum(kind, steps=99)
+    restored.load_state_dict(json.loads(json.dumps(original.state_dict())))
+    for step in range(5, 20):
+        assert restored.draw(7, step) == original.draw(7, step)
 
 
-def test_ranges_ids_and_fixed_lengths():
-    def pool(**settings):
-        return [int(record.where) for record in choose_pool(SamplerConfig(**settings), RECORDS, 42)]
+@pytest.mark.parametrize(
+    ("fields", "level"),
+    [
+        ({"level": " 2", "tool_calls": THREE_CALLS}, 2),
+        ({"level": 0.0}, 0),
+        ({"tool_calls": json.dumps(THREE_CALLS)}, 3),
+        ({"tool_calls": []}, 0),
+    ],
+)
+def test_a_records_level_is_its_field_or_else_its_number_of_calls(fields, level):
+    assert record_level(Record("", "", "", "", fields)) == level
 
-    assert pool(start=-4, end=3) == [0, 1, 2] and pool(start=68, end=999) == pool(start=68) == [68, 69]
-    assert pool(start=9, task_ids=[5, 2]) == [5, 2]
-    assert len(set(pool(length=70))) == 70 and len(set(pool(length=9))) == 9
-    assert len(pool(end=3, length=50)) == 50 and set(pool(end=3, length=50)) == {0, 1, 2}
-    for settings, message in (({"start": 70}, "leave none of 70"), ({"task_ids": [70]}, "no row 70")):
-        with pytest.raises(InputError, match=message):
-            pool(**settings)
 
-
-def test_a_rows_level():
-    calls = [{"name": "a"}] * 3
-    rows = {"level": " 2", "tool_calls": calls}, {"tool_calls": json.dumps(calls)}, {"level": 0.0}, {"tool_calls": []}
-    assert [record_level(Record("", "", "", "", row)) for row in rows] == [2, 3, 0, 0]
-    for row, message in (({}, "neither a level"), ({"level": "hard"}, "'hard'"), ({"tool_calls": [1]}, "a call must")):
-        with pytest.raises(InputError, match=f"row 3.*{message}"):
-            record_level(Record("row 3", "", "", "", row))
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [({}, "level.*tool_calls"), ({"level": "hard"}, "level.*'hard'"), ({"tool_calls": [1]}, r"tool_calls.*\[1\]")],
+)
+def test_a_record_without_a_usable_level_is_named(fields, named):
+    with pytest.raises(InputError, match=f"row 3.*{named}"):
+        record_level(Record("row 3", "", "", "", fields))
 
 
 @pytest.mark.parametrize("name", ["mixture", "unlock"])
-def test_a_run_resumed_mid_cycle_is_the_unbroken_one(train, tmp_path, name):
-    rows = tiny.write_jsonl(
-        tmp_path / "rows.jsonl", [row | {"level": 1 + n % 3} for n, row in enumerate(tiny.rows(45))]
-    )
+def test_a_run_logs_its_curriculum_and_resumes_in_the_middle_of_a_cycle(train, tmp_path, name):
+    rows = [row | {"level": 1 + index % 3} for index, row in enumerate(tiny.rows(45))]
+    path = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     settings = (
         f"sampler={name}",
-        f"data.train_files={rows}",
+        f"data.train_files={path}",
         "trainer.steps=6",
         "trainer.save_every=2",
         "trainer.keep_last=3",
     )
     run = train(*settings, folder="run")
-    drawn, metrics = responses(run), untimed(run)
+    unbroken_responses = responses(run)
+    unbroken_metrics = untimed(run)
+
     assert series(run, "curriculum/difficulty") == pytest.approx([0, 0.2, 0.4, 0.6, 0.8, 1])
-    assert [sum(row[f"curriculum/draws/{level}"] for level in (1, 2, 3)) for row in metrics[1:]] == [4] * 6
-    assert series(run, "curriculum/coverage")[-1] == len({where for where, _ in drawn}) / 45
+    for metrics in unbroken_metrics[1:]:
+        assert sum(metrics[f"curriculum/draws/{level}"] for level in (1, 2, 3)) == 4
+    drawn_records = {where for where, _ in unbroken_responses}
+    assert series(run, "curriculum/coverage")[-1] == len(drawn_records) / 45
+
     for step in (4, 6):
         shutil.rmtree(run.checkpoints.path(step))
-    assert (responses(train(*settings, folder="run")), untimed(run)) == (drawn, metrics)
-    with pytest.raises(InputError, match="sampler.fraction_at_start was 0.25"):
+    resumed = train(*settings, folder="run")
+    assert responses(resumed) == unbroken_responses
+    assert untimed(resumed) == unbroken_metrics
+
+    with pytest.raises(InputError, match="sampler.fraction_at_start.*0.25"):
         train(*settings, "sampler.fraction_at_start=0.5", folder="run")

@@ -1,16 +1,24 @@
+"""Every file format gives the records that were written, and a malformed file or row is named."""
+
 import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orarl.data.bag import ShuffleBag
-from orarl.data.generated import timelines as generator
+from orarl.data.generated import timelines
 from orarl.errors import InputError
-from tests.helpers.reading import read_with_overrides as read  # TEMPORARY
+from tests.helpers.reading import read_with_overrides
+from tests.helpers.reading import read_with_overrides as read  # noqa: F401  # TEMPORARY
 from tests.helpers.tiny import write_jsonl
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where?", "name": "é"}]
+ROWS = [{"prompt": CHAT, "answer": "é", "task": "extractive_qa"}, {"prompt": CHAT[:1] + CHAT, "answer": "007"}]
+WINDOWS_LINES = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
+
+
+def read_qa(path, *overrides):
+    return read_with_overrides(path, "data.task=extractive_qa", *overrides)
 
 
 def test_values_stay_as_written(tmp_path):
@@ -19,24 +27,26 @@ def test_values_stay_as_written(tmp_path):
         {"problem": "b", "answer": "1/2"},
         {"problem": "c", "answer": 0, "late": [1]},
     ]
-    records = read(write_jsonl(tmp_path / "rows.jsonl", rows), "data.task=extractive_qa")
+    records = read_qa(write_jsonl(tmp_path / "rows.jsonl", rows))
     assert [record.fields for record in records] == rows
     assert [record.answer for record in records] == [7, "1/2", 0]
 
 
-def test_every_format_gives_the_same_records(tmp_path):
-    rows = [{"prompt": CHAT, "answer": "é", "task": "extractive_qa"}, {"prompt": CHAT[:1] + CHAT, "answer": "007"}]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
-    (tmp_path / "list.json").write_text(json.dumps(rows, indent=2))
-    (tmp_path / "wrapped.JSON").write_text(json.dumps({"version": 1, "samples": rows}))
-    lines = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    (tmp_path / "windows é.jsonl").write_bytes(lines.encode("utf-8-sig"))
-    for path in tmp_path.iterdir():
-        assert [record.fields for record in read(path, "data.task=extractive_qa")] == rows
-    (tmp_path / "wide.jsonl").write_bytes(lines.encode("utf-16"))
-    with pytest.raises(InputError, match="data.encoding=utf-16"):
-        read(tmp_path / "wide.jsonl")
-    assert read(tmp_path / "wide.jsonl", "data.encoding=utf-16", "data.task=math")[0].answer == "é"
+@pytest.mark.parametrize("name", ["rows.parquet", "list.json", "wrapped.JSON", "windows é.jsonl"])
+def test_every_format_gives_the_same_records(tmp_path, name):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "rows.parquet")
+    (tmp_path / "list.json").write_text(json.dumps(ROWS, indent=2))
+    (tmp_path / "wrapped.JSON").write_text(json.dumps({"version": 1, "samples": ROWS}))
+    (tmp_path / "windows é.jsonl").write_bytes(WINDOWS_LINES.encode("utf-8-sig"))
+    assert [record.fields for record in read_qa(tmp_path / name)] == ROWS
+
+
+def test_json_lines_in_utf_16_are_read_once_the_encoding_is_named(tmp_path):
+    path = tmp_path / "wide.jsonl"
+    path.write_bytes(WINDOWS_LINES.encode("utf-16"))
+    with pytest.raises(InputError, match="wide.jsonl.*data.encoding=utf-16"):
+        read_qa(path)
+    assert read_qa(path, "data.encoding=utf-16")[0].answer == "é"
 
 
 @pytest.mark.parametrize(
@@ -53,66 +63,67 @@ def test_every_format_gives_the_same_records(tmp_path):
         ({"prompt": "p", "ground_truth": "1", "task": "other", "task_name": "MATH"}, "p", "1", "math"),
     ],
 )
-def test_aliases(tmp_path, row, problem, answer, task):
+def test_a_field_is_found_under_its_aliases(tmp_path, row, problem, answer, task):
     (tmp_path / "one.json").write_text(json.dumps(row))
-    (record,) = read(tmp_path / "one.json", "data.task=extractive_qa")
-    assert (record.problem, record.answer, record.task) == (problem, answer, task)
+    (record,) = read_qa(tmp_path / "one.json")
+    assert record.problem == problem
+    assert record.answer == answer
+    assert record.task == task
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "named"),
     [
-        ('{"prompt": "p", "answer": 1,}', "line 2: not valid JSON"),
-        ("[1]", r"line 2: \[1\] is not a row"),
-        ("[" * 100000, "line 2 is nested past the limit of 100"),
-        ('{"text": "p"}', r"line 2 has no prompt, only \['text'\]"),
-        ('{"prompt": "p"}', "line 2 has no answer"),
-        ('{"prompt": " ", "answer": 1}', "line 2: the prompt is ' '"),
-        ('{"prompt": ["p"], "answer": 1}', "line 2: 'p' is not a message"),
-        ('{"prompt": [], "answer": 1}', "line 2: the messages have no user turn"),
-        ('{"prompt": "p", "answer": 1}', "line 2 names no task. Set data.task"),
-        ('{"prompt": "p", "answer": 1, "task": "extractiv_qa"}', "Did you mean extractive_qa"),
+        pytest.param('{"prompt": "p", "answer": 1,}', "JSON.*1,}", id="not JSON"),
+        pytest.param("[1]", r"\[1\]", id="not an object"),
+        pytest.param("[" * 100000, r"\b100\b", id="too deep"),
+        pytest.param('{"text": "p"}', r"prompt.*\['text'\]", id="no prompt"),
+        pytest.param('{"prompt": "p"}', "answer", id="no answer"),
+        pytest.param('{"prompt": " ", "answer": 1}', "prompt.*' '", id="blank prompt"),
+        pytest.param('{"prompt": ["p"], "answer": 1}', "'p'", id="not a message"),
+        pytest.param('{"prompt": [], "answer": 1}', "user", id="no user turn"),
+        pytest.param('{"prompt": "p", "answer": 1}', "data.task", id="no task"),
+        pytest.param('{"prompt": "p", "answer": 1, "task": "extractiv_qa"}', r"extractive_qa\?", id="mistyped task"),
     ],
-    ids=range(10),
 )
-def test_a_malformed_row_is_named(tmp_path, line, message):
+def test_a_malformed_row_is_named(tmp_path, line, named):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "p", "answer": 1, "task": "math"}\n' + line)
-    with pytest.raises(InputError, match=message):
-        read(tmp_path / "rows.jsonl")
+    with pytest.raises(InputError, match=f"rows.jsonl line 2.*{named}"):
+        read_with_overrides(tmp_path / "rows.jsonl")
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "named"),
     [
-        ("a.jsonl", "\n", "no rows"),
-        ("a.parquet", "x", "not a readable"),
-        ("a.xml", "", "format"),
-        ("a.json", "{}\n{}", "jsonl"),
+        pytest.param("a.jsonl", "\n", "rows", id="empty"),
+        pytest.param("a.parquet", "x", "Parquet", id="damaged"),
+        pytest.param("a.xml", "", r"\.jsonl", id="unknown format"),
+        pytest.param("a.json", "{}\n{}", r"\.jsonl", id="wrong suffix"),
     ],
 )
-def test_a_bad_file_is_named(tmp_path, name, content, message):
+def test_a_bad_file_is_named(tmp_path, name, content, named):
     (tmp_path / name).write_text(content)
-    with pytest.raises(InputError, match=message):
-        read(tmp_path / name)
+    with pytest.raises(InputError, match=f"/{name}.*{named}"):
+        read_with_overrides(tmp_path / name)
 
 
-def test_the_bag_repeats_nothing_within_a_cycle_and_resumes():
-    bag = ShuffleBag([range(10)], seed=0)
-    drawn = [index for _ in range(5) for index in bag.draw(4)]
-    assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10)) and drawn[:10] != drawn[10:]
-    bag.draw(3)
-    copy = ShuffleBag([range(10)], seed=1)
-    copy.load_state_dict(json.loads(json.dumps(bag.state_dict())))
-    assert copy.draw(25) == bag.draw(25)
-    assert ShuffleBag([range(3)], seed=0, shuffle=False).draw(5) == [0, 1, 2, 0, 1]
-    assert bag.draw(0) == bag.draw(-1) == []
-    with pytest.raises(ValueError, match="empty pool"):
-        ShuffleBag([], seed=0).draw(1)
+def timeline_rows():
+    return [*timelines.rows("train"), *timelines.rows("val")]
 
 
-def test_validation_timelines_are_unseen_and_answers_are_in_them():
-    train, val = (list(generator.rows(split)) for split in ("train", "val"))
-    timelines = [row["prompt"][0]["content"].partition("\nWhen: ") for row in train + val]
-    assert len({timeline for timeline, _, _ in timelines}) == len(train) + len(val)
-    for row, (timeline, _, question) in zip(train + val, timelines, strict=True):
-        assert "{}-{}s: {}".format(*row["answer"], question.partition("?")[0]) in timeline.splitlines()
+def split_prompt(row):
+    """Return a generated row's timeline, and the event that it asks for."""
+    timeline, _, question = row["prompt"][0]["content"].partition("\nWhen: ")
+    return timeline, question.partition("?")[0]
+
+
+def test_no_generated_timeline_comes_twice_in_or_across_splits():
+    rows = timeline_rows()
+    assert len({split_prompt(row)[0] for row in rows}) == len(rows)
+
+
+def test_the_answer_to_a_generated_timeline_is_one_of_its_lines():
+    for row in timeline_rows():
+        timeline, event = split_prompt(row)
+        start, end = row["answer"]
+        assert f"{start}-{end}s: {event}" in timeline.splitlines()

@@ -9,14 +9,14 @@ from orarl.errors import InputError
 from tests.helpers.reading import OWN_REWARD, oracles, prompts_to_predict, read, saved
 
 
-def workbook(*rows):
+def make_workbook(*rows):
     book = openpyxl.Workbook()
     for row in rows:
         book.active.append(row)
     return book
 
 
-def read_split(book, tmp_path, **settings):
+def read_workbook(book, tmp_path, **settings):
     book.save(tmp_path / "a.xlsx")
     return read(tmp_path / "a.xlsx", OWN_REWARD, **settings)
 
@@ -45,7 +45,8 @@ def test_a_row_that_holds_one_of_our_names_is_not_the_header(tmp_path, text):
     ],
 )
 def test_a_file_to_predict_gives_the_same_prompts_under_a_title(tmp_path, text):
-    assert prompts_to_predict(saved(tmp_path / "a.csv", text), task="classification") == ["Great", "question"]
+    path = saved(tmp_path / "a.csv", text)
+    assert prompts_to_predict(path, task="classification") == ["Great", "question"]
 
 
 @pytest.mark.parametrize("label", ["good.", "GOOD", " good ", "'good'"])
@@ -55,48 +56,51 @@ def test_a_label_that_was_typed_otherwise_once_is_the_same_class(tmp_path, label
 
 
 @pytest.mark.parametrize(
-    ("value", "form", "text"), [(12, '0"%"', "12%"), (12, "0\\%", "12%"), (0.12, "0%", "12%"), (12, "0_%", "12")]
+    ("value", "number_format", "text"),
+    [(12, '0"%"', "12%"), (12, "0\\%", "12%"), (0.12, "0%", "12%"), (12, "0_%", "12")],
 )
-def test_a_number_format_never_gives_another_number(tmp_path, value, form, text):
-    book = workbook(["question", "answer"], ["How much?", value])
-    book.active["B2"].number_format = form
-    assert read_split(book, tmp_path)[0].answer == text
+def test_a_number_format_never_gives_another_number(tmp_path, value, number_format, text):
+    book = make_workbook(["question", "answer"], ["How much?", value])
+    book.active["B2"].number_format = number_format
+    assert read_workbook(book, tmp_path)[0].answer == text
 
 
 def test_an_error_cell_is_blank(tmp_path):
-    assert read_split(workbook(["question", "answer"], ["Who?", "#N/A"]), tmp_path)[0].answer is None
+    book = make_workbook(["question", "answer"], ["Who?", "#N/A"])
+    assert read_workbook(book, tmp_path)[0].answer is None
 
 
 def test_a_stored_carriage_return_is_a_line_break(tmp_path):
-    assert read_split(workbook(["question"], ["One_x000D_\nTwo"]), tmp_path)[0].problem == "One\nTwo"
+    book = make_workbook(["question"], ["One_x000D_\nTwo"])
+    assert read_workbook(book, tmp_path)[0].problem == "One\nTwo"
 
 
 def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
-    book = workbook(["question", "context"], ["Who?", "Al ran."], ["What?"], ["Why?"])
+    book = make_workbook(["question", "context"], ["Who?", "Al ran."], ["What?"], ["Why?"])
     book.active.merge_cells("B2:B3")
-    assert [record.fields.get("context") for record in read_split(book, tmp_path)] == ["Al ran.", "Al ran.", None]
+    assert [record.fields.get("context") for record in read_workbook(book, tmp_path)] == ["Al ran.", "Al ran.", None]
 
 
 @pytest.mark.parametrize("rows", [[["label", "meaning"], ["good", "liked it"]], [["Comment"], ["Made in May"]]])
-def test_a_sheet_with_a_code_book_or_a_note_is_passed_over(tmp_path, rows):
-    book = workbook(["text", "label"], ["Great", "good"])
+def test_a_sheet_with_a_code_book_or_a_note_is_skipped(tmp_path, rows):
+    book = make_workbook(["text", "label"], ["Great", "good"])
     other = book.create_sheet("About", 0)
     for row in rows:
         other.append(row)
-    assert [record.problem for record in read_split(book, tmp_path, task="classification")] == ["Great"]
+    assert [record.problem for record in read_workbook(book, tmp_path, task="classification")] == ["Great"]
 
 
-def test_a_second_sheet_of_unlabelled_texts_is_not_passed_over(tmp_path):
-    book = workbook(["text", "label"], ["Great", "good"])
+def test_a_second_sheet_of_unlabelled_texts_is_refused_and_not_skipped(tmp_path):
+    book = make_workbook(["text", "label"], ["Great", "good"])
     book.create_sheet("More").append(["text"])
     with pytest.raises(InputError, match="Sheet, More"):
-        read_split(book, tmp_path, task="classification")
+        read_workbook(book, tmp_path, task="classification")
 
 
 def test_quotes_that_would_join_rows_of_a_tsv_are_refused(tmp_path):
     texts = ["Fine", '"Great phone', "Bad", "Slow", 'A screen of 40"', "Good"]
     path = saved(tmp_path / "a.tsv", "text\tlabel\n" + "".join(f"{text}\tx\n" for text in texts))
-    with pytest.raises(InputError, match='line 3.*quote "'):
+    with pytest.raises(InputError, match='a.tsv line 3.*"'):
         read(path, task="classification")
 
 
@@ -108,5 +112,5 @@ def test_a_quoted_cell_of_a_tsv_may_have_several_lines(tmp_path):
 def test_a_parquet_time_that_python_cannot_hold_is_refused_with_its_column(tmp_path):
     times = pa.array([{"max": 1608822900000000000}], pa.struct({"max": pa.timestamp("us")}))
     pq.write_table(pa.table({"prompt": ["?"], "seen": times}), tmp_path / "a.parquet")
-    with pytest.raises(InputError, match="column seen"):
+    with pytest.raises(InputError, match="a.parquet.*seen"):
         read(tmp_path / "a.parquet", OWN_REWARD)
