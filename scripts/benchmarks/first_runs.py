@@ -1,4 +1,4 @@
-"""The runs that the manual tells a new user to make: their scores, time and memory.
+"""Measure the scores, time and memory of the runs that the manual tells a new user to make.
 
 python scripts/benchmarks/first_runs.py RUN [RUN ...] [--folder FOLDER]
 """
@@ -31,29 +31,45 @@ RUNS = {
     "tools-grpo": f"{RECIPE} linear_algebra algorithm=grpo",
     "video": f"{RECIPE} video",
 }
+COLUMNS = ("Run", "Steps", "Score before", "Score after", "Minutes", "Peak GB")
 
 
-def cells(name: str, folder: Path) -> list[str]:
+def measure_run(name: str, folder: Path) -> list[str]:
+    """Train one of `RUNS` in a process of its own, and return its cells of the table."""
     command = [sys.executable, "-m", "orarl.main", *RUNS[name].split(), f"trainer.output_dir={folder}"]
     start = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen(command, cwd=ROOT, stdout=sys.stderr).pid, 0)
-    if status:
+    process = subprocess.Popen(command, cwd=ROOT, stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)  # unlike `process.wait`, this also gives the peak memory
+    if status != 0:
         sys.exit(f"The run {name} failed.")
     minutes = (time.perf_counter() - start) / 60
+    peak_gb = usage.ru_maxrss * 1024 / 1e9
+
     history = RunFolder(folder).history()
-    scores = [f"{step['val/score']:.2f}" for step in (history[0], history[-1])]
-    return [f"`{name}`", str(history[-1]["step"]), *scores, f"{minutes:.1f}", f"{usage.ru_maxrss * 1024 / 1e9:.1f}"]
+    return [
+        f"`{name}`",
+        str(history[-1]["step"]),
+        f"{history[0]['val/score']:.2f}",
+        f"{history[-1]['val/score']:.2f}",
+        f"{minutes:.1f}",
+        f"{peak_gb:.1f}",
+    ]
 
 
 def main() -> None:
+    """Print a table with a row for each run that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", nargs="+", choices=RUNS)
-    parser.add_argument("--folder", type=Path, help="a new folder in which to keep the runs")
+    parser.add_argument("--folder", type=Path, help="A new folder in which to keep the runs.")
     arguments = parser.parse_args()
-    print("| Run | Steps | Score before | Score after | Minutes | Peak GB |\n" + "|---" * 6 + "|")
+
+    print(f"| {' | '.join(COLUMNS)} |")
+    print("|---" * len(COLUMNS) + "|")
     for name in arguments.runs:
-        with tempfile.TemporaryDirectory() as scratch:
-            print(f"| {' | '.join(cells(name, Path(arguments.folder or scratch, name).absolute()))} |", flush=True)
+        with tempfile.TemporaryDirectory() as temporary_folder:
+            run_folder = Path(arguments.folder or temporary_folder, name).absolute()
+            cells = measure_run(name, run_folder)
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,15 +16,17 @@ from pathlib import Path
 import torch
 from commits import ROOT
 
-PAGE, RELEASE = ROOT / "docs" / "performance.md", "5c3730e"
-OURS = f"--trainers orarl@{RELEASE} orarl"
+PAGE = ROOT / "docs" / "performance.md"
+RELEASE = "5c3730e"
+OUR_TRAINERS = f"--trainers orarl@{RELEASE} orarl"
+# The commands whose output makes up each table.
 TABLES = {
     "steps": [
-        f"speed.py xquad {OURS} --once grpo trl --rounds 3",
-        f"speed.py paragraphs {OURS} --once trl --rounds 3",
-        f"speed.py long_prompts long_answers {OURS} --once grpo trl --rounds 3 --steps 2",
-        f"speed.py document {OURS} --once trl --steps 1",
-        f"speed.py clip {OURS} --steps 2",
+        f"speed.py xquad {OUR_TRAINERS} --once grpo trl --rounds 3",
+        f"speed.py paragraphs {OUR_TRAINERS} --once trl --rounds 3",
+        f"speed.py long_prompts long_answers {OUR_TRAINERS} --once grpo trl --rounds 3 --steps 2",
+        f"speed.py document {OUR_TRAINERS} --once trl --steps 1",
+        f"speed.py clip {OUR_TRAINERS} --steps 2",
     ],
     "waiting": [f"waiting.py {RELEASE}"],
     "first-runs": ["first_runs.py default default-auto default-grpo tickets tickets-auto"],
@@ -34,36 +36,50 @@ TABLES = {
 }
 
 
-def machine() -> str:
-    facts = dict(re.findall(r"^(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
-    instructions = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX-512")
-    return f"{os.cpu_count()} cores of an {facts['model name']} with {instructions}"
+def describe_machine() -> str:
+    """Return the number and the kind of this machine's cores."""
+    cpu_info = dict(re.findall(r"^(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
+    instruction_set = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX-512")
+    return f"{os.cpu_count()} cores of an {cpu_info['model name']} with {instruction_set}"
 
 
-def table_lines(command: str) -> list[str]:
+def run_benchmark(command: str) -> list[str]:
+    """Run a script of this folder, show its output as it comes, and return the lines that belong to a table."""
     script, *arguments = command.split()
-    lines = []
-    with subprocess.Popen(
-        [sys.executable, Path(__file__).parent / script, *arguments], stdout=subprocess.PIPE
-    ) as child:
-        for line in map(bytes.decode, child.stdout or ()):
+    script_path = Path(__file__).parent / script
+    table_lines = []
+    with subprocess.Popen([sys.executable, script_path, *arguments], stdout=subprocess.PIPE, encoding="utf-8") as child:
+        assert child.stdout is not None
+        for line in child.stdout:
             print(line, end="", flush=True)
-            lines += [line] * line.startswith("|")
-    if child.returncode:
+            if line.startswith("|"):
+                table_lines.append(line)
+    if child.returncode != 0:
         sys.exit(f"{command} failed, so the page is as it was.")
-    return lines
+    return table_lines
 
 
 def publish(name: str) -> None:
-    rows = dict.fromkeys(line for command in TABLES[name] for line in table_lines(command))  # one heading serves all
+    """Measure one of `TABLES`, and replace what stands between its two markers in the page."""
+    lines = []
+    for command in TABLES[name]:
+        lines += run_benchmark(command)
+    table = "".join(dict.fromkeys(lines))  # every command prints the heading, which the table needs once
     commands = ", ".join(f"`{command}`" for command in TABLES[name])
-    before, opening, rest = PAGE.read_text().partition(f"<!-- publish.py {name} -->\n")
+    section = f"\n{table}\nMeasured on {describe_machine()}, by {commands}.\n\n"
+
+    before, start_marker, rest = PAGE.read_text().partition(f"<!-- publish.py {name} -->\n")
     after = rest[rest.index("<!-- end -->") :]
-    PAGE.write_text(f"{before}{opening}\n{''.join(rows)}\nMeasured on {machine()}, by {commands}.\n\n{after}")
+    PAGE.write_text(before + start_marker + section + after)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Publish each table that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=TABLES)
     for table in parser.parse_args().tables:
         publish(table)
+
+
+if __name__ == "__main__":
+    main()

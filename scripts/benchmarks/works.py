@@ -1,4 +1,7 @@
-"""The works that speed.py times: a model, rows and a token limit."""
+"""The workloads that speed.py times, each with its model, its rows and its token limit.
+
+This file is also copied into checkouts of earlier releases, so it imports orarl only inside the function that needs it.
+"""
 
 import json
 import os
@@ -9,86 +12,117 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 Rows = list[dict[str, Any]]
-SAMPLES, LR = 8, 2e-5
+
+SAMPLES = 8  # for each prompt
+LR = 2e-5
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+QUESTIONS_PER_CONTEXT = 4
+QUESTION_START = "\n\nQuestion"  # in a prompt of XQuAD, after its paragraph
+LONG_PROMPT_WORDS = 1400  # about 2,000 tokens
+NUM_CLIPS = 16
+GENERATED_QUESTIONS_PER_CLIP = 3
 
 
 class Work(NamedTuple):
+    """One workload."""
+
     rows: Callable[[], Rows]
     prompts: int  # per step
     new_tokens: int
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    micro_batches: tuple[int, ...] = (2, 4, 8)  # the rows that TRL tries
-    trl: str = "trl:2:vllm"  # its fastest setting
+    model: str = TEXT_MODEL
+    micro_batches: tuple[int, ...] = (2, 4, 8)  # the sizes that are tried for TRL
+    trl: str = "trl:2:vllm"  # TRL's fastest setting
 
 
-def _read(name: str) -> Rows:
-    """Shuffled: in the file, neighbours share their paragraph, which we would compute once."""
-    rows = [json.loads(line) for line in Path(os.environ["ORARL_DATA"], name).read_bytes().splitlines()]
+def _read_shuffled(name: str) -> Rows:
+    """Return a file's rows in random order. In the file, neighbours share a paragraph, which we would compute once."""
+    path = Path(os.environ["ORARL_DATA"], name)
+    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
     return random.Random(0).sample(rows, len(rows))
 
 
-def xquad() -> Rows:
-    return _read("xquad/train.jsonl")
+def _paragraph(row: dict[str, Any]) -> str:
+    return row["prompt"].partition(QUESTION_START)[0]
 
 
-def long_prompts() -> Rows:
-    """Each question comes after other paragraphs, about 2,000 tokens in all."""
-    rows, generator = xquad(), random.Random(0)
-    paragraphs = sorted({row["prompt"].partition("\n\nQuestion")[0] for row in rows})
+def _xquad_rows() -> Rows:
+    return _read_shuffled("xquad/train.jsonl")
+
+
+def _long_prompt_rows() -> Rows:
+    """Return XQuAD's questions, each after as many other paragraphs as make a long prompt."""
+    rows = _xquad_rows()
+    paragraphs = sorted({_paragraph(row) for row in rows})
+    generator = random.Random(0)
     for row in rows:
-        others = "\n\n".join(generator.sample(paragraphs, 30)).split(" ")
-        row["prompt"] = " ".join(others[: 1400 - len(row["prompt"].split())]) + "\n\n" + row["prompt"]
+        filler_words = "\n\n".join(generator.sample(paragraphs, 30)).split(" ")
+        num_filler_words = LONG_PROMPT_WORDS - len(row["prompt"].split())
+        row["prompt"] = " ".join(filler_words[:num_filler_words]) + "\n\n" + row["prompt"]
     return rows
 
 
-def paragraphs() -> Rows:
-    """Four questions on each of XQuAD's paragraphs. Every trainer gets them in this order."""
-    by_paragraph: dict[str, Rows] = {}
-    for row in xquad():
-        by_paragraph.setdefault(row["prompt"].partition("\n\nQuestion")[0], []).append(row)
-    steps = [rows[:4] for rows in by_paragraph.values() if len(rows) >= 4]
-    return [row for step in random.Random(0).sample(steps, len(steps)) for row in step]
-
-
-def document() -> Rows:
-    """Four questions on each text of about 2,000 tokens."""
-    rows = long_prompts()
-    texts = [row["prompt"].rpartition("\n\nQuestion")[0] for row in rows]
-    return [row | {"prompt": texts[n // 4] + row["prompt"].removeprefix(texts[n])} for n, row in enumerate(rows)]
-
-
-def long_answers() -> Rows:
-    ask = "\nEnd with #### and the number."
-    rows = _read("gsm8k/train.jsonl")
-    return [
-        {"prompt": [{"role": "user", "content": r["question"] + ask}], "answer": r["answer"], "task": "math"}
-        for r in rows
+def _paragraph_rows() -> Rows:
+    """Return four questions on each of XQuAD's paragraphs. Every trainer gets them in this order."""
+    rows_by_paragraph: dict[str, Rows] = {}
+    for row in _xquad_rows():
+        rows_by_paragraph.setdefault(_paragraph(row), []).append(row)
+    batches = [
+        rows[:QUESTIONS_PER_CONTEXT] for rows in rows_by_paragraph.values() if len(rows) >= QUESTIONS_PER_CONTEXT
     ]
 
+    ordered_rows = []
+    for batch in random.Random(0).sample(batches, len(batches)):
+        ordered_rows += batch
+    return ordered_rows
 
-def video() -> Rows:
-    """Every row has a clip of its own, so no features are reused from an earlier step."""
+
+def _document_rows() -> Rows:
+    """Return four questions on each long text."""
+    rows = _long_prompt_rows()
+    texts = [row["prompt"].rpartition(QUESTION_START)[0] for row in rows]
+    for index, row in enumerate(rows):
+        question = row["prompt"].removeprefix(texts[index])
+        row["prompt"] = texts[index // QUESTIONS_PER_CONTEXT] + question
+    return rows
+
+
+def _long_answer_rows() -> Rows:
+    rows = []
+    for row in _read_shuffled("gsm8k/train.jsonl"):
+        message = {"role": "user", "content": row["question"] + "\nEnd with #### and the number."}
+        rows.append({"prompt": [message], "answer": row["answer"], "task": "math"})
+    return rows
+
+
+def _questions_by_clip() -> list[Rows]:
     from orarl.data.generated import shapes
 
-    return list(islice(shapes.rows("train"), 0, 48, 3))
+    rows = shapes.rows("train")
+    return [list(islice(rows, GENERATED_QUESTIONS_PER_CLIP)) for _ in range(NUM_CLIPS)]
 
 
-def clip() -> Rows:
-    """Four questions on each clip."""
-    from orarl.data.generated import shapes
-
-    rows = list(islice(shapes.rows("train"), 48))
-    steps = ([*rows[n : n + 3], rows[n] | {"problem": f"{rows[n]['problem']} Look again."}] for n in range(0, 48, 3))
-    return [row for step in steps for row in step]
+def _video_rows() -> Rows:
+    """Return one question on each clip, so that no features are reused from an earlier step."""
+    return [questions[0] for questions in _questions_by_clip()]
 
 
-VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+def _clip_rows() -> Rows:
+    """Return four questions on each clip. The fourth is the first in other words."""
+    rows = []
+    for questions in _questions_by_clip():
+        reworded = questions[0] | {"problem": f"{questions[0]['problem']} Look again."}
+        rows += [*questions, reworded]
+    return rows
+
+
 WORKS = {
-    "xquad": Work(xquad, 4, 16),
-    "long_prompts": Work(long_prompts, 1, 16, micro_batches=(1, 2), trl="trl:1:vllm"),
-    "long_answers": Work(long_answers, 4, 128),
-    "video": Work(video, 1, 4, VIDEO_MODEL),
-    "paragraphs": Work(paragraphs, 4, 16),
-    "document": Work(document, 4, 16, micro_batches=(1, 2), trl="trl:1:vllm"),
-    "clip": Work(clip, 4, 4, VIDEO_MODEL),
+    "xquad": Work(_xquad_rows, prompts=4, new_tokens=16),
+    "long_prompts": Work(_long_prompt_rows, prompts=1, new_tokens=16, micro_batches=(1, 2), trl="trl:1:vllm"),
+    "long_answers": Work(_long_answer_rows, prompts=4, new_tokens=128),
+    "video": Work(_video_rows, prompts=1, new_tokens=4, model=VIDEO_MODEL),
+    "paragraphs": Work(_paragraph_rows, prompts=4, new_tokens=16),
+    "document": Work(_document_rows, prompts=4, new_tokens=16, micro_batches=(1, 2), trl="trl:1:vllm"),
+    "clip": Work(_clip_rows, prompts=4, new_tokens=4, model=VIDEO_MODEL),
 }

@@ -10,25 +10,32 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
+from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 import transformers
 from pebble import ProcessPool
 from safetensors.torch import load_file
-from transformers.models.auto import modeling_auto as auto
+from transformers.models.auto import modeling_auto
 
 from orarl.config.loading import load_config
+from orarl.config.schema import Config
 from orarl.errors import InputError, brief
 from orarl.trainer import build
 from orarl.workers.weights import storage
 from orarl.workers.weights.loading import load_model
 from tests.helpers import templates, tiny, tiny_vision
 
-WORKS, UNBUILT = "works", "cannot be built tiny"
-SIZES = {
+MAX_TINY_PARAMETERS = 30_000_000
+INITIALIZER_RANGE = 0.15  # it is large enough for a fault to show in the logits
+MAX_LOG_PROB_GAP = 5e-3
+TIMEOUT_S = 120
+
+# Architectures spell the same size in many ways. Each of these keys of a config gets the number that it stands under.
+KEYS_BY_TINY_SIZE = {
     32: "hidden_size d_model n_embd n_embed dim embed_dim embedding_size emb_dim "
     "word_embed_proj_dim out_hidden_size lru_width",
     48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim moe_intermediate_size ffn_hidden_size dff "
@@ -46,9 +53,12 @@ SIZES = {
     0: "num_kv_shared_layers",
     300: "vocab_size vocab_size_per_layer_input",
 }
-SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
-# What an architecture's defaults leave open, or tie to their own sizes.
-OWN: dict[str, dict[str, Any]] = {
+TINY_SIZES: dict[str, int] = {}
+for size, keys in KEYS_BY_TINY_SIZE.items():
+    TINY_SIZES |= dict.fromkeys(keys.split(), size)
+
+# These set what an architecture's defaults leave open, or tie to their full sizes.
+CONFIG_OVERRIDES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -62,112 +72,183 @@ OWN: dict[str, dict[str, Any]] = {
 }
 
 
-def shrunk(config: dict[str, Any]) -> dict[str, Any]:
-    result, layers = {}, config.get("num_hidden_layers")
-    for name, value in config.items():
-        if name == "per_layer_config":
-            last = next((sizes for number, sizes in value.items() if int(number) + 1 == layers), None)
-            value = {SMALL["num_hidden_layers"] - 1: shrunk(last)} if last else {}
-        elif isinstance(value, dict) and name.endswith("config"):
-            value = shrunk(value)
-        elif name in SMALL and type(value) is int:
-            value = 4 if name == "head_dim" and "qk_rope_head_dim" in config else SMALL[name]
-        elif name in ("initializer_range", "init_std"):  # enough for a fault to show
-            value = 0.15
-        elif name == "num_key_value_heads":
-            value = 4
-        elif isinstance(value, list) and layers and len(value) == layers:
-            value = (value * 4)[:3] + value[-1:]
-        elif name in ("pad_token_id", "bos_token_id", "eos_token_id") and value is not None:
-            value = tiny.EOS
-        result[name] = value
-    return result
+class Outcome(Enum):
+    """What came of one architecture. The value is how the report names it."""
+
+    WORKS = "works"
+    NOT_BUILT = "cannot be built tiny"
+    REFUSED = "refused"
+    FAILS = "FAILS"
+    WRONG = "WRONG"
 
 
-def save_tiny(kind: str, folder: Path) -> bool:
-    """Whether transformers itself can run the model at that size."""
-    if kind in tiny_vision.KINDS:
-        tiny_vision.save_model(folder, kind)
+class Verdict(NamedTuple):
+    """An outcome, and its reason if it has one."""
+
+    outcome: Outcome
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.outcome.value}: {self.reason}" if self.reason else self.outcome.value
+
+
+WORKS = Verdict(Outcome.WORKS)
+
+
+def shrink_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a transformers config, as a dict, with tiny sizes."""
+    return {key: _shrink_value(key, value, config) for key, value in config.items()}
+
+
+def _shrink_value(key: str, value: Any, config: dict[str, Any]) -> Any:
+    num_layers = config.get("num_hidden_layers")
+    tiny_num_layers = TINY_SIZES["num_hidden_layers"]
+    if key == "per_layer_config":  # only the last layer keeps its entry
+        for layer, layer_config in value.items():
+            if int(layer) + 1 == num_layers and layer_config:
+                return {tiny_num_layers - 1: shrink_config(layer_config)}
+        return {}
+    if isinstance(value, dict) and key.endswith("config"):
+        return shrink_config(value)
+    if key in TINY_SIZES and type(value) is int:
+        if key == "head_dim" and "qk_rope_head_dim" in config:
+            return TINY_SIZES["qk_rope_head_dim"]
+        return TINY_SIZES[key]
+    if key in ("initializer_range", "init_std"):
+        return INITIALIZER_RANGE
+    if key == "num_key_value_heads":  # it is None, and would be derived from the full sizes
+        return TINY_SIZES[key]
+    if isinstance(value, list) and num_layers and len(value) == num_layers:
+        # It has an item for each layer, so the first ones and the last are kept.
+        repeated = value * tiny_num_layers
+        return repeated[: tiny_num_layers - 1] + value[-1:]
+    if key in ("pad_token_id", "bos_token_id", "eos_token_id") and value is not None:
+        return tiny.EOS
+    return value
+
+
+def save_tiny_model(model_type: str, folder: Path) -> bool:
+    """Save a tiny model with random weights, and return whether transformers itself can run it."""
+    if model_type in tiny_vision.KINDS:
+        tiny_vision.save_model(folder, model_type)
         return True
-    loader = transformers.AutoModelForCausalLM
-    if kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-        loader = transformers.AutoModelForImageTextToText
+
+    auto_class = transformers.AutoModelForCausalLM
+    if model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        auto_class = transformers.AutoModelForImageTextToText
     try:
-        full = transformers.AutoConfig.for_model(kind)
-        config = type(full).from_dict(shrunk(full.to_dict()) | OWN.get(kind, {}))
+        full_config = transformers.AutoConfig.for_model(model_type)
+        tiny_settings = shrink_config(full_config.to_dict()) | CONFIG_OVERRIDES.get(model_type, {})
+        config = type(full_config).from_dict(tiny_settings)
         with torch.device("meta"):
-            if loader.from_config(config).num_parameters() > 3e7:
+            if auto_class.from_config(config).num_parameters() > MAX_TINY_PARAMETERS:
                 return False
         torch.manual_seed(0)
         templates.save_files(folder, "smollm2")
-        loader.from_config(config, dtype=torch.float32).save_pretrained(folder)
-        return bool(_logits(loader.from_pretrained(folder)).isfinite().all())
+        auto_class.from_config(config, dtype=torch.float32).save_pretrained(folder)
+        return bool(_logits(auto_class.from_pretrained(folder)).isfinite().all())
     except Exception:
         return False
 
 
 @torch.no_grad()
 def _logits(model: Any) -> torch.Tensor:
-    return model.eval()(input_ids=torch.arange(4, 14)[None], use_cache=False).logits
+    input_ids = torch.arange(4, 14)[None]
+    return model.eval()(input_ids=input_ids, use_cache=False).logits
 
 
-def verdict(kind: str, *overrides: str) -> str:
-    trained, export = {}, storage.export_model
+def verdict(model_type: str, *overrides: str) -> Verdict:
+    """Train a tiny model of this type for one step, and check that its export is the model that was trained."""
+    trained_tensors: dict[str, torch.Tensor] = {}
+    export_model = storage.export_model
 
-    def noting(weights: Any, *rest: Any) -> None:
-        trained.update({name: tensor.clone() for name, tensor in weights.named_tensors()})
-        export(weights, *rest)
+    def record_and_export(weights: Any, *args: Any, **kwargs: Any) -> None:
+        for name, tensor in weights.named_tensors():
+            trained_tensors[name] = tensor.clone()
+        export_model(weights, *args, **kwargs)
 
-    with tempfile.TemporaryDirectory() as scratch, patch.object(storage, "export_model", noting):
-        source, result = Path(scratch, "source"), Path(scratch, "run", "model")
-        if not save_tiny(kind, source):
-            return UNBUILT
-        records = tiny.write_jsonl(Path(scratch, "records.jsonl"), tiny.rows(2))
-        settings = [f"model.path={source}", f"data.train_files={records}", f"trainer.output_dir={result.parent}"]
-        settings += ["trainer.steps=1", "rollout.n=4", "data.prompts_per_step=2", "actor.lr=1e-2", "reward.processes=0"]
+    with tempfile.TemporaryDirectory() as folder, patch.object(storage, "export_model", record_and_export):
+        source = Path(folder, "source")
+        output_dir = Path(folder, "run")
+        if not save_tiny_model(model_type, source):
+            return Verdict(Outcome.NOT_BUILT)
+        records = tiny.write_jsonl(Path(folder, "records.jsonl"), tiny.rows(2))
+        settings = [
+            f"model.path={source}",
+            f"data.train_files={records}",
+            f"trainer.output_dir={output_dir}",
+            "trainer.steps=1",
+            "data.prompts_per_step=2",
+            "rollout.n=4",
+            "rollout.max_new_tokens=24",
+            "actor.lr=1e-2",
+            "reward.processes=0",
+        ]
         try:
-            run = build.train(config := load_config([*settings, "rollout.max_new_tokens=24", *overrides]))
+            config = load_config([*settings, *overrides])
+            run = build.train(config)
         except InputError as error:
-            return "refused: " + re.split("[:;]", str(error).replace(str(source), "it"))[0][:110]
+            # Only the first clause is kept, without the path, so that like refusals are listed together.
+            first_clause = re.split("[:;]", str(error).replace(str(source), "it"))[0]
+            return Verdict(Outcome.REFUSED, first_clause[:110])
         except Exception as error:
-            return f"FAILS: {brief(error, 150)}"
-        if not run.history()[-1].get("rollout/logprob_gap", 0) < 5e-3:
-            return "WRONG: sampler and actor disagree"
-        before, after = (load_file(folder / "model.safetensors") for folder in (source, result))
-        if before.keys() != after.keys() or {p.name for p in source.iterdir()} - {p.name for p in result.iterdir()}:
-            return "WRONG: a tensor or a file is lost"
-        plain = config.model.plain(str(source))
-        actor = load_model(str(source), plain)
-        untrained = _logits(actor)
-        actor.load_state_dict(trained, strict=False)
-        if torch.equal(_logits(actor), untrained):
-            return "WRONG: the step changed nothing"
-        if not _logits(actor).isfinite().all():
-            return "WRONG: the logits are not finite"
-        same = torch.allclose(_logits(load_model(str(result), plain)), _logits(actor), atol=1e-5)
-        return WORKS if same else "WRONG: the export has other logits"
+            return Verdict(Outcome.FAILS, brief(error, 150))
+
+        gap = run.history()[-1].get("rollout/logprob_gap", 0)
+        if not gap < MAX_LOG_PROB_GAP:  # NaN fails too
+            return Verdict(Outcome.WRONG, "sampler and actor disagree")
+        return _check_export(config, source, output_dir / "model", trained_tensors)
+
+
+def _check_export(config: Config, source: Path, export: Path, trained_tensors: dict[str, torch.Tensor]) -> Verdict:
+    has_same_tensors = load_file(source / "model.safetensors").keys() == load_file(export / "model.safetensors").keys()
+    has_all_files = all((export / file.name).exists() for file in source.iterdir())
+    if not has_same_tensors or not has_all_files:
+        return Verdict(Outcome.WRONG, "a tensor or a file is lost")
+
+    model_config = config.model.plain(str(source))
+    actor = load_model(str(source), model_config)
+    untrained_logits = _logits(actor)
+    actor.load_state_dict(trained_tensors, strict=False)
+    trained_logits = _logits(actor)
+    if torch.equal(trained_logits, untrained_logits):
+        return Verdict(Outcome.WRONG, "the step changed nothing")
+    if not trained_logits.isfinite().all():
+        return Verdict(Outcome.WRONG, "the logits are not finite")
+    exported_logits = _logits(load_model(str(export), model_config))
+    if not torch.allclose(exported_logits, trained_logits, atol=1e-5):
+        return Verdict(Outcome.WRONG, "the export has other logits")
+    return WORKS
 
 
 def main() -> None:
-    known = {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
-    kinds, found = sys.argv[1:] or sorted(known), defaultdict(list)
+    """Print the architectures by their verdict, and fail if any is wrong or crashes."""
+    known_types = {
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    }
+    model_types = sys.argv[1:] or sorted(known_types)
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     transformers.utils.logging.disable_progress_bar()
-    verdict("llama")  # imports what each process would
+    verdict("llama")  # this imports, before the forks, what each process would otherwise import again
+
+    types_by_verdict = defaultdict(list)
     with ProcessPool(1, max_tasks=1, context=multiprocessing.get_context("fork")) as pool:
-        for kind in kinds:
+        for model_type in model_types:
             try:
-                text = pool.schedule(verdict, [kind], timeout=120).result()
+                result = pool.schedule(verdict, [model_type], timeout=TIMEOUT_S).result()
             except Exception as error:
-                text = f"FAILS: {brief(error, 150)}"
-            found[text].append(kind)
-            print(kind, text, file=sys.stderr, flush=True)
-    print(f"{len(kinds)} architectures of transformers {transformers.__version__}:")
-    for text, listed in sorted(found.items(), key=lambda pair: -len(pair[1])):
-        print(f"{len(listed):4} {text}: {' '.join(listed)}")
-    raise SystemExit(any(text.startswith(("WRONG", "FAILS")) for text in found))
+                result = Verdict(Outcome.FAILS, brief(error, 150))
+            types_by_verdict[result].append(model_type)
+            print(model_type, result, file=sys.stderr, flush=True)
+
+    print(f"{len(model_types)} architectures of transformers {transformers.__version__}:")
+    for result, group in sorted(types_by_verdict.items(), key=lambda item: len(item[1]), reverse=True):
+        print(f"{len(group):4} {result}: {' '.join(group)}")
+    if any(result.outcome in (Outcome.WRONG, Outcome.FAILS) for result in types_by_verdict):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Does an export answer as its validation did?
+"""Check that an export gives the responses that its validation gave.
 
 python scripts/sweeps/servers.py RUN [--llama-cpp BIN --converter FILE]
 
@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -29,60 +28,90 @@ from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.inherited import saved_settings
 from orarl.types import Messages
 
+HOST = "127.0.0.1"
+STARTUP_TIMEOUT_S = 400
+SERVER_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_NO_USAGE_STATS": "1", "TORCHDYNAMO_DISABLE": "1"}
 
-def served(command: list[str], chats: list[Messages], limit: int) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+
+def ask_transformers(model: str, chats: list[Messages], max_tokens: int) -> list[str]:
+    """Return the greedy responses of a transformers pipeline."""
+    generate = pipeline("text-generation", model)
+    responses = []
+    for chat in chats:
+        (output,) = generate(chat, max_new_tokens=max_tokens, do_sample=False)
+        responses.append(output["generated_text"][-1]["content"])
+    return responses
+
+
+def ask_server(command: list[str], chats: list[Messages], max_tokens: int) -> list[str]:
+    """Start an OpenAI-compatible server with this command, return its greedy responses, and stop it."""
+    with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    settings = os.environ | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_NO_USAGE_STATS": "1", "TORCHDYNAMO_DISABLE": "1"}
-    server = psutil.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=sys.stderr, env=settings)
+    address = f"http://{HOST}:{port}"
+    server = psutil.Popen(
+        [*command, "--host", HOST, "--port", str(port)], stdout=sys.stderr, env=os.environ | SERVER_ENVIRONMENT
+    )
     try:
-        Retrying(stop=stop_after_delay(400), wait=wait_fixed(2))(
-            urllib.request.urlopen, f"http://127.0.0.1:{port}/health"
-        )
-        for chat in chats:
-            body = json.dumps({"messages": chat, "temperature": 0, "max_tokens": limit}).encode()
-            asked = urllib.request.Request(
-                f"http://127.0.0.1:{port}/v1/chat/completions", body, {"Content-Type": "application/json"}
-            )
-            yield json.load(urllib.request.urlopen(asked))["choices"][0]["message"]["content"]
+        retry = Retrying(stop=stop_after_delay(STARTUP_TIMEOUT_S), wait=wait_fixed(2))
+        retry(urllib.request.urlopen, f"{address}/health")
+        return [_complete_chat(address, chat, max_tokens) for chat in chats]
     finally:
         for process in (*server.children(recursive=True), server):
             process.kill()
 
 
+def _complete_chat(address: str, chat: Messages, max_tokens: int) -> str:
+    body = json.dumps({"messages": chat, "temperature": 0, "max_tokens": max_tokens}).encode()
+    request = urllib.request.Request(f"{address}/v1/chat/completions", body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)["choices"][0]["message"]["content"]
+
+
+def vllm_command(model: str) -> list[str]:
+    """Return the command that serves the model with vLLM."""
+    server = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
+    return [*server, "--model", model, "--enforce-eager", "--dtype", "float32", "--max-model-len", "2048"]
+
+
+def convert_to_gguf(converter: Path, model: str) -> str:
+    """Convert the model for llama.cpp in float32, and return the new file, which lies beside it."""
+    gguf_file = f"{model}.gguf"
+    subprocess.run([sys.executable, str(converter), model, "--outfile", gguf_file, "--outtype", "f32"], check=True)
+    return gguf_file
+
+
+def print_agreement(name: str, responses: list[str], expected: list[str]) -> None:
+    """Print how many of an engine's responses are those of the validation."""
+    num_same = sum(response == wanted for response, wanted in zip(responses, expected, strict=True))
+    print(f"{name}: {num_same} of {len(expected)} responses are the same", flush=True)
+
+
 def main() -> None:
+    """Export the run that the command line names, and compare each engine with its last validation."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    parser.add_argument("--llama-cpp", type=Path, help="the folder that holds llama-server")
-    parser.add_argument(
-        "--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py, which needs the package gguf"
-    )
+    parser.add_argument("--llama-cpp", type=Path, help="The folder that holds llama-server.")
+    parser.add_argument("--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py, which needs gguf.")
     arguments = parser.parse_args()
+
     run = RunFolder(arguments.run)
     config = Config().with_settings(saved_settings(run, list(KEYS)))
-    expected, limit = [row["response"] for row in run.answers(run.checkpoints.steps()[-1])], config.rollout.token_limit
-    with tempfile.TemporaryDirectory() as scratch:
-        model, converted = f"{scratch}/model", f"{scratch}/model.gguf"
+    last_step = run.checkpoints.steps()[-1]
+    expected = [row["response"] for row in run.answers(last_step)]
+    max_tokens = config.rollout.token_limit
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = f"{folder}/model"
         subprocess.run([sys.executable, "-m", "orarl.export", str(run.path), "--to", model], check=True)
-        prompts = PromptBuilder(ModelFiles(model, config.model), config.data)
-        chats = list(map(prompts.messages, read_split(config, "val")))
-        plain = pipeline("text-generation", model)
-        vllm = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enforce-eager"]
-        ways = {
-            "transformers": (
-                plain(chat, max_new_tokens=limit, do_sample=False)[0]["generated_text"][-1]["content"] for chat in chats
-            ),
-            "vLLM": served([*vllm, "--dtype", "float32", "--max-model-len", "2048"], chats, limit),
-        }
+        prompt_builder = PromptBuilder(ModelFiles(model, config.model), config.data)
+        chats = [prompt_builder.messages(record) for record in read_split(config, "val")]
+
+        print_agreement("transformers", ask_transformers(model, chats, max_tokens), expected)
+        print_agreement("vLLM", ask_server(vllm_command(model), chats, max_tokens), expected)
         if arguments.llama_cpp:
-            convert = [str(arguments.converter), model, "--outfile", converted, "--outtype", "f32"]
-            subprocess.run([sys.executable, *convert], check=True)
-            ways["llama.cpp"] = served(
-                [str(arguments.llama_cpp / "llama-server"), "--jinja", "-m", converted], chats, limit
-            )
-        for name, replies in ways.items():
-            same = sum(reply == answer for reply, answer in zip(replies, expected, strict=True))
-            print(f"{name}: {same} of {len(expected)} replies are the same", flush=True)
+            gguf_file = convert_to_gguf(arguments.converter, model)
+            command = [str(arguments.llama_cpp / "llama-server"), "--jinja", "-m", gguf_file]
+            print_agreement("llama.cpp", ask_server(command, chats, max_tokens), expected)
 
 
 if __name__ == "__main__":

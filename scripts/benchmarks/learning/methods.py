@@ -1,4 +1,4 @@
-"""What is compared, and how: equal training time, a search of three rates on one seed, and then three seeds."""
+"""The methods that the suite compares. Each gets equal training time, a search of three rates, and three seeds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,54 +7,89 @@ from runs import Figures, Runs
 
 from orarl.trainer.schedule import automatic_sft_steps
 
-SEEDS, RATES = (1, 2, 3), (1e-5, 3e-5, 1e-4)
-METHODS = {"sft": "`sft`", "grpo": "`grpo`", "sft_grpo": "SFT, then `grpo`", "orarl": "`orarl`", "auto": "`auto`"}
+SEEDS = (1, 2, 3)
+LEARNING_RATES = (1e-5, 3e-5, 1e-4)
+METHOD_TITLES = {"sft": "`sft`", "grpo": "`grpo`", "sft_grpo": "SFT, then `grpo`", "orarl": "`orarl`", "auto": "`auto`"}
 PROMPTS_PER_STEP = 4
-SECONDS = 240  # of training, for every method on every problem
+TRAINING_S = 240  # for every method on every problem
 
 
 class Arm:
-    """One method on one problem. Its rate is the best on the split to tune on, and only then is it tested."""
+    """One method on one problem. Its learning rate is chosen on the split to tune on, and only then is it tested.
 
-    def __init__(self, runs: Runs, name: str, settings: Callable[[], dict[str, Any]]) -> None:
-        self.runs, self.name, self.settings = runs, name, settings
+    `get_settings` is a function, because the settings may depend on another arm's runs, which may not be needed.
+    """
 
-    def _run(self, rate: float, seed: int) -> str:
-        return f"{self.name}-{rate:g}-seed{seed}"
+    def __init__(self, runs: Runs, name: str, get_settings: Callable[[], dict[str, Any]]) -> None:
+        self.runs = runs
+        self.name = name
+        self.get_settings = get_settings
 
-    def score(self, rate: float, seed: int, split: str) -> Figures:
-        return self.runs.score(self._run(rate, seed), self.settings() | {"actor.lr": rate, "trainer.seed": seed}, split)
-
-    def rate(self) -> float:
+    def best_learning_rate(self) -> float:
+        """Return the rate that scores best with the first seed, and delete the models of the other rates."""
+        seed = SEEDS[0]
         scores = {}
-        for rate in RATES:
-            figures = self.score(rate, SEEDS[0], "tune")
+        for rate in LEARNING_RATES:
+            figures = self._score(rate, seed, "tune")
             scores[rate] = figures["score"]
             if figures["score"] == 1 or figures.get("updates") == 0:  # then no other rate can do better
                 break
-        best = max(scores, key=scores.__getitem__)
-        for rate in set(scores) - {best}:
-            self.runs.discard(self._run(rate, SEEDS[0]))
-        return best
+        best_rate = max(scores, key=lambda rate: scores[rate])
+        for rate in scores:
+            if rate != best_rate:
+                self.runs.delete_model(self._run_name(rate, seed))
+        return best_rate
 
-    def tested(self, seed: int) -> Figures:
-        figures = self.score(rate := self.rate(), seed, "test")
-        self.runs.discard(self._run(rate, seed))
+    def test(self, seed: int) -> Figures:
+        """Return the figures on the test split of the run with this seed and the best rate."""
+        rate = self.best_learning_rate()
+        figures = self._score(rate, seed, "test")
+        self.runs.delete_model(self._run_name(rate, seed))
         return figures
 
+    def _score(self, rate: float, seed: int, split: str) -> Figures:
+        settings = self.get_settings() | {"actor.lr": rate, "trainer.seed": seed}
+        return self.runs.score(self._run_name(rate, seed), settings, split)
 
-def arm(runs: Runs, method: str) -> Arm:
-    """Where `auto` comes to the very run of a baseline, that is not made twice."""
-    pace = runs.pace()
-    half = round(SECONDS / 2 / pace["sft"])
-    # An RL step is charged at its faster pace, so that no baseline is short of time.
-    steps = {name: round(SECONDS / min(pace[name], pace[f"{name}-tuned"])) for name in ("grpo", "orarl")}
-    steps["sft"] = round(SECONDS / pace["sft"])
-    if method in steps:
-        return Arm(runs, method, lambda: {"algorithm": method, "trainer.steps": steps[method]})
-    supervised = automatic_sft_steps(len(runs.splits.labelled), PROMPTS_PER_STEP) if method == "auto" else half
-    if method == "auto" and (supervised >= steps["sft"] or supervised == half):
-        return arm(runs, "sft_grpo" if supervised == half else "sft")
-    first = {"algorithm": "auto"} if method == "auto" else {"algorithm": "grpo", "trainer.sft_steps": half}
-    total = supervised + round((SECONDS - supervised * pace["sft"]) / pace["grpo-tuned"])
-    return Arm(runs, method, lambda: first | {"trainer.steps": total, "trainer.sft_lr": arm(runs, "sft").rate()})
+    def _run_name(self, rate: float, seed: int) -> str:
+        return f"{self.name}-{rate:g}-seed{seed}"
+
+
+def make_arm(runs: Runs, method: str) -> Arm:
+    """Return a method's arm, with as many steps as fit in the training time.
+
+    Where `auto` comes to the very run of a baseline, that baseline's arm is returned, so the run is not made twice.
+    """
+    step_s = runs.step_seconds()
+    all_sft_steps = round(TRAINING_S / step_s["sft"])
+    half_sft_steps = round(TRAINING_S / 2 / step_s["sft"])
+
+    if method == "sft":
+        return Arm(runs, method, lambda: {"algorithm": method, "trainer.steps": all_sft_steps})
+    if method in ("grpo", "orarl"):
+        # An RL step is charged at the faster of its two timings, so that no baseline is short of time.
+        steps = round(TRAINING_S / min(step_s[method], step_s[f"{method}-tuned"]))
+        return Arm(runs, method, lambda: {"algorithm": method, "trainer.steps": steps})
+    if method == "sft_grpo":
+        settings = {"algorithm": "grpo", "trainer.sft_steps": half_sft_steps}
+        return _two_phase_arm(runs, method, settings, half_sft_steps)
+
+    sft_steps = automatic_sft_steps(len(runs.splits.labelled), PROMPTS_PER_STEP)
+    if sft_steps == half_sft_steps:
+        return make_arm(runs, "sft_grpo")
+    if sft_steps >= all_sft_steps:
+        return make_arm(runs, "sft")
+    return _two_phase_arm(runs, method, {"algorithm": "auto"}, sft_steps)
+
+
+def _two_phase_arm(runs: Runs, method: str, settings: dict[str, Any], sft_steps: int) -> Arm:
+    """Return an arm that takes supervised steps at the best rate of `sft`, and spends the time that is left on RL."""
+    step_s = runs.step_seconds()
+    remaining_s = TRAINING_S - sft_steps * step_s["sft"]
+    total_steps = sft_steps + round(remaining_s / step_s["grpo-tuned"])
+
+    def get_settings() -> dict[str, Any]:
+        sft_rate = make_arm(runs, "sft").best_learning_rate()
+        return settings | {"trainer.steps": total_steps, "trainer.sft_lr": sft_rate}
+
+    return Arm(runs, method, get_settings)

@@ -4,94 +4,138 @@ import json
 import os
 import random
 import re
-from collections.abc import Callable, Iterator
-from itertools import accumulate, islice
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orarl.data.generated import timelines
 
 Records = list[dict[str, Any]]
-TUNE, TEST = 96, 192
+
+TUNE_SIZE = 96
+TEST_SIZE = 192
 
 
 class Splits(NamedTuple):
-    labelled: Records  # these have a whole reply to imitate
-    others: Records  # these can only be scored
+    """A problem's records."""
+
+    labelled: Records  # these have a whole response to imitate
+    unlabelled: Records  # a response to these can only be scored
     tune: Records
     test: Records
 
 
 class Problem(NamedTuple):
-    splits: Callable[[], Splits]
+    """How to make a problem's records, and the settings that all its runs share."""
+
+    make_splits: Callable[[], Splits]
     settings: dict[str, Any]
 
 
-def real_data(name: str) -> Records:
-    return [json.loads(line) for line in (Path(os.environ["ORARL_DATA"]) / name).read_bytes().splitlines()]
+def read_real_data(name: str) -> Records:
+    """Return the records of a JSON Lines file under `$ORARL_DATA`."""
+    path = Path(os.environ["ORARL_DATA"], name)
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def timeline_splits() -> Splits:
+def _timeline_splits() -> Splits:
     records = list(timelines.rows("train"))
-    return Splits(records[TUNE + TEST :], [], records[:TUNE], records[TUNE : TUNE + TEST])
+    num_held_out = TUNE_SIZE + TEST_SIZE
+    return Splits(
+        labelled=records[num_held_out:],
+        unlabelled=[],
+        tune=records[:TUNE_SIZE],
+        test=records[TUNE_SIZE:num_held_out],
+    )
 
 
-def xquad_splits() -> Splits:
-    """The questions on the last paragraphs of the training file are held out to tune on."""
-    records = real_data("xquad/train.jsonl")
-    held = {record["prompt"].partition("\n\n")[0] for record in records[-TUNE:]}
-    tune = [record for record in records if record["prompt"].partition("\n\n")[0] in held]
-    return Splits([record for record in records if record not in tune], [], tune, real_data("xquad/val.jsonl"))
+def _xquad_splits() -> Splits:
+    """Hold out all the questions on the training file's last paragraphs to tune on."""
+    records = read_real_data("xquad/train.jsonl")
+    held_out = {_paragraph(record) for record in records[-TUNE_SIZE:]}
+    return Splits(
+        labelled=[record for record in records if _paragraph(record) not in held_out],
+        unlabelled=[],
+        tune=[record for record in records if _paragraph(record) in held_out],
+        test=read_real_data("xquad/val.jsonl"),
+    )
 
 
-def _partly_labelled(make: Callable[[random.Random], dict[str, Any]], label: str, labelled: int, others: int) -> Splits:
-    """No prompt comes twice. Only the first records keep the field that holds their reply."""
+def _paragraph(record: dict[str, Any]) -> str:
+    return record["prompt"].partition("\n\n")[0]
+
+
+def _sum_splits() -> Splits:
+    return _generate_splits(_random_sum, response_field="solution", num_labelled=32, num_unlabelled=968)
+
+
+def _number_splits() -> Splits:
+    return _generate_splits(_random_number_request, response_field="oracle", num_labelled=60, num_unlabelled=540)
+
+
+def _generate_splits(
+    make_record: Callable[[random.Random], dict[str, Any]], response_field: str, num_labelled: int, num_unlabelled: int
+) -> Splits:
+    """Generate records with distinct prompts. Only the labelled ones keep the field that holds their response."""
+    tune_start = num_labelled + num_unlabelled
+    test_start = tune_start + TUNE_SIZE
     generator = random.Random(0)
-    made: dict[str, dict[str, Any]] = {}
-    while len(made) < labelled + others + TUNE + TEST:
-        record = make(generator)
-        made[record["prompt"]] = record
-    records: Iterator[dict[str, Any]] = iter(made.values())
-    whole = list(islice(records, labelled))
-    bare = ({key: value for key, value in record.items() if key != label} for record in records)
-    return Splits(whole, *(list(islice(bare, count)) for count in (others, TUNE, TEST)))
+    records_by_prompt: dict[str, dict[str, Any]] = {}
+    while len(records_by_prompt) < test_start + TEST_SIZE:
+        record = make_record(generator)
+        records_by_prompt[record["prompt"]] = record
+
+    records = list(records_by_prompt.values())
+    for record in records[num_labelled:]:
+        del record[response_field]
+    return Splits(
+        labelled=records[:num_labelled],
+        unlabelled=records[num_labelled:tune_start],
+        tune=records[tune_start:test_start],
+        test=records[test_start:],
+    )
 
 
-def _sum(generator: random.Random) -> dict[str, Any]:
+def _random_sum(generator: random.Random) -> dict[str, Any]:
     terms = [generator.randint(11, 99) for _ in range(4)]
-    totals = list(accumulate(terms))
+    total = terms[0]
+    working = []
+    for term in terms[1:]:
+        working.append(f"{total} + {term} = {total + term}")
+        total += term
     return {
         "prompt": f"What is {' + '.join(map(str, terms))}? End with <answer>number</answer>.",
-        "answer": str(totals[-1]),
-        "solution": "\n".join(f"{totals[n]} + {terms[n + 1]} = {totals[n + 1]}" for n in range(3)),
+        "answer": str(total),
+        "solution": "\n".join(working),
     }
 
 
-def _number_between(generator: random.Random) -> dict[str, Any]:
-    kind, step, rest = generator.choice([("an even number", 2, 0), ("an odd number", 2, 1), ("a multiple of 5", 5, 0)])
+def _random_number_request(generator: random.Random) -> dict[str, Any]:
+    kinds = [("an even number", 2, 0), ("an odd number", 2, 1), ("a multiple of 5", 5, 0)]
+    description, modulus, remainder = generator.choice(kinds)
     low = generator.randint(100, 980)
     high = low + generator.randint(11, 19)
-    right = [number for number in range(low + 1, high) if number % step == rest]
+    right_numbers = [number for number in range(low + 1, high) if number % modulus == remainder]
     return {
-        "prompt": f"Name {kind} between {low} and {high}. Reply with the number alone.",
-        "right": right,
-        "oracle": str(generator.choice(right)),
+        "prompt": f"Name {description} between {low} and {high}. Reply with the number alone.",
+        "right": right_numbers,
+        "oracle": str(generator.choice(right_numbers)),
     }
 
 
 def is_between(completions: list[str], right: list[list[int]], **_: Any) -> list[float]:
-    numbers = (re.fullmatch(r"\s*([0-9]+)\.?\s*", reply) for reply in completions)
-    return [float(bool(number and int(number[1]) in own)) for number, own in zip(numbers, right, strict=True)]
+    """Reward each completion that is nothing but one of its record's right numbers."""
+    rewards = []
+    for completion, right_numbers in zip(completions, right, strict=True):
+        match = re.fullmatch(r"\s*([0-9]+)\.?\s*", completion)
+        is_right = match is not None and int(match[1]) in right_numbers
+        rewards.append(float(is_right))
+    return rewards
 
 
 PROBLEMS = {
-    "timelines": Problem(timeline_splits, {"rollout.max_new_tokens": 20}),
-    "xquad": Problem(xquad_splits, {"rollout.max_new_tokens": 16}),
-    "sums": Problem(
-        lambda: _partly_labelled(_sum, "solution", 32, 968), {"data.task": "math", "rollout.max_new_tokens": 52}
-    ),
-    "numbers": Problem(
-        lambda: _partly_labelled(_number_between, "oracle", 60, 540),
-        {"reward.function": f"{__file__}:is_between", "rollout.max_new_tokens": 6},
-    ),
+    "timelines": Problem(_timeline_splits, {"rollout.max_new_tokens": 20}),
+    "xquad": Problem(_xquad_splits, {"rollout.max_new_tokens": 16}),
+    "sums": Problem(_sum_splits, {"data.task": "math", "rollout.max_new_tokens": 52}),
+    "numbers": Problem(_number_splits, {"reward.function": f"{__file__}:is_between", "rollout.max_new_tokens": 6}),
 }

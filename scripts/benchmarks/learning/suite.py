@@ -14,57 +14,92 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import mean, median
 
-import studies
-from methods import METHODS, SEEDS, arm
+from methods import METHOD_TITLES, SEEDS, make_arm
 from problems import PROBLEMS
 from runs import Runs
+from studies import STUDIES
 
 from orarl.algorithm.intervals import Interval, paired_difference
 
-STUDIES = {study.__name__: study for study in (studies.slowness, studies.maxent, studies.distillation)}
-COLUMNS = "Problem", "Method", "Steps", "Seconds", "Rate", "Score", "Lead of `auto`", "Reply tokens", "Forgetting"
+COLUMNS = ("Problem", "Method", "Steps", "Seconds", "Rate", "Score", "Lead of `auto`", "Response tokens", "Forgetting")
+ALWAYS_RUN = ("sft", "auto")
 
 
-def row(*cells: object) -> str:
+def format_row(*cells: object) -> str:
+    """Return one line of a Markdown table."""
     return f"| {' | '.join(map(str, cells))} |"
 
 
-def table(problem: str, ledger: Path, methods: Sequence[str]) -> Iterator[str]:
-    runs = Runs(problem, ledger)
-    start = runs.score("untrained", None, "test")
-    arms = {method: arm(runs, method) for method in METHODS if method in {"sft", "auto", *methods}}
-    results = {method: [own.tested(seed) for seed in SEEDS] for method, own in arms.items()}
-    scores: dict[str, dict] = {method: dict(enumerate(run["score"] for run in own)) for method, own in results.items()}
-    yield row(*COLUMNS)
+def compare_methods(problem: str, figures_path: Path, methods: Sequence[str]) -> Iterator[str]:
+    """Test each method on a problem with every seed, and yield the lines of a table."""
+    runs = Runs(problem, figures_path)
+    untrained = runs.score("untrained", None, "test")
+    arms = {method: make_arm(runs, method) for method in METHOD_TITLES if method in ALWAYS_RUN or method in methods}
+    results = {}
+    scores: dict[str, dict] = {}  # by method and seed
+    for method, arm in arms.items():
+        results[method] = [arm.test(seed) for seed in SEEDS]
+        scores[method] = {seed: figures["score"] for seed, figures in zip(SEEDS, results[method], strict=True)}
+
+    yield format_row(*COLUMNS)
     yield "|---" * len(COLUMNS) + "|"
-    yield row(problem, "untrained", "", "", "", f"{start['score']:.2f}", "", f"{start['length']:.0f}", "")
-    for method, own in arms.items():
-        lead = f"{paired_difference(scores['auto'], scores[method]):+.2f}"
-        yield row(
+    yield format_row(
+        problem, "untrained", "", "", "", f"{untrained['score']:.2f}", "", f"{untrained['length']:.0f}", ""
+    )
+    for method, arm in arms.items():
+        if method == "auto":
+            lead_of_auto = ""
+        elif arm.name == arms["auto"].name:
+            lead_of_auto = "the same runs"
+        else:
+            lead_of_auto = f"{paired_difference(scores['auto'], scores[method]):+.2f}"
+        seconds = median(figures["seconds"] for figures in results[method])
+        response_tokens = mean(figures["length"] for figures in results[method])
+        forgetting = mean(figures["text_loss"] for figures in results[method]) - untrained["text_loss"]
+        yield format_row(
             problem,
-            METHODS[method],
-            own.settings()["trainer.steps"],
-            round(median(run["seconds"] for run in results[method])),
-            f"{own.rate():.0e}".replace("e-0", "e-"),
-            f"{Interval.of([*scores[method].values()]):.2f}",
-            "" if method == "auto" else "the same runs" if own.name == arms["auto"].name else lead,
-            round(mean(run["length"] for run in results[method])),
-            f"{mean(run['text_loss'] for run in results[method]) - start['text_loss']:+.2f}",
+            METHOD_TITLES[method],
+            arm.get_settings()["trainer.steps"],
+            round(seconds),
+            f"{arm.best_learning_rate():.0e}".replace("e-0", "e-"),
+            f"{Interval.of(list(scores[method].values())):.2f}",
+            lead_of_auto,
+            round(response_tokens),
+            f"{forgetting:+.2f}",
         )
 
 
 def main() -> None:
+    """Print the table of each problem and study that the command line names."""
+    all_parts = [*PROBLEMS, *STUDIES]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join([*PROBLEMS, *STUDIES])}; default: all")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS], help="sft and auto always run")
-    parser.add_argument("--figures", type=Path, default=Path(__file__).with_name("figures.json"))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"Any of {', '.join(all_parts)}. The default is all.")
+    parser.add_argument(
+        "--methods",
+        nargs="+",
+        choices=METHOD_TITLES,
+        default=list(METHOD_TITLES),
+        help="The methods to compare. sft and auto always run.",
+    )
+    parser.add_argument(
+        "--figures",
+        type=Path,
+        default=Path(__file__).with_name("figures.json"),
+        help="The file that keeps the figures.",
+    )
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - {*PROBLEMS, *STUDIES}:
-        parser.error(f"there is no part {unknown.pop()}")
-    ledger = arguments.figures.absolute()
-    for part in arguments.parts or [*PROBLEMS, *STUDIES]:
-        lines = STUDIES[part](ledger) if part in STUDIES else table(part, ledger, arguments.methods)
-        print("\n".join([f"\n### {part}\n", *lines]), flush=True)
+    for part in arguments.parts:
+        if part not in all_parts:
+            parser.error(f"there is no part {part}")
+
+    figures_path = arguments.figures.absolute()
+    for part in arguments.parts or all_parts:
+        if part in STUDIES:
+            lines = list(STUDIES[part](figures_path))
+        else:
+            lines = list(compare_methods(part, figures_path, arguments.methods))
+        print(f"\n### {part}\n")
+        print("\n".join(lines), flush=True)
 
 
 if __name__ == "__main__":
