@@ -3,47 +3,50 @@
 Usage: python -m orarl.prepare manifest=mix.yaml output=data/train.jsonl [key=value ...]
 """
 
-import sys
+from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from orarl.cli import plain_errors
+from orarl.cli import CommandParser
 from orarl.errors import InputError
 from orarl.jobs.mixture.manifest import Manifest, Source, load_manifest
 
-MANIFEST_ARGUMENT = "manifest="
+MANIFEST_PREFIX = "manifest="
 
 
-def main(arguments: list[str]) -> None:
-    """Run the command. Every argument but `manifest=` overrides a key of the manifest."""
-    if "-h" in arguments or "--help" in arguments:
-        _print_help()
-        return
+def main(words: Sequence[str] | None = None) -> None:
+    """Run the command. Every setting but `manifest=` overrides a key of the manifest."""
+    parser = CommandParser("prepare", __doc__, epilog=_describe_keys())
+    parser.add_settings()
+    parser.run(_prepare, words)
 
+
+def _prepare(arguments: Namespace) -> None:
     from orarl.jobs.mixture.mixture import prepare  # it loads every task, which the help does not need
 
-    with plain_errors():
-        path = _manifest_path(arguments)
-        overrides = [argument for argument in arguments if not argument.startswith(MANIFEST_ARGUMENT)]
-        manifest = load_manifest(path, overrides)
-        report = prepare(manifest, path.parent)
+    path = _manifest_path(arguments.settings)
+    overrides = [setting for setting in arguments.settings if not setting.startswith(MANIFEST_PREFIX)]
+    manifest = load_manifest(path, overrides)
+    report = prepare(manifest, path.parent)
     _print_summary(report, manifest.output)
 
 
-def _manifest_path(arguments: list[str]) -> Path:
-    matches = [argument for argument in arguments if argument.startswith(MANIFEST_ARGUMENT)]
+def _manifest_path(settings: list[str]) -> Path:
+    matches = [setting for setting in settings if setting.startswith(MANIFEST_PREFIX)]
     if len(matches) != 1:
         raise InputError("Name one manifest: manifest=mix.yaml. See --help.")
-    return Path(matches[0].removeprefix(MANIFEST_ARGUMENT)).absolute()
+    return Path(matches[0].removeprefix(MANIFEST_PREFIX)).absolute()
 
 
-def _print_help() -> None:
-    print(__doc__)
+def _describe_keys() -> str:
+    lines = []
     for title, schema in (("Keys of the manifest", Manifest), ("Keys of each source", Source)):
-        print(f"{title}:")
+        lines.append(f"{title}:")
         for key in fields(schema):
-            print(f"  {key.name:24}{key.metadata['meaning']}")
+            lines.append(f"  {key.name:24}{key.metadata['meaning']}")
+    return "\n".join(lines)
 
 
 def _print_summary(report: dict[str, Any], output: str) -> None:
@@ -54,4 +57,4 @@ def _print_summary(report: dict[str, Any], output: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

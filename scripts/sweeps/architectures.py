@@ -91,6 +91,9 @@ class Verdict(NamedTuple):
     def __str__(self) -> str:
         return f"{self.outcome.value}: {self.reason}" if self.reason else self.outcome.value
 
+    def startswith(self, prefixes: tuple[str, ...]) -> bool:  # TEMPORARY
+        return str(self).startswith(prefixes)
+
 
 WORKS = Verdict(Outcome.WORKS)
 
