@@ -1,4 +1,9 @@
-"""Between text and ids. A template may write a model's control tokens; what users wrote stays text."""
+"""Convert between text and token ids. A template may write a model's control tokens, but what users wrote stays text.
+
+A question that spells out `<|im_end|>` must not end the user's turn. So `escape` puts an invisible mark into each such
+spelling before the chat template is applied. `encode` then gives the id of a control token only to the unmarked ones,
+which the template wrote, and tokenises the marked ones as ordinary characters.
+"""
 
 import json
 import re
@@ -11,10 +16,15 @@ import numpy as np
 
 from orarl.errors import InputError
 
-# Parts of a reply, not of the chat around it. They count as text even where a tokenizer calls them special.
-MARKUP = frozenset(f"<{end}{tag}>" for tag in ("think", "tool_call", "answer") for end in ("", "/"))
-PLAIN, CONTROL = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode keeps for a program's own use
-BATCH_CHARACTERS = 500_000  # while it works, the tokenizer holds about a hundred bytes per token
+# These belong to a response, and not to the chat around it. They count as text even if a tokenizer calls them special.
+RESPONSE_TAGS = frozenset(("<think>", "</think>", "<tool_call>", "</tool_call>", "<answer>", "</answer>"))
+# Both marks are noncharacters, which Unicode reserves for a program's internal use.
+ESCAPE_MARK = "\ufdd0"
+CONTROL_MARK = "\ufdd1"
+BATCH_CHARACTERS = 500_000  # While it works, the tokenizer holds about a hundred bytes per token.
+MIN_TEXTS_FOR_BACKEND = 16
+_CONTROL_SPELLING = re.compile(r"<[|｜].+[|｜]>")  # Some tokenizers do not call all such tokens special.
+_MATCHES_NOTHING = "(?!)"
 
 
 class TextCodec:
@@ -22,70 +32,83 @@ class TextCodec:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        added = {id: token for id, token in tokenizer.added_tokens_decoder.items() if token.content not in MARKUP}
-        self.hidden = frozenset(id for id, token in added.items() if token.special)
-        self.controls = {
-            id: token for id, token in added.items() if token.special or re.fullmatch(r"<[|｜].+[|｜]>", token.content)
-        }
-        spellings = sorted((token.content for token in self.controls.values()), key=len, reverse=True)
-        self.pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self.control_tokens: dict[int, Any] = {}  # the `AddedToken` of each id
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            if token.content not in RESPONSE_TAGS and (token.special or _CONTROL_SPELLING.fullmatch(token.content)):
+                self.control_tokens[token_id] = token
+        self.special_ids = frozenset(token_id for token_id, token in self.control_tokens.items() if token.special)
+        longest_first = sorted((token.content for token in self.control_tokens.values()), key=len, reverse=True)
+        self.pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
 
-    def escape(self, value: Any, but: Sequence[str] = ()) -> Any:
-        """Users' text, also inside lists and objects, marked so that `encode` finds no control token in it."""
+    def escape(self, value: Any, keep: Sequence[str] = ()) -> Any:
+        """Mark users' text, also inside lists and objects, so that `encode` finds no control token in it but `keep`."""
         if isinstance(value, dict):
-            return {key: self.escape(item, but) for key, item in value.items()}
+            return {key: self.escape(item, keep) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.escape(item, but) for item in value]
+            return [self.escape(item, keep) for item in value]
         if not isinstance(value, str):
             return value
-        return self.pattern.sub(
-            lambda found: found[0] if found[0] in but else found[0][0] + PLAIN + found[0][1:], value
-        )
+
+        def mark(match: re.Match) -> str:
+            token = match[0]
+            return token if token in keep else token[0] + ESCAPE_MARK + token[1:]
+
+        return self.pattern.sub(mark, value)
 
     def encode(self, texts: Sequence[str], special: bool = False) -> list[np.ndarray]:
-        """With `special`, the tokenizer adds its own opening token."""
+        """Return the int32 ids of each text. With `special`, the tokenizer adds its BOS token."""
         rows = []
-        for batch in _batches(texts):
-            plain = self._encode_plain(batch, special)
-            for text, ids in zip(batch, plain, strict=True):
-                rows.append(np.array(self._encode_escaped(text, special) if PLAIN in text else ids, dtype=np.int32))
+        for batch in _split_into_batches(texts):
+            for text, ids in zip(batch, self._encode_batch(batch, special), strict=True):
+                if ESCAPE_MARK in text:
+                    ids = self._encode_escaped(text, special)
+                rows.append(np.array(ids, dtype=np.int32))
         return rows
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
-        shown = [id for id in ids if id not in self.hidden]
-        return self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        """Decode ids without the special tokens."""
+        return self.decode_all([token_id for token_id in ids if token_id not in self.special_ids])
 
-    def _encode_plain(self, texts: list[str], special: bool) -> list[list[int]]:
-        """Many go straight to the tokenizer's core, which is faster without offsets. The first call configures it."""
-        few = len(texts) < 16 or not hasattr(self.tokenizer, "backend_tokenizer")
-        rows = self.tokenizer(texts if few else texts[:1], add_special_tokens=special, return_attention_mask=False)
-        if few:
-            return rows["input_ids"]
-        core = self.tokenizer.backend_tokenizer
-        length, head = (0, []) if special else self._shared_head(texts, rows["input_ids"][0])
-        rests = core.encode_batch_fast([text[length:] for text in texts], add_special_tokens=special)
-        return [head + rest.ids for rest in rests]
+    def decode_all(self, ids: Sequence[int]) -> str:
+        """Decode every id, the special tokens included."""
+        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _shared_head(self, texts: list[str], first_ids: list[int]) -> tuple[int, list[int]]:
-        """Return the length and the ids of what all texts have before their last shared control token.
+    def _encode_batch(self, texts: list[str], special: bool) -> list[list[int]]:
+        """Encode texts with no regard to escapes. Many go straight to the Rust backend, which can skip the offsets."""
+        if len(texts) < MIN_TEXTS_FOR_BACKEND or not hasattr(self.tokenizer, "backend_tokenizer"):
+            return self.tokenizer(texts, add_special_tokens=special, return_attention_mask=False)["input_ids"]
 
-        A tokenizer splits a text at its control tokens before it does anything else, so that head is encoded once.
+        # This call also switches off any padding and truncation in the backend.
+        (first_ids,) = self.tokenizer(texts[:1], add_special_tokens=special, return_attention_mask=False)["input_ids"]
+        prefix_length, prefix_ids = (0, []) if special else self._find_shared_prefix(texts, first_ids)
+        suffixes = [text[prefix_length:] for text in texts]
+        encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(suffixes, add_special_tokens=special)
+        return [prefix_ids + encoding.ids for encoding in encodings]
+
+    def _find_shared_prefix(self, texts: list[str], first_ids: list[int]) -> tuple[int, list[int]]:
+        """Return the number of characters, and the ids, that all texts have before their last shared control token.
+
+        A tokenizer splits a text at its control tokens before it does anything else, so that prefix, which is often a
+        system prompt, can be encoded once. `first_ids` are the ids of the first text, on which the split is tested.
         """
-        length = max((token.start() for token in self.pattern.finditer(commonprefix(texts))), default=0)
-        rest = self.tokenizer.backend_tokenizer.encode(texts[0][length:], add_special_tokens=False).ids
-        if not length or not rest or first_ids[-len(rest) :] != rest or rest[0] not in self.controls:
+        length = max((match.start() for match in self.pattern.finditer(commonprefix(texts))), default=0)
+        if length == 0:
             return 0, []
-        return length, first_ids[: -len(rest)]
+        suffix_ids = self.tokenizer.backend_tokenizer.encode(texts[0][length:], add_special_tokens=False).ids
+        if not suffix_ids or suffix_ids[0] not in self.control_tokens or first_ids[-len(suffix_ids) :] != suffix_ids:
+            return 0, []
+        return length, first_ids[: -len(suffix_ids)]
 
     def _encode_escaped(self, text: str, special: bool) -> list[int]:
-        core, originals = self._renamed
-        marked = self.pattern.sub(lambda match: CONTROL + match[0], text).replace(PLAIN, "")
-        return [originals.get(id, id) for id in core.encode(marked, add_special_tokens=special).ids]
+        """Encode a text that has escaped spellings. The marks change sides: the real control tokens get one."""
+        backend, original_ids = self._marked_backend
+        marked = self.pattern.sub(lambda match: CONTROL_MARK + match[0], text)
+        ids = backend.encode(unescaped(marked), add_special_tokens=special).ids
+        return [original_ids.get(token_id, token_id) for token_id in ids]
 
     @cached_property
-    def _renamed(self) -> tuple[Any, dict[int, int]]:
-        """A tokenizer that knows the control tokens only under new names, and each new id's old one."""
+    def _marked_backend(self) -> tuple[Any, dict[int, int]]:
+        """A copy of the backend that knows a control token only after `CONTROL_MARK`, and its ids mapped to ours."""
         from tokenizers import AddedToken, Tokenizer
 
         if not hasattr(self.tokenizer, "backend_tokenizer"):
@@ -94,31 +117,35 @@ class TextCodec:
             )
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         for token in spec["added_tokens"]:
-            token["special"] = token["id"] in self.controls
-        core = Tokenizer.from_str(json.dumps(spec))
-        core.encode_special_tokens = True
-        core.add_tokens(
-            [
-                AddedToken(CONTROL + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-                for token in self.controls.values()
-            ]
-        )
-        new_ids = core.get_vocab()
-        return core, {new_ids[CONTROL + token.content]: id for id, token in self.controls.items()}
+            token["special"] = token["id"] in self.control_tokens
+        backend = Tokenizer.from_str(json.dumps(spec))
+        backend.encode_special_tokens = True  # It now tokenises the spelling of a special token as ordinary text.
+
+        marked_tokens = {
+            token_id: AddedToken(
+                CONTROL_MARK + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+            for token_id, token in self.control_tokens.items()
+        }
+        backend.add_tokens(list(marked_tokens.values()))
+        original_ids = {backend.token_to_id(token.content): token_id for token_id, token in marked_tokens.items()}
+        return backend, original_ids
 
 
 def unescaped(text: str) -> str:
-    return text.replace(PLAIN, "")
+    """Remove the marks that `TextCodec.escape` put into a text."""
+    return text.replace(ESCAPE_MARK, "")
 
 
-def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
+def _split_into_batches(texts: Sequence[str]) -> Iterator[list[str]]:
     batch: list[str] = []
-    size = 0
+    characters = 0
     for text in texts:
-        if batch and size + len(text) > BATCH_CHARACTERS:
+        if batch and characters + len(text) > BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            characters = 0
         batch.append(text)
-        size += len(text)
+        characters += len(text)
     if batch:
         yield batch

@@ -1,4 +1,4 @@
-"""How a tool call is written and read. Hermes' JSON is here, and other forms are with their families."""
+"""Write and read tool calls. Hermes' JSON format is here, and the other formats are with their families."""
 
 import ast
 import json
@@ -8,49 +8,71 @@ from typing import Any
 
 from orarl.types import Call
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-CUT = " [cut]"  # ends a tool's output that was cut
-Parameters = Mapping[str, Mapping[str, Any]]  # by tool, the JSON schema of its arguments
+OPENING_TAG = "<tool_call>"
+CLOSING_TAG = "</tool_call>"
+CUT = " [cut]"  # It ends a tool's output that was truncated.
+Parameters = Mapping[str, Mapping[str, Any]]  # for each tool's name, the JSON schema of its arguments
 
 
 class CallFormat:
-    """Hermes' form: JSON between tags. A model's text is only ever read, never executed."""
+    """Hermes' format, which is JSON between tags. Subclass it for another. A model's text is parsed, and never run.
 
-    tags = OPEN, CLOSE  # around each call
+    `instruction` and `write` are used only if the chat template writes no calls, or if a family names the format.
+    The message of a `ValueError` from `read` is shown to the model.
+    """
 
-    # These two serve where the chat template has no place for calls. Elsewhere the template teaches and writes them.
+    tags = (OPENING_TAG, CLOSING_TAG)  # around each call
     instruction = (
-        f'To use a tool, write <think>...</think>{OPEN}{{"name": ..., "arguments": {{...}}}}{CLOSE}. '
+        f'To use a tool, write <think>...</think>{OPENING_TAG}{{"name": ..., "arguments": {{...}}}}{CLOSING_TAG}. '
         "Make one call per turn. A turn without a call is your final reply."
     )
 
     def write(self, call: Call) -> str:
-        return OPEN + json.dumps(call._asdict(), ensure_ascii=False) + CLOSE
+        """Return the text of one call."""
+        return OPENING_TAG + json.dumps(call._asdict(), ensure_ascii=False) + CLOSING_TAG
 
     def read(self, turn: str, parameters: Parameters) -> Sequence[Call | ValueError]:
-        """Each of a turn's calls, or why it cannot be read. A final turn has none."""
-        calls: list[Call | ValueError] = []
+        """Return each of a turn's calls, or in its place the reason why it cannot be read. A final turn has none."""
         opening, closing = self.tags
-        for rest in turn.split(opening)[1:]:
-            body, closed, _ = rest.partition(closing)
+        calls: list[Call | ValueError] = []
+        for after_opening in turn.split(opening)[1:]:
+            body, closed, _ = after_opening.partition(closing)
+            if not closed:
+                calls.append(ValueError(f"the call does not end with {closing}"))
+                continue
             try:
-                if not closed:
-                    raise ValueError(f"the call does not end with {closing}")
                 calls.append(self.read_body(body, parameters))
             except ValueError as error:
                 calls.append(error)
         return calls
 
     def read_body(self, body: str, parameters: Parameters) -> Call:
+        """Parse the text between one pair of tags, or raise `ValueError`."""
         return as_call(from_json(body))
 
 
-write_call = CallFormat().write
+def write_call(call: Call) -> str:
+    """Return the text of a call in Hermes' format."""
+    return CallFormat().write(call)
+
+
+def as_call(value: Any) -> Call:
+    """Return the call that an object with a name and arguments stands for, or raise `ValueError`."""
+    if isinstance(value, dict):
+        value = value.get("function", value)  # OpenAI's wrapper
+    if isinstance(value, dict) and isinstance(value.get("name"), str):
+        arguments = from_json(value.get("arguments", {}))
+        if isinstance(arguments, dict):
+            return Call(value["name"], arguments)
+    raise ValueError('a call must be {"name": ..., "arguments": {...}}')
 
 
 def from_json(value: Any) -> Any:
+    """Parse a string as JSON, or raise `ValueError`. Any other value is returned as it is."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value)
     except (ValueError, RecursionError) as error:
         raise ValueError("the call is not valid JSON") from error
 
@@ -59,7 +81,7 @@ def parse_expression(text: str) -> ast.expr:
     """Parse a Python expression without running it, or raise `ValueError`."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of a string's unknown escapes
+            warnings.simplefilter("ignore")  # Python warns of unknown escapes in a string.
             return ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ValueError("the call is not valid Python") from error
@@ -79,12 +101,3 @@ def from_literal(node: ast.expr | None) -> Any:
         case ast.Dict(keys=keys, values=items):
             return {str(from_literal(key)): from_literal(item) for key, item in zip(keys, items, strict=True)}
     raise ValueError("an argument must be a number, a string, a list, an object or a constant")
-
-
-def as_call(value: Any) -> Call:
-    value = value.get("function", value) if isinstance(value, dict) else None  # OpenAI's wrapper
-    if isinstance(value, dict) and isinstance(value.get("name"), str):
-        arguments = from_json(value.get("arguments", {}))
-        if isinstance(arguments, dict):
-            return Call(value["name"], arguments)
-    raise ValueError('a call must be {"name": ..., "arguments": {...}}')

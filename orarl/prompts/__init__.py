@@ -1,1 +1,1 @@
-"""From the rows of a file to records and prompts. This is where data, tasks, tools and a chat template meet."""
+"""Turn the rows of a file into records, and records into prompts. Data, tasks, tools and chat templates meet here."""

@@ -1,31 +1,49 @@
-"""A recorded episode: the chat messages that follow a record's prompt."""
+"""Find a record's demonstration: the recorded episode of turns, calls and results that follows its prompt."""
 
 from dataclasses import replace
 
 from orarl.data.columns import by_folded_name
 from orarl.errors import InputError, brief
-from orarl.prompts.messages import is_chat, read_messages, unpacked
-from orarl.types import ChatEnding, Record
+from orarl.prompts.messages import is_chat, parse_saved_json, read_messages
+from orarl.types import ChatEnding, Messages, Record
 
 
 def with_demonstration(record: Record, in_environment: bool) -> Record:
-    """For a record that is offered tools. Its problem then ends with the user's last turn."""
-    asked, given = record.problem, unpacked(by_folded_name(record.fields).get("demonstration"))
-    if given is not None:
-        if not is_chat(given):
-            raise InputError(f"{record.where}: its demonstration is {brief(given)}. Write a list of chat messages.")
-        recorded = read_messages(record.where, given)
-    else:
-        recorded = [*([] if isinstance(asked, str) else asked), *filter(None, [record.ending.reply])]
-    first = 1 + max((place for place, turn in enumerate(recorded) if turn["role"] in ("system", "user")), default=-1)
-    turns = tuple(recorded[first:])
-    if given is None:
-        # With plain tools, a chat that ends in a result is a prompt to go on from.
-        if not any(turn["role"] == "tool" or turn.get("tool_calls") for turn in turns) or not (
-            in_environment or (record.ending.reply and len(turns) > 1)
-        ):
-            return record
-        asked = asked if isinstance(asked, str) else asked[:first]
-    if not any(turn["role"] == "assistant" for turn in turns):
+    """Return a record that is offered tools with its demonstration, if it has one, as its ending.
+
+    The demonstration is in the column of that name, or else it is the end of the record's conversation. In the second
+    case, the problem is cut after the user's last turn.
+    """
+    saved = parse_saved_json(by_folded_name(record.fields).get("demonstration"))
+    if saved is not None:
+        if not is_chat(saved):
+            raise InputError(f"{record.where}: its demonstration is {brief(saved)}. Write a list of chat messages.")
+        _, episode = _split_after_prompt(read_messages(record.where, saved))
+        return _with_episode(record, episode)
+
+    messages = [] if isinstance(record.problem, str) else list(record.problem)
+    if record.ending.reply:
+        messages.append(record.ending.reply)
+    prompt, episode = _split_after_prompt(messages)
+    if not any(turn["role"] == "tool" or turn.get("tool_calls") for turn in episode):
+        return record
+    # Outside an environment, a chat that ends in a tool's result is a prompt to go on from.
+    is_finished = record.ending.reply and len(episode) > 1
+    if not in_environment and not is_finished:
+        return record
+    if not isinstance(record.problem, str):
+        record = replace(record, problem=prompt)
+    return _with_episode(record, episode)
+
+
+def _split_after_prompt(messages: Messages) -> tuple[Messages, Messages]:
+    """Split messages after the last system or user turn."""
+    prompt_ends = [index + 1 for index, turn in enumerate(messages) if turn["role"] in ("system", "user")]
+    end = max(prompt_ends, default=0)
+    return messages[:end], messages[end:]
+
+
+def _with_episode(record: Record, episode: Messages) -> Record:
+    if not any(turn["role"] == "assistant" for turn in episode):
         raise InputError(f"{record.where}: its demonstration has no assistant turn after the user's last. Add one.")
-    return replace(record, problem=asked, ending=ChatEnding(demonstration=turns))
+    return replace(record, ending=ChatEnding(demonstration=tuple(episode)))

@@ -1,7 +1,8 @@
-"""Where a conversation's earlier replies lie in its prompt, so that supervised steps can train on them too."""
+"""Find a conversation's earlier assistant turns in its prompt, so that supervised steps can train on them too."""
 
 from dataclasses import replace
 from itertools import dropwhile
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -11,48 +12,53 @@ from orarl.prompts.builder import PromptBuilder
 from orarl.prompts.messages import thought_of
 from orarl.types import Example, Messages, Thinking, message_text
 
+# A turn may begin with either of these by chance, but not with both.
+STAND_IN_TEXTS = ("0", "8")
+
 
 def earlier_turns(example: Example, prompts: PromptBuilder, media: MediaLimits) -> tuple[tuple[int, int], ...]:
-    """The start and end of each, in the prompt's `tokens`. Only a prompt holds media, so they come after all of those.
+    """Return the start and end, in the prompt's `tokens`, of each earlier turn that carries loss.
 
-    Templates rewrite earlier turns, so a turn starts where the tokens begin to change if it is replaced. Where the
-    model thinks, a turn whose thought the template dropped is left out, as it would teach the model to skip thinking.
+    Chat templates rewrite earlier turns, so a turn's text cannot be searched for. It starts where the tokens begin to
+    change if the turn is replaced, and it ends with the next EOS token.
+
+    Two kinds of turn are left out. One precedes an image or a video, which only a prompt can hold. The other had a
+    thought that the template dropped, so it would teach a model that thinks to skip thinking.
     """
-    record, tokens, files = example.record, example.prompt.tokens, prompts.files
+    record = example.record
+    tokens = example.prompt.tokens
+    files = prompts.files
     assert isinstance(record.problem, list)
-    ends = np.flatnonzero(np.isin(tokens, files.eos_ids)) + 1
-    after_media = np.flatnonzero(np.isin(tokens, files.banned_ids)).max(initial=0)
+    turn_ends = np.flatnonzero(np.isin(tokens, files.eos_ids)) + 1
+    last_media_token = np.flatnonzero(np.isin(tokens, files.banned_ids)).max(initial=0)
+
     spans = []
-    for place in record.ending.supervised_turns:
-        others = prompts.build(
-            [replace(record, problem=_replaced(record.problem, place, text)) for text in "08"], media
-        )
-        start = min(_common_length(tokens, other.tokens) for other in others)
-        if start <= after_media or not (ends > start).any():
+    for index in record.ending.supervised_turns:
+        variants = [replace(record, problem=_replace_turn(record.problem, index, text)) for text in STAND_IN_TEXTS]
+        variant_ids = [prompt.tokens.tolist() for prompt in prompts.build(variants, media)]
+        start = len(commonprefix([tokens.tolist(), *variant_ids]))
+        later_ends = turn_ends[turn_ends > start]
+        if start <= last_media_token or len(later_ends) == 0:
             continue
-        end = int(ends[ends > start][0])
-        if prompts.turns.around_thought and not _has_thought(
-            record.problem[place], files.codec.decode(tokens[start:end].tolist())
-        ):
-            continue
+        end = int(later_ends[0])
+        if prompts.turns.around_thought:
+            rendered_turn = files.codec.decode(tokens[start:end].tolist())
+            if _drops_thought(record.problem[index], rendered_turn):
+                continue
         spans.append((start, end))
     return tuple(spans)
 
 
-def _replaced(messages: Messages, place: int, text: str) -> Messages:
-    """Put `text` in place of a turn. What follows from its calls goes too, as a result needs its call."""
-    rest = messages[place + 1 :]
-    if "tool_calls" in messages[place]:
-        rest = list(dropwhile(lambda message: message["role"] in ("tool", "assistant"), rest))
-    return [*messages[:place], {"role": "assistant", "content": text}, *rest]
+def _replace_turn(messages: Messages, index: int, text: str) -> Messages:
+    """Put `text` in place of a turn. What follows from its calls goes too, since a result needs its call."""
+    later = messages[index + 1 :]
+    if "tool_calls" in messages[index]:
+        later = list(dropwhile(lambda message: message["role"] in ("tool", "assistant"), later))
+    return [*messages[:index], {"role": "assistant", "content": text}, *later]
 
 
-def _has_thought(message: dict[str, Any], written: str) -> bool:
-    """Return whether the text of a turn has the message's thought, or the message has none."""
-    thought = thought_of(message) or Thinking().split(message_text(message))[0] or ""
-    return "".join(thought.split()) in "".join(written.split())
-
-
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
+def _drops_thought(message: dict[str, Any], rendered_turn: str) -> bool:
+    """Say whether the message has a thought that its rendered text lacks, apart from white space."""
+    inline_thought, _ = Thinking().split(message_text(message))
+    thought = thought_of(message) or inline_thought or ""
+    return "".join(thought.split()) not in "".join(rendered_turn.split())

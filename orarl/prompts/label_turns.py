@@ -1,4 +1,4 @@
-"""A label's text as the turn that follows its prompt, in the model's own template."""
+"""Write a label as the assistant turn that follows its prompt, as the model's chat template would."""
 
 from collections import Counter
 from typing import Any
@@ -13,48 +13,72 @@ from orarl.types import THINK, Example, Record, Thinking, message_text
 
 
 class ReplyWriter:
-    """Its texts come and go escaped. It raises `ValueError` if the user must say what becomes of a thought."""
+    """Writes the text of an oracle's turns. What it takes and what it returns is escaped text.
+
+    Its methods raise `ValueError` if a turn cannot be written, as when the user must say what becomes of a thought.
+    """
 
     def __init__(self, prompts: PromptBuilder) -> None:
-        self.turns, self.codec, self.dialogue = prompts.turns, prompts.files.codec, prompts.dialogue
-        self.thinking_is_chosen = "enable_thinking" in prompts.config.chat_template_kwargs
+        self.turns = prompts.turns
+        self.codec = prompts.files.codec
+        self.dialogue = prompts.dialogue
+        self.thinking_is_configured = "enable_thinking" in prompts.config.chat_template_kwargs
         self.thoughts_left_out = 0
 
     def turn(self, example: Example, text: str, thought: str | None = None) -> str:
-        """Up to the token that ends it."""
-        record, turns = example.record, self.turns
-        inline, answer = Thinking().split(text) if THINK[1] in text else (None, text)
+        """Return a turn up to its EOS token. A thought may be given beside `text`, or in `<think>` tags inside it."""
+        record = example.record
+        turns = self.turns
         if record.ending.assistant_prefill:
-            return self._continued(record, text) + turns.ending
-        if record.thinking.opened and not turns.opened:  # by a preformatted prompt
-            return f"{inline or thought or ''}\n{turns.tags[1]}\n\n{answer}{turns.ending}"
-        asked = example.prompt.is_multi_turn or THINK[0] in record.asked or not turns.thinks_when_asked
-        if inline is None or turns.around_thought or not asked:  # else the model writes the tags as any other text
-            text, thought = answer, self._placed(inline or thought)
-        return turns.write(text, thought) + turns.ending
+            return self._after_prefill(record, text) + turns.ending
+
+        inline_thought = None
+        final_text = text
+        if THINK[1] in text:
+            inline_thought, final_text = Thinking().split(text)
+        if record.thinking.opened and not turns.opened:  # A preformatted prompt has opened the thought.
+            thought = inline_thought or thought or ""
+            return f"{thought}\n{turns.tags[1]}\n\n{final_text}{turns.ending}"
+
+        if inline_thought is not None and self._writes_tags_as_text(example):
+            return turns.write(text, thought) + turns.ending
+        return turns.write(final_text, self._keep_thought(inline_thought or thought)) + turns.ending
 
     def acted(self, example: Example, message: dict[str, Any]) -> str:
-        """A turn of an episode, with any calls in the model's own form."""
-        text, calls = message_text(message), list(map(as_call, message.get("tool_calls", ())))
-        if not (calls and self.dialogue.template_calls):
-            return self.turn(example, text + "".join(map(self.dialogue.calls.write, calls)), thought_of(message))
-        try:
-            return self.call(message)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"the chat template refuses one of its turns: {error}") from error
+        """Return a turn of an episode, with any calls in the model's call format."""
+        calls = [as_call(call) for call in message.get("tool_calls", ())]
+        if calls and self.dialogue.template_calls:
+            try:
+                return self.call(message)
+            except jinja2.TemplateError as error:
+                raise ValueError(f"the chat template refuses one of its turns: {error}") from error
+        written_calls = "".join(map(self.dialogue.calls.write, calls))
+        return self.turn(example, message_text(message) + written_calls, thought_of(message))
 
     def call(self, message: dict[str, Any]) -> str:
-        thought, bare = self._placed(thought_of(message)), without_thought(message) | {"content": message_text(message)}
-        text = self.turns.write_message(with_thought(bare, thought) if thought else bare)
-        names = Counter(as_call(call).name for call in message["tool_calls"])
-        if any(text.count(name) < count for name, count in names.items()):
+        """Return a turn with calls as the chat template writes it, through its EOS token if it has one."""
+        thought = self._keep_thought(thought_of(message))
+        message = without_thought(message) | {"content": message_text(message)}
+        if thought:
+            message = with_thought(message, thought)
+        text = self.turns.write_message(message)
+        call_counts = Counter(as_call(call).name for call in message["tool_calls"])
+        if any(text.count(name) < count for name, count in call_counts.items()):
             raise ValueError("the chat template leaves out one of its calls. Give each call a turn of its own")
         return text
 
-    def _placed(self, thought: str | None) -> str | None:
+    def _writes_tags_as_text(self, example: Example) -> bool:
+        """Say whether the model writes `<think>` like any other text, since the template has no place for a thought."""
+        if self.turns.around_thought:
+            return False
+        prompt_asks_for_tags = example.prompt.is_multi_turn or THINK[0] in example.record.asked
+        return prompt_asks_for_tags or not self.turns.thinks_when_asked
+
+    def _keep_thought(self, thought: str | None) -> str | None:
+        """Return the thought if the template has a place for it. Otherwise count it as left out."""
         if not thought or self.turns.around_thought:
             return thought
-        if self.turns.thinks_when_asked and not self.thinking_is_chosen:
+        if self.turns.thinks_when_asked and not self.thinking_is_configured:
             raise ValueError(
                 "it has reasoning, and thinking is off. Set data.chat_template_kwargs.enable_thinking to true, or to "
                 "false to leave the reasoning out"
@@ -62,13 +86,13 @@ class ReplyWriter:
         self.thoughts_left_out += 1
         return None
 
-    def _continued(self, record: Record, text: str) -> str:
-        """What is left of a label after the start that the record gives."""
-        begun = self.codec.escape(record.ending.assistant_prefill)
-        if text.startswith(begun):
-            return text[len(begun) :]
+    def _after_prefill(self, record: Record, text: str) -> str:
+        """Return what the model must still write of a label, after the record's assistant prefill."""
+        prefill = self.codec.escape(record.ending.assistant_prefill)
+        if text.startswith(prefill):
+            return text.removeprefix(prefill)
         if record.thinking.opened:
-            thought, answer = Thinking().split(text)
+            thought, final_text = Thinking().split(text)
             closing = self.turns.around_thought[1] if self.turns.around_thought else self.turns.tags[1]
-            return f"{thought or ''}{closing}{answer}"
-        return text if begun[-1].isspace() else f" {text}"
+            return f"{thought or ''}{closing}{final_text}"
+        return text if prefill[-1].isspace() else f" {text}"

@@ -1,4 +1,4 @@
-"""Word records as the OraRL authors' evaluation does, by calling their code in the user's copy of their release."""
+"""Word prompts as the OraRL authors' evaluation does, by calling their code in the clone that `data.release` names."""
 
 import importlib.util
 import re
@@ -16,73 +16,91 @@ from orarl.tasks.parsing import canonical
 from orarl.tasks.video.segmentation import kind_of
 from orarl.types import Messages, Record
 
-FOLDER = Path("eval", "task")
-BUILDERS = {  # of a task, in eval_prompt.py; each takes the question alone
+CODE_FOLDER = Path("eval", "task")
+BENCHMARKS = ("revsi", "vsi", "mmsi", "mindcube", "longvideobench")  # "revsi" contains "vsi", so it comes first
+# For each task, the function in eval_prompt.py that takes only the question.
+PROMPT_FUNCTIONS = {
     "temporal_grounding": "build_temporal_grounding_prompt",
     "spatial_grounding": "build_spatial_grounding_prompt",
     "spatial_temporal_grounding": "build_stvg_prompt",
     "tracking": "build_tracking_prompt",
 }
+_LEADING_MEDIA_MARKERS = re.compile(r"^(\s*<(image|video)>)+")
 
 
-def worded(record: Record, release: str, media_root: Path) -> Record:
-    """With their whole prompt as its problem. Its media come first."""
+def apply_release_prompt(record: Record, release: str, media_root: Path) -> Record:
+    """Return the record with the authors' whole prompt as its problem. Its media come before that prompt."""
     if not isinstance(record.problem, str):
         raise InputError(f"{record.where} is a conversation, and data.release words a bare question. Unset it.")
+    question = _LEADING_MEDIA_MARKERS.sub("", record.problem).strip()
     try:
-        row = _module(release, "canonical_data.py").adapt_canonical_row(record.fields, media_root)
-        question = re.sub(r"^(\s*<(image|video)>)+", "", record.problem).strip()
-        messages = _messages(release, record, question, {"question": question} | row)
+        row = _load_module(release, "canonical_data.py").adapt_canonical_row(record.fields, media_root)
+        messages = _build_messages(release, record, question, {"question": question} | row)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"{record.where}: the code in data.release={release} fails on it: {error!r}") from error
-    by_place = _benchmark(row) == "mindcube" and isinstance(record.answer, int) and 0 <= record.answer < 26
-    answer = ascii_uppercase[record.answer] if by_place else record.answer
+
+    answer = record.answer
+    if _find_benchmark(row) == "mindcube" and isinstance(answer, int) and 0 <= answer < len(ascii_uppercase):
+        answer = ascii_uppercase[answer]  # MindCube's label is the index of an option.
     return replace(record, problem=messages, answer=answer, complete=True)
 
 
-def _benchmark(row: dict[str, Any]) -> str:
-    names = "".join(canonical(row.get(key)).replace("_", "") + " " for key in ("eval_task", "benchmark"))
-    return next((name for name in ("revsi", "vsi", "mmsi", "mindcube", "longvideobench") if name in names), "")
+def _find_benchmark(row: dict[str, Any]) -> str | None:
+    names = " ".join(canonical(row.get(key)) for key in ("eval_task", "benchmark")).replace("_", "")
+    return next((benchmark for benchmark in BENCHMARKS if benchmark in names), None)
 
 
-def _messages(release: str, record: Record, question: str, row: dict[str, Any]) -> Messages:
-    benchmark, prompts = _benchmark(row), _module(release, "eval_prompt.py")
-    if benchmark in ("vsi", "revsi") or (record.task == "spatial_intelligence" and not benchmark):
-        revsi = _module(release, "revsi/eval_revsi_vllm.py")
-        text = revsi.normalise_item(row, 0)["prompt"] if benchmark == "revsi" else _module(release).vsi_prompt(row)
-        system, _ = revsi.build_conversation({"image_list": [], "prompt": text})  # both benchmarks have this one
-        return [system, {"role": "user", "content": text}]
+def _build_messages(release: str, record: Record, question: str, row: dict[str, Any]) -> Messages:
+    benchmark = _find_benchmark(row)
+    if benchmark in ("vsi", "revsi") or (benchmark is None and record.task == "spatial_intelligence"):
+        revsi = _load_module(release, "revsi/eval_revsi_vllm.py")
+        if benchmark == "revsi":
+            text = revsi.normalise_item(row, 0)["prompt"]
+        else:
+            text = _load_module(release, "eval_vllm.py").vsi_prompt(row)
+        system_message, _ = revsi.build_conversation({"image_list": [], "prompt": text})  # Both benchmarks use it.
+        return [system_message, {"role": "user", "content": text}]
+
     if benchmark in ("mmsi", "mindcube"):
-        text, _ = _module(release).image_prompt(SimpleNamespace(task=benchmark), row)
+        text, _ = _load_module(release, "eval_vllm.py").image_prompt(SimpleNamespace(task=benchmark), row)
     elif benchmark == "longvideobench":
-        text, _ = _module(release).longvideobench_prompt(row)
-    elif record.task == "video_qa":
-        options = "\n".join(option.line for option in options_of(record.fields))
-        text = (
-            prompts.build_video_qa_mc_prompt(question, options)
-            if options
-            else f"{question}\n{prompts.VIDEO_QA_MC_TAIL}"
-        )
-    elif record.task == "segmentation":
-        text = prompts.build_seg_prompt(question, kind_of(record))
-    elif record.task in BUILDERS:
-        text = getattr(prompts, BUILDERS[record.task])(question)
+        text, _ = _load_module(release, "eval_vllm.py").longvideobench_prompt(row)
     else:
-        raise InputError(f"{record.where} has the task {record.task}, for which data.release has no wording. Unset it.")
-    return [{"role": "user", "content": question if "<answer>" in question and not benchmark else text}]
+        text = _build_task_prompt(release, record, question)
+        if "<answer>" in question:  # The question already has its instruction.
+            text = question
+    return [{"role": "user", "content": text}]
+
+
+def _build_task_prompt(release: str, record: Record, question: str) -> str:
+    prompts = _load_module(release, "eval_prompt.py")
+    if record.task == "video_qa":
+        options = "\n".join(option.line for option in options_of(record.fields))
+        if options:
+            return prompts.build_video_qa_mc_prompt(question, options)
+        return f"{question}\n{prompts.VIDEO_QA_MC_TAIL}"
+    if record.task == "segmentation":
+        return prompts.build_seg_prompt(question, kind_of(record))
+    if record.task in PROMPT_FUNCTIONS:
+        return getattr(prompts, PROMPT_FUNCTIONS[record.task])(question)
+    raise InputError(f"{record.where} has the task {record.task}, for which data.release has no wording. Unset it.")
 
 
 @cache
-def _module(release: str, name: str = "eval_vllm.py") -> ModuleType:
-    path, searched = Path(release) / FOLDER / name, list(sys.path)
+def _load_module(release: str, name: str) -> ModuleType:
+    path = Path(release) / CODE_FOLDER / name
     if not path.is_file():
-        raise InputError(f"data.release={release} has no {FOLDER / name}. Name a clone of HVision-NKU/OraRL.")
+        raise InputError(f"data.release={release} has no {CODE_FOLDER / name}. Name a clone of HVision-NKU/OraRL.")
     spec = importlib.util.spec_from_file_location(f"orarl_release_{path.stem}", path)
     assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+
+    # The authors' files put their own orarl and verl first on the path.
+    search_path = list(sys.path)
     try:
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(module)
     finally:
-        sys.path[:] = searched  # their files put their own orarl and verl first
+        sys.path[:] = search_path
     return module

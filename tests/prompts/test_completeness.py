@@ -86,13 +86,13 @@ def test_in_every_template_each_message_is_in_the_prompt_or_found_to_be_lost(wri
         for _ in range(8):
             saved, words = random_chat(generator)
             messages = read_messages("row 1", saved)
-            expected = template.probe(template.adapted(messages))
+            expected = template.probe(template.adapt_roles(messages))
             if not expected:  # the template itself refuses
                 continue
             text = template.render(messages)
             assert text == expected, path.stem
             kept.append(all(word in text for word in words))
-            assert (check.lost(messages, text, {}) is None) == kept[-1], (path.stem, messages)
+            assert (check.find_omission(messages, text, {}) is None) == kept[-1], (path.stem, messages)
     assert 0.7 < sum(kept) / len(kept) < 1
 
 

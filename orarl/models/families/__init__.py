@@ -1,1 +1,1 @@
-"""One file for each model family."""
+"""The built-in model families, with their formats for tool calls and for media."""

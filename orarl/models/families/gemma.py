@@ -1,4 +1,4 @@
-"""Gemma 4, on text. Its logits are capped, and its last layers may reuse the keys and values of earlier ones."""
+"""Gemma 4, on text only."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ from orarl.models.family import Family
 
 
 class Gemma4(Family):
-    model_types = "gemma4_text", "gemma4_unified_text"
+    """Its logits are capped, and its last layers may reuse the keys and values of earlier ones."""
+
+    model_types = ("gemma4_text", "gemma4_unified_text")
     shares_prefix = True
 
     def can_share_prefix(self, config: Any) -> bool:

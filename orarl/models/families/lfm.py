@@ -7,6 +7,8 @@ from orarl.models.family import Family
 
 
 class Lfm2(Family):
+    """LFM2 shares a prefix only with a transformers that passes keyword arguments on to its convolutions."""
+
     model_types = ("lfm2",)
     shares_prefix = True
     convolution_layer = "Lfm2ShortConv"
@@ -16,6 +18,8 @@ class Lfm2(Family):
 
 
 class Lfm3(Family):
+    """LFM3 has the same kind of convolution as LFM2."""
+
     model_types = ("lfm3",)
     shares_prefix = True
     convolution_layer = "Lfm3ShortConv"

@@ -7,23 +7,29 @@ from orarl.models.family import Family
 from orarl.models.tool_calls import CallFormat, Parameters, from_json
 from orarl.types import Call
 
-
-class BareCalls(CallFormat):
-    """The form of Llama 3.1 and later: a whole turn that is one object with a name and its parameters."""
-
-    def read(self, turn: str, parameters: Parameters) -> Sequence[Call | ValueError]:
-        text = turn.strip().removeprefix("<|python_tag|>").lstrip()
-        if not re.match(r'''\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"parameters"''', text):
-            return []  # a final reply may be JSON too
-        try:
-            call = from_json(text)
-            if not isinstance(call["parameters"], dict):
-                raise ValueError('a call must be {"name": ..., "parameters": {...}}')
-            return [Call(call["name"], call["parameters"])]
-        except ValueError as error:
-            return [error]
+_CALL_START = re.compile(r'''\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"parameters"''')
 
 
 class Llama(Family):
-    model_types = "llama", "mistral"
-    shares_prefix = llama_blocks = vllm_takes_adapters = True
+    """Llama and Mistral have the plain decoder that every fast path supports."""
+
+    model_types = ("llama", "mistral")
+    shares_prefix = True
+    llama_blocks = True
+    vllm_takes_adapters = True
+
+
+class BareCalls(CallFormat):
+    """In Llama 3.1 and later, a call is a whole turn: one JSON object with a name and its parameters, and no tags."""
+
+    def read(self, turn: str, parameters: Parameters) -> Sequence[Call | ValueError]:
+        text = turn.strip().removeprefix("<|python_tag|>").lstrip()
+        if not _CALL_START.match(text):
+            return []  # A final response may be JSON too.
+        try:
+            call = from_json(text)
+        except ValueError as error:
+            return [error]
+        if not isinstance(call["parameters"], dict):
+            return [ValueError('a call must be {"name": ..., "parameters": {...}}')]
+        return [Call(call["name"], call["parameters"])]

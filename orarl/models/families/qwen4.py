@@ -1,11 +1,11 @@
-"""Qwen4: the linear attention of Qwen3.5, beside attention whose keys are picked by an indexer."""
+"""Qwen4 has the linear attention of Qwen3.5, beside attention whose keys are picked by an indexer."""
 
 from orarl.models.families.qwen_vl import Qwen3Format
 from orarl.models.family import Family
 
 
 class Qwen4(Family):
-    """The dense models. In the mixtures of experts, n-gram embeddings mix tokens too, so those share no prefix."""
+    """These are the dense models. In the mixtures of experts, n-gram embeddings mix tokens, so they share no prefix."""
 
     model_types = ("qwen4_text",)
     shares_prefix = True
@@ -14,5 +14,7 @@ class Qwen4(Family):
 
 
 class Qwen4Vl(Qwen4):
+    """Qwen4 takes media as Qwen3-VL does."""
+
     model_types = ("qwen4",)
     vision = Qwen3Format

@@ -1,7 +1,7 @@
 """Read the records of a split. Each file is read for its schema first, and then row by row."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from orarl.data.readers.memory import in_memory
 from orarl.data.settings import DataConfig
 from orarl.data.sources import columns_in_use, expand, mapped_row, raw_rows, training_files
 from orarl.prompts.format_prompt import FormatPrompt
-from orarl.prompts.records.infer_schema import ReadingSettings, Rows, infer_schema
-from orarl.prompts.records.parsing import NO_SOURCE_SETTINGS, BlankPrompt, RecordMaker
-from orarl.prompts.release import worded
+from orarl.prompts.records.infer_schema import ReadingSettings
+from orarl.prompts.records.layouts import Rows
+from orarl.prompts.records.parsing import RowByRowMaker
+from orarl.prompts.records.record_maker import NO_SOURCE_SETTINGS, BlankPrompt, RecordMaker
+from orarl.prompts.release import apply_release_prompt
 from orarl.runtime.process import collector_paused
 from orarl.types import Record, Schema, SourceSettings
 
@@ -133,7 +135,7 @@ class _SplitReader:
         # Validation files may lack a column that the training files have.
         if self.split == "train" or not self.data.train_files:
             for template, record in first_by_template.items():
-                FormatPrompt(template).render(record, record.text, lambda value: value, self.column_names)
+                FormatPrompt(template).check_names(record, self.column_names)
 
     def read_file(self, file: _File, file_rows: Rows) -> Iterator[Record | None]:
         """Infer the file's schema, and return its records."""
@@ -155,7 +157,7 @@ class _SplitReader:
         if self.holds_rows:
             rows = list(rows)
         maker = self.record_maker(file, columns)
-        schema = infer_schema(file.name, rows, maker.settings, header)
+        schema = maker.infer_schema(file.name, rows, header)
         return self.make_records(maker, rows, schema)
 
     def map_rows(self, rows: Rows, columns: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -180,29 +182,25 @@ class _SplitReader:
             mapped=column_pairs(columns),
             label_kind=source.label_kind or data.label_kind,
             closing_turn=source.closing_turn or data.closing_turn,
-            in_template=template_names,
+            template_names=template_names,
             needs_options=not data.release,
             ignores_labels=self._predicting,
-            legacy=data.legacy_reading,
         )
         scored_by_task = self.rewards is not None and "task" in (source.reward or self.rewards)
-        return RecordMaker(
+        maker_class = RowByRowMaker if data.legacy_reading else RecordMaker
+        return maker_class(
             settings,
             file.media_root,
             needs_label=scored_by_task,
             needs_task=scored_by_task and self.needs_task,
             in_environment=self.in_environment,
-            file=file.source_index,
+            source_index=file.source_index,
             source_settings=source,
         )
 
-    def make_records(self, maker: RecordMaker, rows: Rows, file_schema: Schema) -> Iterator[Record | None]:
+    def make_records(self, maker: RecordMaker, rows: Rows, schema: Schema) -> Iterator[Record | None]:
         """Yield the record of each row, or None for a blank prompt where those are allowed."""
         for where, row in self._with_progress(rows, f"Reading {self.split} records"):
-            schema = file_schema
-            if maker.settings.legacy:
-                schema = infer_schema(where, [(where, row)], replace(maker.settings, mapped=()))
-                schema = schema._replace(prompt=schema.prompt or file_schema.prompt, mapped=maker.settings.mapped)
             try:
                 record = maker(where, row, schema)
             except BlankPrompt:
@@ -211,7 +209,7 @@ class _SplitReader:
                 yield None
                 continue
             if self.data.release:
-                record = worded(record, self.data.release, maker.media_root)
+                record = apply_release_prompt(record, self.data.release, maker.media_root)
             yield record
 
     @property

@@ -1,4 +1,4 @@
-"""The task that a row names in its own cells, or else the one that the settings give it."""
+"""Find the task of a row: the one that its cells name, or else the one that the settings give it."""
 
 from functools import lru_cache
 from typing import Any
@@ -11,7 +11,8 @@ from orarl.tasks.multiple_choice import MultipleChoice
 from orarl.tasks.parsing import canonical
 from orarl.tasks.video.video_qa import VideoQA
 
-CATEGORIES = ("temporal", "spatial", "spatial_reasoning", "object_counting", "route_planning")  # also tasks' aliases
+# These are aliases of tasks, but benchmarks also use them as the categories of their questions.
+BENCHMARK_CATEGORIES = ("temporal", "spatial", "spatial_reasoning", "object_counting", "route_planning")
 _NAMING_KEYS = frozenset((*TASK_KEYS, "data_source"))
 
 
@@ -20,24 +21,31 @@ def row_task(fields: dict[str, Any], default: str | None) -> str | None:
     if _NAMING_KEYS.isdisjoint(fields):
         return default
     names = tuple([(key, str(fields[key])) for key in TASK_KEYS if key in fields and fields[key] is not None])
-    task = _named_task(names, default)
-    if task == MultipleChoice.name != default and any(map(fields.get, MEDIA_KEYS)):
-        return VideoQA.name  # as video data sets name it
+    task = _first_named_task(names, default)
+    if task == MultipleChoice.name and task != default and any(map(fields.get, MEDIA_KEYS)):
+        return VideoQA.name  # Video data sets call this task "multiple choice".
     return task or claiming_task(fields, None)
 
 
 def claiming_task(fields: dict[str, Any], answer: Any) -> str | None:
+    """Return the task that recognises the row or its label as unmistakably of its kind, if there is one."""
     return next((name for name, task in TASKS.items() if task.claims(fields, answer)), None)
 
 
 @lru_cache(maxsize=1024)
-def _named_task(names: tuple[tuple[str, str], ...], default: str | None) -> str | None:
-    return next((find_task(name) for key, name in names if _decides(key, name, default)), default)
+def _first_named_task(names: tuple[tuple[str, str], ...], default: str | None) -> str | None:
+    for key, name in names:
+        task = find_task(name) if _beats_default(key, name, default) else None
+        if task is not None:
+            return task
+    return default
 
 
-def _decides(key: str, name: str, default: str | None) -> bool:
-    """Say whether a field gives its record's task. `data.task` beats what may be a benchmark's category."""
-    if default and plugins.is_reference(default) and key != "task":
+def _beats_default(key: str, name: str, default: str | None) -> bool:
+    """Say whether the task `name`, in the column `key`, takes precedence over `data.task`."""
+    if not default or key == "task":
+        return True
+    if plugins.is_reference(default):
         return False
-    loose = key == "question_type" or (key != "task" and canonical(name) in CATEGORIES)
-    return find_task(name) is not None and not (loose and default)
+    may_be_a_category = key == "question_type" or canonical(name) in BENCHMARK_CATEGORIES
+    return not may_be_a_category

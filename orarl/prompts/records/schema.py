@@ -1,4 +1,4 @@
-"""Show and store the schema that each file was read by."""
+"""Look up, print and store the schema that each file was read by."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 from orarl.data.columns import by_folded_name
 from orarl.types import Record, Schema
 
+# The values of `Schema.label_kind`, and how each is printed.
 LABEL_KINDS = {
     "none": "absent",
     "number": "one or more numbers",
@@ -23,57 +24,75 @@ LABEL_KINDS = {
 
 
 def source_schemas(records: Iterable[Record]) -> dict[str, Schema]:
-    """Map each file or data set to its schema. Under `data.legacy_reading`, that is its last row's."""
-    schemas, last = {}, None
+    """Map each file or data set to the schema of its last record."""
+    schemas = {}
+    previous = None
     for record in records:
-        if record.schema is not last:  # the rows of a file share one object
-            schemas[record.origin] = last = record.schema
+        if record.schema is not previous:  # The records of a file share one object, and `origin` is slow.
+            schemas[record.origin] = record.schema
+            previous = record.schema
     return schemas
 
 
 def schemas_as_json(schemas: Mapping[str, Schema]) -> dict[str, dict[str, Any]]:
+    """Return the schemas in the form in which a run stores them."""
     return {name: schema._asdict() for name, schema in schemas.items()}
 
 
 def describe_schemas(schemas: Mapping[str, Schema]) -> str:
-    """Write one line for each different schema."""
-    files = defaultdict(list)
+    """Return one line for each different schema, with the files that have it."""
+    files_by_schema = defaultdict(list)
     for name, schema in schemas.items():
-        files[schema].append(name)
+        files_by_schema[schema].append(name)
     lines = []
-    for schema, names in files.items():
+    for schema, names in files_by_schema.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         lines.append(f"Schema of {names[0]}{others}: {_describe(schema)}.")
     return "\n".join(lines)
 
 
-def _describe(schema: Schema) -> str:
-    if schema.legacy:
-        return "none, as data.legacy_reading reads each row by itself"
-    mapped = dict(schema.mapped)
-
-    def named(*columns: str | None) -> str:
-        sources = [mapped.get(column) or column for column in columns if column]
-        return ", ".join(", ".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in sources)
-
-    label = named(schema.answer or schema.chat)
-    parts = {
-        "prompt": named(*schema.prompt),
-        "label": label and f"{label} ({LABEL_KINDS[schema.label_kind]})",
-        "reply" if schema.closing_turn == "reply" else "start of the reply": schema.answer and named(schema.chat),
-        "which replies to imitate": named(schema.desirable),
-        "system prompt": named(schema.system),
-        "context": named(schema.context),
-        "options": named(*schema.options),
-        "tools": named(schema.tools),
-    }
-    described = [f"{field} from {columns}" for field, columns in parts.items() if columns]
-    if schema.task:
-        described.append(f"task {schema.task}")
-    return "; ".join(described) or "no prompt and no label"
-
-
 def shown_field(record: Record, field: str) -> Any:
     """Return the record's `system`, `context` or `tools` from the column that its schema names, or None."""
     column = getattr(record.schema, field)
-    return None if column is None else by_folded_name(record.fields).get(column)
+    if column is None:
+        return None
+    return by_folded_name(record.fields).get(column)
+
+
+def _describe(schema: Schema) -> str:
+    if schema.legacy:
+        return "none, as data.legacy_reading reads each row by itself"
+
+    parts = []
+    if schema.prompt:
+        parts.append(f"prompt from {_column_names(schema, schema.prompt)}")
+    label_column = schema.answer or schema.chat
+    if label_column:
+        parts.append(f"label from {_column_names(schema, [label_column])} ({LABEL_KINDS[schema.label_kind]})")
+    if schema.answer and schema.chat:
+        closing_turn = "response" if schema.closing_turn == "reply" else "start of the response"
+        parts.append(f"{closing_turn} from {_column_names(schema, [schema.chat])}")
+
+    other_fields: dict[str, Iterable[str | None]] = {
+        "which responses to imitate": [schema.desirable],
+        "system prompt": [schema.system],
+        "context": [schema.context],
+        "options": schema.options,
+        "tools": [schema.tools],
+    }
+    for field, columns in other_fields.items():
+        if any(columns):
+            parts.append(f"{field} from {_column_names(schema, columns)}")
+    if schema.task:
+        parts.append(f"task {schema.task}")
+    return "; ".join(parts) or "no prompt and no label"
+
+
+def _column_names(schema: Schema, columns: Iterable[str | None]) -> str:
+    """List columns under the names that the file has for them, before `data.columns` is applied."""
+    mapped = dict(schema.mapped)
+    names: list[Any] = []
+    for column in filter(None, columns):
+        source = mapped.get(column) or column
+        names.extend(source if isinstance(source, tuple) else [source])
+    return ", ".join(map(str, names))
