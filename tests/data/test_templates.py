@@ -186,5 +186,5 @@ def test_a_reply_also_ends_at_a_token_that_only_the_template_knows(tmp_path):
 
 def test_a_template_that_cannot_write_a_reply_is_refused(tmp_path):
     folder = tiny.save_model(tmp_path, template="{{ messages[0].content }} assistant")
-    with pytest.raises(InputError, match="does not write a reply's text"):
+    with pytest.raises(InputError, match="model.path"):
         templates.Writer(folder)
