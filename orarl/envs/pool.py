@@ -1,110 +1,133 @@
-"""A rank's environments. Each waits in a thread of its own, so that no episode waits for another."""
+"""A rank's pool of environments. Their calls block, so each runs in a thread, and no episode waits for another."""
 
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
-from orarl.envs import classes, openenv
-from orarl.envs.base import Broken, Described, Environment, Final
-from orarl.envs.processes import Forked, Forker
+from orarl.envs.base import EnvFailure, Environment, EnvSpec, EpisodeEnd
+from orarl.envs.classes import describe_class
+from orarl.envs.openenv import OpenEnvClient, describe_server
+from orarl.envs.processes import ForkServer, ProcessEnvironment
 from orarl.envs.settings import EnvConfig
 from orarl.tools.functions import Result
 from orarl.types import Call, EnvReset
 
-RESET_WAITS_S = 0.25, 1.0  # before each further try of a reset that failed
+T = TypeVar("T")
+RESET_WAITS_S = (0.25, 1.0)  # before each retry of a failed reset
 
 
-def describe(settings: EnvConfig) -> Described | None:
-    return (
-        classes.describe(settings.factory) if settings.factory else openenv.describe(settings) if settings.url else None
-    )
+def describe(settings: EnvConfig) -> EnvSpec | None:
+    """Return the actions of the configured environment and whether it gives a reward, or None if there is none."""
+    if settings.factory:
+        return describe_class(settings.factory)
+    if settings.url:
+        return describe_server(settings)
+    return None
 
 
-class Environments:
-    """They are made when first needed, and used again unless they broke."""
+class EnvPool:
+    """Creates environments as episodes need them, and reuses those that did not fail."""
 
     def __init__(self, settings: EnvConfig) -> None:
-        self.settings, self.threads = settings, ThreadPoolExecutor(settings.concurrency)
-        self.forker: Forker | None = None
+        self.settings = settings
+        self.threads = ThreadPoolExecutor(settings.concurrency)
+        self.fork_server: ForkServer | None = None
+        self.environments: set[Environment] = set()  # all that are open, whether in use or idle
         self.idle: list[Environment] = []
-        self.all: set[Environment] = set()
         self.closed = False
 
-    def session(self) -> "Session":
-        if self.settings.factory and self.forker is None:
-            self.forker = Forker(self.settings.factory)
-        return Session(self)
+    def open_session(self) -> "EnvSession":
+        """Return a session for one episode. It takes an environment when it is reset."""
+        if self.settings.factory and self.fork_server is None:
+            self.fork_server = ForkServer(self.settings.factory)
+        return EnvSession(self)
 
-    def take(self, scene: EnvReset) -> Environment:
+    def acquire(self, env_reset: EnvReset) -> Environment:
+        """Take an idle environment, or create one."""
         if self.closed:
-            raise Broken("the job has ended")
+            raise EnvFailure("the job has ended")
         try:
-            return self.idle.pop()
+            return self.idle.pop()  # Several threads get here, so a test for emptiness would be a race.
         except IndexError:
-            forker, settings = self.forker, self.settings
-            self.all.add(
-                new := Forked(forker, settings.timeout_s) if forker else openenv.Remote(settings, scene.schemas)
-            )
-            return new
+            pass
+        environment: Environment
+        if self.fork_server:
+            environment = ProcessEnvironment(self.fork_server, self.settings.timeout_s)
+        else:
+            environment = OpenEnvClient(self.settings, env_reset.schemas)
+        self.environments.add(environment)
+        return environment
+
+    def release(self, environment: Environment) -> None:
+        """Keep an environment for a later episode."""
+        self.idle.append(environment)
+
+    def discard(self, environment: Environment) -> None:
+        """Close an environment that has failed."""
+        environment.close()
+        self.environments.discard(environment)
 
     def close(self) -> None:
+        """Close every environment, including those in the middle of an episode."""
         self.closed = True
-        for environment in list(self.all):
+        for environment in list(self.environments):
             environment.close()
-        if self.forker:
-            self.forker.close()
+        if self.fork_server:
+            self.fork_server.close()
         self.threads.shutdown(wait=False, cancel_futures=True)
 
 
-class Session:
-    """One episode's hold on an environment. A future may raise `Broken`."""
+class EnvSession:
+    """One episode's use of an environment. Each method returns a future, which may raise `EnvFailure`."""
 
-    def __init__(self, pool: Environments) -> None:
+    def __init__(self, pool: EnvPool) -> None:
         self.pool = pool
         self.environment: Any = None
 
-    def reset(self, scene: EnvReset, seed: int) -> Future[Result]:
-        """Start the episode. A reset that fails is tried again, each time in another instance or connection."""
+    def reset(self, env_reset: EnvReset, seed: int) -> Future[Result]:
+        """Start the episode. A failed reset is retried, each time with another instance or connection."""
 
-        def try_once() -> Result:
-            self.environment = self.pool.take(scene)
-            return self.environment.reset(dict(scene.row), seed)
+        def reset_once() -> Result:
+            self.environment = self.pool.acquire(env_reset)
+            return self.environment.reset(dict(env_reset.row), seed)
 
-        def keep_trying() -> Result:
+        def reset_with_retries() -> Result:
             for wait_s in RESET_WAITS_S:
                 try:
-                    return try_once()
-                except Broken:
-                    self._discard()
+                    return reset_once()
+                except EnvFailure:
+                    self._discard_environment()
                     time.sleep(wait_s)
-            return try_once()
+            return reset_once()
 
-        return self._start(keep_trying)
+        return self._submit(reset_with_retries)
 
     def step(self, call: Call) -> Future[Result]:
-        return self._start(lambda: self.environment.step(call))
+        """Take an action."""
+        return self._submit(lambda: self.environment.step(call))
 
-    def finish(self) -> Future[Final]:
-        def end() -> Final:
-            final = self.environment.finish()
-            self.pool.idle.append(self.environment)
-            return final
+    def finish(self) -> Future[EpisodeEnd]:
+        """End the episode, and give its environment back to the pool."""
 
-        return self._start(end)
+        def finish_and_release() -> EpisodeEnd:
+            end = self.environment.finish()
+            self.pool.release(self.environment)
+            return end
 
-    def _start(self, work: Callable[[], Any]) -> Future:
-        def guarded() -> Any:
+        return self._submit(finish_and_release)
+
+    def _submit(self, operation: Callable[[], T]) -> Future[T]:
+        def discard_on_failure() -> T:
             try:
-                return work()
-            except Broken:
-                self._discard()
+                return operation()
+            except EnvFailure:
+                self._discard_environment()
                 raise
 
-        return self.pool.threads.submit(guarded)
+        return self.pool.threads.submit(discard_on_failure)
 
-    def _discard(self) -> None:
+    def _discard_environment(self) -> None:
         if self.environment is not None:
-            self.environment.close()
-            self.pool.all.discard(self.environment)
+            self.pool.discard(self.environment)
             self.environment = None

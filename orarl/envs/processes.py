@@ -1,123 +1,140 @@
-"""Each instance of a class has a process to itself, so that one can be killed and no other notices.
+"""Give each instance of an environment class a process, so that one can be killed without harm to the others.
 
-One helper imports the user's code, and forks those processes. They then start at once, and share its memory.
+A fork server imports the user's code once, and forks a process for each instance. Those start at once, and share its
+memory. A process pool would not do, because all calls of an episode must reach the same process.
 """
 
 import os
 import signal
 import threading
 from contextlib import suppress
-from multiprocessing import Pipe, reduction, resource_tracker
+from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
 
-from orarl import plugins
-from orarl.envs.base import Broken, Final
-from orarl.envs.classes import KEY, Instance
+from orarl.envs.base import EnvFailure, EpisodeEnd
+from orarl.envs.classes import ClassInstance, load_factory
 from orarl.runtime import redaction
+from orarl.runtime.executor import process_context
 from orarl.runtime.process import kill_process_tree, outlast_stop_signals, serve_parent, stop_signals_held
 from orarl.tools.functions import Result
 from orarl.types import Call
 
 
-class Forker:
-    """The rank's end of the helper."""
+class ForkServer:
+    """A rank's handle on the process that forks its environments."""
 
-    def __init__(self, reference: str) -> None:
-        from loky.backend import get_context  # its processes do not run the user's script again
-        from loky.backend import resource_tracker as loky_tracker
-
-        self.lock, (self.line, theirs) = threading.Lock(), Pipe()
-        self.helper = get_context("loky").Process(target=_fork_on_demand, args=(theirs, reference, redaction.known()))
-        self.helper.daemon = True
-        for start in (resource_tracker.ensure_running, loky_tracker.ensure_running, self.helper.start):
-            with stop_signals_held():  # apart, as a tracker's start lets the signals through again
-                start()
-        theirs.close()
+    def __init__(self, import_path: str) -> None:
+        self.lock = threading.Lock()
+        self.connection, server_end = Pipe()
+        self.process = process_context().Process(
+            target=_run_fork_server, args=(server_end, import_path, redaction.known())
+        )
+        self.process.daemon = True
+        with stop_signals_held():
+            self.process.start()
+        server_end.close()
 
     def fork(self) -> tuple[Connection, psutil.Process]:
-        ours, theirs = Pipe()
+        """Start a process for one instance. Return the connection to it, and the process."""
+        connection, child_end = Pipe()
         try:
-            with self.lock, theirs:
-                reduction.send_handle(self.line, theirs.fileno(), self.helper.pid)
-                return ours, psutil.Process(self.line.recv())
+            with self.lock, child_end:
+                reduction.send_handle(self.connection, child_end.fileno(), self.process.pid)
+                child_pid = self.connection.recv()
+                return connection, psutil.Process(child_pid)
         except (OSError, EOFError, psutil.Error) as error:
-            raise Broken("its process could not be started") from error
+            raise EnvFailure("its process could not be started") from error
 
     def close(self) -> None:
-        self.line.close()
-        kill_process_tree(self.helper.pid)
-        self.helper.join()
+        """Kill the server, and every process that it has forked."""
+        self.connection.close()
+        kill_process_tree(self.process.pid)
+        self.process.join()
 
 
-class Forked:
-    """An environment that passes each call on to its process."""
+class ProcessEnvironment:
+    """An `Environment` that forwards each call to the process of its instance."""
 
-    def __init__(self, forker: Forker, timeout_s: float) -> None:
-        self.timeout_s, (self.line, self.process) = timeout_s, forker.fork()
+    def __init__(self, server: ForkServer, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self.connection, self.process = server.fork()
 
     def reset(self, row: dict[str, Any], seed: int) -> Result:
-        return self._ask("reset", row, seed)
+        return self._call("reset", row, seed, label="reset")
 
     def step(self, call: Call) -> Result:
-        return self._ask("step", call)
+        return self._call("step", call, label="a step")
 
-    def finish(self) -> Final:
-        return self._ask("finish")
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        what = {"step": "a step", "finish": "get_reward"}.get(method, method)
-        try:
-            self.line.send((method, arguments))
-            if not self.line.poll(self.timeout_s):
-                raise Broken(f"{what} took longer than env.timeout_s={self.timeout_s:g}")
-            fault, value = self.line.recv()
-        except (OSError, EOFError, RecursionError) as error:
-            raise Broken(f"its process ended in {what}") from error
-        if fault:
-            raise Broken(f"{what} raised {fault}")
-        return value
+    def finish(self) -> EpisodeEnd:
+        return self._call("finish", label="get_reward")
 
     def close(self) -> None:
         if self.process.is_running():
             kill_process_tree(self.process.pid)
-        self.line.close()
+        self.connection.close()
+
+    def _call(self, method: str, *arguments: Any, label: str) -> Any:
+        """Call a method of the process's `ClassInstance`. `label` names the call in messages."""
+        try:
+            self.connection.send((method, arguments))
+            if not self.connection.poll(self.timeout_s):
+                raise EnvFailure(f"{label} took longer than env.timeout_s={self.timeout_s:g}")
+            error_text, value = self.connection.recv()
+        except (OSError, EOFError, RecursionError) as error:
+            raise EnvFailure(f"its process ended in {label}") from error
+        if error_text:
+            raise EnvFailure(f"{label} raised {error_text}")
+        return value
 
 
-def _fork_on_demand(line: Connection, reference: str, secrets: frozenset[str]) -> None:
-    """It has no thread, which a fork could not copy. It ends when the rank's end of the line closes."""
+def _run_fork_server(rank: Connection, import_path: str, secrets: frozenset[str]) -> None:
+    """Fork a child for each pipe that the rank sends, until the rank closes its connection.
+
+    This process must start no thread, since a fork copies only the calling one.
+    """
     os.setpgid(0, 0)
     outlast_stop_signals()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
     redaction.remember(secrets)
-    with suppress(Exception):  # then each reset fails instead, and says so
-        plugins.load(reference, KEY)
-    helper = os.getpid()
+    with suppress(Exception):  # Each reset then fails instead, and reports why.
+        load_factory(import_path)
     with suppress(EOFError, OSError):
         while True:
-            with Connection(reduction.recv_handle(line)) as own:
-                if (child := os.fork()) == 0:
-                    try:
-                        line.close()
-                        _serve(own, reference, helper)
-                    finally:
-                        kill_process_tree(os.getpid())
-                with suppress(OSError):  # the child does so too; either may be first
-                    os.setpgid(child, child)
-                line.send(child)
-    kill_process_tree(helper)
+            _fork_child(rank, import_path)
+    kill_process_tree(os.getpid())
 
 
-def _serve(line: Connection, reference: str, helper: int) -> None:
+def _fork_child(rank: Connection, import_path: str) -> None:
+    """Wait for a pipe from the rank, fork a child that serves an instance on it, and send back the child's id."""
+    server_pid = os.getpid()
+    with Connection(reduction.recv_handle(rank)) as child_end:
+        child_pid = os.fork()
+        if child_pid == 0:
+            try:
+                rank.close()
+                _serve_instance(child_end, import_path, server_pid)
+            finally:
+                kill_process_tree(os.getpid())
+        with suppress(OSError):  # The child makes its process group too, and either may be first.
+            os.setpgid(child_pid, child_pid)
+        rank.send(child_pid)
+
+
+def _serve_instance(connection: Connection, import_path: str, server_pid: int) -> None:
+    """Answer each `(method, arguments)` with `(error text, value)`, until the connection closes."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    serve_parent(helper)
+    serve_parent(server_pid)
     instance = None
     while True:
-        method, arguments = line.recv()
+        method, arguments = connection.recv()
         try:
-            instance = instance or Instance(reference)
-            line.send((None, getattr(instance, method)(*arguments)))
+            if instance is None:
+                instance = ClassInstance(import_path)
+            value = getattr(instance, method)(*arguments)
+            connection.send((None, value))
         except Exception as error:
-            line.send((redaction.redact_message(f"{type(error).__name__}: {error}"), None))
+            error_text = redaction.redact_message(f"{type(error).__name__}: {error}")
+            connection.send((error_text, None))

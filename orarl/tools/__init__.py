@@ -1,4 +1,4 @@
-"""Tools: users' functions, the calls that name them, and how both are written into a chat."""
+"""Tools: Python functions that the model may call during an episode."""
 
 from orarl.types import Call, Episode, Media, Turn
 

@@ -235,7 +235,7 @@ def test_replies_are_scored_as_they_end_and_each_only_once(train, monkeypatch):
     monkeypatch.setattr(
         RewardPool,
         "score",
-        lambda self, *a: waiting.append(sum(map(len, self.begun.values()))) or score(self, *a),
+        lambda self, *a: waiting.append(sum(map(len, self.early_calls.values()))) or score(self, *a),
     )
     settings = rewards("noted"), "algorithm=grpo", "trainer.steps=1", "validation.before_training=false"
     run = train(*settings)

@@ -10,10 +10,10 @@ from orarl.errors import InputError, RunError
 from orarl.jobs.inference import jobs
 from orarl.models.files import ModelFiles
 from orarl.prompts.builder import PromptBuilder
-from orarl.runtime.process import poll, serve_parent
+from orarl.runtime.executor import Executor
+from orarl.runtime.process import poll
 from orarl.types import Record
 from orarl.workers.rollout.episodes import Episodes
-from orarl.workers.runner import Runner
 from tests.helpers import tiny, tiny_agent
 from tests.helpers.runs import assert_same_training, assert_same_weights, groups, series
 from tests.helpers.tiny_agent import ENVS, in_environment
@@ -59,7 +59,7 @@ def test_the_observation_joins_the_prompt_state_is_kept_and_instances_are_used_a
             "3",
             "Unknown action get_reward",
         ] and episode.reward == 1
-        assert vars(episode.environment.restored()) == {"target": 3, "count": 3}
+        assert vars(episode.environment.restore()) == {"target": 3, "count": 3}
     replay(f"env.factory={ENVS}:Counter", ["ok"], prompt="Go. Reach 3.")
     assert replay.text.count("Reach 3.") == 1
 
@@ -109,12 +109,12 @@ def still_running(pids):
 
 JOB = """
 import sys
-from orarl.envs.pool import Environments
+from orarl.envs.pool import EnvPool
 from orarl.envs.settings import EnvConfig
 from orarl.types import EnvReset
 
-environments = Environments(EnvConfig(factory=sys.argv[1]))
-print(environments.session().reset(EnvReset((), {}, 0, "", ""), 0).result().text, flush=True)
+environments = EnvPool(EnvConfig(factory=sys.argv[1]))
+print(environments.open_session().reset(EnvReset((), {}, 0, "", ""), 0).result().text, flush=True)
 input()
 environments.close()
 """
@@ -134,9 +134,9 @@ def test_the_programs_of_an_environment_end_with_the_job(killed):
 
 
 def test_the_programs_of_a_tool_or_reward_end_when_it_passes_its_time_limit(tmp_path):
-    runner = Runner(1, 1, 1.0, serve_parent)
+    runner = Executor(processes=1, concurrency=1, timeout_s=1.0)
     try:
-        call = runner.in_a_process(subprocess.call, ["sh", "-c", f"echo $$ > {tmp_path}/pid; exec sleep 60"])
+        call = runner.submit(subprocess.call, ["sh", "-c", f"echo $$ > {tmp_path}/pid; exec sleep 60"])
         assert call.exception() is not None
         assert not still_running([int((tmp_path / "pid").read_text())])
     finally:

@@ -12,9 +12,9 @@ from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.tools.functions import schemas_of
 from orarl.tools.settings import ToolsConfig
+from orarl.tools.toolbox import Toolbox
 from orarl.trainer.stages.update import with_totals
 from orarl.types import MEDIA_MARK, Call, Media, Prompt
-from orarl.workers.toolbox import Toolbox
 from tests.helpers import tiny_vision
 from tests.helpers.runs import assert_same_training, groups, make_worker, series
 
@@ -98,7 +98,7 @@ def test_the_frame_tools_show_what_was_asked_for(tmp_path):
     ]
 
     def seen(name, **arguments):
-        result = toolbox.start(Call(name, arguments), prompt).result()
+        result = toolbox.submit(Call(name, arguments), prompt).result()
         return result.text.replace(MEDIA_MARK, "|"), [np.array(Image.open(io.BytesIO(own))) for own in result.images]
 
     text, frames = seen("look", start=1, end=2.5, media={"source": "elsewhere"})

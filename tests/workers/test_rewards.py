@@ -232,31 +232,6 @@ def test_a_trl_reward_gets_every_turn_of_an_episode():
     ]
 
 
-def played(reward, finished, record=RECORD):
-    return Response("", [1], record, Episode((Turn(""),), reward=reward, finished=finished))
-
-
-@pytest.mark.parametrize(("stopped", "finished"), [(0, -2), (-1, -2), (0, -1), (0.5, 0.25), (0.5, 0)])
-def test_stopping_before_the_server_is_done_never_beats_finishing(stopped, finished):
-    with rewards_of("env") as rewards:
-        early, whole = kinds(rewards.score([played(stopped, False), played(finished, True)]))
-    assert whole == finished
-    assert early < whole
-
-
-def test_where_steps_cost_stopping_also_loses_to_other_records_and_earlier_episodes():
-    other = Record("row 2", "", None, "custom")
-    with rewards_of("env") as rewards:
-        assert kinds(rewards.score([played(0, False, other), played(-2, True)]))[0] < -2
-        assert kinds(rewards.score([played(0, False)]))[0] < -2
-
-
-def test_partial_credit_and_a_server_that_is_never_done_keep_their_rewards():
-    with rewards_of("env") as rewards:
-        assert kinds(rewards.score([played(-1, False), played(3, False)])) == [-1, 3]
-        assert kinds(rewards.score([played(0.5, False), played(0, False), played(1, True)])) == [0.5, 0, 1]
-
-
 @pytest.fixture
 def roberta(model_dir, tmp_path):
     """Its tokenizer, as many do, states no limit."""

@@ -12,7 +12,7 @@ from orarl.workers.model import decoding
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.policy import Replies
 from orarl.workers.rollout.interface import Request, Sampling
-from orarl.workers.rollout.sampling import draw
+from orarl.workers.rollout.sampling import draw_tokens
 from orarl.workers.rollout.settings import RolloutConfig
 from tests.helpers import tiny
 from tests.helpers.policies import PER_ROW, SHARED, row_by_row
@@ -58,7 +58,7 @@ def test_the_seed_alone_decides_a_sample():
 def test_greedy_rows_that_join_a_running_batch_get_the_same_replies_in_fewer_passes(kind, check_every):
     prompts = [Prompt(np.random.default_rng(n).integers(3, 21, 3 + n % 9)) for n in range(24)]
     asked = [Request(prompt, (), limit=40 if n % 5 == 0 else 4) for n, prompt in enumerate(prompts)]
-    model, greedy = tiny.make_model(kind, **SHARED[kind]), replace(SAMPLING, greedy=True, eos_ids=(), most_rows=8)
+    model, greedy = tiny.make_model(kind, **SHARED[kind]), replace(SAMPLING, greedy=True, eos_ids=(), max_batch_rows=8)
     subject, passes = engine(model), []
     subject.weights.policy.backend.check_every = check_every
     subject.weights.policy.register_forward_hook(lambda *_: passes.append(1))
@@ -115,7 +115,7 @@ def test_a_decode_step_never_waits_for_the_device(kind):
     with torch.no_grad():
         decoder = policy.decoder(policy.encode(PROMPTS) * 2, 4)
         for rows in (None, None, [0, 3], None):
-            tokens, _ = draw(decoder.logits, SAMPLING, [np.random.default_rng(0)] * len(decoder.logits))
+            tokens, _ = draw_tokens(decoder.logits, SAMPLING, [np.random.default_rng(0)] * len(decoder.logits))
             decoder.feed(tokens[: len(tokens if rows is None else rows)], rows)
     assert decoder.logits.is_meta and decoder.logits.shape == (2, len(tiny.VOCABULARY))
 
@@ -142,7 +142,9 @@ def test_samples_end_on_every_eos_a_stop_string_or_the_limit():
 )
 def test_draws_follow_the_distribution(distribution, expected):
     logits = torch.tensor([0.4, 0.05, 0.25, 0.1, 0.2]).log().expand(20000, -1)
-    tokens, log_probs = draw(logits, replace(SAMPLING, distribution=distribution), [np.random.default_rng(0)] * 20000)
+    tokens, log_probs = draw_tokens(
+        logits, replace(SAMPLING, distribution=distribution), [np.random.default_rng(0)] * 20000
+    )
     counts = Counter(tokens.tolist())
     assert [counts[token] / 20000 for token in range(5)] == pytest.approx(expected, abs=0.012)
     torch.testing.assert_close(log_probs.exp(), torch.tensor(expected)[tokens])

@@ -1,1 +1,1 @@
-"""Running reward functions. Reward processes import this package, so it stays clear of torch."""
+"""Call reward functions. The reward processes import this package, so none of it imports torch at the top."""

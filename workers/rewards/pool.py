@@ -1,219 +1,286 @@
-"""Score answers with all reward functions: in processes with time limits, or concurrently if they are async."""
+"""Score responses with a weighted sum of reward functions, under time limits and with retries."""
 
-import asyncio
-import concurrent.futures
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from itertools import chain
+from functools import partial
+from typing import NamedTuple
 
-from pebble import ProcessExpired
-
-from orarl.envs.settings import REWARD as ENV
+from orarl.envs.settings import REWARD as ENV_REWARD
 from orarl.errors import InputError, suggest
 from orarl.plugins import Inline
 from orarl.runtime import redaction
+from orarl.runtime.executor import CallTimeout, Executor, ProcessDied
 from orarl.tasks import task_of
 from orarl.types import Record
 from orarl.workers.rewards import process
-from orarl.workers.rewards.functions import Components, Failure, Response, RewardFunction
+from orarl.workers.rewards.conventions import RewardFunction
+from orarl.workers.rewards.functions import ERROR, INVALID, TIMEOUT, Components, Failure, Outcome, Response
 from orarl.workers.rewards.settings import RewardConfig
-from orarl.workers.runner import Runner
 
-Outcome = Components | Failure
-MAX_CALL = 1024  # answers per call of a batched function, and calls queued at once
-FIRST_WAIT_S = 1.0  # before a failed call is tried again; each later wait is four times the last
-
-
-def _key(function: RewardFunction, answer: Response) -> tuple:
-    return id(function), id(answer.record), id(answer.episode), answer.text, tuple(answer.ids), bool(answer.truncated)
+MAX_CALL = 1024  # the most responses in one call of a batched function, and the most calls that are queued at once
+FIRST_WAIT_S = 1.0  # before the first retry of a call that raised
+BACKOFF_FACTOR = 4
+RIGHT_THRESHOLD = 1 - 1e-6
 
 
-def _failures(outcomes: Sequence[Outcome]) -> dict[int, Failure]:
-    return {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Failure)}
+class _EarlyCall(NamedTuple):
+    """A call that was started while other responses were still being sampled."""
+
+    future: Future[list[Outcome]]
+    response: Response  # It keeps alive the objects whose ids are in the call's key.
 
 
 class RewardPool:
-    """Reward functions whose scores are summed, and the processes that they run in."""
+    """Reward functions whose scores are summed, and the executor that they run in.
+
+    A failure may be the response's fault, or mean that the function is down, as when a judge's server is. To tell
+    which, the pool keeps a *control* for each function: the responses of a call that succeeded. A function that now
+    fails on its control is down.
+    """
 
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
-        self.functions = [RewardFunction(reference, config.kwargs, config.device) for reference in config.function]
+        self.functions = [RewardFunction(import_path, config.kwargs, config.device) for import_path in config.function]
         self.weights = config.weights or [1.0] * len(self.functions)
-        names = [function.name for function in self.functions]
-        numbered = (f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1))
-        self.prefixes = [f"{name}/" for name in numbered] if len(names) > 1 else [""]
-        for function in self.functions:  # fail now, if a lambda or closure cannot go to a process
-            if isinstance(function.reference, Inline) and config.processes and not function.is_async:
-                function.reference.pickled  # noqa: B018
-        self.witnesses: dict[str, Sequence[Response]] = {}  # by function, the answers of a call that succeeded
-        self.lost_batch = False  # whether the last `score` had a batch that failed with no answer to blame
-        self.tasks: set[str] = set()
-        self.begun: dict[tuple, list[tuple[Future, Response]]] = {}  # the answer keeps the objects of its key alive
-        references = [function.reference for function in self.functions if not (function.is_async or function.is_model)]
-        limits = config.processes, config.concurrency, config.timeout_s
-        # `check` fills in the tasks before a process starts.
-        self.runner = Runner(*limits, process.start, references, config.kwargs, self.tasks, redaction.known())
+        self.prefixes = _component_prefixes([function.name for function in self.functions])
+        self.controls: dict[str, Sequence[Response]] = {}  # by import path
+        self.lost_batch = False  # whether the last `score` had a batch that failed with no response to blame
+        self.early_calls: dict[tuple, list[_EarlyCall]] = {}
+
+        in_processes = [f.reference for f in self.functions if not f.is_async and not f.is_model]
+        for import_path in in_processes:
+            if config.processes and isinstance(import_path, Inline):
+                import_path.pickled  # noqa: B018  # This raises now if a lambda or closure cannot go to a process.
+        self.tasks: set[str] = set()  # `check` fills this in before any process starts.
+        self.executor = Executor(
+            processes=config.processes,
+            concurrency=config.concurrency,
+            timeout_s=config.timeout_s,
+            initializer=partial(process.initialize, in_processes, config.kwargs, self.tasks, redaction.known()),
+        )
 
     def check(self, records: Sequence[Record]) -> None:
-        """Fail before training if a function cannot be called on one of these records."""
-        for record in {(record.task, tuple(record.fields)): record for record in records}.values():
+        """Check that every function can be called on these records. One of each task and set of fields is tried."""
+        distinct = {(record.task, tuple(record.fields)): record for record in records}
+        for record in distinct.values():
             if "task" in self.config.function:
                 task_of(record).require()
                 self.tasks.add(record.custom_task or record.task)
             for function in self.functions:
                 function.check(record)
 
-    def score(self, answers: Sequence[Response], retry: bool = True) -> list[Outcome]:
-        """For each answer the weighted sum under `overall`, with its components; or why it could not be scored."""
-        chunks = [answers[start : start + MAX_CALL] for start in range(0, len(answers), MAX_CALL)]
-        run = self._persist if retry else self._run
+    def start_scoring(self, response: Response) -> None:
+        """Start the calls for a response that the next `score` will get. A batched function must wait for all."""
+        for function in self.functions:
+            if function.batched:
+                continue
+            future = self._submit(function, [response])
+            if future is not None:
+                calls = self.early_calls.setdefault(_call_key(function, response), [])
+                calls.append(_EarlyCall(future, response))
+
+    def score(self, responses: Sequence[Response], retry: bool = True) -> list[Outcome]:
+        """Return each response's components, with the weighted sum under `overall`, or else why it has none."""
         self.lost_batch = False
-        columns = [[outcome for chunk in chunks for outcome in run(function, chunk)] for function in self.functions]
-        self.begun.clear()
-        return [self._sum(outcomes) for outcomes in zip(*columns, strict=True)]
+        score_chunk = self._score_with_retries if retry else self._score_once
+        by_function = []
+        for function in self.functions:
+            outcomes = []
+            for start in range(0, len(responses), MAX_CALL):
+                outcomes += score_chunk(function, responses[start : start + MAX_CALL])
+            by_function.append(outcomes)
+        self.early_calls.clear()
+        return [self._weighted_sum(outcomes) for outcomes in zip(*by_function, strict=True)]
 
     def is_down(self) -> bool:
-        """Whether a function has scored nothing yet, fails on whole batches, or now fails on what it scored before."""
+        """Tell whether a function fails on whole batches, has scored nothing yet, or now fails on its control."""
         if self.lost_batch:
             return True
-        return not all(function.reference in self.witnesses and self._works(function) for function in self.functions)
+        for function in self.functions:
+            if function.reference not in self.controls or not self._passes_control(function):
+                return True
+        return False
 
     def is_right(self, components: Components) -> bool | None:
-        """The verdict on an answer. A reward alone gives none: points for format can add up to 1 as well."""
-        if (name := self.config.verdict) is not None:
-            keys = [
-                f"{name}/overall",
-                name,
-                *(["overall"] if name == self.functions[0].name and self.prefixes == [""] else []),
-            ]
-        elif "task" in self.config.function:
-            prefix = self.prefixes[self.config.function.index("task")]
-            keys = [f"{prefix}accuracy", f"{prefix}overall"]
-        else:
-            keys = [prefix + key for prefix in self.prefixes for key in ("accuracy", "acc")]
-        return next((components[key] >= 1 - 1e-6 for key in keys if key in components), None)
+        """Return the verdict on a response, or None if nothing gives one.
 
-    def check_verdict(self, answer: Response) -> None:
-        if (name := self.config.verdict) is None or f"{name}/" in self.prefixes:
-            return
-        (outcome,) = self.score([answer])
-        if not isinstance(outcome, Failure) and self.is_right(outcome) is None:
-            known = [key.removesuffix("/overall") for key in outcome]
-            raise InputError(f"reward.verdict={name} is not one of {', '.join(known)}.{suggest(name, known)}")
-
-    def _sum(self, outcomes: Sequence[Outcome]) -> Outcome:
-        total: Components = {"overall": 0.0}
-        for function, prefix, weight, outcome in zip(
-            self.functions, self.prefixes, self.weights, outcomes, strict=True
-        ):
-            if isinstance(outcome, Failure):
-                return outcome._replace(detail=f"reward {function.name} {outcome.detail}")
-            total |= {prefix + name: value for name, value in outcome.items() if prefix or name != "overall"}
-            total["overall"] += weight * outcome.get("overall", 0)
-        return total if any(outcomes) else Failure("invalid", "every reward returned None or NaN", parsing=True)
-
-    def _persist(self, function: RewardFunction, answers: Sequence[Response]) -> list[Outcome]:
-        """Score the answers, and try a call that failed again with the same arguments.
-
-        A batch is never scored in parts, as a function may rank its answers against each other.
+        A reward of 1 is no verdict by itself, since points for format can add up to 1 as well.
         """
-        outcomes = self._run(function, answers)
+        for name in self._verdict_names():
+            if name in components:
+                return components[name] >= RIGHT_THRESHOLD
+        return None
+
+    def check_verdict(self, response: Response) -> None:
+        """Check that `reward.verdict` names a function, or a component of this response's score."""
+        verdict = self.config.verdict
+        if verdict is None or f"{verdict}/" in self.prefixes:
+            return
+        (outcome,) = self.score([response])
+        if not isinstance(outcome, Failure) and self.is_right(outcome) is None:
+            known = [name.removesuffix("/overall") for name in outcome]
+            raise InputError(f"reward.verdict={verdict} is not one of {', '.join(known)}.{suggest(verdict, known)}")
+
+    def close(self) -> None:
+        """End the reward processes and the event loop."""
+        self.executor.close()
+
+    def _verdict_names(self) -> list[str]:
+        """Return the components that may hold the verdict, with the preferred one first."""
+        verdict = self.config.verdict
+        if verdict is not None:
+            names = [f"{verdict}/overall", verdict]
+            if len(self.functions) == 1 and verdict == self.functions[0].name:
+                names.append("overall")
+            return names
+        if "task" in self.config.function:
+            prefix = self.prefixes[self.config.function.index("task")]
+            return [f"{prefix}accuracy", f"{prefix}overall"]
+        return [prefix + name for prefix in self.prefixes for name in ("accuracy", "acc")]
+
+    def _weighted_sum(self, outcomes: Sequence[Outcome]) -> Outcome:
+        """Combine the functions' outcomes for one response. If one failed, the sum fails."""
+        total: Components = {"overall": 0.0}
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, Failure):
+                return outcome._replace(detail=f"reward {self.functions[index].name} {outcome.detail}")
+            for name, value in outcome.items():
+                component = self.prefixes[index] + name
+                if component != "overall":
+                    total[component] = value
+            total["overall"] += self.weights[index] * outcome.get("overall", 0)
+        if not any(outcomes):
+            return Failure(INVALID, "every reward returned None or NaN", parsing=True)
+        return total
+
+    def _score_with_retries(self, function: RewardFunction, responses: Sequence[Response]) -> list[Outcome]:
+        """Score the responses, and repeat a failed call with the same arguments.
+
+        A batch is never scored in parts, since a function may rank its responses against each other.
+        """
+        outcomes = self._score_once(function, responses)
         for attempt in range(self.config.retries):
-            failed = _failures(outcomes)
-            if not failed:
+            failures = _failures_by_row(outcomes)
+            if not failures:
                 break
-            if any(failure.kind == "error" and not failure.parsing for failure in failed.values()):
-                time.sleep(FIRST_WAIT_S * 4**attempt)
+            if any(failure.kind == ERROR and not failure.parsing for failure in failures.values()):
+                time.sleep(FIRST_WAIT_S * BACKOFF_FACTOR**attempt)
             if function.batched:
-                again = self._run(function, answers)
-                if len(_failures(again)) <= len(failed):
-                    outcomes = again
-            elif len(failed) < len(answers) or self._may_work(function):
-                again = self._run(function, [answers[row] for row in failed])
-                for row, outcome in zip(failed, again, strict=True):
+                retried = self._score_once(function, responses)
+                if len(_failures_by_row(retried)) <= len(failures):
+                    outcomes = retried
+            elif len(failures) < len(responses) or self._may_be_up(function):
+                retried = self._score_once(function, [responses[row] for row in failures])
+                for row, outcome in zip(failures, retried, strict=True):
                     outcomes[row] = outcome
-        if function.batched and len(_failures(outcomes)) == len(answers) > 1 and self._may_work(function):
-            return self._without_culprits(function, answers, outcomes)
+
+        is_batch = function.batched and len(responses) > 1
+        if is_batch and _all_failed(outcomes) and self._may_be_up(function):
+            return self._score_without_culprits(function, responses, outcomes)
         return outcomes
 
-    def _without_culprits(
-        self, function: RewardFunction, answers: Sequence[Response], outcomes: list[Outcome]
+    def _score_without_culprits(
+        self, function: RewardFunction, responses: Sequence[Response], failed_outcomes: list[Outcome]
     ) -> list[Outcome]:
-        """Find the answers that break a batch by trying each alone, and score the others as one batch."""
-        witness = self.witnesses.get(function.reference)
-        culprits = _failures(self._run(function, answers, singly=True))
-        others = [row for row in range(len(answers)) if row not in culprits]
-        if witness:
-            self.witnesses[function.reference] = witness
-        found: dict[int, Outcome] = dict(culprits)
-        if culprits and others:
-            found.update(zip(others, self._run(function, [answers[row] for row in others]), strict=True))
-        outcomes = [found.get(row, outcome) for row, outcome in enumerate(outcomes)]
-        if others and len(_failures(outcomes)) == len(answers):
+        """Find the responses that break a batch by trying each alone, and score the others as one batch."""
+        control = self.controls.get(function.reference)
+        culprits = _failures_by_row(self._score_once(function, responses, one_by_one=True))
+        if control:  # A single response that passes does not show that the function works on batches.
+            self.controls[function.reference] = control
+
+        outcomes = [culprits.get(row, outcome) for row, outcome in enumerate(failed_outcomes)]
+        other_rows = [row for row in range(len(responses)) if row not in culprits]
+        if culprits and other_rows:
+            rescored = self._score_once(function, [responses[row] for row in other_rows])
+            for row, outcome in zip(other_rows, rescored, strict=True):
+                outcomes[row] = outcome
+        if other_rows and _all_failed(outcomes):
             self.lost_batch = True
         return outcomes
 
-    def _may_work(self, function: RewardFunction) -> bool:
-        return function.reference not in self.witnesses or self._works(function)
+    def _may_be_up(self, function: RewardFunction) -> bool:
+        return function.reference not in self.controls or self._passes_control(function)
 
-    def _works(self, function: RewardFunction) -> bool:
-        tries = (self._run(function, self.witnesses[function.reference]) for _ in range(1 + self.config.retries))
-        return any(not _failures(outcomes) for outcomes in tries)
+    def _passes_control(self, function: RewardFunction) -> bool:
+        for _ in range(1 + self.config.retries):
+            outcomes = self._score_once(function, self.controls[function.reference])
+            if not _failures_by_row(outcomes):
+                return True
+        return False
 
-    def begin(self, answer: Response) -> None:
-        """Start on an answer that the next `score` will be asked for, with each function that takes one at a time."""
-        for function in self.functions:
-            if not function.batched and (started := self._start(function, [answer])):
-                self.begun.setdefault(_key(function, answer), []).append((started, answer))
+    def _score_once(
+        self, function: RewardFunction, responses: Sequence[Response], one_by_one: bool = False
+    ) -> list[Outcome]:
+        """Make each call once, and keep responses that were scored as the function's control."""
+        as_batch = function.batched and not one_by_one
+        calls = [responses] if as_batch else [[response] for response in responses]
+        futures = [self._take_early_call(function, call[0]) or self._submit(function, call) for call in calls]
+        outcomes: list[Outcome] = []
+        for call, future in zip(calls, futures, strict=True):
+            if future is None:
+                outcomes += function.score(call)
+            else:
+                outcomes += self._wait_for(future, len(call))
 
-    def _start(self, function: RewardFunction, call: Sequence[Response]) -> Future | None:
-        """None for a function that runs here and now."""
-        tasks = (answer.record.custom_task or task_of(answer.record).may_hang for answer in call)
-        quick = function.reference == ENV or (function.reference == "task" and not any(tasks))
-        if function.is_async:
-            return self.runner.in_the_loop(self._awaited, function, call)
-        if quick or function.is_model or self.config.processes == 0:
-            return None
-        return self.runner.in_a_process(process.call, function.reference, call)
-
-    def _run(self, function: RewardFunction, answers: Sequence[Response], singly: bool = False) -> list[Outcome]:
-        calls = [answers] if function.batched and not singly else [[answer] for answer in answers]
-        futures = [
-            begun.pop()[0]
-            if self.begun and (begun := self.begun.get(_key(function, call[0])))
-            else self._start(function, call)
-            for call in calls
-        ]
-        results = [
-            self._result(future, len(call)) if future else process.guarded(function, call)
-            for call, future in zip(calls, futures, strict=True)
-        ]
-        outcomes = list(chain.from_iterable(results))
-        if scored := [
-            answer for answer, outcome in zip(answers, outcomes, strict=True) if not isinstance(outcome, Failure)
-        ]:
-            self.witnesses[function.reference] = scored if len(calls) == 1 else scored[:1]
+        failures = _failures_by_row(outcomes)
+        scored = [response for row, response in enumerate(responses) if row not in failures]
+        if scored:
+            self.controls[function.reference] = scored if len(calls) == 1 else scored[:1]
         return outcomes
 
-    def _result(self, future: Future, count: int) -> list[Outcome]:
+    def _take_early_call(self, function: RewardFunction, response: Response) -> Future[list[Outcome]] | None:
+        if not self.early_calls:
+            return None
+        calls = self.early_calls.get(_call_key(function, response))
+        return calls.pop().future if calls else None
+
+    def _submit(self, function: RewardFunction, responses: Sequence[Response]) -> Future[list[Outcome]] | None:
+        """Start a call in the executor. Return None for a function that is to run in this thread."""
+        if function.is_async:
+            return self.executor.submit_async(function.score_async, responses)
+        if function.is_model or self.config.processes == 0 or _cannot_hang(function, responses):
+            return None
+        return self.executor.submit(process.score, function.reference, responses)
+
+    def _wait_for(self, future: Future[list[Outcome]], count: int) -> list[Outcome]:
         try:
             return future.result()
-        except concurrent.futures.TimeoutError:
-            return [self._timed_out()] * count
-        except ProcessExpired as error:
-            return [Failure("error", f"ended its process with exit code {error.exitcode}")] * count
+        except CallTimeout:
+            failure = Failure(TIMEOUT, f"took longer than reward.timeout_s={self.config.timeout_s:g}")
+        except ProcessDied as error:
+            failure = Failure(ERROR, f"ended its process with exit code {error.exit_code}")
+        return [failure] * count
 
-    async def _awaited(self, function: RewardFunction, call: Sequence[Response]) -> list[Outcome]:
-        try:
-            return function.read(await asyncio.wait_for(function(call), self.config.timeout_s), len(call))
-        except asyncio.TimeoutError:
-            return [self._timed_out()] * len(call)
-        except Exception as error:
-            return [process.raised(error)] * len(call)
 
-    def _timed_out(self) -> Failure:
-        return Failure("timeout", f"took longer than reward.timeout_s={self.config.timeout_s:g}")
+def _component_prefixes(names: list[str]) -> list[str]:
+    """Return what each function's components start with: `["task/", "judge_2/", "judge_3/"]`, or nothing for one."""
+    if len(names) <= 1:
+        return [""]
+    prefixes = []
+    for position, name in enumerate(names, start=1):
+        is_repeated = names.count(name) > 1
+        prefixes.append(f"{name}_{position}/" if is_repeated else f"{name}/")
+    return prefixes
 
-    def close(self) -> None:
-        self.runner.close()
+
+def _cannot_hang(function: RewardFunction, responses: Sequence[Response]) -> bool:
+    """Tell whether a call runs only code of ours that always ends soon, and so needs no process."""
+    if function.reference == "task":
+        records = (response.record for response in responses)
+        return not any(record.custom_task or task_of(record).may_hang for record in records)
+    return function.reference == ENV_REWARD
+
+
+def _call_key(function: RewardFunction, response: Response) -> tuple:
+    """Return a key that is equal only for calls with the same arguments."""
+    objects = (id(function), id(response.record), id(response.episode))
+    return objects, response.text, tuple(response.ids), bool(response.truncated)
+
+
+def _failures_by_row(outcomes: Sequence[Outcome]) -> dict[int, Failure]:
+    return {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Failure)}
+
+
+def _all_failed(outcomes: Sequence[Outcome]) -> bool:
+    return all(isinstance(outcome, Failure) for outcome in outcomes)

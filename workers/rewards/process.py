@@ -1,43 +1,30 @@
-"""What runs inside a reward process. Functions run on its main thread, where alarms work."""
+"""What runs inside a reward process. Functions run on its main thread, so they may use alarms."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from orarl.runtime.process import serve_parent
-from orarl.runtime.redaction import redact_message, remember
+from orarl.runtime import redaction
 from orarl.tasks import get_task
-from orarl.workers.rewards.functions import Components, Failure, Response, RewardFunction
+from orarl.workers.rewards.conventions import RewardFunction
+from orarl.workers.rewards.functions import ERROR, Failure, Outcome, Response
 
-PARSING_ERRORS = ValueError, LookupError, AttributeError, TypeError, ArithmeticError, SyntaxError, AssertionError
-_functions: dict[str, RewardFunction] = {}
+_functions: dict[str, RewardFunction] = {}  # by import path
 
 
-def start(
-    parent: int, references: Sequence[str], kwargs: Mapping[str, Any], tasks: Iterable[str], secrets: frozenset[str]
+def initialize(
+    import_paths: Sequence[str], kwargs: Mapping[str, Any], tasks: Iterable[str], secrets: frozenset[str]
 ) -> None:
-    """Imports happen here, so that they do not count against a call's time limit."""
-    serve_parent(parent)
-    remember(secrets)
-    with suppress(Exception):  # then each call fails instead, and says so
-        for name in tasks:
-            get_task(name).require()
-        _functions.update({reference: RewardFunction(reference, kwargs) for reference in references})
+    """Import the functions and tasks, so that it does not count against the first call's time limit."""
+    redaction.remember(secrets)
+    with suppress(Exception):  # Each call then fails instead, and reports why.
+        for task in tasks:
+            get_task(task).require()
+        _functions.update({import_path: RewardFunction(import_path, kwargs) for import_path in import_paths})
 
 
-def call(reference: str, answers: Sequence[Response]) -> list[Components | Failure]:
-    if reference not in _functions:
-        return [Failure("error", "could not be imported in a reward process")] * len(answers)
-    return guarded(_functions[reference], answers)
-
-
-def guarded(function: RewardFunction, answers: Sequence[Response]) -> list[Components | Failure]:
-    try:
-        return function.read(function(answers), len(answers))
-    except (Exception, SystemExit) as error:
-        return [raised(error)] * len(answers)
-
-
-def raised(error: BaseException) -> Failure:
-    detail = redact_message(f"raised {type(error).__name__}: {error}")
-    return Failure("error", detail, isinstance(error, PARSING_ERRORS))
+def score(import_path: str, responses: Sequence[Response]) -> list[Outcome]:
+    """Call one of the imported functions, and return an outcome for each response."""
+    if import_path not in _functions:
+        return [Failure(ERROR, "could not be imported in a reward process")] * len(responses)
+    return _functions[import_path].score(responses)

@@ -11,16 +11,17 @@ from orarl.runtime.redaction import exposed_keys
 
 @dataclass(frozen=True)
 class RewardConfig:
-    """Which functions score a reply, and what happens when one fails."""
+    """Which functions score a response, and what happens when one fails."""
 
     function: Any = option(
-        "task", "task, file.py:function, an import path or model:NAME; or a list of them, which is summed."
+        "task", "The reward: task, file.py:function, an import path or model:NAME. A list of them is summed."
     )
-    weights: list[float] = option([], "One weight per function; empty is 1 each.")
+    weights: list[float] = option([], "One weight for each function. If empty, each has the weight 1.")
     kwargs: dict[str, Any] = option({}, "Keyword arguments for your functions.")
     verdict: str | None = option(
         None,
-        "The function or component that is 1 or more for a right answer; unset is the task's, or accuracy.",
+        "The function or component that is 1 or more for a right response. If unset, it is the task's verdict, or "
+        "else the component accuracy.",
         free=True,
     )
     on_failure: str = option(
@@ -29,13 +30,16 @@ class RewardConfig:
         choices=("last", "skip", "zero", "stop"),
         free=True,
     )
-    retries: int = option(2, "Further tries of a call that failed.", ge=0, le=5, free=True)
-    timeout_s: float = option(30.0, "Time limit of one call, without its time in the queue.", gt=0, free=True)
-    processes: int = option(2, "Processes for rewards; 0 runs them in the controller, with no limit.", ge=0, free=True)
-    concurrency: int = option(32, "Calls of an async reward in flight at once.", ge=1, free=True)
+    retries: int = option(2, "How often a failed call is tried again.", ge=0, le=5, free=True)
+    timeout_s: float = option(30.0, "The time limit of one call. Time in the queue does not count.", gt=0, free=True)
+    processes: int = option(
+        2, "The processes for sync rewards. With 0, they run in the controller with no time limit.", ge=0, free=True
+    )
+    concurrency: int = option(32, "The most calls of async rewards that are in flight.", ge=1, free=True)
     device: str = option("cpu", "Where a reward model runs, such as cpu or cuda:1.", free=True)
 
     def problems(self) -> Iterator[str]:
+        """Yield a message for each setting that cannot be used."""
         if not self.function:
             yield "reward.function is empty. Use task, or file.py:function."
         if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):

@@ -1,51 +1,37 @@
-"""Keep an episode that stops before its OpenEnv server is done from beating one that finishes.
+"""Withhold the score of a validation that says nothing about what the steps of an OpenEnv game cost.
 
-A server's reward is a sum over steps. Where steps cost, making no call would otherwise be the best policy.
+`orarl.envs.episode_return` refuses a game whose steps cost, unless `env.unfinished_reward` is set. But it can only see
+the rewards of steps that were taken. A model that takes none would score 0, which may be above any model that plays.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 
-from orarl.workers.rewards.functions import Response
-
-
-def _a_little_less(reward: float) -> float:
-    return reward - 0.1 * max(1.0, abs(reward))
+from orarl.envs.settings import EnvConfig
+from orarl.types import Example
+from orarl.workers.rewards.functions import UNPLAYED, Failure, Outcome, Response
 
 
-class UnfinishedEpisodes:
-    """Lowers the environment's reward of unfinished episodes, among the answers that are scored together."""
+def withhold_unplayed(
+    outcomes: list[Outcome], responses: Sequence[Response], examples: Sequence[Example], env: EnvConfig
+) -> list[Outcome]:
+    """Return a validation's outcomes, or failures in their place if none of its episodes took a step."""
+    env_reset = examples[0].prompt.env_reset if examples else None
+    if env_reset is None or not env.url or env.unfinished_reward is not None:
+        return outcomes
+    actions = {schema["name"] for schema in env_reset.schemas}
+    if any(_took_a_step(response, actions) for response in responses):
+        return outcomes
+    unplayed = Failure(
+        UNPLAYED,
+        f"no episode took a step in {env.name}, so it is unknown whether their reward of 0 beats finishing. Set "
+        "env.unfinished_reward to sum if the game has no negative rewards, or else to a number below the reward of "
+        "any finished episode",
+    )
+    return [outcome if isinstance(outcome, Failure) else unplayed for outcome in outcomes]
 
-    def __init__(self) -> None:
-        self.worst_ever = math.inf  # the lowest reward of any finished episode so far
 
-    def rank_last(self, answers: Sequence[Response]) -> Sequence[Response]:
-        """Return the answers, with no unfinished episode above a finished one of the same record.
-
-        Where finishing has earned less than 0, the other records count too, as validation plays each only once.
-        """
-        worst: dict[int, float] = {}  # by record
-        unfinished = []
-        for place, answer in enumerate(answers):
-            episode = answer.episode
-            if episode is None or episode.finished is None or episode.reward is None:
-                continue
-            if episode.finished:
-                worst[id(answer.record)] = min(episode.reward, worst.get(id(answer.record), math.inf))
-            else:
-                unfinished.append((place, episode, episode.reward))
-        worst_here = min(worst.values(), default=math.inf)
-        self.worst_ever = min(self.worst_ever, worst_here)
-        if not unfinished:
-            return answers
-
-        ranked = list(answers)
-        for place, episode, reward in unfinished:
-            ceiling = worst.get(id(answers[place].record), worst_here if worst_here < 0 else math.inf)
-            if reward > ceiling:
-                reward = _a_little_less(ceiling)
-            elif not worst and self.worst_ever < 0:
-                reward += _a_little_less(self.worst_ever)  # the same for all, so it changes no advantage
-            ranked[place] = answers[place]._replace(episode=replace(episode, reward=reward))
-        return ranked
+def _took_a_step(response: Response, actions: set[str]) -> bool:
+    episode = response.episode
+    if episode is None:
+        return False
+    return bool(episode.finished) or any(call.tool in actions and not call.failed for call in episode.calls)

@@ -1,1 +1,1 @@
-"""Generating replies: the engines, and the episodes that are played with one."""
+"""Generate responses: the engines, and the episodes that are played with one."""

@@ -1,4 +1,4 @@
-"""What every engine takes and gives."""
+"""What every rollout engine takes and gives."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Sampling:
     eos_ids: tuple[int, ...]
     stop: tuple[str, ...] = ()
     greedy: bool = False
-    most_rows: int | None = None  # that our own engine decodes at a time
+    max_batch_rows: int | None = None  # a further limit on the rows that the transformers engine decodes at once
 
 
 @dataclass(frozen=True)
@@ -35,44 +35,53 @@ class Request:
 
     prompt: Prompt
     seed: tuple[int, ...]
-    begun: tuple[int, ...] = ()  # the response so far
-    state: Any = None  # from the `Completion` of the turn before
-    limit: int | None = None  # in place of `Sampling.max_new_tokens`
-    media: tuple[Media, ...] = ()  # what the feature tokens in `begun` stand for
+    response_ids: tuple[int, ...] = ()  # the response so far, which this turn continues
+    state: Any = None  # `Completion.state` of the previous turn
+    limit: int | None = None  # overrides `Sampling.max_new_tokens`
+    media: tuple[Media, ...] = ()  # what the placeholder tokens in `response_ids` stand for
 
     @property
-    def whole(self) -> Prompt:
-        """All that the turn follows."""
-        ids = np.concatenate([self.prompt.ids, np.array(self.begun, dtype=np.int32)])
-        return Prompt(ids, self.prompt.media + self.media) if self.begun else self.prompt
+    def context(self) -> Prompt:
+        """Return all that this turn follows: the prompt, and the response so far."""
+        if not self.response_ids:
+            return self.prompt
+        ids = np.concatenate([self.prompt.ids, np.array(self.response_ids, dtype=np.int32)])
+        return Prompt(ids, self.prompt.media + self.media)
+
+    def token_limit(self, sampling: Sampling) -> int:
+        """Return the most tokens that may be generated for this request."""
+        return self.limit or sampling.max_new_tokens
 
 
 @dataclass
 class Completion:
-    """A turn that an engine generated, or a whole reply."""
+    """One turn as an engine generated it, or a whole response. Checkpoints store these fields by name."""
 
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     truncated: bool = False
-    state: Any = None  # where the prompt offers tools: what the engine computed. It stays on its rank
-    mask: list[int] = field(default_factory=list)  # of a whole reply: 0 on what tools and the template wrote
+    state: Any = None  # the KV cache from which a next turn continues. It never leaves its rank.
+    # Only a whole response has these three.
+    mask: list[int] = field(default_factory=list)  # 0 on the tokens that tools and the chat template wrote
     episode: Episode | None = None
-    media: tuple[Media, ...] = ()  # of a whole reply: what its tools returned
+    media: tuple[Media, ...] = ()  # what its tools returned
 
 
 class RolloutEngine(Protocol):
-    """Writes turns. Requests are submitted one by one, and replies are collected as they end."""
+    """Writes assistant turns. Requests are submitted one by one, and their turns are collected as they end."""
 
     @property
-    def patience(self) -> float | None:
-        """For how many seconds the caller may wait for its tools before it collects again; None is for ever."""
+    def poll_timeout_s(self) -> float | None:
+        """Return how long the caller may wait for its tools before it calls `collect` again. None is no limit."""
 
-    def submit(self, ticket: int, request: Request) -> None: ...
+    def submit(self, request_id: int, request: Request) -> None:
+        """Queue a request. Its id may be used again once its turn has been collected."""
 
-    def collect(self, expecting: bool) -> list[tuple[int, Completion]] | None:
-        """Work on, and return the turns that have ended, by ticket; or None once all work is done.
+    def collect(self, expect_more: bool) -> list[tuple[int, Completion]] | None:
+        """Do some work, and return the turns that have ended, with their ids. Return None once all work is done.
 
-        `expecting` says that more will be submitted. Ranks that share an engine all call this until it gives None.
+        `expect_more` says that more requests may yet be submitted. Ranks that share an engine must all call this until
+        it returns None.
         """
 
 
@@ -85,29 +94,33 @@ class EngineSetup:
     files: ModelFiles
     settings: RolloutConfig
     budgets: MemoryPlan
-    max_tokens: int  # the longest prompt with its response
+    max_tokens: int  # of the longest prompt together with its response
     seed: int
     trust_remote_code: bool
 
 
 class Engine(RolloutEngine):
-    """A speaker that generates with the actor's current weights."""
+    """A rollout engine that generates with the actor's current weights."""
 
-    is_actor: bool  # whether it runs the actor's own module, so that both give a token the same probability
-    unmapped = 0  # the bytes that it gives back to a card between its turns
+    is_actor: bool  # whether it runs the actor's module, so that both give a token the same probability
+    unmapped = 0  # the bytes of GPU memory that it releases while it sleeps
 
     def __init__(self, setup: EngineSetup) -> None:
-        self.setup, self.weights = setup, setup.weights
+        self.setup = setup
+        self.weights = setup.weights
 
     @staticmethod
     def check(model_config: Any, dtype: str) -> None:
-        """Refuse what it cannot run here. This comes before any model loads."""
+        """Refuse a model that this engine cannot run on this machine. It is called before any model loads."""
 
     @abstractmethod
     def awake(
         self, sampling: Sampling, requests: Sequence[Request] = (), for_update: bool = False
     ) -> AbstractContextManager[None]:
-        """Turns on the prompts of `requests` are generated inside. All ranks enter and leave together."""
+        """Return a context in which turns on the prompts of `requests` can be generated.
+
+        All ranks enter and leave it together. `for_update` says that the actor will train on the responses.
+        """
 
     def close(self) -> None:
-        pass
+        """Release what the engine holds."""

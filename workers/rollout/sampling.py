@@ -1,9 +1,9 @@
-"""Draw tokens from a `Decoder` until every row has ended."""
+"""The decode loop of the transformers engine: draw tokens from a `Decoder` until every sample has ended."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +14,16 @@ from orarl.workers.model.policy import Decoder
 from orarl.workers.rollout.interface import Completion, Request, Sampling
 
 
-def draw(logits: Tensor, sampling: Sampling, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
-    """One token per row and its log-prob.
+def draw_tokens(
+    logits: Tensor,  # [B, V]
+    sampling: Sampling,
+    generators: Sequence[np.random.Generator],  # one for each row
+) -> tuple[Tensor, Tensor]:  # [B], [B]
+    """Return a token for each row, and its log-prob.
 
-    Gumbel-max, first over blocks of the vocabulary and then within one. That needs 2 * sqrt(V) random numbers, and
-    unlike a search in the cumulative sum it picks the same token when batching changes the logits' last digits.
+    This is the Gumbel-max trick in two levels. The vocabulary is laid out as a square, one of its lines is drawn by
+    its total probability, and then a token within that line. That takes 2 * sqrt(V) random numbers and not V. Unlike a
+    search in the cumulative sum, it picks the same token when batching changes the last digits of the logits.
     """
     log_probs = sampling.distribution.log_softmax(logits)
     if sampling.greedy:
@@ -26,32 +31,60 @@ def draw(logits: Tensor, sampling: Sampling, generators: Sequence[np.random.Gene
         return best.indices, best.values
     if sampling.distribution.cuts:
         log_probs = sampling.distribution.nucleus(log_probs).log_softmax(-1)
+
     rows, vocabulary = log_probs.shape
     side = math.isqrt(vocabulary - 1) + 1
-    grid = F.pad(log_probs, (0, side * side - vocabulary), value=-torch.inf).view(rows, side, side)
-    noise = torch.from_numpy(np.stack([generator.gumbel(size=(2, side)) for generator in generators])).float()
-    noise = noise.to(logits.device, non_blocking=True)
-    block = (grid.exp().sum(-1).log() + noise[:, 0]).argmax(-1)
-    tokens = block * side + (grid[torch.arange(rows, device=logits.device), block] + noise[:, 1]).argmax(-1)
+    square = F.pad(log_probs, (0, side * side - vocabulary), value=-torch.inf).view(rows, side, side)
+    gumbel = np.stack([generator.gumbel(size=(2, side)) for generator in generators])  # [B, 2, side]
+    noise = torch.from_numpy(gumbel).float().to(logits.device, non_blocking=True)
+
+    line_log_probs = square.exp().sum(-1).log()  # [B, side]
+    line = (line_log_probs + noise[:, 0]).argmax(-1)  # [B]
+    within_line = square[torch.arange(rows, device=logits.device), line]  # [B, side]
+    column = (within_line + noise[:, 1]).argmax(-1)  # [B]
+    tokens = line * side + column
     return tokens, log_probs.gather(-1, tokens[:, None])[:, 0]
 
 
 @dataclass
 class Sample:
-    """A turn that is being drawn. After a pause, its request says where it goes on from."""
+    """A turn that is being drawn. After a pause, its request says where it continues from."""
 
     request: Request
-    limit: int  # of the whole turn
+    max_tokens: int  # of the whole turn, including what was drawn before a pause
     generator: np.random.Generator
     completion: Completion = field(default_factory=Completion)
 
     @classmethod
     def of(cls, request: Request, sampling: Sampling) -> "Sample":
-        return cls(request, request.limit or sampling.max_new_tokens, np.random.default_rng(request.seed))
+        """Return a sample that has no token yet."""
+        return cls(request, request.token_limit(sampling), np.random.default_rng(request.seed))
+
+    def extend(
+        self, ids: list[int], log_probs: list[float], sampling: Sampling, decode: Callable[[list[int]], str]
+    ) -> bool:
+        """Append tokens up to the one that ends the turn, and tell whether one did."""
+        completion = self.completion
+        # A token has at least one byte, so a stop string lies within this many of the last tokens.
+        window = max((len(text.encode()) for text in sampling.stop), default=0) + 1
+        for token, log_prob in zip(ids, log_probs, strict=True):
+            completion.ids.append(token)
+            completion.log_probs.append(log_prob)
+            if token in sampling.eos_ids:
+                return True
+            if sampling.stop:
+                tail = decode(completion.ids[-window:])
+                if any(text in tail for text in sampling.stop):
+                    return True
+            if len(completion.ids) >= self.max_tokens:
+                completion.truncated = True
+                return True
+        return False
 
     def pause(self, state: Any) -> None:
+        """Rewrite the request, so that a later batch continues this turn from the KV cache `state`."""
         ids = tuple(self.completion.ids)
-        self.request = replace(self.request, begun=ids, state=state, limit=self.limit - len(ids))
+        self.request = replace(self.request, response_ids=ids, state=state, limit=self.max_tokens - len(ids))
 
 
 def sample(
@@ -62,65 +95,86 @@ def sample(
     check_every: int = 1,
     pause_at: int = 0,
 ) -> Iterator[list[int]]:
-    """Yields the places of the samples that have just ended. When only `pause_at` are left, those are paused.
+    """Decode the samples, which are the decoder's rows. Whenever some end, yield their indices.
 
-    The host sees the tokens once in `check_every`. Then finished samples leave, and what they ran over is cut.
-    If it sees every token, samples of one prompt share a row of the decoder until their tokens differ.
+    The host reads the tokens only once in `check_every` steps, since that makes it wait for a GPU. Samples that have
+    ended then leave the batch, and the tokens past their end are dropped. If it reads every token, samples of one
+    prompt share a row of the decoder until their tokens differ.
+
+    Once no more than `pause_at` samples are left, those are paused, so that the caller can batch them with new ones.
     """
-    live, unseen = list(range(len(samples))), []
-    history = decoder.twins if check_every == 1 else live  # equal for samples that agree so far
-    slots: list[int] | None = None  # each live sample's row of the decoder, where that is not its own place
-    before = [len(own.completion.ids) for own in samples]
-    most = max(own.limit - count for own, count in zip(samples, before, strict=True))
-    for count in range(1, most + 1):
-        logits = decoder.logits if slots is None else decoder.logits[slots]
-        tokens, log_probs = draw(logits, sampling, [samples[row].generator for row in live])
-        unseen.append((tokens, log_probs))
-        if count % check_every and count < most:
+    live = list(range(len(samples)))  # A sample's index in this list is its `position`.
+    histories: Sequence[Hashable] = decoder.twins if check_every == 1 else live  # equal for samples that agree so far
+    rows = live  # for each position, its row of the decoder
+    unread_tokens: list[Tensor] = []
+    unread_log_probs: list[Tensor] = []
+    start_lengths = [len(item.completion.ids) for item in samples]
+    max_steps = max(item.max_tokens - len(item.completion.ids) for item in samples)
+
+    for step in range(1, max_steps + 1):
+        shares_rows = len(decoder.logits) < len(live)
+        logits = decoder.logits[rows] if shares_rows else decoder.logits
+        tokens, log_probs = draw_tokens(logits, sampling, [samples[index].generator for index in live])
+        unread_tokens.append(tokens)
+        unread_log_probs.append(log_probs)
+        if step % check_every != 0 and step < max_steps:
             decoder.feed(tokens)
             continue
-        ids, values = (torch.stack(column, 1).tolist() for column in zip(*unseen, strict=True))
-        unseen = []
-        going, states = [], {}
-        for i, row in enumerate(live):
-            done, slot = samples[row].completion, i if slots is None else slots[i]
-            if not _extend(done, ids[i], values[i], samples[row].limit, sampling, decode):
-                going.append(i)
-            elif samples[row].request.prompt.is_multi_turn:
-                if slot not in states:
-                    states[slot] = decoder.state(slot, done.ids[:-1])
-                done.state = states[slot]
-        if len(going) < len(live):
-            yield [live[i] for i in sorted(set(range(len(live))) - set(going))]
-        if len(going) <= pause_at:
-            for i in going:
-                fed = samples[live[i]].completion.ids[before[live[i]] : -1]
-                samples[live[i]].pause(decoder.state(i if slots is None else slots[i], fed, whole=True))
-            break
-        branches: dict[Hashable, tuple[int, int]] = {}  # its new row, and the sample that stands for it
-        history = [branches.setdefault((history[i], ids[i][0]), (len(branches), i))[0] for i in going]
-        leaders = [leader for _, leader in branches.values()]
-        parents = leaders if slots is None else [slots[leader] for leader in leaders]
-        decoder.feed(tokens[leaders], None if parents == list(range(len(decoder.logits))) else parents)
-        live, slots = [live[i] for i in going], cast(list[int], history) if len(leaders) < len(going) else None
+
+        new_ids = torch.stack(unread_tokens, 1).tolist()  # [live, steps since the last read]
+        new_log_probs = torch.stack(unread_log_probs, 1).tolist()
+        unread_tokens.clear()
+        unread_log_probs.clear()
+
+        running = []  # positions
+        ended = []  # indices of samples
+        states: dict[int, Any] = {}  # by row
+        for position, index in enumerate(live):
+            item = samples[index]
+            if not item.extend(new_ids[position], new_log_probs[position], sampling, decode):
+                running.append(position)
+                continue
+            ended.append(index)
+            if item.request.prompt.is_multi_turn:  # The next turn continues from this one's KV cache.
+                row = rows[position]
+                if row not in states:
+                    states[row] = decoder.state(row, item.completion.ids[:-1])
+                item.completion.state = states[row]
+        if ended:
+            yield ended
+
+        if len(running) <= pause_at:
+            for position in running:
+                index = live[position]
+                fed_ids = samples[index].completion.ids[start_lengths[index] : -1]
+                samples[index].pause(decoder.state(rows[position], fed_ids, whole=True))
+            return
+
+        next_rows, leaders = _assign_rows(running, histories, new_ids)
+        parent_rows = [rows[position] for position in leaders]
+        keeps_all_rows = parent_rows == list(range(len(decoder.logits)))
+        decoder.feed(tokens[leaders], None if keeps_all_rows else parent_rows)
+        live = [live[position] for position in running]
+        rows = next_rows
+        histories = next_rows
 
 
-def _extend(
-    completion: Completion,
-    ids: list[int],
-    values: list[float],
-    limit: int,
-    sampling: Sampling,
-    decode: Callable[[list[int]], str],
-) -> bool:
-    """Append tokens up to the one that ends the row, and say whether one did."""
-    tail = max((len(text.encode()) for text in sampling.stop), default=0) + 1  # a token is at least one byte
-    for token, value in zip(ids, values, strict=True):
-        completion.ids.append(token)
-        completion.log_probs.append(value)
-        if token in sampling.eos_ids or any(text in decode(completion.ids[-tail:]) for text in sampling.stop):
-            return True
-        if len(completion.ids) >= limit:
-            completion.truncated = True
-            return True
-    return False
+def _assign_rows(
+    running: list[int], histories: Sequence[Hashable], new_ids: list[list[int]]
+) -> tuple[list[int], list[int]]:
+    """Give one row of the decoder to all the samples that still agree.
+
+    Return the new row of each running sample, and for each new row the position of its first sample. For example, four
+    samples with the histories `a a a b` draw the tokens `5 7 5 5`. They get the rows `0 1 0 2`, whose first samples
+    are at the positions `0 1 3`.
+    """
+    row_of_branch: dict[tuple[Hashable, int], int] = {}
+    rows = []
+    leaders = []
+    for position in running:
+        branch = (histories[position], new_ids[position][0])
+        if branch not in row_of_branch:
+            row_of_branch[branch] = len(leaders)
+            leaders.append(position)
+        rows.append(row_of_branch[branch])
+    return rows, leaders

@@ -5,47 +5,54 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orarl.options import option
+from orarl.options import Feature, option
+
+VLLM_MIN_TEMPERATURE = 0.01
 
 
 @dataclass(frozen=True)
 class RolloutConfig:
-    """How replies are sampled, and by which engine."""
+    """How responses are sampled, and by which engine."""
 
-    name: str = option("transformers", "Set by rollout=.", choices=("transformers", "vllm"), free=True)
-    n: int = option(8, "Samples per prompt.", ge=1, needs="a method that samples")
+    name: str = option("transformers", "The engine. Set it with rollout=.", choices=("transformers", "vllm"), free=True)
+    n: int = option(8, "The samples per prompt.", ge=1, needs=Feature.SAMPLING_METHOD)
     max_new_tokens: int | None = option(
-        None, "Token limit of a sample, tool output included; unset is the task's own, or the longest label's.", ge=1
+        None,
+        "The token limit of a sample, including tool output. If unset, it is the task's, or fits the longest label.",
+        ge=1,
     )
-    temperature: float = option(1.0, "Applies to sampling and to every log-prob.", gt=0)
-    top_p: float = option(1.0, "Nucleus mass when sampling. The loss is never cut.", gt=0, le=1)
-    top_k: int = option(0, "Sample from only this many likeliest tokens, before top_p; 0 or -1 is all.", ge=-1)
+    temperature: float = option(1.0, "The temperature of sampling, and of every log-prob.", gt=0)
+    top_p: float = option(1.0, "The mass of nucleus sampling. The loss always uses all tokens.", gt=0, le=1)
+    top_k: int = option(0, "Sample from only this many likeliest tokens, before top_p. 0 or -1 keeps all.", ge=-1)
     stop: list[str] = option([], "Strings that end a sample. They stay in it.")
     mask_truncated: bool = option(
-        False, "Samples that hit the token limit carry no loss.", needs="a method that samples"
+        False, "Samples that hit the token limit carry no loss.", needs=Feature.SAMPLING_METHOD
     )
     answer_cut: bool = option(False, "End each sample after its first boxed answer.")
     max_batch_rows: int = option(256, "The most samples that a rank decodes at once.", ge=1, free=True)
-    tensor_parallel: int = option(1, "vLLM: ranks per engine.", ge=1, free=True)
+    tensor_parallel: int = option(1, "The ranks per vLLM engine.", ge=1, free=True)
     gpu_memory_utilization: float | None = option(
-        None, "vLLM: its share of each GPU; unset is planned.", gt=0, le=1, free=True, needs="rollout=vllm"
+        None, "vLLM's share of each GPU. If unset, it is planned.", gt=0, le=1, free=True, needs=Feature.VLLM
     )
-    engine_kwargs: dict[str, Any] = option({}, "vLLM: further arguments to LLM().", free=True)
+    engine_kwargs: dict[str, Any] = option({}, "Further arguments to vLLM's LLM().", free=True)
 
     @property
     def token_limit(self) -> int:
-        """`max_new_tokens`, which is chosen from the records where it was unset."""
+        """Return `max_new_tokens`, once it has been set or chosen from the records."""
         assert self.max_new_tokens is not None
         return self.max_new_tokens
 
     def problems(self) -> Iterator[str]:
+        """Yield a message for each setting that cannot be used."""
         if self.name != "vllm" and (self.tensor_parallel > 1 or self.engine_kwargs):
             yield "rollout.tensor_parallel and rollout.engine_kwargs need vLLM. Add rollout=vllm."
-        if self.name == "vllm" and self.temperature < 0.01:
-            yield f"rollout.temperature={self.temperature} is below vLLM's least. Use 0.01 or more."
+        if self.name == "vllm" and self.temperature < VLLM_MIN_TEMPERATURE:
+            yield f"rollout.temperature={self.temperature} is below vLLM's least. Use {VLLM_MIN_TEMPERATURE} or more."
         if "" in self.stop:
             yield "rollout.stop holds an empty string, which would end every sample at once. Remove it."
 
     def missing_packages(self) -> list[str]:
-        missing = self.name == "vllm" and importlib.util.find_spec("vllm") is None
-        return ['rollout=vllm needs vLLM. In the checkout, run: pip install ".[vllm]"'] * missing
+        """Return a message for each package that these settings need, and that is not installed."""
+        if self.name == "vllm" and importlib.util.find_spec("vllm") is None:
+            return ['rollout=vllm needs vLLM. In the checkout, run: pip install ".[vllm]"']
+        return []

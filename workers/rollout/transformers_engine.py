@@ -1,7 +1,7 @@
-"""`rollout=transformers`: sample from the actor's own module, with one prefill per prompt."""
+"""`rollout=transformers`: sample from the actor's module itself, with one prefill per prompt."""
 
 import time
-from bisect import bisect
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -16,15 +16,18 @@ from orarl.workers.microbatches import plan, savings
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Decoder, SharedPrefixPolicy
-from orarl.workers.prefills import Pass
 from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
 from orarl.workers.rollout.sampling import Sample, sample
 
-LEAST_GRACE_S = 0.05
+MIN_BATCHING_DELAY_S = 0.05
 
 
 class TransformersEngine(Engine):
-    """Our own engine. Rows leave its batch as they end. Greedy ones that wait join it once half have left."""
+    """Decodes the waiting requests in batches that fit in memory. A row leaves its batch when it ends.
+
+    A small batch costs nearly as much as a large one. So while tool calls are pending, a request waits for others to
+    join it, for up to half as long as the last round of decoding took.
+    """
 
     is_actor = True
 
@@ -32,131 +35,196 @@ class TransformersEngine(Engine):
     def awake(self, sampling: Sampling, requests: Sequence[Request] = (), for_update: bool = False) -> Iterator[None]:
         self.sampling = sampling
         self.waiting: dict[int, Request] = {}
-        self.running: Iterator[list[tuple[int, Completion]]] | None = None
-        self.encoded = WeakValueDictionary[Prompt, Segment]()  # for as long as an episode goes on from one
-        self.began, self.grace, self.due = 0.0, 0.0, 0.0
+        self.round: Iterator[list[tuple[int, Completion]]] | None = None  # decodes all that were waiting at its start
+        self.round_started_at = 0.0
+        self.next_round_at = 0.0
+        self.batching_delay_s = MIN_BATCHING_DELAY_S
+        # A prompt's KV cache stays here for as long as the state of some episode refers to it.
+        self.episode_prompts = WeakValueDictionary[Prompt, Segment]()
         if for_update:
             self._prefill_for_update([request.prompt for request in requests])
         try:
             with self.weights.gathered():
                 yield
         finally:
-            self.waiting, self.running = {}, None
+            self.waiting = {}
+            self.round = None
 
     @property
-    def patience(self) -> float | None:
-        return 0 if self.running else max(0, self.due - time.monotonic()) if self.waiting else None
+    def poll_timeout_s(self) -> float | None:
+        if self.round is not None:
+            return 0
+        if self.waiting:
+            return max(0, self.next_round_at - time.monotonic())
+        return None
 
-    def submit(self, ticket: int, request: Request) -> None:
-        if not self.waiting:  # a small batch costs nearly as much as a large one, so others get a moment to join
-            self.due = time.monotonic() + max(LEAST_GRACE_S, self.grace)
-        self.waiting[ticket] = request
+    def submit(self, request_id: int, request: Request) -> None:
+        if not self.waiting:
+            self.next_round_at = time.monotonic() + self.batching_delay_s
+        self.waiting[request_id] = request
 
-    def collect(self, expecting: bool) -> list[tuple[int, Completion]] | None:
-        if self.running is None:
-            if not self.waiting or (expecting and self.patience):
-                return [] if expecting else None
-            self.running, self.waiting = self._generate(dict(sorted(self.waiting.items()))), {}
-            self.began = time.monotonic()
-        if not (ended := next(self.running, [])):
-            self.running, self.grace = None, (time.monotonic() - self.began) / 2
+    def collect(self, expect_more: bool) -> list[tuple[int, Completion]] | None:
+        if self.round is None:
+            if not self.waiting:
+                return [] if expect_more else None
+            if expect_more and time.monotonic() < self.next_round_at:
+                return []
+            self.round = self._generate(dict(sorted(self.waiting.items())))
+            self.round_started_at = time.monotonic()
+            self.waiting = {}
+        ended = next(self.round, [])
+        if not ended:
+            self.round = None
+            round_s = time.monotonic() - self.round_started_at
+            self.batching_delay_s = max(MIN_BATCHING_DELAY_S, round_s / 2)
         return ended
 
     def _prefill_for_update(self, prompts: Sequence[Prompt]) -> None:
-        """Encode as many prompts as the cache has room for with their graph, so that the update need not."""
-        policy, cache = self.weights.policy, self.setup.prefills
+        """Prefill as many prompts as the cache has room for with their autograd graph, so that the update need not."""
+        policy = self.weights.policy
         if not isinstance(policy, SharedPrefixPolicy):
             return
+        cache = self.setup.prefills
         chosen = cache.choose(prompts, self.setup.budgets.budget, self.setup.budgets.most_kept_tokens)
         with torch.enable_grad():
-            cache.passes.extend(self._encode(policy, chosen))
+            cache.passes.extend(self._prefill(policy, chosen))
 
     @torch.no_grad()
-    def _generate(self, by_ticket: dict[int, Request]) -> Iterator[list[tuple[int, Completion]]]:
-        policy, samples = (
-            self.weights.policy,
-            {ticket: Sample.of(request, self.sampling) for ticket, request in by_ticket.items()},
-        )
-        acts = any(request.prompt.is_multi_turn for request in by_ticket.values())
-        # A row that runs past its end spoils a recurrent state, which its next turn would need.
-        check_every = 1 if acts and getattr(policy, "recurrent", False) else policy.backend.check_every
-        refills = self.sampling.greedy and policy.shares_prefix and not acts
-        while samples:
-            tickets = list(samples)
-            first, *others = self._batches([samples[ticket].request for ticket in tickets])
-            for rows in [first] if refills else [first, *others]:
-                batch, pause_at = [samples[tickets[row]] for row in rows], len(rows) // 2 * bool(refills and others)
-                decoder = self._decoder([own.request for own in batch])
-                for ended in sample(
-                    decoder, batch, self.sampling, self.setup.files.tokenizer.decode, check_every, pause_at
-                ):
-                    yield [(tickets[rows[place]], samples.pop(tickets[rows[place]]).completion) for place in ended]
-                del decoder
+    def _generate(self, requests: dict[int, Request]) -> Iterator[list[tuple[int, Completion]]]:
+        """Decode these requests, and yield their turns as they end.
 
-    def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
-        """Rows to decode together: those of a prompt and its kin, and others of similar length, as memory allows."""
-        shared = self.weights.policy.shares_prefix
-        # A paused reply has its own copy of its prompt, and goes on first.
-        paused = [[row] for row, r in enumerate(requests) if r.state is not None and not r.prompt.is_multi_turn]
-        fresh = [r.state is None or r.prompt.is_multi_turn for r in requests]
-        groups = group_rows((r.prompt if shared else r.whole for r in requests), fresh)
-        related = sorted(families(cast(Iterable[Prompt], groups)), key=lambda family: family.prompts[0].length)
-        batches: list[list[list[int]]] = []
-        for rows in (*paused, *(groups[prompt] for family in related for prompt in family.prompts)):
-            size = self._most_rows(requests, rows)  # many records may have one prompt
-            for part in (rows[start : start + size] for start in range(0, len(rows), size)):
-                if not (batches and shared and self._fit(requests, [*batches[-1], part])):
-                    batches.append([])
-                batches[-1].append(part)
-        return [[row for part in batch for row in part] for batch in batches]
+        Greedy decoding refills its batch: once half the rows have left, the rest are paused, and are batched again with
+        those that have not begun.
+        """
+        policy = self.weights.policy
+        unfinished = {request_id: Sample.of(request, self.sampling) for request_id, request in requests.items()}
+        is_multi_turn = any(request.prompt.is_multi_turn for request in requests.values())
+        check_every = policy.backend.check_every
+        if is_multi_turn and policy.recurrent:
+            check_every = 1  # A row that runs past its end would spoil the recurrent state that its next turn needs.
+        refills = self.sampling.greedy and policy.shares_prefix and not is_multi_turn
 
-    def _most_rows(self, requests: Sequence[Request], rows: list[int]) -> int:
-        return 1 + bisect(range(2, len(rows) + 1), False, key=lambda count: not self._fit(requests, [rows[:count]]))
+        while unfinished:
+            request_ids = list(unfinished)
+            batches = self._plan_batches([item.request for item in unfinished.values()])
+            pause_at = 0
+            if refills and len(batches) > 1:
+                batches = batches[:1]
+                pause_at = len(batches[0]) // 2
+            for rows in batches:
+                batch_ids = [request_ids[row] for row in rows]
+                yield from self._decode_batch(batch_ids, unfinished, check_every, pause_at)
 
-    def _fit(self, requests: Sequence[Request], parts: list[list[int]]) -> bool:
-        """Whether these rows, by prompt, can all run to their limit. Every lane is as long as the longest."""
-        rows = [requests[row] for part in parts for row in part]
-        prompt = max(request.prompt.length for request in rows)
-        reply = max(len(request.begun) + self._limit(request) for request in rows)
-        few = len(rows) <= min(self.setup.settings.max_batch_rows, self.sampling.most_rows or len(rows))
-        return few and self.setup.budgets.decodes(len(parts), max(map(len, parts)), (prompt, reply))
+    def _decode_batch(
+        self, request_ids: list[int], unfinished: dict[int, Sample], check_every: int, pause_at: int
+    ) -> Iterator[list[tuple[int, Completion]]]:
+        """Yield the turns of one batch as they end, and remove them from `unfinished`."""
+        samples = [unfinished[request_id] for request_id in request_ids]
+        decoder = self._make_decoder([item.request for item in samples])
+        decode = self.setup.files.tokenizer.decode
+        for indices in sample(decoder, samples, self.sampling, decode, check_every, pause_at):
+            ended_ids = [request_ids[index] for index in indices]
+            yield [(request_id, unfinished.pop(request_id).completion) for request_id in ended_ids]
 
-    def _limit(self, request: Request) -> int:
-        return request.limit or self.sampling.max_new_tokens
+    def _plan_batches(self, requests: Sequence[Request]) -> list[list[int]]:
+        """Split the requests' indices into batches that fit in memory. On the padded path, each has one context."""
+        shares_prefix = self.weights.policy.shares_prefix
+        batches: list[list[list[int]]] = []  # Each batch is a list of groups, whose rows share a prompt.
+        for rows in self._group_by_prompt(requests):
+            size = self._max_group_size(requests, rows)  # Many records may have the same prompt.
+            for start in range(0, len(rows), size):
+                group = rows[start : start + size]
+                if batches and shares_prefix and self._fits(requests, [*batches[-1], group]):
+                    batches[-1].append(group)
+                else:
+                    batches.append([group])
+        return [[row for group in batch for row in group] for batch in batches]
 
-    def _decoder(self, requests: Sequence[Request]) -> Decoder:
-        policy, new_tokens = self.weights.policy, max(map(self._limit, requests))
+    def _group_by_prompt(self, requests: Sequence[Request]) -> list[list[int]]:
+        """Return the rows of each prompt, in the order in which they should be batched.
+
+        Paused samples come first, each alone, since each holds a copy of its prompt. Then come the prefix groups from
+        short to long, so that a batch holds prompts that share a prefix, or else have similar lengths.
+        """
+        is_paused = [request.state is not None and not request.prompt.is_multi_turn for request in requests]
+        groups = [[row] for row in range(len(requests)) if is_paused[row]]
+
+        shares_prefix = self.weights.policy.shares_prefix
+        prompts = (request.prompt if shares_prefix else request.context for request in requests)
+        rows_by_prompt = group_rows(prompts, [not paused for paused in is_paused])
+        prefix_groups = families(cast(Iterable[Prompt], rows_by_prompt))
+        for prefix_group in sorted(prefix_groups, key=lambda group: group.prompts[0].length):
+            groups += [rows_by_prompt[prompt] for prompt in prefix_group.prompts]
+        return groups
+
+    def _max_group_size(self, requests: Sequence[Request], rows: list[int]) -> int:
+        """Return how many of a prompt's rows fit in one batch. It is at least 1."""
+        larger_sizes = range(2, len(rows) + 1)
+        fitting = bisect_left(larger_sizes, True, key=lambda size: not self._fits(requests, [rows[:size]]))
+        return 1 + fitting
+
+    def _fits(self, requests: Sequence[Request], groups: list[list[int]]) -> bool:
+        """Tell whether these groups can all run to their limits. Each group's KV cache is as large as the largest."""
+        batch = [requests[row] for group in groups for row in group]
+        max_rows = self.setup.settings.max_batch_rows
+        if self.sampling.max_batch_rows:
+            max_rows = min(max_rows, self.sampling.max_batch_rows)
+        if len(batch) > max_rows:
+            return False
+        prompt_tokens = max(request.prompt.length for request in batch)
+        response_tokens = max(len(request.response_ids) + request.token_limit(self.sampling) for request in batch)
+        largest_group = max(len(group) for group in groups)
+        return self.setup.budgets.decodes(len(groups), largest_group, (prompt_tokens, response_tokens))
+
+    def _make_decoder(self, requests: Sequence[Request]) -> Decoder:
+        """Compute what the requests' KV caches lack, and return a decoder with one row for each request."""
+        policy = self.weights.policy
         if isinstance(policy, PaddedPolicy):
-            return policy.decoder(requests[0].whole, len(requests))
+            return policy.decoder(requests[0].context, len(requests))
         assert isinstance(policy, SharedPrefixPolicy)
-        known, fresh = {**self.encoded, **self.setup.prefills.segments()}, dict[Prompt, Segment]()
-        for segments in self._encode(policy, [r.prompt for r in requests if r.state is None and r.prompt not in known]):
-            fresh |= segments
-        self.encoded.update({prompt: segment for prompt, segment in fresh.items() if prompt.is_multi_turn})
-        spent = {
-            segment for prompt, segment in fresh.items() if not prompt.is_multi_turn
-        }  # no later turn goes on from them
-        known |= fresh
-        states = [known[request.prompt] if request.state is None else request.state for request in requests]
-        return policy.decoder(self._catch_up(policy, requests, states), new_tokens, spent)
 
-    def _catch_up(
+        prefilled = {**self.episode_prompts, **self.setup.prefills.segments()}
+        missing = [request.prompt for request in requests if request.state is None and request.prompt not in prefilled]
+        disposable = set()  # No later turn continues from these, so the decoder may free them once it has a copy.
+        for segments in self._prefill(policy, missing):
+            for prompt, segment in segments.items():
+                prefilled[prompt] = segment
+                if prompt.is_multi_turn:
+                    self.episode_prompts[prompt] = segment
+                else:
+                    disposable.add(segment)
+
+        states = [prefilled[request.prompt] if request.state is None else request.state for request in requests]
+        max_new_tokens = max(request.token_limit(self.sampling) for request in requests)
+        return policy.decoder(self._extend_states(policy, requests, states), max_new_tokens, disposable)
+
+    def _extend_states(
         self, policy: SharedPrefixPolicy, requests: Sequence[Request], states: list[Segment]
     ) -> list[Segment]:
-        """Encode only what each request's state lacks: its last sampled token, and what it was told."""
-        keys = [(state, request.begun, request.media) for state, request in zip(states, requests, strict=True)]
-        lacking = {key: request for key, request in zip(keys, requests, strict=True) if request.begun}
-        segments = {key: policy.continuation(request.whole, key[0]) for key, request in lacking.items()}
-        for part in self._passes({key: len(segment) for key, segment in segments.items()}):
-            policy.extend([segments[key] for key in part])
-        return [segments.get(key, key[0]) for key in keys]
+        """Compute the tokens that each state lacks: the last one that was sampled, and any observation after it.
 
-    def _encode(self, policy: SharedPrefixPolicy, prompts: Sequence[Prompt]) -> Iterator[Pass]:
-        kin = savings(prompts, self.setup.budgets.budget)
-        for part in self._passes({prompt: prompt.length for prompt in kin}, kin):
-            yield dict(zip(part, policy.encode(part), strict=True))
+        Requests with the same state and the same response so far share the result.
+        """
+        keys = [(state, request.response_ids, request.media) for state, request in zip(states, requests, strict=True)]
+        continuations: dict[Any, Segment] = {}
+        for key, state, request in zip(keys, states, requests, strict=True):
+            if request.response_ids and key not in continuations:
+                continuations[key] = policy.continuation(request.context, state)
+        lengths = {key: len(segment) for key, segment in continuations.items()}
+        for micro_batch in self._micro_batches(lengths):
+            policy.extend([continuations[key] for key in micro_batch])
+        return [continuations.get(key, state) for key, state in zip(keys, states, strict=True)]
 
-    def _passes(self, lengths: dict[Any, int], kin: Any = None) -> list[list[Any]]:
-        """The keys, a micro-batch at a time."""
-        budget, groups = self.setup.budgets.budget, {key: [0] for key in lengths}
-        return list(map(list, plan(groups, lengths, [0], budget=budget, shared=True, whole_groups=True, kin=kin)))
+    def _prefill(self, policy: SharedPrefixPolicy, prompts: Sequence[Prompt]) -> Iterator[dict[Prompt, Segment]]:
+        """Compute each distinct prompt's KV cache, and yield them a micro-batch at a time."""
+        prefix_savings = savings(prompts, self.setup.budgets.budget)
+        lengths = {prompt: prompt.length for prompt in prefix_savings}
+        for micro_batch in self._micro_batches(lengths, prefix_savings):
+            yield dict(zip(micro_batch, policy.encode(micro_batch), strict=True))
+
+    def _micro_batches(self, lengths: dict[Any, int], prefix_savings: Any = None) -> list[list[Any]]:
+        """Split the keys of `lengths` into micro-batches, as the update would split prompts with empty responses."""
+        groups = {key: [0] for key in lengths}  # Every group has only row 0, whose response has 0 tokens.
+        budget = self.setup.budgets.budget
+        planned = plan(groups, lengths, [0], budget=budget, shared=True, whole_groups=True, kin=prefix_savings)
+        return [list(micro_batch) for micro_batch in planned]

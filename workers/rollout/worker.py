@@ -1,7 +1,6 @@
-"""Answer a rank's share of a batch of requests."""
+"""Generate the responses to a rank's share of a batch of requests."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from orarl.algorithm.groups import group_rows
 from orarl.workers.flops import FlopsCounter
@@ -24,11 +23,24 @@ class RolloutWorker:
         stop: Sequence[str],
         meter: FlopsCounter,
     ) -> None:
-        self.engine, self.episodes, self.media, self.meter = engine, episodes, media, meter
-        self.distribution, self.eos_ids, self.stop = distribution, eos_ids, tuple(stop)
+        self.engine = engine
+        self.episodes = episodes
+        self.media = media
+        self.distribution = distribution
+        self.eos_ids = eos_ids
+        self.stop = tuple(stop)
+        self.flops_counter = meter
 
-    def generate(self, requests: Sequence[Request], *options: Any, **named: Any) -> list[Completion]:
-        return in_order(self.stream(requests, *options, **named))
+    def generate(
+        self,
+        requests: Sequence[Request],
+        max_new_tokens: int,
+        greedy: bool = False,
+        for_update: bool = False,
+        max_rows: int | None = None,
+    ) -> list[Completion]:
+        """Return the responses in the order of their requests."""
+        return in_order(self.stream(requests, max_new_tokens, greedy, for_update, max_rows))
 
     def stream(
         self,
@@ -36,23 +48,39 @@ class RolloutWorker:
         max_new_tokens: int,
         greedy: bool = False,
         for_update: bool = False,
-        most_rows: int | None = None,
+        max_rows: int | None = None,
     ) -> Iterator[Ended]:
-        """The replies as they end."""
-        sampling = Sampling(max_new_tokens, self.distribution, self.eos_ids, self.stop, greedy, most_rows)
-        lengths: dict[int, int] = {}
-        self.meter.note_peak(self.engine.unmapped)
+        """Yield the responses as they end, each with the index of its request.
+
+        `for_update` says that the actor will train on them, so what it can reuse is kept: prefills and media features.
+        """
+        sampling = Sampling(
+            max_new_tokens=max_new_tokens,
+            distribution=self.distribution,
+            eos_ids=self.eos_ids,
+            stop=self.stop,
+            greedy=greedy,
+            max_batch_rows=max_rows,
+        )
+        response_lengths: dict[int, int] = {}
+        self.flops_counter.note_peak(self.engine.unmapped)
         with self.engine.awake(sampling, requests, for_update):
             for ended in self.episodes.play(requests, max_new_tokens, self.engine):
-                lengths |= {place: len(completion.ids) for place, completion in ended}
+                for index, completion in ended:
+                    response_lengths[index] = len(completion.ids)
                 yield ended
-        self.meter.note_peak()
+        self.flops_counter.note_peak()
         if for_update:
-            for rows in group_rows(request.prompt for request in requests).values():
-                self.meter.count(requests[rows[0]].prompt.length, (lengths[row] for row in rows))
+            self._count_flops(requests, response_lengths)
         else:
             self.media.end_step()
 
     def close(self) -> None:
+        """Close the tools, the environments and the engine."""
         self.episodes.close()
         self.engine.close()
+
+    def _count_flops(self, requests: Sequence[Request], response_lengths: dict[int, int]) -> None:
+        for rows in group_rows(request.prompt for request in requests).values():
+            prompt = requests[rows[0]].prompt
+            self.flops_counter.count(prompt.length, [response_lengths[row] for row in rows])
