@@ -8,16 +8,34 @@ Usage: python -m orarl.main [key=value ...]
 With no settings it trains SmolLM2-135M-Instruct on generated timelines.
 """
 
-from orarl.api import train_with
+import logging
+
 from orarl.cli import run_command
 from orarl.config.schema import Config
 
+logger = logging.getLogger("orarl")
 
-def job(config: Config) -> None:
-    from orarl.trainer.build import dry_run  # transformers takes seconds, and a wrong key should not wait for it
 
-    print(dry_run(config) if config.trainer.dry_run else train_with(config).summary())
+def main() -> None:
+    """Run the command."""
+    run_command(_train, __doc__)
+
+
+def _train(config: Config) -> None:
+    # Importing torch takes seconds, so say first what is coming.
+    action = "Checking" if config.trainer.dry_run else "Starting"
+    logger.info("%s %s on %s, in %s.", action, config.algorithm.name, config.model.path, config.trainer.output_dir)
+    from orarl.jobs.export.scratch import remove_abandoned
+    from orarl.trainer.dry_run import describe_run
+    from orarl.trainer.logs.summary import run_summary
+    from orarl.trainer.trainer import train
+
+    if config.trainer.dry_run:
+        print(describe_run(config))
+        return
+    remove_abandoned()
+    print(run_summary(train(config)))
 
 
 if __name__ == "__main__":
-    run_command(job, __doc__)
+    main()

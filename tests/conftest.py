@@ -68,12 +68,14 @@ def base(tmp_path_factory, model_dir):
 @pytest.fixture
 def train(base, tmp_path):
     """Train in this process, and return the run folder."""
-    from orarl.trainer import build
+    from orarl.trainer import trainer
 
     names = map(str, itertools.count())
 
     def run(*overrides, folder=None):
-        return build.train(load_config([*base, f"trainer.output_dir={tmp_path / (folder or next(names))}", *overrides]))
+        return trainer.train(
+            load_config([*base, f"trainer.output_dir={tmp_path / (folder or next(names))}", *overrides])
+        )
 
     return run
 

@@ -11,32 +11,44 @@ from orarl.errors import Stopped
 from orarl.runtime.process import STOP_SIGNALS
 
 
-class StopRequest:
-    """Holds a stop signal until the loop is at a point where it can save."""
+class StopSignals:
+    """Holds a stop signal back until the trainer is at a point where it can save."""
 
     def __init__(self) -> None:
-        self.number: int | None = None
+        self.received: int | None = None
+        self.active = False
 
-    def check(self) -> None:
-        if self.number is not None:
-            raise Stopped(self.number)
+    def raise_if_received(self) -> None:
+        if self.received is not None:
+            raise Stopped(self.received)
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        numbers = [*STOP_SIGNALS] if threading.current_thread() is threading.main_thread() else []
-        if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
-            numbers.remove(signal.SIGHUP)
-        before = {number: signal.signal(number, self._hear) for number in numbers}
+    def deferred(self) -> Iterator[None]:
+        """Inside this block a signal is only noted. A second Ctrl-C raises `KeyboardInterrupt` at once."""
+        previous = {number: signal.signal(number, self._on_signal) for number in _signals_to_catch()}
+        self.active = True
         try:
             yield
         finally:
-            for number, handler in before.items():
+            self.active = False
+            for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
-    def _hear(self, number: int, _: Any) -> None:
-        if number == self.number == signal.SIGINT:
+    def _on_signal(self, number: int, _frame: Any) -> None:
+        if number == self.received == signal.SIGINT:
             raise KeyboardInterrupt
-        self.number = number
-        again = " Ctrl-C again stops at once, without saving." if number == signal.SIGINT else ""
+        self.received = number
+        message = "Finishing this step, then saving."
+        if number == signal.SIGINT:
+            message += " Ctrl-C again stops at once, without saving."
         with suppress(OSError):
-            os.write(2, f"\nFinishing this step, then saving.{again}\n".encode())
+            os.write(2, f"\n{message}\n".encode())
+
+
+def _signals_to_catch() -> list[int]:
+    if threading.current_thread() is not threading.main_thread():
+        return []  # only the main thread may set handlers
+    numbers: list[int] = list(STOP_SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        numbers.remove(signal.SIGHUP)
+    return numbers

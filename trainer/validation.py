@@ -1,16 +1,17 @@
-"""Answer every validation record once, and score the answers."""
+"""Generate a response to every validation record, and score the responses."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 from orarl.algorithm.groups import group_rows
 from orarl.algorithm.prefix_groups import families
 from orarl.batch import Metrics
-from orarl.config.trainer import ValidationConfig
+from orarl.config.trainer import TrainerConfig
 from orarl.errors import RunError
 from orarl.models.files import ModelFiles
 from orarl.models.text import unescaped
@@ -19,8 +20,9 @@ from orarl.trainer.by_source import metric_suffixes
 from orarl.trainer.dataset.examples import ExampleBuilder
 from orarl.trainer.dataset.response_limits import check_room, limit_of
 from orarl.trainer.predictions import Prediction, by_source, logged_metrics, summarise
+from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.protocol import Protocol
-from orarl.trainer.stages.reward import component_means, failure_counts, failure_report, last_place
+from orarl.trainer.stages.reward import component_means, failure_counts, failure_report, last_place_score
 from orarl.trainer.stages.rollout import as_response
 from orarl.types import Episode, Example, Record, Turn
 from orarl.workers.group import WorkerGroup
@@ -30,26 +32,32 @@ from orarl.workers.rewards.routing import Rewards
 from orarl.workers.rollout.interface import Completion, Request
 
 logger = logging.getLogger(__name__)
-BATCHES_PER_CALL = 4  # a stop is heard only between calls
+BATCHES_PER_CALL = 4  # a stop signal takes effect only between calls to the workers
+VALIDATION_STEP = 0  # in the seeds. It is no training step, and every validation samples with the same seeds
 
 
 class ValidationSet(NamedTuple):
-    """The examples that are answered and never trained on."""
+    """The examples that are responded to and never trained on."""
 
     examples: Sequence[Example]
-    limits: Mapping[str, int]  # a reply's tokens, by task
-    label: Callable[[Record], str | None] = lambda record: None  # its label as a reply, if it can be written as one
+    limits: Mapping[str, int]  # the most tokens of a response, by task
+    label: Callable[[Record], str | None] = lambda record: None  # writes a label as a response, if it can be one
     protocol: Protocol = Protocol()  # by which they are prompted and scored
-    numbers: Sequence[int] | None = None  # each one's place among all records, where these are only some
+    numbers: Sequence[int] | None = None  # each one's index among all records, where these are only some
 
-    def label_answer(self, example: Example) -> Response | None:
-        if example.prompt.env_reset or (label := self.label(example.record)) is None:
+    def label_as_response(self, example: Example) -> Response | None:
+        """Return the example's label in the form that a reward takes, or None if it cannot be a response."""
+        if example.prompt.env_reset:
             return None
-        episode = Episode((Turn(unescaped(label)),)) if example.prompt.is_multi_turn else None
-        return Response(unescaped(label), [], example.record, episode)
+        label = self.label(example.record)
+        if label is None:
+            return None
+        text = unescaped(label)
+        episode = Episode((Turn(text),)) if example.prompt.is_multi_turn else None
+        return Response(text, [], example.record, episode)
 
 
-def validation_set(protocol: Protocol, builder: ExampleBuilder, records: Sequence[Record]) -> ValidationSet:
+def build_validation_set(protocol: Protocol, builder: ExampleBuilder, records: Sequence[Record]) -> ValidationSet:
     """Build and check the examples. The result's protocol also has what an export must know of them."""
     examples = builder.validation(records, protocol.media)
     protocol = replace(
@@ -59,137 +67,235 @@ def validation_set(protocol: Protocol, builder: ExampleBuilder, records: Sequenc
     )
     validation = ValidationSet(examples, protocol.reply_limits(examples), builder.writer.label, protocol)
     check_room(examples, validation.limits, builder.files.context)
-    usual = next((example for example in examples if not example.record.source_settings.reward), None)
-    if usual and (answer := validation.label_answer(usual)):
-        builder.rewards.of(answer.record).check_verdict(answer)
+
+    with_run_reward = next((example for example in examples if not example.record.source_settings.reward), None)
+    label = validation.label_as_response(with_run_reward) if with_run_reward else None
+    if label:
+        builder.rewards.of(label.record).check_verdict(label)
     return validation
 
 
-class Answerer:
-    """Has the workers answer a set of records, a batch at a time."""
+class ResponseGenerator:
+    """Has the workers respond to a set of examples, a chunk at a time."""
 
-    def __init__(
-        self, settings: ValidationConfig, seed: int, data: ValidationSet, files: ModelFiles, workers: WorkerGroup
-    ) -> None:
-        self.settings, self.seed, self.data, self.files, self.workers = settings, seed, data, files, workers
+    def __init__(self, data: ValidationSet, files: ModelFiles, workers: WorkerGroup) -> None:
+        self.data = data
+        self.files = files
+        self.workers = workers
+        self.settings = data.protocol.validation
 
     @property
-    def chunk(self) -> int:
+    def chunk_size(self) -> int:
         """The records of one call to the workers. Rows enter a batch as others end, but media stay for the call."""
-        media = any(example.prompt.media for example in self.data.examples)
-        return self.settings.batch_size * self.workers.world_size * (1 if media else BATCHES_PER_CALL)
+        has_media = any(example.prompt.media for example in self.data.examples)
+        batches = 1 if has_media else BATCHES_PER_CALL
+        return batches * self.settings.batch_size * self.workers.world_size
 
     def __call__(
         self,
         k: int,
         between_calls: Callable[[], None] = lambda: None,
-        heard: Callable[[Response], None] = lambda answer: None,
+        on_response: Callable[[Response], None] = lambda response: None,
         greedy: bool = True,
     ) -> list[list[Response]]:
-        """Return each record's `greedy` answer, and then `k` sampled ones. Each is `heard` as it ends."""
-        examples, size = self.data.examples, self.chunk
-        answers: list[list[Response]] = [[] for _ in examples]
-        rounds = [(1, True)] if greedy else []
-        if k:
-            rounds.append((k, False))
-        total = len(examples) * sum(count for count, _ in rounds)
-        bar = tqdm(desc="Answering", total=total, unit="answer", leave=False, disable=None, delay=1)
+        """Return for each example its `greedy` response, and then `k` sampled ones."""
+        responses: list[list[Response]] = [[] for _ in self.data.examples]
+        total = len(responses) * (k + 1 if greedy else k)
+        with tqdm(desc="Generating", total=total, unit="response", leave=False, disable=None, delay=1) as bar:
 
-        def hear(answer: Response) -> None:
-            bar.update()
-            heard(answer)
+            def on_each(response: Response) -> None:
+                bar.update()
+                on_response(response)
 
-        with bar:
-            for alike in group_rows(limit_of(example, self.data.limits) for example in examples).values():
-                by_prompt = group_rows(examples[index].prompt for index in alike)
-                order = [
-                    alike[n]
-                    for members, _ in families(examples[i].prompt for i in alike)
-                    for p in members
-                    for n in by_prompt[p]
-                ]
-                for indices in (order[start : start + size] for start in range(0, len(order), size)):
-                    for count, is_greedy in rounds:
-                        between_calls()
-                        places = [(index, sample) for index in indices for sample in range(count)]
-                        new = self._answer(indices, count, is_greedy, hear)
-                        for (index, _), answer in zip(places, new, strict=True):
-                            answers[index].append(answer)
-        return answers
+            def generate(indices: list[int], count: int, greedy: bool) -> None:
+                between_calls()
+                for position, response in enumerate(self._generate(indices, count, greedy, on_each)):
+                    responses[indices[position // count]].append(response)
 
-    def _answer(
-        self, indices: Sequence[int], count: int, greedy: bool, hear: Callable[[Response], None]
+            for indices in self._chunks():
+                if greedy:
+                    generate(indices, count=1, greedy=True)
+                if k:
+                    generate(indices, count=k, greedy=False)
+        return responses
+
+    def _chunks(self) -> Iterator[list[int]]:
+        """Yield the examples' indices. A chunk has one token limit, and prompts that share a prefix are adjacent."""
+        examples = self.data.examples
+        size = self.chunk_size
+        for indices in group_rows(limit_of(example, self.data.limits) for example in examples).values():
+            prompts = [examples[index].prompt for index in indices]
+            positions_of = group_rows(prompts)
+            ordered = []
+            for members, _ in families(prompts):
+                for prompt in members:
+                    ordered += [indices[position] for position in positions_of[prompt]]
+            for start in range(0, len(ordered), size):
+                yield ordered[start : start + size]
+
+    def _generate(
+        self, indices: Sequence[int], count: int, greedy: bool, on_response: Callable[[Response], None]
     ) -> list[Response]:
-        examples, answers = [self.data.examples[index] for index in indices], {}
-        ranks = [rank for rank in self.workers.spread([example.prompt for example in examples]) for _ in range(count)]
-        # Step 0 is no training step, so these seeds are no training sample's, and every validation uses the same.
-        numbers = self.data.numbers or range(len(self.data.examples))
-        requests = [
-            Request(example.prompt, (self.seed, 0, numbers[index], sample))
-            for index, example in zip(indices, examples, strict=True)
-            for sample in range(count)
-        ]
+        """Return `count` responses to each of these examples, in order."""
+        examples = [self.data.examples[index] for index in indices]
+        example_ranks = self.workers.assign_ranks([example.prompt for example in examples])
+        requests = []
+        ranks = []
+        for index, example, rank in zip(indices, examples, example_ranks, strict=True):
+            record_index = self.data.numbers[index] if self.data.numbers else index
+            for sample in range(count):
+                seed = (self.data.protocol.seed, VALIDATION_STEP, record_index, sample)
+                requests.append(Request(example.prompt, seed))
+                ranks.append(rank)
 
-        def heard(place: int, reply: Completion) -> None:
-            answers[place] = as_response(reply, examples[place // count].record, self.files)
-            hear(answers[place])
+        responses: dict[int, Response] = {}
 
-        limit, rows = limit_of(examples[0], self.data.limits), self.settings.batch_size * count
-        self.workers.generate(requests, ranks, limit, greedy=greedy, most_rows=rows, heard=heard)
-        return [answers[place] for place in range(len(requests))]
+        def on_completion(position: int, completion: Completion) -> None:
+            responses[position] = as_response(completion, examples[position // count].record, self.files)
+            on_response(responses[position])
+
+        self.workers.generate(
+            requests,
+            ranks,
+            limit_of(examples[0], self.data.limits),
+            greedy=greedy,
+            max_rows=self.settings.batch_size * count,
+            on_completion=on_completion,
+        )
+        return [responses[position] for position in range(len(requests))]
 
 
 class Validator:
-    """Scores those answers."""
+    """Generates the responses of a validation, and scores them."""
 
-    def __init__(self, answerer: Answerer, rewards: Rewards) -> None:
-        self.answerer, self.rewards, self.settings, self.data = answerer, rewards, answerer.settings, answerer.data
+    def __init__(self, generator: ResponseGenerator, rewards: Rewards) -> None:
+        self.generator = generator
+        self.rewards = rewards
+        self.data = generator.data
 
-    def __call__(self, between_batches: Callable[[], None] = lambda: None) -> tuple[list[Prediction], Metrics]:
-        """The metrics have no `val/score` if any answer is left without one: a mean of the rest would mislead."""
-        k, count = 0 if self.settings.greedy_only else self.settings.k, len(self.data.examples)
-        answered = self.answerer(k, between_batches, self.rewards.begin)
-        places = [(index, 0) for index in range(count)] + [(index, 1 + n) for index in range(count) for n in range(k)]
-        answers = [answered[index][number] for index, number in places]
-        outcomes = self.rewards.score(answers)
-        scores = self._settle(answers, outcomes, [index for index, _ in places])
-        right = [
-            None if isinstance(outcome, Failure) else self.rewards.of(answer.record).is_right(outcome)
-            for answer, outcome in zip(answers, outcomes, strict=True)
-        ]
+    def __call__(self, between_calls: Callable[[], None] = lambda: None) -> tuple[list[Prediction], Metrics]:
+        """Return a prediction for each record, and the metrics.
+
+        They have no `val/score` if any response is left without a score, since a mean of the rest would mislead.
+        """
+        settings = self.generator.settings
+        k = 0 if settings.greedy_only else settings.k
+        by_example = self.generator(k, between_calls, self.rewards.begin)
+
+        # The greedy responses come first, and then each example's samples.
+        count = len(by_example)
+        responses = [group[0] for group in by_example]
+        example_indices = list(range(count))
+        for index, group in enumerate(by_example):
+            responses += group[1:]
+            example_indices += [index] * k
+        outcomes = self.rewards.score(responses)
+        scores = self._resolve_failures(responses, outcomes, example_indices)
+        verdicts = list(map(self._is_right, responses, outcomes))
+
         predictions = []
-        for index, (greedy, *sampled) in enumerate(answered):
-            verdicts, texts = right[count + index * k : count + (index + 1) * k], [answer.text for answer in sampled]
-            told = greedy.truncated, greedy.episode, len(greedy.ids)
-            predictions.append(
-                Prediction(greedy.record, greedy.text, scores[index], right[index], verdicts, texts, *told)
+        for index, (greedy, *samples) in enumerate(by_example):
+            first_sample = count + index * k
+            prediction = Prediction(
+                greedy.record,
+                greedy.text,
+                scores[index],
+                verdicts[index],
+                verdicts[first_sample : first_sample + k],
+                [sample.text for sample in samples],
+                greedy.truncated,
+                greedy.episode,
+                len(greedy.ids),
             )
+            predictions.append(prediction)
         metrics = failure_counts(outcomes, "val")
-        if None in scores:
-            return predictions, metrics
-        metrics = component_means(outcomes[:count], "val") | metrics
-        metrics |= {f"val/{name}": value for name, value in summarise(predictions).items()}
-        metrics |= {f"val/{name}": value for name, value in logged_metrics(predictions).items()}
-        parts = by_source(predictions)
-        for source, suffix in metric_suffixes(parts).items():
-            metrics |= {f"val/{name}/{suffix}": value for name, value in summarise(parts[source]).items()}
+        if None not in scores:
+            metrics = component_means(outcomes[:count], "val") | metrics | _score_metrics(predictions)
         return predictions, metrics
 
-    def _settle(self, answers: Sequence[Response], outcomes: Sequence[Outcome], indices: Sequence[int]) -> list[Any]:
-        """Each answer's components. A reply is wrong if the reward trips over it, and can score the label."""
-        if (report := failure_report(answers, outcomes)) is None:
-            return list(outcomes)
-        if self.rewards.config.on_failure == "stop":
+    def _is_right(self, response: Response, outcome: Outcome) -> bool | None:
+        if isinstance(outcome, Failure):
+            return None
+        return self.rewards.of(response.record).is_right(outcome)
+
+    def _resolve_failures(
+        self, responses: Sequence[Response], outcomes: Sequence[Outcome], example_indices: Sequence[int]
+    ) -> list[dict[str, float] | None]:
+        """Return each response's reward components, or None where its score is unknown.
+
+        A response counts as wrong if it broke the reward, and the reward can score the record's label.
+        """
+        report = failure_report(responses, outcomes)
+        if report and self.rewards.config.on_failure == "stop":
             raise RunError(report)
-        logger.warning(report)
-        tripped = {index for index, outcome in zip(indices, outcomes, strict=True) if isinstance(outcome, Failure)}
-        labels = {index: label for index in tripped if (label := self.data.label_answer(self.data.examples[index]))}
-        controls = zip(labels, self.rewards.score(list(labels.values())), strict=True)
-        sound = {index: control for index, control in controls if not isinstance(control, Failure)}
-        wrong = {"overall": last_place([*outcomes, *sound.values()])}
-        return [
-            (wrong if outcome.kind == BROKEN or (outcome.parsing and index in sound) else None)
-            if isinstance(outcome, Failure)
-            else outcome
-            for index, outcome in zip(indices, outcomes, strict=True)
-        ]
+        label_outcomes = {}
+        if report:
+            logger.warning(report)
+            pairs = zip(example_indices, outcomes, strict=True)
+            label_outcomes = self._score_labels({index for index, outcome in pairs if isinstance(outcome, Failure)})
+        wrong = {"overall": last_place_score([*outcomes, *label_outcomes.values()])}
+
+        scores: list[dict[str, float] | None] = []
+        for index, outcome in zip(example_indices, outcomes, strict=True):
+            if not isinstance(outcome, Failure):
+                scores.append(outcome)
+            elif outcome.kind == BROKEN or (outcome.parsing and index in label_outcomes):
+                scores.append(wrong)
+            else:
+                scores.append(None)
+        return scores
+
+    def _score_labels(self, indices: set[int]) -> dict[int, Outcome]:
+        """Return the outcomes of these examples' labels, for those that the reward can score."""
+        labels = {}
+        for index in indices:
+            label = self.data.label_as_response(self.data.examples[index])
+            if label:
+                labels[index] = label
+        outcomes = zip(labels, self.rewards.score(list(labels.values())), strict=True)
+        return {index: outcome for index, outcome in outcomes if not isinstance(outcome, Failure)}
+
+
+def _score_metrics(predictions: Sequence[Prediction]) -> Metrics:
+    overall = summarise(predictions) | logged_metrics(predictions)
+    metrics = {f"val/{name}": value for name, value in overall.items()}
+    of_source = by_source(predictions)
+    for source, suffix in metric_suffixes(of_source).items():
+        for name, value in summarise(of_source[source]).items():
+            metrics[f"val/{name}/{suffix}"] = value
+    return metrics
+
+
+def has_levelled_off(run: RunFolder, settings: TrainerConfig, sft_steps: int) -> bool:
+    """Early stopping: tell whether the last `trainer.patience` validations have brought no gain.
+
+    Only the method's steps count, and in a branch only the branch's.
+    """
+    first_step = max(sft_steps, run.marker().get("parent", {}).get("step", 0))
+    best = -math.inf
+    without_gain = 0
+    for row in run.scores():
+        if row["step"] < first_step:
+            continue
+        if row["val/score"] > best + settings.min_gain:
+            best = row["val/score"]
+            without_gain = 0
+        else:
+            without_gain += 1
+    if without_gain < settings.patience:
+        return False
+    logger.info(
+        "The run ends early: %d validations have not beaten %.3f. Raise trainer.patience to go on.", without_gain, best
+    )
+    return True
+
+
+# TEMPORARY from here on
+validation_set = build_validation_set
+
+
+class Answerer(ResponseGenerator):
+    def __init__(self, settings, seed, data, files, workers):  # type: ignore
+        super().__init__(data, files, workers)
+
+    chunk = ResponseGenerator.chunk_size

@@ -7,7 +7,7 @@ from typing import Any
 
 from orarl import plugins
 from orarl.data.settings import MediaLimits
-from orarl.options import option
+from orarl.options import Feature, option
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class ValidationConfig:
 
     before_training: bool = option(True, "Validate before step 1, logged as step 0.", free=True)
     greedy_only: bool = option(True, "False also samples k answers, for pass@k and mean@k.", free=True)
-    k: int = option(8, "Samples per record for those.", ge=1, free=True, needs="validation.greedy_only=false")
+    k: int = option(8, "Samples per record for those.", ge=1, free=True, needs=Feature.SAMPLED_VALIDATION)
     max_new_tokens: int | None = option(None, "Token limit of an answer; unset is the rollout's.", ge=1, free=True)
     max_frames: int | None = option(None, "In place of media.max_frames.", ge=1, free=True)
     fps: float | None = option(None, "In place of media.fps.", gt=0, free=True)
@@ -46,7 +46,7 @@ class TrainerConfig:
         0, "So many first steps are supervised, on the records that have an oracle; auto follows their number."
     )
     sft_lr: float | None = option(
-        None, "Their learning rate; unset is that of algorithm=sft.", ge=0, needs="trainer.sft_steps"
+        None, "Their learning rate; unset is that of algorithm=sft.", ge=0, needs=Feature.SFT_STEPS
     )
     seed: int = option(42, "Seeds the draws, the samples and new weights.", ge=0)
     output_dir: str | None = option(None, "The run folder; unset names one in runs/ after the settings.", free=True)
@@ -62,7 +62,7 @@ class TrainerConfig:
         0, "End the run after so many validations in a row without a gain; 0 never does.", ge=0, free=True
     )
     min_gain: float = option(
-        0.0, "A gain is more than this over the best val/score.", ge=0, free=True, needs="trainer.patience"
+        0.0, "A gain is more than this over the best val/score.", ge=0, free=True, needs=Feature.PATIENCE
     )
     keep_last: int = option(2, "Newest checkpoints that are kept.", ge=1, free=True)
     keep_best: bool = option(True, "Also save and keep the checkpoint with the best val/score.", free=True)
@@ -82,7 +82,7 @@ class TrainerConfig:
         None,
         "The W&B project, and the MLflow experiment; unset is their own variable, or orarl.",
         free=True,
-        needs="the tracker wandb or mlflow",
+        needs=Feature.HOSTED_TRACKER,
     )
     sidecar: bool = option(False, "Also write each step's rows as a table in rich_completions/.", free=True)
 

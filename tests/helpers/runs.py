@@ -3,6 +3,9 @@
 import functools
 import importlib.util
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,12 +33,17 @@ def script(name):
 
 def make_worker(config, max_tokens=2000):
     """One rank, as a run with this config would have it."""
-    from orarl.trainer import build
+    from orarl.trainer.build import prepare_run
     from orarl.workers.worker import Worker
 
-    with build.planned(config) as plan:
-        setup = build.worker_setup(plan.config, plan.step.context.files, plan.training.examples, {}, plan.step)
-        return Worker(replace(setup, max_tokens=max_tokens))
+    with prepare_run(config) as prepared:
+        return Worker(replace(prepared.worker_config(), max_tokens=max_tokens))
+
+
+def start_alone(arguments, **environment):
+    """As a shell starts a job: in a process group of its own."""
+    command, environment = [sys.executable, "-m", "orarl.main", *arguments], os.environ | environment
+    return subprocess.Popen(command, start_new_session=True, env=environment | {"OMP_NUM_THREADS": "1"})
 
 
 def series(run, key):

@@ -100,7 +100,7 @@ def test_a_teacher_may_move_but_not_change(train, teacher, model_dir, tmp_path):
     ("file", "old", "new", "message"),
     [
         ("tokenizer.json", '"red"', '"rouge"', "has other token ids"),
-        ("chat_template.jinja", "<eot>", "</s>", "ends a reply with </s>, and model.path with <eot>"),
+        ("chat_template.jinja", "<eot>", "</s>", "</s>, and model.path with <eot>"),
         ("config.json", "1024", "8", "exceed its 8 positions"),
     ],
 )

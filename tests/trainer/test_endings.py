@@ -1,9 +1,6 @@
 """Whatever ends a run, its last whole step is saved, and the same command ends with the unbroken run's weights."""
 
 import errno
-import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -15,14 +12,15 @@ from orarl.config.loading import load_config
 from orarl.errors import RunError
 from orarl.runtime import atomic
 from orarl.runtime.process import STOP_SIGNALS
-from orarl.trainer import build, loop
+from orarl.trainer import build
+from orarl.trainer.logs.step_log import StepLog
 from orarl.trainer.run.folder import RunFolder
-from orarl.trainer.stages import CLOSING, STAGES
+from orarl.trainer.stages import STAGES, UPDATE_STAGES
 from orarl.trainer.validation import Validator
 from orarl.workers.actor import Actor
 from orarl.workers.weights import storage
-from tests.helpers.runs import USER_CODE, assert_same_weights, rewards, series, untimed
-from tests.trainer.test_methods import METHODS
+from tests.helpers.methods import METHODS
+from tests.helpers.runs import USER_CODE, assert_same_weights, rewards, series, start_alone, untimed
 
 EVERYTHING = [
     *METHODS["every term"],
@@ -31,7 +29,7 @@ EVERYTHING = [
     *("trainer.val_every=2", "trainer.keep_best=false", "trainer.sidecar=true", "trainer.steps=4"),
     "teacher.coef=0.5",
 ]
-IN_USE = [name for name in STAGES | CLOSING if name not in ("media", "forced_answer", "listwise", "xdr", "seed")]
+IN_USE = [name for name in STAGES | UPDATE_STAGES if name not in ("media", "forced_answer", "listwise", "xdr", "seed")]
 
 
 @pytest.fixture(scope="module")
@@ -72,12 +70,12 @@ def call(number):
 
 @pytest.mark.parametrize("name", IN_USE)
 def test_in_a_stage(fail, name):
-    fail((STAGES | CLOSING)[name], "__call__", lambda stage, _: stage.context.step == 4, saved=3)
+    fail((STAGES | UPDATE_STAGES)[name], "__call__", lambda stage, _: stage.context.step == 4, saved=3)
 
 
 @pytest.mark.parametrize("name", ["maxent", "kl_loss", "update"])
 def test_in_a_stage_that_hears_of_the_update(fail, name):
-    fail((STAGES | CLOSING)[name], "after_update", lambda stage, _: stage.context.step == 3, saved=3)
+    fail((STAGES | UPDATE_STAGES)[name], "after_update", lambda stage, _: stage.context.step == 3, saved=3)
 
 
 @pytest.mark.parametrize("error", [MemoryError, SystemExit])
@@ -128,7 +126,9 @@ def test_in_the_export_with_the_message_of_a_checkpoint(fail):
 def test_when_the_judge_goes_down(train, tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_FAULTS", str(faults := tmp_path / "faults"))
     with monkeypatch.context() as patch, pytest.raises(RunError, match="36 of 36 responses.*the judge is down"):
-        patch.setattr(loop.Loop, "_show", lambda _, bar, metrics: metrics["step"] == 2 and faults.write_text("*"))
+        patch.setattr(
+            StepLog, "show_progress", lambda _, metrics, total: metrics["step"] == 2 and faults.write_text("*")
+        )
         train(rewards("judge"), folder="run")
     assert RunFolder(tmp_path / "run").checkpoints.steps() == [2]
     faults.unlink()
@@ -148,12 +148,6 @@ def test_when_refills_run_out(train, tmp_path):
 def test_a_kill_costs_no_more_than_the_time_between_saves(train):
     run = train("trainer.save_minutes=1e-9", "trainer.keep_last=9", "trainer.keep_best=false")
     assert run.checkpoints.steps() == [1, 2, 3]
-
-
-def start_alone(arguments, **environment):
-    """As a shell starts a job: in a process group of its own."""
-    command, environment = [sys.executable, "-m", "orarl.main", *arguments], os.environ | environment
-    return subprocess.Popen(command, start_new_session=True, env=environment | {"OMP_NUM_THREADS": "1"})
 
 
 @pytest.mark.slow

@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from orarl.batch import token_lists, with_rows
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.trainer import build
+from orarl.models.files import ModelFiles
+from orarl.trainer.trainer import Trainer
 from tests.helpers import tiny, tiny_agent
 from tests.helpers.runs import assert_same_training, rewards, series
 
@@ -47,21 +48,23 @@ def settings(merging_model, tmp_path):
         ({"prompt": "?", "answer": "3 + 4 = 7\n#### 7"}, r"é \boxed{1}", r"é \boxed", "{7}"),
     ],
 )
-def test_the_label_takes_the_place_of_the_first_answer(settings, record, reply, kept, forced):
-    with build.stepping(load_config([*settings(record), "data.prompts_per_step=1", "rollout.n=2"])) as step:
-        files, _ = step.context.files, step.context.begin(1, 1.0)
-        ids = [[*ids.tolist(), files.end_of_turn] for ids in files.codec.encode([reply, "x"])]
-        data, _ = step.learners[0](
-            with_rows(
-                step.collect()[0],
-                responses=ids,
-                attention_mask=[[1] * len(i) for i in ids],
-                rollout_log_probs=[[-1] * len(i) for i in ids],
-            )
+def test_the_label_takes_the_place_of_the_first_answer(settings, tmp_path, record, reply, kept, forced):
+    overrides = [*settings(record), "data.prompts_per_step=1", "rollout.n=2", f"trainer.output_dir={tmp_path / 'run'}"]
+    with Trainer(load_config(overrides)) as trainer:
+        files = ModelFiles(trainer.config.model.path, trainer.config.model)
+        responses = [[*ids.tolist(), files.end_of_turn] for ids in files.codec.encode([reply, "x"])]
+        batch = with_rows(
+            trainer.score(trainer.rollout()),
+            responses=responses,
+            attention_mask=[[1] * len(ids) for ids in responses],
+            rollout_log_probs=[[-1] * len(ids) for ids in responses],
         )
-    row, count = token_lists(data)[0], int(data.batch["forced_mask"][0].sum())
-    assert row[:-count] == ids[0][: len(row) - count] and row[-1] == files.end_of_turn
-    assert files.decode([row[:-count], row[-count:]]) == [kept, forced]
+        batch = trainer.advantages(batch)
+    row = token_lists(batch)[0]
+    reasoning = row[: -int(batch.batch["forced_mask"][0].sum())]
+    assert reasoning == responses[0][: len(reasoning)]
+    assert row[-1] == files.end_of_turn
+    assert files.decode([reasoning, row[len(reasoning) :]]) == [kept, forced]
 
 
 def test_it_raises_the_labels_probability_and_the_fast_path_equals_the_padded(train, settings):
@@ -78,7 +81,7 @@ def test_it_raises_the_labels_probability_and_the_fast_path_equals_the_padded(tr
 @pytest.mark.parametrize(
     ("record", "more", "message"),
     [
-        (SUM, ["data.task=extractive_qa"], "line 1: algorithm=likelihood must know where a reply's answer starts"),
+        (SUM, ["data.task=extractive_qa"], "line 1: algorithm=likelihood.*data.oracle_template"),
         ({"prompt": "?"}, ["data.task=null", rewards("constant")], "line 1 has no label"),
         (SUM, ["rollout.mask_truncated=true"], "Unset rollout.mask_truncated"),
     ],

@@ -6,7 +6,7 @@ from orarl.config.loading import load_config
 from orarl.config.schema import KEYS, Config
 from orarl.config.unread import parts_in_use
 from orarl.errors import InputError
-from orarl.jobs.inference import jobs
+from orarl.jobs.evaluate import evaluate
 from orarl.workers.model.policy import Policy
 from tests.helpers import tiny, tiny_agent
 from tests.helpers.runs import ROOT, assert_same_training, assert_same_weights, groups, rewards, series
@@ -59,7 +59,7 @@ def test_a_task_writes_prompts_oracles_and_scores_and_stays_with_its_export(trai
     assert series(run, "rollout/prompt_length_mean")[0] == 8 and series(run, "rollout/length_max")[0] == 7
     assert series(run, "val/greedy_pass@1/BACKWARDS") == [0, 1]
     again = [f"model.path={run.path / 'model'}", files[1], f"trainer.output_dir={tmp_path / 'eval'}"]
-    assert jobs.evaluate(load_config(again, train=False))["tasks"]["backwards"]["score"] == 1
+    assert evaluate(load_config(again, train=False))["tasks"]["backwards"]["score"] == 1
     with pytest.raises(InputError, match="not a class made from Task"):
         train(*files, f"data.task={OWN}/advantage.py:centred")
 

@@ -5,8 +5,9 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.trainer import build
+from orarl.trainer.prompt_loader import PromptLoader
 from orarl.trainer.schedule import automatic_sft_steps
-from orarl.trainer.source import PromptSource
+from orarl.trainer.trainer import Trainer
 from tests.helpers import tiny
 from tests.helpers.runs import assert_same_weights, groups, rewards, series, untimed
 
@@ -27,8 +28,8 @@ def test_the_method_starts_with_a_fresh_optimiser_and_reference(train, monkeypat
     ordered = "data.shuffle=false", "data.val_files=null", "actor.warmup_steps=1"
     both = train(*TWO_PHASES, *ordered, "trainer.steps=5")
     sft = train("algorithm=sft", "actor.lr=3e-3", *ordered)
-    requests = PromptSource.requests  # a sample's seed holds its step
-    monkeypatch.setattr(PromptSource, "requests", lambda self, step, *rest: requests(self, step + 3, *rest))
+    requests = PromptLoader.requests  # a sample's seed holds its step
+    monkeypatch.setattr(PromptLoader, "requests", lambda self, step, *rest: requests(self, step + 3, *rest))
     second = train("algorithm=grpo", TWO_PHASES[-1], *ordered, "trainer.steps=2", f"model.path={sft.path / 'model'}")
     assert_same_weights(both, second)
     assert series(both, "actor/kl") == series(second, "actor/kl") and series(both, "actor/kl")[1] > 1e-4
@@ -47,9 +48,10 @@ def test_under_lora_the_reference_is_the_supervised_model_too(train):
 @pytest.mark.parametrize("stop", [2, 3, 4])
 def test_a_run_resumes_before_at_and_after_the_change(train, stop, monkeypatch):
     settings = *TWO_PHASES, "trainer.steps=5"
-    whole, step = train(*settings), build.Step.train
+    whole = train(*settings)
+    step = Trainer.step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(build.Step, "train", lambda self, number, scale: step(self, number, scale + 0 / (number <= stop)))
+        patch.setattr(Trainer, "step", lambda self: step(self) if self.global_step < stop else 1 / 0)
         train(*settings, folder="broken")
     assert (whole.path.parent / "broken" / "checkpoints" / f"step_{stop:06d}").exists()
     resumed = train(*settings, folder="broken")

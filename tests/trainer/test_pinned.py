@@ -10,8 +10,8 @@ import os
 import pytest
 
 from tests.helpers import tiny, tiny_agent, tiny_vision
+from tests.helpers.methods import METHODS
 from tests.helpers.runs import ROOT, responses, series, weights
-from tests.trainer.test_methods import METHODS
 
 RECORD = ROOT / "tests" / "fixtures" / "pinned.json"
 METRICS = "actor/loss", "actor/grad_norm", "actor/entropy", "actor/kl", "actor/rows", "reward/mean", "val/score"

@@ -1,12 +1,12 @@
 """Start a run from another's checkpoint. The new folder gets that as its own first one, and is then simply resumed."""
 
 import shutil
+from collections.abc import Sequence
 from typing import Any
 
 from orarl.errors import InputError, saving
 from orarl.runtime import atomic
-from orarl.trainer import state
-from orarl.trainer.phases import Phases
+from orarl.trainer.phase import Phase, phase_at
 from orarl.trainer.run import migrations
 from orarl.trainer.run.checkpoint_ref import CheckpointRef
 from orarl.trainer.run.checkpoints import CONTROLLERS, REWARD, TENSORS, VALIDATION
@@ -41,7 +41,7 @@ class Branch:
         kept: migrations.Kept,
         contents: RunContents,
         identity: RunFingerprint,
-        phases: Phases,
+        phases: Sequence[Phase],
     ) -> None:
         """`kept` are the settings that the parent keeps."""
         self.parent, self.identity, self.phases = parent, identity, phases
@@ -54,7 +54,7 @@ class Branch:
                 f"trainer.start_from={parent} builds on its run's model, but {other[0]}. Undo that. For other adapters "
                 "or frozen parts, export the step with orarl.export, and name the result as model.path."
             )
-        if parent.step >= (steps := phases.method.context.steps):
+        if parent.step >= (steps := phases[-1].last_step):
             raise InputError(
                 f"trainer.start_from={parent} leaves none of the run's {steps} steps to take. They count from the "
                 f"parent's start, so set trainer.steps above {parent.step}."
@@ -104,10 +104,8 @@ class Branch:
                     (own := folder / self.parent.folder.name) / TENSORS,
                     copy_function=link,
                 )
-                steered = [stage for stage in self.phases.method.stages if stage.is_controller]
-                if (self.parent.folder / CONTROLLERS).exists() and not any(
-                    self._changes(*s.starts_from) for s in steered
-                ):
+                steered = [stage for stage in self.phases[-1].stages if stage.is_controller]
+                if (self.parent.folder / CONTROLLERS).exists() and not any(self._changes(*s.reset_by) for s in steered):
                     shutil.copyfile(self.parent.folder / CONTROLLERS, own / CONTROLLERS)
                 run.checkpoints.write_state(own, self._state(), self.saved["checksums"])
 
@@ -123,8 +121,9 @@ class Branch:
             times: dict[str, int] = next(
                 filter(None, (own.get("times_drawn") for own in (saved, *saved.get("earlier_phases", ())))), {}
             )
-            if not self.phases.ends_at(self.parent.step):
-                self.phases.at(self.parent.step).context.source.go_on_from(times)
-            saved |= {key: value for key, value in state.capture(self.phases).parts.items() if key != "stages"}
-        anew = [stage.name for stage in self.phases.method.stages if self._changes(*stage.starts_from)]
+            phase = phase_at(self.phases, self.parent.step)
+            if self.parent.step != phase.last_step:
+                phase.loader.continue_from(times)
+            saved |= {key: value for key, value in capture(self.phases).parts.items() if key != "stages"}
+        anew = [stage.name for stage in self.phases[-1].stages if self._changes(*stage.reset_by)]
         return saved | {"stages": {name: own for name, own in saved["stages"].items() if name not in anew}}

@@ -1,14 +1,13 @@
-"""The built-in stages by name, and the builder that turns a config's lists into stage objects."""
+"""The built-in stages by name, and how a config's lists of names become a step's pipeline."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orarl import plugins
-from orarl.algorithm.settings import AlgorithmConfig
 from orarl.batch import Metrics
 from orarl.errors import InputError, suggest
 from orarl.trainer.stage import Context, Stage
@@ -37,7 +36,7 @@ STAGES: dict[str, type[Stage]] = {
     "seed": reweight.Seed,
 }
 # Every method ends with these.
-CLOSING: dict[str, type[Stage]] = {
+UPDATE_STAGES: dict[str, type[Stage]] = {
     "teacher": teacher.Teacher,
     "kl_loss": update.KlLoss,
     "entropy_bonus": update.EntropyBonus,
@@ -45,8 +44,17 @@ CLOSING: dict[str, type[Stage]] = {
 }
 
 
+class Pipeline(NamedTuple):
+    """The stages that each of the `Trainer`'s four calls runs."""
+
+    rollout: list[Stage]  # `algorithm.collect`, up to the first stage that scores
+    score: list[Stage]  # the rest of `algorithm.collect`
+    advantages: list[Stage]  # `algorithm.stages`
+    update: list[Stage]
+
+
 class FunctionStage(Stage):
-    """A user's `f(data, **settings) -> (data, metrics)`."""
+    """A user's function `f(data, **settings) -> (data, metrics)`."""
 
     def __init__(self, context: Context, function: Callable[..., Any]) -> None:
         super().__init__(context)
@@ -54,37 +62,47 @@ class FunctionStage(Stage):
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         result = self.function(data)
-        if not (isinstance(result, tuple) and len(result) == 2):
+        if not isinstance(result, tuple) or len(result) != 2:
             raise InputError(f"Stage {self.name} returned {type(result).__name__}. Return (data, metrics).")
         return result
 
 
-def build_stages(context: Context, algorithm: AlgorithmConfig) -> tuple[list[Stage], list[Stage]]:
-    """The stages of `collect`, and those of `learn`."""
-    collectors: list[Stage] = []
-    for stage in _build(context, algorithm.stage_args, algorithm.collect, "algorithm.collect", STAGES):
-        if isinstance(stage, reward.Refill):  # it runs the stages before it, as often as it takes
-            stage.inner, collectors = collectors, []
-        collectors.append(stage)
-    learners = _build(context, algorithm.stage_args, algorithm.stages, "algorithm.stages", STAGES)
-    return collectors, learners + _build(context, algorithm.stage_args, list(CLOSING), "", CLOSING)
+def build_pipeline(context: Context) -> Pipeline:
+    """Build the stages that the config lists, without those that its settings switch off."""
+    algorithm = context.config.algorithm
+    collect = _build_stages(context, algorithm.collect, "algorithm.collect", STAGES)
+    advantages = _build_stages(context, algorithm.stages, "algorithm.stages", STAGES)
+    updating = _build_stages(context, list(UPDATE_STAGES), "", UPDATE_STAGES)
+
+    stages = [*collect, *advantages, *updating]
+    for index, stage in enumerate(stages):
+        stage.connect(earlier=stages[:index], later=stages[index + 1 :])
+    first_scoring = next((index for index, stage in enumerate(collect) if stage.scores_rows), len(collect))
+    return Pipeline(collect[:first_scoring], collect[first_scoring:], advantages, updating)
 
 
-def _build(
-    context: Context, arguments: dict[str, Any], names: list[str], key: str, known: dict[str, type[Stage]]
-) -> list[Stage]:
+def _build_stages(context: Context, names: Sequence[str], key: str, known: Mapping[str, type[Stage]]) -> list[Stage]:
     stages = []
     for name in names:
         if name in known:
             stage = known[name](context)
+            stage.name = name
         elif plugins.is_reference(name):
-            found, name = plugins.load(name, key), plugins.short_name(name)
-            settings = arguments.get(name, {})
-            plugins.check_call(found, settings, f"algorithm.stage_args.{name}")
-            bound = partial(found, **settings)
-            stage = bound(context) if inspect.isclass(found) else FunctionStage(context, bound)
+            stage = _load_users_stage(context, name, key)
         else:
             raise InputError(f"{key}: no stage {name!r}. Use {', '.join(known)} or file.py:name.{suggest(name, known)}")
-        stage.name = name
-        stages += [stage] * stage.enabled()
+        if stage.enabled():
+            stages.append(stage)
     return stages
+
+
+def _load_users_stage(context: Context, import_path: str, key: str) -> Stage:
+    loaded = plugins.load(import_path, key)
+    name = plugins.short_name(import_path)
+    arguments = context.config.algorithm.stage_args.get(name, {})
+    plugins.check_call(loaded, arguments, f"algorithm.stage_args.{name}")
+    bound = partial(loaded, **arguments)
+    stage = bound(context) if inspect.isclass(loaded) else FunctionStage(context, bound)
+    stage.name = name
+    stage.is_from_user = True
+    return stage

@@ -22,100 +22,91 @@ if TYPE_CHECKING:
     from verl import DataProto
 
 
-def with_settings(function: Callable[..., Any], section: Any) -> Strategy:
-    """Bind the keywords of `function` to the config keys of the same names."""
-    names = [name for name in inspect.signature(function).parameters if hasattr(section, name)]
-    return partial(function, **{name: getattr(section, name) for name in names})
-
-
-def with_oracle(data: DataProto, policy_rows: int | None = None) -> np.ndarray:  # [B] bool
-    """The rows of groups that have their oracle and, if a number is given, that many policy rows."""
-    is_oracle, chosen = oracle_rows(data).tolist(), np.zeros(len(data), dtype=bool)
-    for rows in group_rows(data.non_tensor_batch["uid"]).values():
-        if any(is_oracle[row] for row in rows) and policy_rows in (None, len(rows) - 1):
-            chosen[rows] = True
-    return chosen
-
-
-def route(
-    data: DataProto, chosen: np.ndarray, main: Strategy, other: Strategy | None = None
-) -> tuple[DataProto, Metrics]:
-    """Run `main` on the chosen rows. The others go around it, through `other` if given, and keep their places."""
-    if chosen.all():
-        return main(data)
-    data = with_columns(data, _place=np.arange(len(data)))
-    first, metrics = main(take(data, chosen)) if chosen.any() else (take(data, chosen), {})
-    rest = take(data, ~chosen)
-    joined = join([first, rest if other is None else other(rest)[0]])
-    return take(joined, joined.non_tensor_batch.pop("_place").argsort()), metrics
-
-
 class Advantage(Stage):
     """Turns rewards into advantages, with the estimator that the method names."""
+
+    computes_advantages = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         algorithm = self.config.algorithm
+        self.estimate: Strategy
         if algorithm.estimator == "orarl":
-            orarl = with_settings(compute_orarl_advantages, algorithm)
-            # A group without an oracle is GRPO's. The paper's ablation, with oracles off, only centres.
-            scaled = algorithm.scale_rewards and algorithm.oracle
-            plain = partial(compute_grpo_advantages, scale_rewards=scaled, epsilon=algorithm.epsilon)
-            self.estimate: Strategy = lambda data: route(data, with_oracle(data), orarl, plain)
-        else:
-            if plugins.is_reference(algorithm.estimator):
-                rule = plugins.load(algorithm.estimator, "algorithm.estimator")
-                plugins.check_call(rule, algorithm.estimator_args, "algorithm.estimator_args")
-            strategy = with_settings(get_strategy(algorithm.estimator), algorithm)
-            self.estimate = partial(strategy, **algorithm.estimator_args)
+            self.estimate = self._estimate_with_oracles
+            return
+        if plugins.is_reference(algorithm.estimator):
+            estimator = plugins.load(algorithm.estimator, "algorithm.estimator")
+            plugins.check_call(estimator, algorithm.estimator_args, "algorithm.estimator_args")
+        strategy = bind_settings(get_strategy(algorithm.estimator), algorithm)
+        self.estimate = partial(strategy, **algorithm.estimator_args)
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         return self.estimate(data)
 
+    def _estimate_with_oracles(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        """A group without an oracle gets GRPO's advantages. The paper's ablation, with oracles off, only centres."""
+        algorithm = self.config.algorithm
+        orarl = bind_settings(compute_orarl_advantages, algorithm)
+        scale_rewards = algorithm.scale_rewards and algorithm.oracle
+        grpo = partial(compute_grpo_advantages, scale_rewards=scale_rewards, epsilon=algorithm.epsilon)
+        return apply_to_rows(data, in_groups_with_oracle(data), orarl, otherwise=grpo)
+
 
 class Selection(Stage):
-    """Hands selection the regular groups only. One that lacks an oracle or a sample keeps all its rows."""
+    """Keeps a group's oracle and the few samples that carry signal. A group that lacks a row keeps all its others."""
+
+    selects_rows = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        if not self.enabled():
-            return
-        algorithm, n = self.config.algorithm, self.config.rollout.n
-        slots = keep_budget(n, algorithm.selection_prune_ratio) - 1
-        if slots == 0:
-            raise InputError(
-                f"rollout.n={n} with algorithm.selection_prune_ratio={algorithm.selection_prune_ratio} keeps only the "
-                "oracle of each group. Raise rollout.n, lower the ratio, or set algorithm.selection=false."
-            )
-        positive, negative = algorithm.selection_positive_quota, algorithm.selection_negative_quota
-        if positive is None:
-            positive = slots // 2 if negative is None else max(0, slots - negative)
-        negative = max(0, slots - positive) if negative is None else negative
-        if positive + negative != slots:
-            raise InputError(
-                f"algorithm.selection_positive_quota={positive} and selection_negative_quota={negative} must sum to "
-                f"{slots}: rollout.n={n} keeps {slots + 1} rows, and one is the oracle. Leave one unset."
-            )
-        self.select = partial(
-            select_orarl_rollouts,
-            n_rollouts=n,
-            prune_ratio=algorithm.selection_prune_ratio,
-            positive_quota=positive,
-            negative_quota=negative,
-        )
+        if self.enabled():
+            self.positive_quota, self.negative_quota = self._choose_quotas()
 
     def enabled(self) -> bool:
         return self.config.algorithm.selection and self.config.algorithm.oracle
 
+    def max_rows_per_group(self, rows: int) -> int:
+        return keep_budget(self.config.rollout.n, self.config.algorithm.selection_prune_ratio)
+
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         n = self.config.rollout.n
-        regular = with_oracle(data, n)
-        whole = regular.all() and len(data) == self.config.data.prompts_per_step * (n + 1)
-        select = partial(self.select, world_size=self.context.workers.world_size if whole else 1)
-        bypassed = len(set(data.non_tensor_batch["uid"][~regular]))
-        data, metrics = route(data, regular, select)
+        complete = in_groups_with_oracle(data, samples=n)
+        is_full_batch = complete.all() and len(data) == self.config.data.prompts_per_step * (n + 1)
+        select = partial(
+            select_orarl_rollouts,
+            n_rollouts=n,
+            prune_ratio=self.config.algorithm.selection_prune_ratio,
+            positive_quota=self.positive_quota,
+            negative_quota=self.negative_quota,
+            world_size=self.context.workers.world_size if is_full_batch else 1,
+        )
+        incomplete_groups = len(set(data.non_tensor_batch["uid"][~complete]))
+        data, metrics = apply_to_rows(data, complete, select)
         data.meta_info["global_token_num"] = data.batch["attention_mask"].sum(1).tolist()
-        return data, metrics | {"orarl/groups_bypassing_selection": bypassed}
+        return data, metrics | {"orarl/groups_bypassing_selection": incomplete_groups}
+
+    def _choose_quotas(self) -> tuple[int, int]:
+        """Return how many samples of positive and of negative advantage a group keeps."""
+        algorithm = self.config.algorithm
+        n = self.config.rollout.n
+        kept_samples = keep_budget(n, algorithm.selection_prune_ratio) - 1
+        if kept_samples == 0:
+            raise InputError(
+                f"rollout.n={n} with algorithm.selection_prune_ratio={algorithm.selection_prune_ratio} keeps only the "
+                "oracle of each group. Raise rollout.n, lower the ratio, or set algorithm.selection=false."
+            )
+        positive = algorithm.selection_positive_quota
+        negative = algorithm.selection_negative_quota
+        if positive is None:
+            positive = kept_samples // 2 if negative is None else max(0, kept_samples - negative)
+        if negative is None:
+            negative = max(0, kept_samples - positive)
+        if positive + negative != kept_samples:
+            raise InputError(
+                f"algorithm.selection_positive_quota={positive} and selection_negative_quota={negative} must sum to "
+                f"{kept_samples}: rollout.n={n} keeps {kept_samples + 1} rows, and one is the oracle. Leave one unset."
+            )
+        return positive, negative
 
 
 class Correction(Stage):
@@ -125,4 +116,42 @@ class Correction(Stage):
         return self.config.algorithm.correction and self.config.algorithm.oracle
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        return route(data, with_oracle(data), with_settings(correct_orarl_advantages, self.config.algorithm))
+        correct = bind_settings(correct_orarl_advantages, self.config.algorithm)
+        return apply_to_rows(data, in_groups_with_oracle(data), correct)
+
+
+def bind_settings(function: Callable[..., Any], section: Any) -> Strategy:
+    """Bind the keywords of `function` to the config keys of the same names."""
+    names = [name for name in inspect.signature(function).parameters if hasattr(section, name)]
+    return partial(function, **{name: getattr(section, name) for name in names})
+
+
+def in_groups_with_oracle(data: DataProto, samples: int | None = None) -> np.ndarray:  # [B] bool
+    """Mark the rows of the groups that have their oracle and, if a number is given, that many samples."""
+    is_oracle = oracle_rows(data).tolist()
+    marked = np.zeros(len(data), dtype=bool)
+    for rows in group_rows(data.non_tensor_batch["uid"]).values():
+        has_oracle = any(is_oracle[row] for row in rows)
+        has_samples = samples is None or len(rows) == samples + 1
+        if has_oracle and has_samples:
+            marked[rows] = True
+    return marked
+
+
+def apply_to_rows(
+    data: DataProto, chosen: np.ndarray, function: Strategy, otherwise: Strategy | None = None
+) -> tuple[DataProto, Metrics]:
+    """Apply `function` to the chosen rows, and `otherwise` to the rest. Rows keep their order."""
+    if chosen.all():
+        return function(data)
+    data = with_columns(data, _position=np.arange(len(data)))
+    inside = take(data, chosen)
+    outside = take(data, ~chosen)
+    metrics: Metrics = {}
+    if len(inside):
+        inside, metrics = function(inside)
+    if otherwise:
+        outside, _ = otherwise(outside)
+    joined = join([inside, outside])
+    positions = joined.non_tensor_batch.pop("_position")
+    return take(joined, positions.argsort()), metrics

@@ -1,4 +1,4 @@
-"""Put the label in place of each sample's own answer, so that the loss can ask how likely the reasoning makes it."""
+"""Put the label in place of each sample's answer, so that the loss can ask how likely the reasoning makes it."""
 
 from __future__ import annotations
 
@@ -13,87 +13,116 @@ from orarl.types import Example, Thinking
 if TYPE_CHECKING:
     from verl import DataProto
 
-MARKERS = "<answer>", "\\boxed{", "####", "Answer:"  # the first that a label has opens its answer
+MARKERS = "<answer>", "\\boxed{", "####", "Answer:"  # the first of these that a label has opens its answer
 
 
-class Label(NamedTuple):
-    """The end of a right reply."""
+class FinalAnswer(NamedTuple):
+    """The end of a label, from the marker that opens its answer."""
 
     marker: str
     rest: str  # the answer and its closing, escaped for encoding
 
 
-class Cut(NamedTuple):
+class Reasoning(NamedTuple):
     """A sample without its answer."""
 
-    kept: list[int]
-    bridge: str  # the text from there to the marker's end
-    marked: bool  # whether the sample wrote the marker itself
+    ids: list[int]
+    bridge: str  # the text from the last of those ids to the end of the marker
+    wrote_marker: bool
 
 
 class ForcedAnswer(Stage):
-    """Each row becomes its reasoning and then the label, which `forced_mask` marks."""
+    """Makes each row its own reasoning followed by the label, whose tokens `forced_mask` marks."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         if self.config.rollout.mask_truncated:
             raise InputError("algorithm=likelihood ends every sample with the label. Unset rollout.mask_truncated.")
-        self.files, examples = context.files, context.source.examples
-        self.labels = {example: self._label(example) for example in examples}
-        for example, ids in zip(examples, self.files.codec.encode([*map("".join, self.labels.values())]), strict=True):
-            if example.prompt.length + context.source.max_new_tokens + len(ids) >= self.files.context:
+        self.files = context.files
+        self._final_answers(list(context.loader.examples))  # so that a bad label fails before the model loads
+
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        examples = list(data.non_tensor_batch["example"])
+        reasonings = []
+        endings = []
+        for example, ids, answer in zip(examples, token_lists(data), self._final_answers(examples), strict=True):
+            reasoning = self._cut_answer(ids, answer.marker, example.record.thinking)
+            reasonings.append(reasoning)
+            endings.append(reasoning.bridge + answer.rest + self.files.turns.ending)
+
+        responses = []
+        forced_masks = []
+        log_probs = []
+        sampled_log_probs = data.batch["rollout_log_probs"].tolist()
+        for reasoning, ending, sampled in zip(
+            reasonings, self.files.codec.encode(endings), sampled_log_probs, strict=True
+        ):
+            forced = [*ending.tolist(), self.files.end_of_turn]
+            responses.append(reasoning.ids + forced)
+            forced_masks.append([0] * len(reasoning.ids) + [1] * len(forced))
+            log_probs.append(sampled[: len(reasoning.ids)] + [0.0] * len(forced))
+
+        ones = [[1] * len(ids) for ids in responses]
+        result = with_rows(
+            data,
+            responses=responses,
+            attention_mask=ones,
+            response_mask=ones,
+            forced_mask=forced_masks,
+            rollout_log_probs=log_probs,
+        )
+        for name in ("token_level_scores", "token_level_rewards"):
+            if name in data.batch:  # a reward lies on the last token, which has moved
+                result = with_columns(result, **{name: on_last_token(result, data.batch[name].sum(1))})
+        return result, {
+            "likelihood/reasoning_length": sum(len(reasoning.ids) for reasoning in reasonings) / len(data),
+            "likelihood/unmarked_share": sum(not reasoning.wrote_marker for reasoning in reasonings) / len(data),
+        }
+
+    def _final_answers(self, examples: list[Example]) -> list[FinalAnswer]:
+        """Return the end of each example's label, and check that it fits after the longest sample."""
+        answers = [self._final_answer(example) for example in examples]
+        encoded = self.files.codec.encode([answer.marker + answer.rest for answer in answers])
+        for example, ids in zip(examples, encoded, strict=True):
+            if example.prompt.length + self.context.loader.max_new_tokens + len(ids) >= self.files.context:
                 raise InputError(
                     f"{example.record.where}: its prompt, a sample and its label exceed the model's "
                     f"{self.files.context} positions. Lower rollout.max_new_tokens."
                 )
+        return answers
 
-    def _label(self, example: Example) -> Label:
-        text, where = self.context.writer.label(example.record), example.record.where
+    def _final_answer(self, example: Example) -> FinalAnswer:
+        where = example.record.where
         if example.prompt.is_multi_turn:
-            raise InputError(f"{where} offers tools, and algorithm=likelihood is for replies of one turn. Use grpo.")
-        if text is None:
+            raise InputError(f"{where} offers tools, and algorithm=likelihood is for responses of one turn. Use grpo.")
+        label = self.context.oracle_writer.label(example.record)
+        if label is None:
             raise InputError(f"{where} has no label, which algorithm=likelihood needs. Give it one, or use grpo.")
-        if (marker := next((marker for marker in MARKERS if marker in text), None)) is None:
-            raise InputError(
-                f"{where}: algorithm=likelihood must know where a reply's answer starts, and the label {brief(text)} "
-                f"has none of {', '.join(MARKERS)}. Ask for one in the prompt, and write the label so, as in "
-                "data.oracle_template='<answer>{{ answer }}</answer>'."
-            )
-        return Label(marker, text.rpartition(marker)[2])
-
-    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        labels = [self.labels[example] for example in data.non_tensor_batch["example"]]
-        thinking = [example.record.thinking for example in data.non_tensor_batch["example"]]
-        cuts = list(map(self._cut, token_lists(data), [label.marker for label in labels], thinking))
-        texts = [cut.bridge + label.rest + self.files.turns.ending for cut, label in zip(cuts, labels, strict=True)]
-        forced = [[*ids.tolist(), self.files.end_of_turn] for ids in self.files.codec.encode(texts)]
-        pairs = [(cut.kept, tail) for cut, tail in zip(cuts, forced, strict=True)]
-        ones = [[1] * len(kept + tail) for kept, tail in pairs]
-        sampled = zip(data.batch["rollout_log_probs"].tolist(), pairs, strict=True)
-        rows = with_rows(
-            data,
-            responses=[kept + tail for kept, tail in pairs],
-            attention_mask=ones,
-            response_mask=ones,
-            forced_mask=[[0] * len(kept) + [1] * len(tail) for kept, tail in pairs],
-            rollout_log_probs=[values[: len(kept)] + [0.0] * len(tail) for values, (kept, tail) in sampled],
+        for marker in MARKERS:
+            if marker in label:
+                return FinalAnswer(marker, label.rpartition(marker)[2])
+        raise InputError(
+            f"{where}: algorithm=likelihood must know where a response's answer starts, and the label {brief(label)} "
+            f"has none of {', '.join(MARKERS)}. Ask for one in the prompt, and write the label so, as in "
+            "data.oracle_template='<answer>{{ answer }}</answer>'."
         )
-        rewards = [name for name in ("token_level_scores", "token_level_rewards") if name in data.batch]
-        rows = with_columns(rows, **{name: on_last_token(rows, data.batch[name].sum(1)) for name in rewards})
-        return rows, {
-            "likelihood/reasoning_length": sum(len(cut.kept) for cut in cuts) / len(cuts),
-            "likelihood/unmarked_share": sum(not cut.marked for cut in cuts) / len(cuts),
-        }
 
-    def _cut(self, ids: list[int], marker: str, thinking: Thinking) -> Cut:
-        """Before the token that completes the first marker after any thinking, as it may also open the answer."""
+    def _cut_answer(self, ids: list[int], marker: str, thinking: Thinking) -> Reasoning:
+        """Cut before the token that completes the first marker after any thinking. That token may begin the answer."""
         decode = self.files.turns.read
-        ids = ids[:-1] if ids[-1] in self.files.eos_ids else ids
+        if ids[-1] in self.files.eos_ids:
+            ids = ids[:-1]
         text = decode(ids)
-        if (thinking.opened or thinking.opening in text) and thinking.closing not in text:
-            return Cut(ids, self.files.turns.tags[1] + marker, False)
-        start = max(0, text.find(thinking.closing))
-        if (found := text.find(marker, start)) < 0:
-            return Cut(ids, marker, False)
-        count = bisect_left(range(len(ids)), True, key=lambda last: marker in decode(ids[: last + 1])[start:])
-        return Cut(ids[:count], text[len(decode(ids[:count])) : found + len(marker)], True)
+        began_thinking = thinking.opened or thinking.opening in text
+        if began_thinking and thinking.closing not in text:
+            return Reasoning(ids, self.files.turns.tags[1] + marker, wrote_marker=False)
+        after_thinking = max(0, text.find(thinking.closing))
+        marker_start = text.find(marker, after_thinking)
+        if marker_start < 0:
+            return Reasoning(ids, marker, wrote_marker=False)
+
+        def completes_marker(index: int) -> bool:
+            return marker in decode(ids[: index + 1])[after_thinking:]
+
+        kept = ids[: bisect_left(range(len(ids)), True, key=completes_marker)]
+        return Reasoning(kept, text[len(decode(kept)) : marker_start + len(marker)], wrote_marker=True)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from orarl.algorithm.advantages import Strategy
 from orarl.algorithm.controllers import MaxEntController
 from orarl.algorithm.maxent import apply_maxent_weights, compute_listwise_targets
 from orarl.algorithm.reweighting import apply_seed_weights, apply_xdr_weights
 from orarl.batch import Metrics, with_rows
 from orarl.tasks import task_of
 from orarl.trainer.stage import REFERENCE, Context, Stage
-from orarl.trainer.stages.advantage import route, with_oracle
+from orarl.trainer.stages.advantage import apply_to_rows, in_groups_with_oracle
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -21,7 +20,8 @@ if TYPE_CHECKING:
 class MaxEnt(Stage):
     """Moves a group's advantage toward its better rows, with a tau and a beta that controllers may steer."""
 
-    is_controller, starts_from = True, ("maxent.",)
+    is_controller = True
+    reset_by = ("maxent.",)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -33,8 +33,10 @@ class MaxEnt(Stage):
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         maxent = self.config.maxent
+        if maxent.needs_reference:
+            data = self.context.with_reference(data)
         return self.weigh(
-            self.context.with_reference(data) if maxent.needs_reference else data,
+            data,
             tau=self.controller.tau,
             beta=self.controller.beta,
             q_temperature=maxent.q_temperature,
@@ -44,17 +46,17 @@ class MaxEnt(Stage):
         )
 
     def weigh(self, data: DataProto, **settings: Any) -> tuple[DataProto, Metrics]:
-        weigh: Strategy = partial(apply_maxent_weights, **settings)
+        """Apply the weights. Under OraRL, a group without an oracle is plain GRPO's, and is left as it is."""
         algorithm = self.config.algorithm
-        if algorithm.estimator == "orarl" and algorithm.oracle:  # a group without an oracle is plain GRPO's
-            return route(
-                data, with_oracle(data), weigh, lambda rest: (with_rows(rest, maxent_factor=[1] * len(rest)), {})
-            )
-        return weigh(data)
+        if algorithm.estimator == "orarl" and algorithm.oracle:
+            weigh = partial(apply_maxent_weights, **settings)
+            return apply_to_rows(data, in_groups_with_oracle(data), weigh, otherwise=_leave_unweighted)
+        return apply_maxent_weights(data, **settings)
 
     def after_update(self, metrics: Metrics) -> Metrics:
-        entropy = metrics["maxent/weight_entropy_norm"] if metrics.get("maxent/active_group_frac") else None
-        return self.controller.update(entropy, metrics.get("actor/kl"), self.context.lr_scale)
+        has_active_groups = metrics.get("maxent/active_group_frac")
+        entropy = metrics["maxent/weight_entropy_norm"] if has_active_groups else None
+        return self.controller.update(entropy, metrics.get("actor/kl"), self.context.current.lr_scale)
 
     def state_dict(self) -> dict[str, Any]:
         return self.controller.state_dict()
@@ -64,7 +66,7 @@ class MaxEnt(Stage):
 
 
 class Listwise(MaxEnt):
-    """The same weights, as the target of the listwise loss."""
+    """Computes the same weights, as the target of the listwise loss."""
 
     def weigh(self, data: DataProto, **settings: Any) -> tuple[DataProto, Metrics]:
         skip = self.config.algorithm.skip_zero_variance_groups
@@ -75,15 +77,20 @@ class Xdr(Stage):
     """Weights rows by a softmax of their advantages."""
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        return apply_xdr_weights(
-            data, max_new_tokens=self.context.source.longest_reply, tau=self.config.algorithm.xdr_tau
-        )
+        max_new_tokens = self.context.loader.longest_response
+        return apply_xdr_weights(data, max_new_tokens=max_new_tokens, tau=self.config.algorithm.xdr_tau)
 
 
 class Seed(Stage):
     """Shrinks the advantages of a group whose answers disagree."""
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        rows = zip(data.non_tensor_batch["example"], data.non_tensor_batch["response_text"], strict=True)
-        answers = [task_of(example.record).parse(example.record.final(text)) for example, text in rows]
+        columns = data.non_tensor_batch
+        answers = []
+        for example, text in zip(columns["example"], columns["response_text"], strict=True):
+            answers.append(task_of(example.record).parse(example.record.final(text)))
         return apply_seed_weights(data, answers=answers, alpha=self.config.algorithm.seed_alpha)
+
+
+def _leave_unweighted(data: DataProto) -> tuple[DataProto, Metrics]:
+    return with_rows(data, maxent_factor=[1] * len(data)), {}

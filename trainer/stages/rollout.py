@@ -5,8 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from itertools import islice, repeat
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,7 +21,7 @@ from orarl.tasks.parsing import mean
 from orarl.trainer.stage import Stage
 from orarl.types import Episode, Example, Oracle, Prompt, Record
 from orarl.workers.rewards.functions import Response
-from orarl.workers.rollout.interface import Completion
+from orarl.workers.rollout.interface import Completion, Request
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -33,133 +32,148 @@ GROUP_COLUMNS = ("uid", "draw", "example", "prompt", "ground_truth", "rank")
 class Rollout(Stage):
     """Turns each drawn prompt into `rollout.n` sampled rows."""
 
-    @cached_property
-    def scores_early(self) -> bool:
-        """Whether the reward gets the replies as they are, and so may start on each as it ends."""
-        names = [*self.config.algorithm.collect, *self.config.algorithm.stages]
-        between = (
-            names[names.index("rollout") + 1 : names.index("reward")] if {"rollout", "reward"} <= {*names} else ["?"]
-        )
-        return {*between} <= {"answer_cut", "oracle", "diversity"} and not self.config.rollout.answer_cut
+    def connect(self, earlier: Sequence[Stage], later: Sequence[Stage]) -> None:
+        # If the reward gets the responses as they are, it can start on each while the others are still sampled.
+        next_change = next((stage for stage in later if not stage.keeps_responses), None)
+        self.scores_early = next_change is not None and next_change.scores_rows
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        context, settings = self.context, self.config.rollout
-        columns, ahead = data.non_tensor_batch, context.source.overlap.ready
-        drawn = zip(columns["draw"].tolist(), columns["prompt"], columns["example"], strict=True)
-        groups, limit = [context.source.requests(context.step, *group) for group in drawn], context.source.longest_reply
-        stale = np.array([uid in ahead for uid in columns["uid"]])
-        requests = [request for group, early in zip(groups, stale, strict=True) if not early for request in group]
-        ranks = np.repeat(columns["rank"][~stale], settings.n).tolist()
-        examples = np.repeat(columns["example"][~stale], settings.n)
+        n = self.config.rollout.n
+        uids = data.non_tensor_batch["uid"]
+        sampled_ahead = self.context.current.sampled_ahead
+        is_stale = np.array([uid in sampled_ahead for uid in uids])
+        if self.scores_early and self.config.algorithm.oracle:
+            self._start_scoring_oracles(data)
 
-        def heard(place: int, reply: Completion) -> None:
-            if self.scores_early:
-                context.rewards.begin(as_response(reply, examples[place].record, context.files))
+        fresh = iter(self._generate(take(data, ~is_stale)))
+        completions: list[Completion] = []
+        for uid in uids:
+            completions += sampled_ahead.get(uid) or islice(fresh, n)
 
-        for example in columns["example"] if self.scores_early and self.config.algorithm.oracle else ():
-            if oracle := example.oracle:
-                context.rewards.begin(Response(oracle.text, oracle.ids.tolist(), example.record, oracle.episode))
-        fresh = iter(context.workers.generate(requests, ranks, limit, for_update=True, heard=heard) if ranks else ())
-        done = [c for uid in columns["uid"] for c in ahead.get(uid) or islice(fresh, settings.n)]
-        samples = list(range(settings.n)) * len(data)
-        data = with_meta(
-            take(data, np.repeat(np.arange(len(data)), settings.n)), policy_version=context.step - 1 - int(stale.any())
-        )
-        lengths = [sum(completion.mask) for completion in done]
+        policy_version = self.context.step - 2 if is_stale.any() else self.context.step - 1
+        repeated = take(data, np.repeat(np.arange(len(data)), n))
         rows = with_rows(
-            data,
-            sample=samples,
-            is_oracle_row=[False] * len(done),
-            truncated=[completion.truncated for completion in done],
-            response_text=reply_texts(done, context.files),
-            episode=[completion.episode for completion in done],
-            response_media=[completion.media for completion in done],
-            responses=[completion.ids for completion in done],
-            rollout_log_probs=[completion.log_probs for completion in done],
-            attention_mask=[[1] * len(completion.ids) for completion in done],
-            response_mask=[[0] * len(c.ids) if settings.mask_truncated and c.truncated else c.mask for c in done],
+            with_meta(repeated, policy_version=policy_version),
+            sample=list(range(n)) * len(data),
+            is_oracle_row=[False] * len(completions),
+            truncated=[completion.truncated for completion in completions],
+            response_text=[response_text(completion, self.context.files) for completion in completions],
+            episode=[completion.episode for completion in completions],
+            response_media=[completion.media for completion in completions],
+            responses=[completion.ids for completion in completions],
+            rollout_log_probs=[completion.log_probs for completion in completions],
+            attention_mask=[[1] * len(completion.ids) for completion in completions],
+            response_mask=[self._loss_mask(completion) for completion in completions],
         )
-        return rows, _tool_metrics([completion.episode for completion in done if completion.episode]) | {
+        lengths = [sum(completion.mask) for completion in completions]
+        episodes = [completion.episode for completion in completions if completion.episode]
+        return rows, _tool_metrics(episodes) | {
             "rollout/length_mean": float(np.mean(lengths)),
             "rollout/length_max": float(max(lengths)),
             "rollout/truncated_share": float(np.mean(rows.non_tensor_batch["truncated"])),
             "rollout/empty_share": mean(not text.strip() for text in rows.non_tensor_batch["response_text"]),
-            "rollout/prompt_length_mean": float(np.mean([prompt.length for prompt in columns["prompt"]])),
-            "rollout/stale_share": float(stale.mean()),
+            "rollout/prompt_length_mean": float(np.mean([prompt.length for prompt in data.non_tensor_batch["prompt"]])),
+            "rollout/stale_share": float(is_stale.mean()),
         }
 
+    def _generate(self, groups: DataProto) -> list[Completion]:
+        """Return the samples of these groups, in order."""
+        if not len(groups):
+            return []
+        context = self.context
+        columns = groups.non_tensor_batch
+        n = self.config.rollout.n
+        requests: list[Request] = []
+        for draw, prompt, example in zip(columns["draw"].tolist(), columns["prompt"], columns["example"], strict=True):
+            requests += context.loader.requests(context.step, draw, prompt, example)
 
-def as_response(reply: Completion, record: Record, files: ModelFiles) -> Response:
-    return Response(reply_texts([reply], files)[0], reply.ids, record, reply.episode, reply.truncated)
+        def on_completion(index: int, completion: Completion) -> None:
+            if self.scores_early:
+                record = columns["example"][index // n].record
+                context.rewards.begin(as_response(completion, record, context.files))
 
+        ranks = np.repeat(columns["rank"], n).tolist()
+        max_new_tokens = context.loader.longest_response
+        return context.workers.generate(requests, ranks, max_new_tokens, for_update=True, on_completion=on_completion)
 
-def reply_texts(completions: Sequence[Completion], files: ModelFiles) -> list[str]:
-    return [done.episode.turns[-1].text if done.episode else files.decode([done.ids])[0] for done in completions]
+    def _start_scoring_oracles(self, groups: DataProto) -> None:
+        for example in groups.non_tensor_batch["example"]:
+            oracle = example.oracle
+            if oracle:
+                self.context.rewards.begin(Response(oracle.text, oracle.ids.tolist(), example.record, oracle.episode))
 
-
-def _tool_metrics(episodes: Sequence[Episode]) -> Metrics:
-    if not episodes:
-        return {}
-    calls = [call for episode in episodes for call in episode.calls]
-    return {
-        "tools/calls_mean": len(calls) / len(episodes),
-        "tools/failed_share": mean(call.failed for call in calls),
-        "tools/stopped_share": mean(episode.stopped for episode in episodes),
-    }
+    def _loss_mask(self, completion: Completion) -> Sequence[int]:
+        if completion.truncated and self.config.rollout.mask_truncated:
+            return [0] * len(completion.ids)
+        return completion.mask
 
 
 class AnswerCut(Stage):
-    """End each sample with the token that closes its first boxed answer after any thought."""
+    """Ends each sample with the token that closes its first boxed answer after any thought."""
 
     def enabled(self) -> bool:
-        if self.config.rollout.answer_cut and any(
-            example.prompt.is_multi_turn for example in self.context.source.examples
-        ):
+        if not self.config.rollout.answer_cut:
+            return False
+        if any(example.prompt.is_multi_turn for example in self.context.loader.examples):
             raise InputError("rollout.answer_cut would cut episodes short, and these records have tools. Unset it.")
-        return self.config.rollout.answer_cut
+        return True
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        decode, rows = self.context.files.decode, token_lists(data)
-        kept = list(map(self._through_first_box, rows, data.non_tensor_batch["example"]))
-        cut = np.array([len(short) < len(ids) for short, ids in zip(kept, rows, strict=True)])
-        real = (
-            torch.arange(data.batch["responses"].shape[1]) < torch.tensor([len(ids) for ids in kept])[:, None]
-        ).long()
-        rescued = torch.from_numpy(cut & data.non_tensor_batch["truncated"])[:, None]  # it did finish its answer
+        responses = token_lists(data)
+        shortened = list(map(self._through_first_box, responses, data.non_tensor_batch["example"]))
+        is_cut = np.array([len(short) < len(whole) for short, whole in zip(shortened, responses, strict=True)])
+        lengths = torch.tensor([len(ids) for ids in shortened])
+        attention_mask = (torch.arange(data.batch["responses"].shape[1]) < lengths[:, None]).long()
+        # A sample that reached the token limit after its answer is not truncated any more, and gets its loss back.
+        was_truncated = data.non_tensor_batch["truncated"]
+        regains_loss = torch.from_numpy(is_cut & was_truncated)[:, None]
         result = with_columns(
-            with_rows(data, response_text=decode(kept)),
-            attention_mask=real,
-            response_mask=torch.where(rescued, real, data.batch["response_mask"] * real),
-            truncated=data.non_tensor_batch["truncated"] & ~cut,
+            with_rows(data, response_text=self.context.files.decode(shortened)),
+            attention_mask=attention_mask,
+            response_mask=torch.where(regains_loss, attention_mask, data.batch["response_mask"] * attention_mask),
+            truncated=was_truncated & ~is_cut,
         )
-        return result, {"rollout/answer_cut_share": float(cut.mean())}
+        return result, {"rollout/answer_cut_share": float(is_cut.mean())}
 
     def _through_first_box(self, ids: list[int], example: Example) -> list[int]:
-        def closes_a_box(length: int) -> bool:
-            return bool(boxed_spans(example.record.final(self.context.files.decode([ids[:length]])[0])))
+        def has_a_box(length: int) -> bool:
+            text = self.context.files.decode([ids[:length]])[0]
+            return bool(boxed_spans(example.record.final(text)))
 
-        return ids[: bisect_left(range(len(ids)), True, key=closes_a_box)]
+        return ids[: bisect_left(range(len(ids)), True, key=has_a_box)]
 
 
 class OracleRows(Stage):
-    """Append the oracle of each group that has one as one more response, after all policy rows."""
+    """Appends the oracle of each group that has one as one more response, after all sampled rows."""
+
+    keeps_responses = True
 
     def enabled(self) -> bool:
         return self.config.algorithm.oracle
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         first_rows = [rows[0] for rows in group_rows(data.non_tensor_batch["uid"]).values()]
-        examples = data.non_tensor_batch["example"]
-        if not (first_rows := [row for row in first_rows if examples[row].oracle]):
-            return data, {"orarl/oracle_share": 0.0}
-        share = len(first_rows) / len(set(data.non_tensor_batch["uid"]))
-        groups = take(data.select(non_tensor_batch_keys=GROUP_COLUMNS), first_rows)
+        with_oracle = [row for row in first_rows if data.non_tensor_batch["example"][row].oracle]
+        metrics = {"orarl/oracle_share": len(with_oracle) / len(first_rows)}
+        if not with_oracle:
+            return data, metrics
+
+        has_samples = data.batch is not None
+        groups = take(data.select(non_tensor_batch_keys=GROUP_COLUMNS), with_oracle)
         groups.batch = None
         oracles = [example.oracle for example in groups.non_tensor_batch["example"]]
-        # With no samples beside it, an oracle need not answer their prompt, and starts at its first trained turn.
-        prompts, responses, masks = zip(
-            *map(_row, groups.non_tensor_batch["prompt"], oracles, repeat(data.batch is None)), strict=True
-        )
+        prompts = []
+        responses = []
+        masks = []
+        for prompt, oracle in zip(groups.non_tensor_batch["prompt"], oracles, strict=True):
+            ids = oracle.ids
+            mask = np.ones(len(ids)) if oracle.mask is None else oracle.mask
+            if oracle.supervised_turns and not has_samples:  # beside samples, it must answer the same prompt as they
+                prompt, ids, mask = _with_earlier_turns(prompt, oracle, mask)
+            prompts.append(prompt)
+            responses.append(ids)
+            masks.append(mask)
+
         rows = with_rows(
             groups,
             prompt=prompts,
@@ -173,31 +187,53 @@ class OracleRows(Stage):
             episode=[oracle.episode for oracle in oracles],
             response_media=[oracle.media for oracle in oracles],
         )
-        return (rows if data.batch is None else join([data, rows])), {"orarl/oracle_share": share}
-
-
-def _row(prompt: Prompt, oracle: Oracle, whole: bool) -> tuple[Prompt, np.ndarray, np.ndarray]:
-    """An oracle's prompt, response and mask."""
-    mask = np.ones(len(oracle.ids)) if oracle.mask is None else oracle.mask
-    if not (whole and oracle.supervised_turns):
-        return prompt, oracle.ids, mask
-    first, earlier = oracle.supervised_turns[0][0], np.zeros(len(prompt.tokens))
-    for start, end in oracle.supervised_turns:
-        earlier[start:end] = 1
-    shorter = replace(
-        prompt,
-        tokens=prompt.tokens[:first],
-        repeats=prompt.repeats if prompt.repeats is None else prompt.repeats[:first],
-    )
-    return shorter, np.concatenate([prompt.tokens[first:], oracle.ids]), np.concatenate([earlier[first:], mask])
+        return (join([data, rows]) if has_samples else rows), metrics
 
 
 class Diversity(Stage):
     """Measures how much a group's samples differ."""
 
+    keeps_responses = True
+
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        tokens, groups = token_lists(data), group_rows(data.non_tensor_batch["uid"], ~oracle_rows(data))
+        tokens = token_lists(data)
         for row, episode in enumerate(data.non_tensor_batch.get("episode", ())):
-            if episode is not None:  # only what the model wrote
+            if episode is not None:  # leave out what tools wrote
                 tokens[row] = data.batch["responses"][row][data.batch["response_mask"][row].bool()].tolist()
+        groups = group_rows(data.non_tensor_batch["uid"], ~oracle_rows(data))
         return data, diversity_metrics([[tokens[row] for row in rows] for rows in groups.values()])
+
+
+def as_response(completion: Completion, record: Record, files: ModelFiles) -> Response:
+    """Return a completion in the form that a reward takes."""
+    return Response(response_text(completion, files), completion.ids, record, completion.episode, completion.truncated)
+
+
+def response_text(completion: Completion, files: ModelFiles) -> str:
+    """Return the decoded response; of an episode, its last turn."""
+    if completion.episode:
+        return completion.episode.turns[-1].text
+    return files.decode([completion.ids])[0]
+
+
+def _with_earlier_turns(prompt: Prompt, oracle: Oracle, mask: np.ndarray) -> tuple[Prompt, np.ndarray, np.ndarray]:
+    """Move the prompt's end, from its first supervised turn on, into the response. Return prompt, response and mask."""
+    prompt_mask = np.zeros(len(prompt.tokens))
+    for start, end in oracle.supervised_turns:
+        prompt_mask[start:end] = 1
+    split = oracle.supervised_turns[0][0]
+    repeats = None if prompt.repeats is None else prompt.repeats[:split]
+    shorter_prompt = replace(prompt, tokens=prompt.tokens[:split], repeats=repeats)
+    response = np.concatenate([prompt.tokens[split:], oracle.ids])
+    return shorter_prompt, response, np.concatenate([prompt_mask[split:], mask])
+
+
+def _tool_metrics(episodes: Sequence[Episode]) -> Metrics:
+    if not episodes:
+        return {}
+    calls = [call for episode in episodes for call in episode.calls]
+    return {
+        "tools/calls_mean": len(calls) / len(episodes),
+        "tools/failed_share": mean(call.failed for call in calls),
+        "tools/stopped_share": mean(episode.stopped for episode in episodes),
+    }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -27,68 +28,95 @@ class Teacher(Stage):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        settings, examples = self.config.teacher, context.source.examples
         if not self.enabled():
             return
-        self.models = [TEACHER if settings.path else REFERENCE]
-        self.prompts = {example: example.prompt for example in examples} if settings.path else self._hinted()
-        teacher = self._checked_teacher(settings.path) if settings.path else context.files
-        example, prompt = max(self.prompts.items(), key=lambda pair: pair[1].length)
-        if prompt.length + context.source.max_new_tokens > teacher.context:
-            raise InputError(
-                f"{example.record.where}: the teacher's prompt of {prompt.length} tokens and a reply exceed its "
-                f"{teacher.context} positions. Lower data.max_prompt_tokens or rollout.max_new_tokens."
-            )
+        self.path = self.config.teacher.path
+        self.models = [TEACHER if self.path else REFERENCE]
+        self.teacher_files = self._load_teacher_files(self.path) if self.path else context.files
+        self.prompts = self._teacher_prompts(context.loader.examples)
+        if not any(self.prompts.values()):
+            raise InputError("No record has a label with which the model could teach itself. Set teacher.path.")
 
     def enabled(self) -> bool:
         return self.config.teacher.weight > 0
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
-        examples, mask = data.non_tensor_batch["example"], sampled_tokens(data)
-        mask &= torch.tensor([example in self.prompts for example in examples])[:, None]
+        examples = data.non_tensor_batch["example"]
+        from_users_loop = self._teacher_prompts([e for e in dict.fromkeys(examples) if e not in self.prompts])
+        prompts = [self.prompts.get(example) or from_users_loop.get(example) for example in examples]
+        has_prompt = torch.tensor([prompt is not None for prompt in prompts])
+        mask = sampled_tokens(data) & has_prompt[:, None]
+        rows = np.flatnonzero(mask.any(1))
         log_probs = torch.zeros(mask.shape)
-        if len(rows := np.flatnonzero(mask.any(1))):
-            shown = with_rows(take(data, rows), prompt=[self.prompts[example] for example in examples[rows]])
+        if len(rows):
+            shown = with_rows(take(data, rows), prompt=[prompts[row] for row in rows])
             log_probs[rows] = self.context.log_probs_of(self.models[0], shown)
         return with_columns(data, teacher_log_probs=log_probs, teacher_mask=mask.long()), {}
 
-    def _hinted(self) -> dict[Example, Prompt]:
-        """Of the examples that have a label."""
-        context, hint = self.context, self.config.teacher.hint
-        labels = {e: label for e in context.source.examples if (label := context.writer.label(e.record))}
-        if not labels:
-            raise InputError("No record has a label with which the model could teach itself. Set teacher.path.")
+    def _teacher_prompts(self, examples: Sequence[Example]) -> dict[Example, Prompt | None]:
+        """Return what the teacher is shown of each example. It is None where the hint needs a label that is missing."""
+        prompts = {example: example.prompt for example in examples} if self.path else self._hinted_prompts(examples)
+        positions = self.teacher_files.context
+        for example, prompt in prompts.items():
+            if prompt.length + self.context.loader.max_new_tokens > positions:
+                raise InputError(
+                    f"{example.record.where}: the teacher's prompt of {prompt.length} tokens and a response exceed its "
+                    f"{positions} positions. Lower data.max_prompt_tokens or rollout.max_new_tokens."
+                )
+        if self.path:
+            self._check_media(list(prompts.values()))
+        return {example: prompts.get(example) for example in examples}
+
+    def _hinted_prompts(self, examples: Sequence[Example]) -> dict[Example, Prompt]:
+        writer = self.context.oracle_writer
+        labels = {example: writer.label(example.record) for example in examples}
+        labelled = {example: unescaped(label) for example, label in labels.items() if label}
+        if not labelled:
+            return {}
+        hints = self._render_hints(list(labelled.values()))
+        records = [self._with_hint(example.record, hint) for example, hint in zip(labelled, hints, strict=True)]
+        return dict(zip(labelled, writer.prompts.build(records, self.config.media), strict=True))
+
+    def _render_hints(self, labels: Sequence[str]) -> list[str]:
+        source = self.config.teacher.hint
         try:
-            template = compile_template(hint)
-            hints = [template.render(label=unescaped(label)) for label in labels.values()]
+            template = compile_template(source)
+            hints = [template.render(label=label) for label in labels]
         except jinja2.TemplateError as error:
-            raise InputError(f"teacher.hint={brief(hint)} is not Jinja text over {{{{ label }}}}: {error}") from error
-        if all(text == template.render(label="") for text in hints):
-            raise InputError(f"teacher.hint={brief(hint)} does not show the label. Put {{{{ label }}}} in it.")
-        records = [self._with_hint(example.record, text) for example, text in zip(labels, hints, strict=True)]
-        return dict(zip(labels, context.writer.prompts.build(records, self.config.media), strict=True))
+            raise InputError(f"teacher.hint={brief(source)} is not Jinja text over {{{{ label }}}}: {error}") from error
+        if set(hints) == {template.render(label="")}:
+            raise InputError(f"teacher.hint={brief(source)} does not show the label. Put {{{{ label }}}} in it.")
+        return hints
 
     def _with_hint(self, record: Record, hint: str) -> Record:
-        """The hint follows the last user turn, and so also the task's instruction."""
+        """Append the hint to the last user turn, and so also after the task's instruction."""
         if self.config.data.preformatted:
             raise InputError("A hint has no place in a prompt under data.preformatted. Unset it, or set teacher.path.")
-        messages = self.context.writer.prompts.messages(record)
-        next(message for message in reversed(messages) if message["role"] == "user")["content"] += f"\n\n{hint}"
-        return replace(record, problem=[m | {"content": unescaped(m["content"])} for m in messages], complete=True)
+        messages = self.context.oracle_writer.prompts.messages(record)
+        last_user_turn = next(message for message in reversed(messages) if message["role"] == "user")
+        last_user_turn["content"] += f"\n\n{hint}"
+        problem = [message | {"content": unescaped(message["content"])} for message in messages]
+        return replace(record, problem=problem, complete=True)
 
-    def _checked_teacher(self, path: str) -> ModelFiles:
-        """It is given the student's ids, so they must mean the same to it."""
+    def _load_teacher_files(self, path: str) -> ModelFiles:
+        """The teacher is given the student's token ids, so check that they mean the same to it."""
         folder = locate(path, "teacher.path", weights=not self.config.trainer.dry_run)
-        student, teacher = self.context.files, ModelFiles(folder, self.config.model.plain(path), "teacher.path")
+        teacher = ModelFiles(folder, self.config.model.plain(path), "teacher.path")
+        student = self.context.files
         if teacher.tokenizer.get_vocab() != student.tokenizer.get_vocab():
             raise InputError(f"teacher.path={path} has other token ids than model.path. Use a model of its family.")
         if teacher.end_of_turn != student.end_of_turn:
             endings = student.tokenizer.convert_ids_to_tokens([teacher.end_of_turn, student.end_of_turn])
             raise InputError(
-                f"teacher.path={path} ends a reply with {endings[0]}, and model.path with {endings[1]}, so it would "
+                f"teacher.path={path} ends a response with {endings[0]}, and model.path with {endings[1]}, so it would "
                 "teach the model never to stop. Use two chat models or two base models."
             )
-        for media in {item for prompt in self.prompts.values() for item in prompt.media}:
-            if not teacher.vision or teacher.vision.expand(media) != student.vision.expand(media):
-                raise InputError(f"teacher.path={path} does not read media as model.path does. Use one of its family.")
         return teacher
+
+    def _check_media(self, prompts: Sequence[Prompt]) -> None:
+        teacher_vision = self.teacher_files.vision
+        for media in {media for prompt in prompts for media in prompt.media}:
+            if not teacher_vision or teacher_vision.expand(media) != self.context.files.vision.expand(media):
+                raise InputError(
+                    f"teacher.path={self.path} does not read media as model.path does. Use one of its family."
+                )

@@ -1,15 +1,15 @@
 """What a checkpoint holds beside the tensors. Each part gives its own."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from orarl.errors import InputError, brief
-from orarl.trainer.phases import Phases
+from orarl.trainer.phase import Phase
 from orarl.trainer.run.checkpoints import CONTROLLERS, Checkpoints
-from orarl.trainer.step import Step
 
 TYPE = "__type__"  # the key that marks a value which JSON has no form for
 
@@ -21,28 +21,29 @@ class State(NamedTuple):
     controllers: dict[str, Any]
 
 
-def capture(phases: Phases) -> State:
-    *earlier, step = phases.steps
+def capture(phases: Sequence[Phase]) -> State:
+    *earlier, step = phases
     controllers = next((stage.state_dict() for stage in step.stages if stage.is_controller), {})
     return State(_of_step(step) | {"earlier_phases": list(map(_of_step, earlier))}, controllers)
 
 
-def _of_step(step: Step) -> dict[str, Any]:
+def _of_step(step: Phase) -> dict[str, Any]:
     stages = {stage.name: _encode(stage.state_dict(), stage.name) for stage in step.stages if not stage.is_controller}
-    return {**step.context.source.state_dict(), "stages": stages}
+    return {**step.loader.state_dict(), "sampled_ahead": step.async_rollout.state_dict(), "stages": stages}
 
 
-def restore(phases: Phases, saved: dict[str, Any], checkpoints: Checkpoints) -> None:
-    for step, own in (*zip(phases.steps[:-1], saved.get("earlier_phases", ()), strict=False), (phases.method, saved)):
+def restore(phases: Sequence[Phase], saved: dict[str, Any], checkpoints: Checkpoints) -> None:
+    for step, own in (*zip(phases[:-1], saved.get("earlier_phases", ()), strict=False), (phases[-1], saved)):
         if own["draws"] is None:  # the records that are drawn from have changed
-            step.context.source.go_on_from(own.get("times_drawn", {}))
+            step.loader.continue_from(own.get("times_drawn", {}))
         else:
-            step.context.source.load_state_dict(own)
+            step.loader.load_state_dict(own)
+            step.async_rollout.load_state_dict(own["sampled_ahead"])
         for stage in step.stages:
             if stage.name in own["stages"]:
                 stage.load_state_dict(_decode(own["stages"][stage.name]))
     try:
-        for stage in (stage for stage in phases.method.stages if stage.is_controller):
+        for stage in (stage for stage in phases[-1].stages if stage.is_controller):
             if (controllers := checkpoints.controllers(saved["step"])) is not None:
                 stage.load_state_dict(controllers)
     except (ValueError, TypeError) as error:
