@@ -67,102 +67,125 @@ COLUMNS = {
 
 
 def objects(values: Iterable[Any]) -> np.ndarray:
-    """A 1-D object array, even when the values are lists of equal length."""
+    """Return a 1-D object array, even when the values are lists of equal length."""
     return np.fromiter(values, dtype=object)
 
 
 def pad(rows: Sequence[Any], dtype: torch.dtype) -> Tensor:  # [B, R]
-    """Rows of any length, padded on the right with zeros."""
+    """Pad rows of any length on the right with zeros."""
     return torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row, dtype=dtype) for row in rows], batch_first=True)
 
 
 def make_batch(meta_info: Mapping[str, Any] | None = None, **values: Sequence[Any]) -> DataProto:
-    """A batch of declared columns, from one Python value per row each."""
-    from verl import DataProto  # takes seconds and brings Ray, so not before it is needed
+    """Return a batch of declared columns, each given as one Python value per row."""
+    from verl import DataProto  # this takes seconds and brings Ray, so not before it is needed
 
     return with_rows(DataProto(meta_info=dict(meta_info or {})), **values)
 
 
 def with_rows(data: DataProto, **values: Sequence[Any]) -> DataProto:
-    """`with_columns` for declared columns given as one Python value per row."""
-    columns: dict[str, Any] = {}
-    for name, rows in values.items():
-        dtype, shape = COLUMNS[name][:2]
-        if isinstance(dtype, torch.dtype):
-            columns[name] = pad(rows, dtype) if shape == "B R" else torch.as_tensor(rows, dtype=dtype)
-        else:
-            columns[name] = objects(rows) if dtype is object else np.asarray(rows, dtype=dtype)
-    return with_columns(data, **columns)
+    """Do `with_columns` for declared columns, each given as one Python value per row."""
+    return with_columns(data, **{name: _as_column(COLUMNS[name], rows) for name, rows in values.items()})
+
+
+def _as_column(column: Column, rows: Sequence[Any]) -> Tensor | np.ndarray:
+    if column.dtype is object:
+        return objects(rows)
+    if not isinstance(column.dtype, torch.dtype):
+        return np.asarray(rows, dtype=column.dtype)
+    if column.shape == "B R":
+        return pad(rows, column.dtype)
+    return torch.as_tensor(rows, dtype=column.dtype)
 
 
 def with_columns(data: DataProto, **columns: Tensor | np.ndarray) -> DataProto:
-    """A new batch with `columns` added or replaced. It shares the others with `data`, which is left untouched."""
+    """Return a new batch with `columns` added or replaced. It shares the others with `data`, which is not changed."""
     merged = columns_of(data) | columns
     return type(data).from_single_dict(merged, meta_info=dict(data.meta_info))
 
 
 def with_meta(data: DataProto, **meta_info: Any) -> DataProto:
+    """Return a new batch with these entries added to its `meta_info`."""
     result = with_columns(data)
     result.meta_info.update(meta_info)
     return result
 
 
 def columns_of(data: DataProto) -> dict[str, Any]:
-    return ({} if data.batch is None else dict(data.batch.items())) | data.non_tensor_batch
+    """Return all columns by name, tensors and others."""
+    tensors = {} if data.batch is None else dict(data.batch.items())
+    return tensors | data.non_tensor_batch
 
 
 def take(data: DataProto, rows: np.ndarray | Sequence[int]) -> DataProto:
-    """The given rows (indices, or a boolean mask), with a `meta_info` of their own."""
+    """Return the given rows, by index or boolean mask, with a copy of the `meta_info`."""
     index = np.asarray(rows)
-    result = data.select_idxs(np.flatnonzero(index) if index.dtype == bool else index.astype(np.int64))
+    if index.dtype == bool:
+        index = np.flatnonzero(index)
+    result = data.select_idxs(index.astype(np.int64))
     result.meta_info = dict(data.meta_info)
     return result
 
 
 def join(parts: Sequence[DataProto]) -> DataProto:
-    """The rows of all parts. Token columns are padded to one width, and a column that a part lacks is 0 or None."""
+    """Concatenate batches. Token columns are padded to one width, and a column that a part lacks is 0 or None."""
     tables = [columns_of(part) for part in parts]
-    joined: dict[str, Any] = {}
-    for name, like in {name: column for table in tables for name, column in table.items()}.items():
-        shape = np.max([table[name].shape for table in tables if name in table], axis=0)
-        shape[0] = sum(map(len, parts))
-        if all(is_per_token(table[name], table["response_mask"]) for table in tables if name in table):
-            shape[1] = max(table["response_mask"].shape[1] for table in tables)
-        joined[name] = like.new_zeros(shape.tolist()) if isinstance(like, Tensor) else np.zeros(shape, like.dtype)
-        if like.dtype == object:
-            joined[name].fill(None)
+    names = dict.fromkeys(name for table in tables for name in table)
+    joined = {}
+    for name in names:
+        joined[name] = _empty_column(name, tables, rows=sum(map(len, parts)))
         start = 0
         for part, table in zip(parts, tables, strict=True):
             if name in table:
-                joined[name][(slice(start, start + len(part)), *map(slice, table[name].shape[1:]))] = table[name]
+                rows = slice(start, start + len(part))
+                other_axes = [slice(size) for size in table[name].shape[1:]]
+                joined[name][(rows, *other_axes)] = table[name]
             start += len(part)
     return type(parts[0]).from_single_dict(joined, meta_info=dict(parts[0].meta_info))
 
 
+def _empty_column(name: str, tables: Sequence[Mapping[str, Any]], rows: int) -> Any:
+    """Return a column of zeros, or of None, that is large enough for the column `name` of any table."""
+    having = [table for table in tables if name in table]
+    shape = np.max([table[name].shape for table in having], axis=0).tolist()
+    shape[0] = rows
+    if all(is_per_token(table[name], table["response_mask"]) for table in having):
+        shape[1] = max(table["response_mask"].shape[1] for table in tables)
+    like = having[-1][name]
+    if isinstance(like, Tensor):
+        return like.new_zeros(shape)
+    if like.dtype == object:
+        return np.full(shape, None)
+    return np.zeros(shape, like.dtype)
+
+
 def is_per_token(column: Tensor | np.ndarray, mask: Tensor) -> bool:
-    """Whether a column has a value, or several, for each place of a response."""
+    """Tell whether a column has a value, or several, for each position of a response."""
     return tuple(column.shape[:2]) == tuple(mask.shape)
 
 
 def oracle_rows(data: DataProto) -> np.ndarray:  # [B] bool
-    """Which rows are oracles: none, in a batch without that column."""
+    """Mark the rows that are oracles. A batch without that column has none."""
     return np.asarray(data.non_tensor_batch.get("is_oracle_row", np.zeros(len(data)))).astype(bool)
 
 
 def sampled_tokens(data: DataProto) -> Tensor:  # [B, R] bool
-    """The loss tokens that the engine drew: not those of oracles, nor forced ones."""
-    sampled = data.batch["response_mask"].bool() & torch.from_numpy(~oracle_rows(data))[:, None]
-    return sampled & ~data.batch["forced_mask"].bool() if "forced_mask" in data.batch else sampled
+    """Mark the loss tokens that the engine drew: neither those of oracles, nor forced ones."""
+    is_sample = torch.from_numpy(~oracle_rows(data))
+    sampled = data.batch["response_mask"].bool() & is_sample[:, None]
+    if "forced_mask" in data.batch:
+        sampled &= ~data.batch["forced_mask"].bool()
+    return sampled
 
 
 def token_lists(data: DataProto) -> list[list[int]]:
-    """Each row's real response tokens."""
+    """Return each row's response tokens, without padding."""
     lengths = data.batch["attention_mask"].sum(1).tolist()
     return [row[:length] for row, length in zip(data.batch["responses"].tolist(), lengths, strict=True)]
 
 
 def on_last_token(data: DataProto, values: Tensor) -> Tensor:  # [B] -> [B, R]
-    """Each row's value on its last real token, and zero elsewhere."""
+    """Put each row's value on its last real token, with zeros elsewhere."""
     mask = data.batch["attention_mask"]
     last = (mask.sum(1, keepdim=True) - 1).clamp(min=0)
     return torch.zeros(mask.shape).scatter(1, last, values.float()[:, None])

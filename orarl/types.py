@@ -1,9 +1,12 @@
 """The nouns of the data path. A record is a line of the user's file; a row is one response in a batch."""
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-import numpy as np
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
 
 THINK = "<think>", "</think>"
 MEDIA_MARK = "\ufdd2"  # where a tool's result has an image. Unicode keeps this character for a program's own use
@@ -17,7 +20,7 @@ class MediaFile:
 
     kind: str
     source: Source
-    limits: dict[str, float] = field(default_factory=dict)  # the record's own
+    limits: dict[str, float] = field(default_factory=dict)  # those that the record sets for itself
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,29 +35,30 @@ class Media:
 
 
 class ChatEnding(NamedTuple):
-    """What a record's messages say of the reply."""
+    """What a record's chat messages say about the response."""
 
     reply: dict[str, Any] | None = None  # the closing turn, where that is the label
-    supervised_turns: tuple[int, ...] = ()  # the places of earlier turns that supervised steps train on too
-    assistant_prefill: str = ""  # the closing turn, where the reply goes on from it
+    supervised_turns: tuple[int, ...] = ()  # the indices of earlier turns that supervised steps train on too
+    assistant_prefill: str = ""  # the closing turn, where the response continues it
     demonstration: tuple[dict[str, Any], ...] = ()  # where tools are offered: the recorded turns and their results
 
 
 class Thinking(NamedTuple):
-    """The tags around a reply's thought, and whether the prompt has already written the first."""
+    """The tags around a response's thought, and whether the prompt has already written the first."""
 
     opening: str = THINK[0]
     closing: str = THINK[1]
     opened: bool = False
 
-    def split(self, reply: str) -> tuple[str | None, str]:
-        """The thought, if there is one, and what follows it. Nothing follows a thought that has not ended."""
-        thought, closed, rest = reply.rpartition(self.closing)
-        if not closed and not self.opened and not reply.lstrip().startswith(self.opening):
-            return None, reply
-        return (thought if closed else reply).strip().removeprefix(
-            self.opening
-        ).strip(), rest.lstrip() if closed else ""
+    def split(self, response: str) -> tuple[str | None, str]:
+        """Return the thought, if there is one, and what follows it. Nothing follows a thought that has not ended."""
+        thought, closed, rest = response.rpartition(self.closing)
+        if not closed:
+            if not self.opened and not response.lstrip().startswith(self.opening):
+                return None, response
+            thought = response
+            rest = ""
+        return thought.strip().removeprefix(self.opening).strip(), rest.lstrip()
 
 
 class SourceSettings(NamedTuple):
@@ -81,9 +85,9 @@ class Schema(NamedTuple):
     prompt: tuple[str, ...] = ("prompt",)  # one column, or Alpaca's instruction, input and history
     answer: str | None = "answer"
     chat: str | None = None  # the column of messages whose closing assistant turn is read
-    closing_turn: str = "reply"  # that turn is the reply, or its "start"
+    closing_turn: str = "reply"  # that turn is the whole response, or its "start"
     label_kind: str = "text"  # a key of `orarl.prompts.records.schema.LABEL_KINDS`
-    desirable: str | None = None  # a column that is false where the reply must not be imitated
+    desirable: str | None = None  # a column that is false where the response must not be imitated
     system: str | None = "system"
     context: str | None = "context"
     options: tuple[str, ...] = ("options",)  # one column with all options, or one for each
@@ -104,7 +108,7 @@ class Record:
     fields: dict[str, Any] = field(default_factory=dict)  # the whole line, as written
     media: tuple[MediaFile, ...] = ()
     file: int = 0  # which of the listed files it is from
-    custom_task: str | None = None  # the reference of a task of the user's, of which `task` is then the name
+    custom_task: str | None = None  # the import path of a task of the user's, of which `task` is then the name
     ending: ChatEnding = ChatEnding()
     complete: bool = False  # whether its problem is the whole prompt, to which no field or instruction is added
     added: str = ""  # once its prompt is built: what that holds besides the problem
@@ -114,6 +118,7 @@ class Record:
 
     @property
     def source(self) -> str:
+        """The name under which its metrics are logged."""
         return str(
             self.source_settings.name or self.fields.get("source") or self.fields.get("data_source") or self.task
         )
@@ -135,15 +140,20 @@ class Record:
         """All that the model is told."""
         return f"{self.text}\n{self.added}"
 
-    def final(self, reply: str) -> str:
-        """What a task reads of a reply: what follows its thought. A given start counts if it is markup, like a tag."""
-        begun = self.ending.assistant_prefill
-        return self.thinking.split(begun + reply if any(sign in begun for sign in "<{[") else reply)[1]
+    def final(self, response: str) -> str:
+        """Return what a task reads of a response: what follows its thought. A prefill counts if it is markup."""
+        prefill = self.ending.assistant_prefill
+        if any(sign in prefill for sign in "<{["):
+            response = prefill + response
+        return self.thinking.split(response)[1]
 
 
 def message_text(message: dict[str, Any]) -> str:
+    """Return a chat message's text, without its media."""
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "") for part in content)
 
 
 class EnvReset(NamedTuple):
@@ -167,22 +177,22 @@ class Prompt:
     tokens: np.ndarray
     media: tuple[Media, ...] = ()
     repeats: np.ndarray | None = None  # how often each token stands: a video is thousands of one placeholder
-    tools: tuple[str, ...] = ()  # the functions that it offers, by reference
+    tools: tuple[str, ...] = ()  # the functions that it offers, by import path
     env_reset: EnvReset | None = None
 
     def __hash__(self) -> int:
-        return hash((self.ids.astype(np.int32, copy=False).tobytes(), self.media))
+        return hash((self.ids.astype("int32", copy=False).tobytes(), self.media))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Prompt):
             return NotImplemented
         if (self.media, self.tools) != (other.media, other.tools):
             return False
-        return np.array_equal(self.ids, other.ids)
+        return self.length == other.length and bool((self.ids == other.ids).all())
 
     @property
     def is_multi_turn(self) -> bool:
-        """Whether its reply is an episode of several turns."""
+        """Whether its response is an episode of several turns."""
         return bool(self.tools or self.env_reset)
 
     @property
@@ -215,12 +225,12 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Episode:
-    """The turns of a reply that could call tools, or act in an environment."""
+    """The turns of a response that could call tools, or act in an environment."""
 
     turns: tuple[Turn, ...]
     stopped: bool = False  # by a limit on turns or tokens, before a final turn
     opening: str = ""  # what the environment said first
-    reward: float | None = None  # the environment's own
+    reward: float | None = None  # what the environment gave
     failure: str | None = None  # why the environment could not go on
     environment: Any = field(default=None, repr=False)  # a snapshot of it at the end
     started: bool = True  # False where the environment could not be reset
@@ -228,14 +238,24 @@ class Episode:
 
     @property
     def calls(self) -> list[Turn]:
-        return [call for turn in self.turns if turn.result is not None for call in (turn, *turn.more)]
+        """Every tool call, in order."""
+        calls = []
+        for turn in self.turns:
+            if turn.result is not None:
+                calls += [turn, *turn.more]
+        return calls
 
     def as_json(self) -> dict[str, Any]:
+        """Return it as JSON values, without the environment's snapshot."""
         return asdict(replace(self, environment=None))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Episode":
-        turns = (Turn(**turn | {"more": tuple(Turn(**c) for c in turn.get("more", ()))}) for turn in saved["turns"])
+        """Rebuild what `as_json` returned."""
+        turns = []
+        for turn in saved["turns"]:
+            further_calls = tuple(Turn(**call) for call in turn.get("more", ()))
+            turns.append(replace(Turn(**turn), more=further_calls))
         return replace(cls(**saved), turns=tuple(turns))
 
 

@@ -51,12 +51,12 @@ class Trainer:
 
             self._prepared = opened.prepared
             self._phases = opened.prepared.phases
-            self._workers = opened.workers.actors
+            self.workers = opened.workers.actors
             self._samplers = opened.workers.samplers
             self._validator = opened.validator
             self._log = StepLog(self.run, self.config.trainer, opened.send_to_trackers)
             self._checkpointer = Checkpointer(
-                self.run, self.config.trainer, opened.fingerprint, self._phases, self._workers
+                self.run, self.config.trainer, opened.fingerprint, self._phases, self.workers
             )
             self._signals = StopSignals()
             self._step: StepState | None = None  # the step in progress
@@ -202,21 +202,21 @@ class Trainer:
             )
         if phase is not self._objective_phase:
             self._enter_phase(phase)
-        self._step = StepState(global_step, lr_scale, self._workers, phase.async_rollout.ready)
+        self._step = StepState(global_step, lr_scale, self.workers, phase.async_rollout.ready)
         phase.context.current = self._step
         return self._step
 
     def _enter_phase(self, phase: Phase) -> None:
-        self._workers.set_objective(phase.context.objective)
+        self.workers.set_objective(phase.context.objective)
         self._objective_phase = phase
         if self.global_step == phase.steps_before > 0:
             # The method starts as a new run from these weights would: with a fresh optimiser and reference.
-            self._workers.reset_optimizer()
+            self.workers.reset_optimizer()
             if REFERENCE in phase.models:
-                self._workers.ema_update(REFERENCE, 0.0)
+                self.workers.ema_update(REFERENCE, 0.0)
 
     def _end_step(self, step: StepState) -> None:
-        usage = self._workers.end_step(step.started_at)
+        usage = self.workers.end_step(step.started_at)
         self._step = None
         self.global_step += 1
         self.metrics = {"step": self.global_step} | NO_UPDATE | step.metrics | usage | step.time_metrics()
@@ -275,27 +275,27 @@ class Trainer:
         if which.isdecimal() and int(which) > self.global_step:
             which = "last"  # until the run has reached that step
         exports_earlier_step = self.run.checkpoints.choose(which) != self.global_step
-        export.export(self.run, self._workers, which, self._prepared.files)
+        export.export(self.run, self.workers, which, self._prepared.files)
         if exports_earlier_step:
-            self._workers.load_checkpoint(self.run.checkpoints.path(self.global_step) / TENSORS)
+            self.workers.load_checkpoint(self.run.checkpoints.path(self.global_step) / TENSORS)
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         """Load the tensors of a checkpoint, whose controller state `open_run` has restored."""
         self.global_step = checkpoint["step"]
         self.metrics = checkpoint["metrics"]
         logger.info("Resuming %s after step %d of %d.", self.run.path, self.global_step, self.total_steps)
-        missing_models = self._workers.load_checkpoint(self.run.checkpoints.path(self.global_step) / TENSORS)
+        missing_models = self.workers.load_checkpoint(self.run.checkpoints.path(self.global_step) / TENSORS)
         if REFERENCE in missing_models and self.run.marker().get("reference_moved"):
             change = "the reference is the model of this step, as the parent kept none"
             self.run.record_changes(self.global_step, [change])
-            self._workers.ema_update(REFERENCE, 0.0)
+            self.workers.ema_update(REFERENCE, 0.0)
         self._log.rewind(self.metrics)
 
         # The checkpoint may predate this step's hooks and validation. Run any that are missing, and log the step again.
         with self._saving_on_error():
             if not checkpoint["settled"]:
                 phase = phase_at(self._phases, self.global_step)
-                phase.context.current = StepState(self.global_step, phase.lr_scale(self.global_step), self._workers)
+                phase.context.current = StepState(self.global_step, phase.lr_scale(self.global_step), self.workers)
                 self._run_stage_hooks()
             parent = self.run.marker().get("parent", {})
             has_new_yardstick = bool(parent.get("rescored")) and parent["step"] == self.global_step

@@ -32,26 +32,26 @@ def memory(field: str) -> float:
 def draws(folder: Path, rows: str) -> str:
     from orarl.data.curriculum import Mixture, Unlock
     from orarl.data.settings import SamplerConfig
-    from orarl.trainer.draws import Draws
+    from orarl.trainer.prompt_loader import CurriculumCoverage
 
     levels, results = random.Random(0).choices([1, 2, 3], k=int(rows)), []
     for kind in (Mixture, Unlock):
-        sampler, times = Draws(kind(levels, SamplerConfig(), 200, 0, True)), []
-        for step in range(1, 201):
+        sampler = kind(levels, SamplerConfig(), 200, 0, True)
+        coverage = CurriculumCoverage(sampler)
+        times = []
+        for step in range(200):
             start = time.perf_counter()
-            sampler.take(64, step)
-            sampler.end_step(step)
+            coverage.add(sampler.draw(64, step))
+            coverage.end_step(step)
             times.append(1000 * (time.perf_counter() - start))
         results.append(f"{kind.__name__} {mean(times):.2f} ms a step, at most {max(times):.1f}")
     return "; ".join(results)
 
 
 def steps(folder: Path, count: str) -> str:
-    from orarl.trainer.build import train
-    from orarl.trainer.loop import Loop
+    from orarl.trainer.trainer import Trainer
 
-    tiny, readings = runpy.run_path(str(TESTS / "tiny.py")), []
-    Loop._show = lambda *_: readings.append(memory("VmRSS"))  # type: ignore[method-assign]
+    tiny, readings = runpy.run_path(str(TESTS / "helpers" / "tiny.py")), []
     rows = tiny["write_jsonl"](folder / "rows.jsonl", tiny["rows"](200))
     settings = (
         f"model.path={tiny['save_model'](folder / 'model')}",
@@ -59,15 +59,17 @@ def steps(folder: Path, count: str) -> str:
         f"data.val_files={rows}",
     )
     more = f"trainer.steps={count}", f"trainer.output_dir={folder}/run", "trainer.val_every=25", "trainer.save_every=25"
-    train(load_config([*settings, *more, "rollout.max_new_tokens=8"]))
+    config = load_config([*settings, *more, "rollout.max_new_tokens=8"])
+    with Trainer(config, callbacks=[lambda *_: readings.append(memory("VmRSS"))]) as trainer:
+        trainer.fit()
     return "MiB after step " + ", ".join(f"{step}: {readings[step - 1]:.1f}" for step in range(50, int(count) + 1, 50))
 
 
 def prompts(folder: Path, length: str) -> str:
     """Sampling and an update on one prompt, as the memory over that of a short one."""
-    from orarl.trainer.build import train
+    from orarl.trainer.trainer import train
 
-    tiny, peaks = runpy.run_path(str(TESTS / "tiny.py")), []
+    tiny, peaks = runpy.run_path(str(TESTS / "helpers" / "tiny.py")), []
     shape = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 512, "max_position_embeddings": 20000}
     model = tiny["save_model"](folder / "model", **shape)
     for tokens in (16, int(length)):
@@ -79,15 +81,15 @@ def prompts(folder: Path, length: str) -> str:
 
 
 def predict(folder: Path, count: str) -> str:
-    from orarl.jobs.inference import prediction
+    from orarl.jobs.predict import predict as predict_file
 
-    tiny = runpy.run_path(str(TESTS / "tiny.py"))
+    tiny = runpy.run_path(str(TESTS / "helpers" / "tiny.py"))
     with (folder / "in.jsonl").open("w") as file:
         for number in range(int(count)):
             file.write(json.dumps({"id": number, "prompt": " ".join(random.choices(tiny["WORDS"], k=8))}) + "\n")
     settings = f"model.path={tiny['save_model'](folder / 'model')}", f"data.val_files={folder}/in.jsonl"
     start = time.perf_counter()
-    prediction.predict(
+    predict_file(
         load_config([*settings, "rollout.max_new_tokens=2"], train=False), folder / "out.csv", "response"
     )
     return f"{memory('VmHWM'):.0f} MiB at the peak, {time.perf_counter() - start:.0f} s"
@@ -114,10 +116,10 @@ class Sleeper:
 
 
 def waits(folder: Path, count: str) -> str:
-    from orarl.trainer.build import train
+    from orarl.trainer.trainer import train
 
     sys.path.insert(0, str(TESTS.parent))
-    agent = runpy.run_path(str(TESTS / "tiny_agent.py"))
+    agent = runpy.run_path(str(TESTS / "helpers" / "tiny_agent.py"))
     settings = agent["in_environment"](agent["save_model"](folder / "model"), f"env.factory={__file__}:Sleeper")
     more = (
         f"data.prompts_per_step={int(count) // 4}",
@@ -138,10 +140,10 @@ def limits(folder: Path, _: str) -> str:
 
     from orarl.data.media.plan import MediaPlanner
     from orarl.errors import InputError
-    from orarl.trainer.build import read_split
+    from orarl.trainer.inputs import read_split
 
     sys.path.append(str(TESTS.parent))
-    runpy.run_path(str(TESTS / "tiny_vision.py"))["write_clip"](folder / "long.mp4", [0, 30000, 60000, 90000])
+    runpy.run_path(str(TESTS / "helpers" / "tiny_vision.py"))["write_clip"](folder / "long.mp4", [0, 30000, 60000, 90000])
     Image.new("1", (30000, 30000)).save(folder / "wide.png")
     pq.write_table(pa.table({"prompt": ["x" * 5_000_000], "answer": ["a"]}), folder / "text.parquet")
     with pq.ParquetWriter(

@@ -22,9 +22,8 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
     from meter import Meter
 
     from orarl.config.loading import load_config
-    from orarl.trainer.build import train
-    from orarl.trainer.loop import Loop
-    from orarl.trainer.run import export
+    from orarl.trainer.checkpointer import Checkpointer
+    from orarl.trainer.trainer import Trainer
     from orarl.workers.model.vision import Vision
 
     settings = {
@@ -46,16 +45,18 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
     meter = Meter()
     changes: dict[tuple[Any, str], Any] = {
         **meter.replacements(),
-        (Loop, "_show"): lambda *_: meter.next_step(),
-        (Loop, "_save_if_whole"): lambda *_: None,  # neither trainer saves
-        (export, "export"): lambda *_: None,
+        (Checkpointer, "save"): lambda *_: None,  # neither trainer saves
     }
     if name == "padded":
         changes[Vision, "features"] = lambda self, wanted: [self._encode(media) for media in wanted]
     for (owner, attribute), value in changes.items():
         setattr(owner, attribute, value)
-    history = train(load_config([f"{key}={value}" for key, value in settings.items()])).history()
-    return [step | measured for step, measured in zip(history, meter.steps, strict=False)]
+    results = []
+    with Trainer(load_config([f"{key}={value}" for key, value in settings.items()])) as trainer:
+        for _ in range(steps):
+            meter.next_step()
+            results.append(trainer.step() | meter.steps[-1])
+    return results
 
 
 def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps:

@@ -17,7 +17,8 @@ from verl import DataProto
 
 from orarl.batch import with_columns
 from orarl.config.loading import load_config
-from orarl.trainer import build
+from orarl.trainer.build import prepare_run
+from orarl.trainer.trainer import Trainer
 from orarl.trainer.stages.update import with_totals
 from orarl.workers.backends.device import choose_device
 from orarl.workers.distributed.collectives import join_on_loopback
@@ -48,13 +49,11 @@ def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
     common += [f"rollout.max_new_tokens={NEW_TOKENS}", "rollout.temperature=0.7", "actor.importance_cap=0"]
 
     def worker(dtype: str, *settings: str, sharded: bool = False) -> Worker:
-        with build.planned(load_config([*common, f"model.dtype={dtype}", *settings])) as plan:
-            setup = build.worker_setup(plan.config, plan.step.context.files, plan.training.examples, {}, plan.step)
-            return Worker(setup, node_ranks=int(sharded))
+        with prepare_run(load_config([*common, f"model.dtype={dtype}", *settings])) as prepared:
+            return Worker(prepared.worker_config(), node_ranks=int(sharded))
 
-    with build.stepping(load_config([*common, "model.dtype=float32", *PADDED])) as step:
-        step.context.begin(1, 1.0)
-        data, _ = step.collect()
+    with Trainer(load_config([*common, "model.dtype=float32", *PADDED, f"trainer.output_dir={folder}/run"])) as trainer:
+        data = trainer.score(trainer.rollout())
     signs = torch.linspace(-1, 2, len(data))[:, None]
     data = with_totals(with_columns(data, advantages=signs * data.batch["response_mask"]))
     padded = {dtype: update(worker(dtype, *PADDED), data) for dtype in FLOOR}

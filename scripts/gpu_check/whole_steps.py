@@ -13,7 +13,9 @@ import torch
 
 from orarl.config.loading import load_config
 from orarl.runtime.process import release_memory
-from orarl.trainer import build
+from orarl.trainer.checkpointer import Checkpointer
+from orarl.trainer.trainer import Trainer
+from unittest.mock import patch
 
 COLUMNS = "Model", "Trainer", "Work", "s/step", "Rollout", "Update", "Tokens/s", "MFU", "Peak GB", "Result"
 TIME_SHARE = 2
@@ -43,9 +45,10 @@ def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
     records = random_models.write_records(folder, STEPS * work.prompts, work.words, work.frames, size, alike=False)
     settings = [*random_models.settings(model, records), f"data.prompts_per_step={work.prompts}"]
     settings += [f"rollout.max_new_tokens={work.new_tokens}", "data.max_prompt_tokens=8192", f"trainer.steps={STEPS}"]
-    with build.stepping(load_config(settings)) as step:
-        timed = [step(number) for number in range(1, STEPS + 1)][1:]
-        trainer = step.context.workers.broadcast("describe")[0].partition(", in ")[2].partition(" and ")[0]
+    config = load_config([*settings, f"trainer.output_dir={folder}/run"])
+    with patch.object(Checkpointer, "save"), Trainer(config) as ours:  # a checkpoint would take longer than the steps
+        timed = [ours.step() for _ in range(STEPS)][1:]
+        trainer = ours.workers.describe().partition(", in ")[2].partition(" and ")[0]
 
     def average(key: str) -> float:
         return mean(metrics[key] for metrics in timed)

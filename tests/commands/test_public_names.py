@@ -11,7 +11,7 @@ from orarl import algorithm
 from orarl.batch import COLUMNS
 from orarl.config.loading import config_from
 from orarl.config.schema import KEYS
-from tests.commands.test_docs import PAGES, blocks
+from tests.helpers.manual import PAGES, blocks
 from tests.helpers import tiny
 from tests.helpers.runs import ROOT, groups
 
