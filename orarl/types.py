@@ -219,7 +219,7 @@ class Turn:
     tool: str | None = None  # None too where the call could not be read
     result: str | None = None  # None where nothing was called
     failed: bool = False
-    more: tuple["Turn", ...] = ()  # its further calls
+    more: tuple[Turn, ...] = ()  # its further calls
     arguments: dict[str, Any] | None = field(default=None, hash=False)  # of the call, where it could be read
 
 
@@ -250,7 +250,7 @@ class Episode:
         return asdict(replace(self, environment=None))
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Episode":
+    def from_json(cls, saved: dict[str, Any]) -> Episode:
         """Rebuild what `as_json` returned."""
         turns = []
         for turn in saved["turns"]:

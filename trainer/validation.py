@@ -26,9 +26,9 @@ from orarl.trainer.stages.reward import component_means, failure_counts, failure
 from orarl.trainer.stages.rollout import as_response
 from orarl.types import Episode, Example, Record, Turn
 from orarl.workers.group import WorkerGroup
-from orarl.workers.rewards.functions import BROKEN, Failure, Response
-from orarl.workers.rewards.pool import Outcome
+from orarl.workers.rewards.functions import BROKEN, Failure, Outcome, Response
 from orarl.workers.rewards.routing import Rewards
+from orarl.workers.rewards.unfinished import withhold_unplayed
 from orarl.workers.rollout.interface import Completion, Request
 
 logger = logging.getLogger(__name__)
@@ -190,6 +190,7 @@ class Validator:
             responses += group[1:]
             example_indices += [index] * k
         outcomes = self.rewards.score(responses)
+        outcomes = withhold_unplayed(outcomes, responses, self.data.examples, self.data.protocol.env)
         scores = self._resolve_failures(responses, outcomes, example_indices)
         verdicts = list(map(self._is_right, responses, outcomes))
 

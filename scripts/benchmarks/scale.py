@@ -89,9 +89,7 @@ def predict(folder: Path, count: str) -> str:
             file.write(json.dumps({"id": number, "prompt": " ".join(random.choices(tiny["WORDS"], k=8))}) + "\n")
     settings = f"model.path={tiny['save_model'](folder / 'model')}", f"data.val_files={folder}/in.jsonl"
     start = time.perf_counter()
-    predict_file(
-        load_config([*settings, "rollout.max_new_tokens=2"], train=False), folder / "out.csv", "response"
-    )
+    predict_file(load_config([*settings, "rollout.max_new_tokens=2"], train=False), folder / "out.csv", "response")
     return f"{memory('VmHWM'):.0f} MiB at the peak, {time.perf_counter() - start:.0f} s"
 
 
@@ -143,7 +141,9 @@ def limits(folder: Path, _: str) -> str:
     from orarl.trainer.inputs import read_split
 
     sys.path.append(str(TESTS.parent))
-    runpy.run_path(str(TESTS / "helpers" / "tiny_vision.py"))["write_clip"](folder / "long.mp4", [0, 30000, 60000, 90000])
+    runpy.run_path(str(TESTS / "helpers" / "tiny_vision.py"))["write_clip"](
+        folder / "long.mp4", [0, 30000, 60000, 90000]
+    )
     Image.new("1", (30000, 30000)).save(folder / "wide.png")
     pq.write_table(pa.table({"prompt": ["x" * 5_000_000], "answer": ["a"]}), folder / "text.parquet")
     with pq.ParquetWriter(

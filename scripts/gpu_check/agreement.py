@@ -18,8 +18,8 @@ from verl import DataProto
 from orarl.batch import with_columns
 from orarl.config.loading import load_config
 from orarl.trainer.build import prepare_run
-from orarl.trainer.trainer import Trainer
 from orarl.trainer.stages.update import with_totals
+from orarl.trainer.trainer import Trainer
 from orarl.workers.backends.device import choose_device
 from orarl.workers.distributed.collectives import join_on_loopback
 from orarl.workers.model.policy import Replies

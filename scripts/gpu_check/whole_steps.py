@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import random_models
 import torch
@@ -15,7 +16,6 @@ from orarl.config.loading import load_config
 from orarl.runtime.process import release_memory
 from orarl.trainer.checkpointer import Checkpointer
 from orarl.trainer.trainer import Trainer
-from unittest.mock import patch
 
 COLUMNS = "Model", "Trainer", "Work", "s/step", "Rollout", "Update", "Tokens/s", "MFU", "Peak GB", "Result"
 TIME_SHARE = 2

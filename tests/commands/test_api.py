@@ -47,9 +47,11 @@ def assert_same(run, command):
 def test_records_of_any_form_give_the_commands_run_and_resume(call, train, form, tmp_path):
     first = call(form(tiny.rows()), form(tiny.rows(7)), {"trainer.steps": 2})
     run = call(form(tiny.rows()), form(tiny.rows(7)))
-    assert run.path == first.path and run.path.parent == tmp_path / "runs"
+    assert run.path == first.path
+    assert run.path.parent == tmp_path / "runs"
     assert_same(run, train("trainer.val_every=2"))
-    assert run.score == run.metrics[-1]["val/score"] and (run.model / "model.safetensors").is_file()
+    assert run.score == run.metrics[-1]["val/score"]
+    assert (run.model / "model.safetensors").is_file()
     with pytest.raises(orarl.InputError, match="the training rows changed"):
         call(form(tiny.rows(11)), output_dir=run.path)
 
@@ -61,7 +63,8 @@ def test_empty_cells_and_pictures(tmp_path):
     settings = SETTINGS | {"trainer.steps": 1, "data.prompts_per_step": 2}
     run = orarl.train(model, table, task="extractive_qa", output_dir=tmp_path / "run", settings=settings)
     lines = (run.path / "samples" / "train_step_000001.jsonl").read_text().splitlines()
-    assert sorted(len(json.loads(line)["media"]) for line in lines) == [0, 1] and run.report().is_file()
+    assert sorted(len(json.loads(line)["media"]) for line in lines) == [0, 1]
+    assert run.report().is_file()
 
 
 def test_a_closure_is_a_reward_in_other_processes_and_a_changed_one_is_noticed(call, train):
@@ -109,7 +112,8 @@ def test_two_tools_of_one_name_in_two_calls(tmp_path):
 def test_score_and_generate_answer_as_validation_did(call, tmp_path):
     run = call(output_dir="run")
     result = orarl.score(run.model, tiny.rows(7), output_dir="eval")
-    assert result == json.loads((tmp_path / "eval" / "evaluation.json").read_text()) and result["score"] == run.score
+    assert result == json.loads((tmp_path / "eval" / "evaluation.json").read_text())
+    assert result["score"] == run.score
     lines = list(map(json.loads, (run.path / "samples" / "val_step_000003.jsonl").read_text().splitlines()))
     prompts = [lines[0]["prompt"], [{"role": "user", "content": lines[1]["prompt"]}], {"question": lines[2]["prompt"]}]
     assert orarl.generate(run.model, prompts) == [line["response"] for line in lines[:3]]
@@ -200,7 +204,8 @@ def test_the_manuals_example_as_a_plain_script_runs_once_and_equals_the_commands
         text=True,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
     )
-    assert result.returncode == 0 and result.stdout.count("started") == 1
+    assert result.returncode == 0
+    assert result.stdout.count("started") == 1
     same = train(rewards("spread"), "trainer.steps=20", "actor.lr=2e-5", "rollout.max_new_tokens=null")
     assert_same(orarl.Run(tmp_path / "run"), same)
 

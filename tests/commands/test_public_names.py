@@ -11,8 +11,8 @@ from orarl import algorithm
 from orarl.batch import COLUMNS
 from orarl.config.loading import config_from
 from orarl.config.schema import KEYS
-from tests.helpers.manual import PAGES, blocks
 from tests.helpers import tiny
+from tests.helpers.manual import PAGES, blocks
 from tests.helpers.runs import ROOT, groups
 
 API = (ROOT / "docs" / "api.md").read_text()
@@ -25,7 +25,8 @@ def test_each_dotted_name_and_command_in_the_manual_exists():
     assert {"orarl.train", "orarl.trainer.Stage", "orarl.tools.Turn", "orarl.serving.model_inputs"} <= names
     assert all(pkgutil.resolve_name(name) for name in names)
     commands = set(re.findall(r"python -m (orarl\.\w+)", API))
-    assert len(commands) == 9 and all(importlib.util.find_spec(command) for command in commands)
+    assert len(commands) == 9
+    assert all(importlib.util.find_spec(command) for command in commands)
 
 
 def test_the_algorithms_functions_take_the_keywords_that_the_manual_shows():
@@ -38,7 +39,8 @@ def test_the_algorithms_functions_take_the_keywords_that_the_manual_shows():
 def test_each_released_key_can_be_set_and_keeps_its_value():
     saved = OmegaConf.load(RELEASED)
     keys = [f"{section}.{name}" for section in saved for name in saved[section]]
-    assert len(keys) > 150 and all(any(f"{known}.".startswith(f"{key}.") for known in KEYS) for key in keys)
+    assert len(keys) > 150
+    assert all(any(f"{known}.".startswith(f"{key}.") for known in KEYS) for key in keys)
     values = OmegaConf.to_container(saved)
     settings = {f"{section}.{name}": value for section in values for name, value in values[section].items()}
     plain = {key: value for key, value in settings.items() if isinstance(value, int | float)}

@@ -58,7 +58,8 @@ def test_with_a_teacher_records_need_only_a_prompt(train, teacher, tmp_path):
 
 def test_an_identical_teacher_teaches_nothing(train, model_dir):
     run = train("algorithm=distill", f"teacher.path={model_dir}", "rollout.n=1", "trainer.steps=1")
-    assert abs(series(run, "teacher/kl")[0]) < 1e-6 and series(run, "actor/grad_norm")[0] < 1e-5
+    assert abs(series(run, "teacher/kl")[0]) < 1e-6
+    assert series(run, "actor/grad_norm")[0] < 1e-5
 
 
 @pytest.mark.parametrize("lora", [0, 2])
@@ -82,7 +83,8 @@ def test_it_adds_to_a_reward_and_leaves_oracles_out(train, teacher, scored):
     one = "trainer.steps=1", f"teacher.path={teacher}"
     plain = series(train("trainer.steps=1"), "actor/loss")[0]
     added = [series(train(*one, *coef), "actor/loss")[0] - plain for coef in ([], ["teacher.coef=3"])]
-    assert added[1] == pytest.approx(3 * added[0], rel=1e-4) and abs(added[0]) > 0.01
+    assert added[1] == pytest.approx(3 * added[0], rel=1e-4)
+    assert abs(added[0]) > 0.01
     data = scored[0][0]
     assert data.batch["teacher_mask"].any(1).tolist() == (~data.non_tensor_batch["is_oracle_row"]).tolist()
 

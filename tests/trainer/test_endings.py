@@ -105,7 +105,8 @@ def test_in_a_write(fail, file, saved):
     message = fail(
         atomic, "write_text", lambda path, _: path.name == file and "setup" not in path.parts, saved, FULL, RunError
     )
-    assert "Cannot save" in message and "No space left" in message
+    assert "Cannot save" in message
+    assert "No space left" in message
 
 
 def test_in_writing_the_metrics(fail):
@@ -120,7 +121,8 @@ def test_in_writing_the_tensors(fail):
 def test_in_the_export_with_the_message_of_a_checkpoint(fail):
     error = SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
     message = fail(storage, "export_model", call(1), 4, error, RunError)
-    assert "Cannot save" in message and "Free some space" in message
+    assert "Cannot save" in message
+    assert "Free some space" in message
 
 
 def test_when_the_judge_goes_down(train, tmp_path, monkeypatch):
@@ -161,7 +163,8 @@ def test_a_signal_to_the_whole_process_group_while_a_reward_runs_a_program(base,
         assert process.poll() is None
         time.sleep(0.01)
     atomic.write_text(trigger, number.name)
-    assert process.wait() == 128 + number and 2 <= run.checkpoints.steps()[-1] < 6
+    assert process.wait() == 128 + number
+    assert 2 <= run.checkpoints.steps()[-1] < 6
     resumed, whole = (train(*settings, "reward.processes=0", folder=name) for name in ("run", "whole"))
     assert untimed(resumed) == untimed(whole)
     assert_same_weights(resumed, whole)

@@ -73,7 +73,8 @@ def test_reward_means_leave_the_oracle_out_and_samples_say_what_was_kept(train):
 
 def test_a_row_drawn_twice_makes_two_groups(train):
     run = train("data.prompts_per_step=16", "trainer.steps=1")
-    assert series(run, "orarl/selection/groups") == [16] and len({group["row"] for group in groups(run)}) == 12
+    assert series(run, "orarl/selection/groups") == [16]
+    assert len({group["row"] for group in groups(run)}) == 12
 
 
 @pytest.mark.parametrize("policy", ["skip", "zero"])
@@ -81,7 +82,8 @@ def test_unscored_samples_are_counted_and_stay_out_of_the_baseline(train, policy
     run = train(f"{REWARDS}:flaky", f"reward.on_failure={policy}", "trainer.steps=1", "data.val_files=null")
     rows = [row for group in groups(run) for row in group["rows"] if not row["oracle"]]
     failed = [row for row in rows if row["response"].partition(" ")[0] in ("red", "green", "blue")]
-    assert failed and series(run, "reward/failures") == [len(failed)]
+    assert failed
+    assert series(run, "reward/failures") == [len(failed)]
     assert all(row["dropped_by"] == "reward" if policy == "skip" else row["reward"] == 0 for row in failed)
     rewards = [row["reward"] for row in rows if "reward" in row]
     assert series(run, "reward/mean") == pytest.approx([sum(rewards) / len(rewards)])
@@ -99,16 +101,20 @@ def test_the_run_stops_if_all_fail_or_if_told_to(train, overrides):
 
 def test_a_filtered_out_batch_skips_the_update_and_the_controllers(train, caplog):
     run = train(f"{REWARDS}:constant", "algorithm.variance_filter=true", "maxent.target_entropy=0.5")
-    assert series(run, "actor/updates") == [0] * 3 and series(run, "filter/groups_dropped") == [4] * 3
-    assert not series(run, "maxent/target_entropy") and "no update" in caplog.text
+    assert series(run, "actor/updates") == [0] * 3
+    assert series(run, "filter/groups_dropped") == [4] * 3
+    assert not series(run, "maxent/target_entropy")
+    assert "no update" in caplog.text
 
 
 def test_dynamic_sampling_refills_and_says_when_it_cannot(train):
     refill = "algorithm=grpo", "algorithm.dynamic_sampling=true"
     run = train(*refill, f"{REWARDS}:rare", "trainer.steps=1")
-    assert series(run, "refill/draws")[0] > 1 and series(run, "actor/rows") == [32]
+    assert series(run, "refill/draws")[0] > 1
+    assert series(run, "actor/rows") == [32]
     kept = [group["rows"] for group in groups(run) if group["rows"][0]["kept"]]
-    assert len(kept) == 4 and all({row["reward"] for row in rows} == {0, 1} for rows in kept)
+    assert len(kept) == 4
+    assert all({row["reward"] for row in rows} == {0, 1} for rows in kept)
     with pytest.raises(RunError, match="after 3 draws of 4 prompts, only 0 of 4.*algorithm.max_refills"):
         train(*refill, f"{REWARDS}:constant", "algorithm.max_refills=2")
     short = train(*refill, f"{REWARDS}:constant", "algorithm.max_refills=1", "algorithm.allow_short_batch=true")
@@ -121,7 +127,8 @@ def test_a_users_stage_can_supply_turns_to_group_by(train):
     )
     for group in groups(run):
         rows = [row for row in group["rows"] if "advantage" in row]
-        assert len(rows) == 8 and sum(row["advantage"] for row in rows[::2]) == pytest.approx(0, abs=1e-6)
+        assert len(rows) == 8
+        assert sum(row["advantage"] for row in rows[::2]) == pytest.approx(0, abs=1e-6)
 
 
 def test_controllers_move_entropy_and_kl_toward_their_targets(train):

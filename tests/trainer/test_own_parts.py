@@ -26,7 +26,9 @@ def test_a_copy_of_ppo_does_the_same_work_as_ours(train, monkeypatch):
     for loss in ("ppo", f"{OWN}/ppo.py:ppo"):
         passes.append([])
         runs.append(train("algorithm=grpo", rewards("rare"), "actor.micro_batch_tokens=20", f"algorithm.loss={loss}"))
-    assert passes[0] == passes[1] and max(map(len, passes[0])) < 8 and sum(map(len, passes[0])) < 96
+    assert passes[0] == passes[1]
+    assert max(map(len, passes[0])) < 8
+    assert sum(map(len, passes[0])) < 96
     assert_same_weights(*runs)
 
 
@@ -55,8 +57,10 @@ def test_a_task_writes_prompts_oracles_and_scores_and_stays_with_its_export(trai
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "red", "answer": "one two cat"}] * 4)
     files = f"data.train_files={path}", f"data.val_files={path}", "rollout.max_new_tokens=null"
     run = train(*files, f"data.task={OWN}/task.py:Backwards", "reward.processes=1", "trainer.steps=12")
-    assert groups(run)[0]["task"] == "backwards" and groups(run)[0]["rows"][-1]["response"] == "cat two one"
-    assert series(run, "rollout/prompt_length_mean")[0] == 8 and series(run, "rollout/length_max")[0] == 7
+    assert groups(run)[0]["task"] == "backwards"
+    assert groups(run)[0]["rows"][-1]["response"] == "cat two one"
+    assert series(run, "rollout/prompt_length_mean")[0] == 8
+    assert series(run, "rollout/length_max")[0] == 7
     assert series(run, "val/greedy_pass@1/BACKWARDS") == [0, 1]
     again = [f"model.path={run.path / 'model'}", files[1], f"trainer.output_dir={tmp_path / 'eval'}"]
     assert evaluate(load_config(again, train=False))["tasks"]["backwards"]["score"] == 1
@@ -76,7 +80,8 @@ def test_a_family_has_its_own_form_of_a_call(train, tmp_path):
     settings = tiny_agent.settings(tmp_path, tiny_agent.save_model(tmp_path / "agent"))
     run = train(*settings, f"model.family={OWN}/family.py:Brackets", "tools.max_turn_tokens=40", "trainer.steps=1")
     first = groups(run)[0]["rows"][-1]["episode"]["turns"][0]
-    assert first["text"].endswith("[echo 3]") and first["result"] == "ho ho ho"
+    assert first["text"].endswith("[echo 3]")
+    assert first["result"] == "ho ho ho"
 
 
 def test_a_column_of_three_values_per_token_reaches_the_loss_whole(train, tmp_path):
@@ -96,7 +101,8 @@ def test_a_group_whose_rows_have_different_prompts_trains_on_those(train):
 
 def test_a_stage_asks_for_a_frozen_model_by_name(train):
     first, *later = series(train(f"algorithm.stages=['{OWN}/columns.py:Distance',advantage,maxent]"), "own/distance")
-    assert first < 1e-5 and min(later) > 0.01
+    assert first < 1e-5
+    assert min(later) > 0.01
 
 
 def test_a_tracker(train):

@@ -32,7 +32,8 @@ def test_the_method_starts_with_a_fresh_optimiser_and_reference(train, monkeypat
     monkeypatch.setattr(PromptLoader, "requests", lambda self, step, *rest: requests(self, step + 3, *rest))
     second = train("algorithm=grpo", TWO_PHASES[-1], *ordered, "trainer.steps=2", f"model.path={sft.path / 'model'}")
     assert_same_weights(both, second)
-    assert series(both, "actor/kl") == series(second, "actor/kl") and series(both, "actor/kl")[1] > 1e-4
+    assert series(both, "actor/kl") == series(second, "actor/kl")
+    assert series(both, "actor/kl")[1] > 1e-4
 
 
 def test_after_supervised_steps_the_rate_eases_in(train):
@@ -64,12 +65,14 @@ def test_only_records_with_an_oracle_are_supervised_and_the_method_draws_from_al
     data = f"data.train_files={tiny.write_jsonl(tmp_path / 'few.jsonl', rows)}", "data.val_files=null"
     run = train(*TWO_PHASES, *data, rewards("constant"), "data.min_oracle_reward=null", "trainer.steps=null")
     prompts = [group["prompt"] for group in groups(run)]
-    assert set(prompts[:12]) == {"say red", "say green"} and sorted(prompts[12:]) == sorted(r["prompt"] for r in rows)
+    assert set(prompts[:12]) == {"say red", "say green"}
+    assert sorted(prompts[12:]) == sorted(r["prompt"] for r in rows)
 
 
 def test_the_method_does_not_repeat_the_supervised_steps_order(train):
     drawn = [group["row"] for group in groups(train(*TWO_PHASES, "trainer.steps=6"))]
-    assert sorted(drawn[:12]) == sorted(drawn[12:]) and drawn[:12] != drawn[12:]
+    assert sorted(drawn[:12]) == sorted(drawn[12:])
+    assert drawn[:12] != drawn[12:]
 
 
 def test_the_dry_run_shows_both_phases(base):

@@ -18,8 +18,7 @@ from orarl.errors import RunError
 from orarl.trainer.by_source import logged_sources, metric_suffixes
 from orarl.trainer.stage import REFERENCE, Context, Stage, run_stages
 from orarl.types import Record
-from orarl.workers.rewards.functions import Failure, Response
-from orarl.workers.rewards.pool import Outcome
+from orarl.workers.rewards.functions import Failure, Outcome, Response
 
 if TYPE_CHECKING:
     from verl import DataProto
