@@ -1,10 +1,12 @@
-"""Errors whose message is the whole story. Commands print them without a traceback."""
+"""Errors whose message says all that a user needs, so that commands print them without a traceback."""
 
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from orarl.runtime.redaction import redact, redact_message
+
+SIGNAL_EXIT_BASE = 128  # by the shells' convention, a signal's exit code is this plus its number
 
 
 class InputError(ValueError):
@@ -16,34 +18,42 @@ class RunError(RuntimeError):
 
 
 class Stopped(Exception):
-    """A signal asked the run to stop, which saves first. Commands exit with 128 plus the signal's number."""
+    """A signal asked the run to stop, and the run has saved."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
-        self.number, self.exit_code = number, 128 + number
+        self.number = number
+        self.exit_code = SIGNAL_EXIT_BASE + number
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or nothing if none is near."""
-    near = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {near[0]}?" if near else ""
+    """Return " Did you mean ...?" with the nearest choice, or an empty string if none is near."""
+    matches = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def brief(value: object, limit: int = 80) -> str:
-    """`repr`, cut to fit in a message. Secrets go first, as the start of one would no longer be known."""
-    text = redact(repr(value))
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    """Return `repr(value)` without secrets, cut to `limit` characters."""
+    text = redact(repr(value))  # before the cut, as half a secret would not be recognised
+    if len(text) <= limit:
+        return text
+    return text[: limit - len("...")] + "..."
 
 
 def printable(text: str) -> str:
-    """Text for a terminal, with its control codes spelled out and no secret."""
-    text = redact_message(text)
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+    """Return a text that is safe for a terminal: it has no secrets, and its control codes are escaped."""
+    return "".join(map(_escape_control_code, redact_message(text)))
+
+
+def _escape_control_code(character: str) -> str:
+    if character.isprintable() or character in "\n\t":
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 @contextmanager
 def saving(path: object) -> Iterator[None]:
-    """A write that fails inside ends the run with one message."""
+    """Turn a failed write to a run's folder into a `RunError` that says how to resume."""
     try:
         yield
     except OSError as error:

@@ -9,68 +9,105 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from orarl.runtime.process import UNTIL_SAVED, poll, stop_signals_held
+from orarl.errors import SIGNAL_EXIT_BASE
+from orarl.runtime.polling import poll
+from orarl.runtime.process import ATTEMPTS_FILE_VARIABLE
+from orarl.runtime.subprocesses import stop_signals_held
 from orarl.workers.distributed.ray_cluster import allotted_cpus, require_token, short_temp_dir
 
-NODE_FLAG = "--ray-node"
+NODE_FLAG = "--ray-node"  # makes this command run one node's Ray, and not the job
+TIME_LIMIT_WARNING = signal.SIGUSR1  # sbatch's --signal sends it shortly before the time limit
+SLURM_SIGNALS = (TIME_LIMIT_WARNING, signal.SIGTERM)
 START_TIMEOUT_S = 600
-MOST_ATTEMPTS = 3  # in a row that save nothing
+STOP_TIMEOUT_S = 60
+MAX_ATTEMPTS = 3  # in a row that save no checkpoint
 
 
 def on_ray(arguments: list[str], address: str | None = None) -> list[str]:
-    """The user's arguments, unchanged, after `workers=ray` and the address. Theirs win."""
-    ours = [] if any(word.startswith("workers=") for word in arguments) else ["workers=ray"]
-    if address or any(word.startswith(("--resume", "trainer.start_from=")) for word in arguments):
-        ours.append(f"workers.address='{address}'" if address else "workers.address=null")  # not an earlier job's
-    # Hydra wants its flags before the overrides, or after them, but not between.
-    first = next((i for i, word in enumerate(arguments) if "=" in word and word[0] != "-"), len(arguments))
-    return [*arguments[:first], *ours, *arguments[first:]]
+    """Return the user's arguments with `workers=ray` and the address put before their overrides, so that theirs win."""
+    defaults = []
+    if not any(word.startswith("workers=") for word in arguments):
+        defaults.append("workers=ray")
+    if address:
+        defaults.append(f"workers.address='{address}'")
+    elif any(word.startswith(("--resume", "trainer.start_from=")) for word in arguments):
+        defaults.append("workers.address=null")  # the stored config has the address of an earlier job
+
+    # Hydra accepts its flags before the overrides or after them, but not between them.
+    for index, word in enumerate(arguments):
+        if "=" in word and not word.startswith("-"):
+            return [*arguments[:index], *defaults, *arguments[index:]]
+    return [*arguments, *defaults]
+
+
+class TrainingProcess:
+    """Runs the trainer as a child process, and passes SLURM's signals on to it from the moment that this exists."""
+
+    def __init__(self) -> None:
+        self.signals: list[int] = []
+        self.process: subprocess.Popen | None = None
+        for signum in SLURM_SIGNALS:
+            signal.signal(signum, self._forward)
+
+    def run(self, arguments: list[str]) -> int:
+        """Train, and return the exit code. If a signal has come already, training does not start."""
+        if self.signals:
+            return 0
+        self.process = subprocess.Popen([sys.executable, "-m", "orarl.main", *arguments])
+        code = self.process.wait()
+        return code if code >= 0 else SIGNAL_EXIT_BASE - code
+
+    def was_stopped_by_warning(self, code: int) -> bool:
+        """Say whether the warning of the time limit stopped training, or came before it could start."""
+        if TIME_LIMIT_WARNING not in self.signals:
+            return False
+        return self.process is None or code == SIGNAL_EXIT_BASE + TIME_LIMIT_WARNING
+
+    def _forward(self, signum: int, _frame: Any) -> None:
+        self.signals.append(signum)
+        if self.process is not None:
+            self.process.send_signal(signum)
 
 
 def run_job(overrides: list[str]) -> int:
-    heard: list[int] = []
-    trainer: list[subprocess.Popen] = []
-
-    def forward(number: int, _: Any) -> None:
-        heard.append(number)
-        for process in trainer:
-            process.send_signal(number)
-
-    for number in (signal.SIGUSR1, signal.SIGTERM):
-        signal.signal(number, forward)
+    """Train on the allocation, requeue the job if it ran out of time, and return the exit code."""
+    training = TrainingProcess()
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
     require_token()
-    # The trainer removes this file when it saves a checkpoint. It lies where SLURM writes the job's log.
-    attempts = Path(f".orarl-attempts-{os.environ['SLURM_JOB_ID']}").absolute()
-    with suppress(OSError), attempts.open("a") as file:
-        file.write(".")
-    os.environ[UNTIL_SAVED], code = str(attempts), 0
+    attempts_file = _count_attempt()
     with ray_across_nodes() as address:
-        if not heard:
-            arguments = on_ray(overrides, address)
-            trainer.append(subprocess.Popen([sys.executable, "-m", "orarl.main", *arguments]))
-            code = trainer[0].wait()
-    # It saved and stopped; or the signal came before there was anything to save. After SIGTERM, SLURM decides.
-    warned = signal.SIGUSR1 in heard and (not trainer or code in (128 + signal.SIGUSR1, -signal.SIGUSR1))
-    if warned and (not attempts.exists() or attempts.stat().st_size < MOST_ATTEMPTS):
-        print("Requeueing this job; it will resume.", file=sys.stderr)
-        return subprocess.call(["scontrol", "requeue", own_job(os.environ)])
-    attempts.unlink(missing_ok=True)
-    if warned:
+        code = training.run(on_ray(overrides, address))
+
+    if not training.was_stopped_by_warning(code):  # after SIGTERM, SLURM itself decides whether to requeue
+        attempts_file.unlink(missing_ok=True)
+        return code
+    if attempts_file.exists() and attempts_file.stat().st_size >= MAX_ATTEMPTS:
+        attempts_file.unlink()
         sys.exit(
-            f"Error: {MOST_ATTEMPTS} attempts in a row were stopped before they could save a new checkpoint. Raise "
+            f"Error: {MAX_ATTEMPTS} attempts in a row were stopped before they could save a new checkpoint. Raise "
             "sbatch's --time, or shorten the warning in --signal, so that start-up, a validation and a step fit."
         )
-    return code if code >= 0 else 128 - code
+    print("Requeueing this job; it will resume.", file=sys.stderr)
+    return subprocess.call(["scontrol", "requeue", job_id(os.environ)])
 
 
-def own_job(environment: Mapping[str, str]) -> str:
-    """One task of an array has the array's own id, which would stand for all of them."""
+def _count_attempt() -> Path:
+    """Add one byte to the job's file of attempts, and return its path. The trainer removes it at each checkpoint."""
+    path = Path(f".orarl-attempts-{os.environ['SLURM_JOB_ID']}").absolute()  # beside the log that SLURM writes
+    with suppress(OSError), path.open("a") as file:
+        file.write(".")
+    os.environ[ATTEMPTS_FILE_VARIABLE] = str(path)
+    return path
+
+
+def job_id(environment: Mapping[str, str]) -> str:
+    """Return the id of this job alone. In one task of an array, `SLURM_JOB_ID` stands for the whole array."""
     if "SLURM_ARRAY_TASK_ID" in environment:
         return f"{environment['SLURM_ARRAY_JOB_ID']}_{environment['SLURM_ARRAY_TASK_ID']}"
     return environment["SLURM_JOB_ID"]
@@ -78,98 +115,101 @@ def own_job(environment: Mapping[str, str]) -> str:
 
 @contextmanager
 def ray_across_nodes() -> Iterator[str | None]:
-    """The head's address. One node needs none: the trainer starts its own Ray."""
+    """Run Ray on every node, and yield the head's address. With one node it is None, as the trainer starts Ray."""
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     if nodes == 1:
         yield None
         return
-    import ray
 
-    host = os.environ.get("ORARL_HEAD_HOST") or ray.util.get_node_ip_address()
-    with socket.create_server((host, 0)) as probe:
-        address = f"{host}:{probe.getsockname()[1]}"
+    address = _free_head_address()
     command = ["srun", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit=1", "--export=ALL"]
-    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # some SLURM versions do not pass it on to srun
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+    if cpus:  # some SLURM versions do not pass it on to srun
         command.append(f"--cpus-per-task={cpus}")
-    # The nodes live for as long as their standard input is open.
-    step = subprocess.Popen(
-        [*command, sys.executable, "-m", "orarl.slurm", NODE_FLAG, address],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    )
-    assert step.stdin is not None and step.stdout is not None
+    command += [sys.executable, "-m", "orarl.slurm", NODE_FLAG, address]
+
+    # Each node prints one line when it is ready, and lives for as long as its standard input is open.
+    step = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert step.stdin is not None
+    assert step.stdout is not None
     try:
-        if not all(step.stdout.readline() for _ in range(nodes)):
-            sys.exit("Error: Ray did not start on every node; its own message is above.")
+        for _ in range(nodes):
+            if not step.stdout.readline():
+                sys.exit("Error: Ray did not start on every node; its own message is above.")
         yield address
     finally:
         step.stdin.close()
         try:
-            step.wait(60)
+            step.wait(STOP_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             step.terminate()
 
 
+def _free_head_address() -> str:
+    import ray
+
+    host = os.environ.get("ORARL_HEAD_HOST") or ray.util.get_node_ip_address()
+    with socket.create_server((host, 0)) as probe:
+        return f"{host}:{probe.getsockname()[1]}"
+
+
 def run_node(address: str) -> None:
-    """One node's Ray, on ports that the system picks. It stops its own processes only, which `ray stop` would not."""
-    for number in (signal.SIGUSR1, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)  # the trainer needs Ray until it has saved
+    """Run this node's Ray until standard input closes. It stops only its own processes, which `ray stop` would not."""
+    for signum in SLURM_SIGNALS:
+        signal.signal(signum, lambda *_: None)  # the trainer needs Ray until it has saved
     host, _, port = address.rpartition(":")
     temp_dir = short_temp_dir()
-    command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", f"--num-cpus={allotted_cpus()}"]
-    command += [
-        "--min-worker-port=0",
-        "--max-worker-port=0",
-        "--dashboard-agent-listen-port=0",
-        "--disable-usage-stats",
-    ]
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
+    command.append(f"--num-cpus={allotted_cpus()}")
+    # The system picks the ports, so that two jobs can share a node.
+    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     if os.environ["SLURM_NODEID"] == "0":  # where the batch script runs
-        command += ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={temp_dir}"]
-        command.append(f"--node-ip-address={host}")
+        command += ["--head", f"--node-ip-address={host}", f"--port={port}"]
+        command += ["--include-dashboard=false", f"--temp-dir={temp_dir}"]
     else:
-        _wait_for(host, int(port))
+        _wait_for_head(host, int(port))
         command.append(f"--address={address}")
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # despite its name, 0 bars any node from joining
-    with stop_signals_held():
-        node = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-        )
-    try:
-        log = []
-        for line in node.stdout or ():
-            log.append(line)
-            if "Ray runtime started" in line:
-                break
-        else:
-            sys.exit("".join(log))
-        print("ready", flush=True)
-        sys.stdin.read()
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(node.pid, signal.SIGKILL)
-        node.wait()
-        shutil.rmtree(temp_dir, ignore_errors=True)
+
+    # `ray start` exits once the node is up. Its daemons stay in the process group that it led.
+    with tempfile.TemporaryFile("w+") as log:
+        with stop_signals_held():
+            ray_start = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, start_new_session=True
+            )
+        try:
+            if ray_start.wait() != 0:
+                log.seek(0)
+                sys.exit(log.read())
+            print("ready", flush=True)
+            sys.stdin.read()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(ray_start.pid, signal.SIGKILL)
+            shutil.rmtree(temp_dir, ignore_errors=True)
 
 
-def _wait_for(host: str, port: int) -> None:
-    def answers() -> bool:
-        with suppress(OSError), socket.create_connection((host, port), timeout=5):
-            return True
-        return False
+def _wait_for_head(host: str, port: int) -> None:
+    def is_listening() -> bool:
+        try:
+            socket.create_connection((host, port), timeout=5).close()
+        except OSError:
+            return False
+        return True
 
-    if not poll(answers, bool, START_TIMEOUT_S):
+    if not poll(is_listening, bool, START_TIMEOUT_S):
         sys.exit(f"Error: the Ray head at {host}:{port} did not answer within {START_TIMEOUT_S} s.")
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Run the job, or one of its nodes."""
     if "SLURM_JOB_ID" not in os.environ:
         sys.exit("Error: this runs inside a SLURM job. Submit examples/slurm/one_node.sbatch with sbatch.")
     if sys.argv[1:2] == [NODE_FLAG]:
         run_node(sys.argv[2])
     else:
         sys.exit(run_job(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

@@ -10,13 +10,14 @@ from typing import Any
 from packaging.version import Version
 
 # The names under which a model returns its KV cache, and takes it back. Newer transformers use the first.
-CACHE_NAMES = "cache", "past_key_values", "cache_params"
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # Python 3.13 pickles a path under the second name. A checkpoint's index holds one.
-PATHLIB_MODULES = "pathlib", "pathlib._local"
+PATHLIB_MODULES = ("pathlib", "pathlib._local")
 
 
 @cache
 def is_at_least(package: str, release: str) -> bool:
+    """Say whether the installed package is this release or a later one. A pre-release counts as its release."""
     return Version(version(package)).release >= Version(release).release
 
 
@@ -42,14 +43,14 @@ def layer_configs(config: Any) -> list[Any]:
     return [config]
 
 
-def keep_layers(config: Any, numbers: list[int]) -> None:
-    """Change a language model's config, so that it has only the layers of these numbers."""
-    overrides = {int(number): values for number, values in config.to_dict().get("per_layer_config", {}).items()}
+def keep_layers(config: Any, indices: list[int]) -> None:
+    """Change a language model's config, so that it has only the layers at these indices."""
+    overrides = {int(index): values for index, values in config.to_dict().get("per_layer_config", {}).items()}
     if getattr(config, "layer_types", None):
-        config.layer_types = [config.layer_types[number] for number in numbers]
-    config.num_hidden_layers = len(numbers)
+        config.layer_types = [config.layer_types[index] for index in indices]
+    config.num_hidden_layers = len(indices)
     if overrides:
-        config.per_layer_config = {place: overrides.get(number, {}) for place, number in enumerate(numbers)}
+        config.per_layer_config = {new: overrides.get(old, {}) for new, old in enumerate(indices)}
     if getattr(config, "num_kv_shared_layers", 0):  # the layers whose keys and values they reused may be gone
         config.num_kv_shared_layers = 0
 

@@ -17,7 +17,7 @@ from orarl.algorithm.importance import Importance
 from orarl.algorithm.losses import token_kl
 from orarl.algorithm.objective import LossInputs, LossOutputs, Objective
 from orarl.batch import Metrics, is_per_token, oracle_rows, sampled_tokens
-from orarl.runtime.process import release_memory
+from orarl.runtime.heap import release_memory
 from orarl.types import Prompt
 from orarl.workers.flops import FlopsCounter
 from orarl.workers.memory.plan import MemoryPlan

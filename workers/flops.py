@@ -1,4 +1,4 @@
-"""How much a rank did in a step, and how much of its device that took."""
+"""Count a rank's tokens, floating-point operations and peak memory in a step, for the `perf/` metrics."""
 
 import resource
 import sys
@@ -13,66 +13,104 @@ from torch import nn
 from orarl.workers.backends import Backend, backends_for
 from orarl.workers.memory.shape import Shape
 
-# Operations per second in bfloat16, by their makers, without sparsity.
-CARDS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+# FLOP/s in bfloat16 without sparsity, as their maker gives them. The first name that a card's name contains counts.
+PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+# Any other device is timed on square matrices, at least twice and then until either limit is reached.
+GPU_MATRIX_SIZE = 4096
+CPU_MATRIX_SIZE = 512
+MAX_TIMINGS = 20
+MAX_TIMING_S = 0.1
 
 
 class Usage(NamedTuple):
-    """Of one rank, in one step."""
+    """What one rank did in one step."""
 
     tokens: int
-    busy_seconds: float  # what its operations would take at the device's top rate
+    busy_seconds: float  # what its operations would take at the device's peak rate
     peak_bytes: float
 
 
 class FlopsCounter:
-    """Counts the passes of sampling and of the update, and nothing that is recomputed or only scored."""
+    """Counts the model FLOPs of sampling and of the update. Recomputation and scoring without gradient do not count."""
 
     def __init__(self, shape: Shape, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
-        self.shape, self.device, self.rate = shape, device, top_rate(backend.name, device, dtype)
-        self.tokens, self.operations, self.peak = 0, 0.0, 0.0
+        self.shape = shape
+        self.device = device
+        self.peak_flops = peak_flops(backend.name, device, dtype)
+        self._reset()
 
-    def count(self, prompt: int, replies: Iterable[int], trained: bool = False, prompt_is_kept: bool = False) -> None:
-        """One prompt with its replies, by their lengths."""
-        shape, lengths = self.shape, list(replies)
-        backward = 1 + shape.trainable / shape.parameters  # to the inputs, and to the weights that train
+    def count(
+        self, prompt_length: int, response_lengths: Iterable[int], trained: bool = False, prompt_is_kept: bool = False
+    ) -> None:
+        """Count one prompt with its responses.
 
-        def operations(tokens: int, pairs: float, weights: int, forward: bool) -> float:
-            products, attention = 2 * tokens * weights, 4 * pairs * shape.queries * shape.attention_layers
-            return forward * (products + attention) + trained * (backward * products + 2 * attention)
-
-        pairs = sum(length * (prompt + length / 2) for length in lengths)
-        self.operations += operations(prompt, prompt**2 / 2, shape.active, not prompt_is_kept)
-        self.operations += operations(sum(lengths), pairs, shape.active + shape.vocabulary * shape.hidden, True)
-        self.tokens += prompt + sum(lengths)
+        `trained` adds the backward pass. `prompt_is_kept` leaves out the prompt's forward pass, which the rollout made.
+        """
+        shape = self.shape
+        lengths = list(response_lengths)
+        response_tokens = sum(lengths)
+        response_pairs = sum(length * (prompt_length + length / 2) for length in lengths)
+        head_weights = shape.vocabulary * shape.hidden  # the head runs on responses only
+        self.flops += self._flops(
+            prompt_length, prompt_length**2 / 2, shape.active, forward=not prompt_is_kept, backward=trained
+        )
+        self.flops += self._flops(
+            response_tokens, response_pairs, shape.active + head_weights, forward=True, backward=trained
+        )
+        self.tokens += prompt_length + response_tokens
 
     def note_peak(self, unmapped: float = 0) -> None:
-        """`unmapped` is what a sleeping engine has given back to the card, and torch still counts."""
+        """Record the peak memory so far. vLLM has given back `unmapped` bytes, which torch still counts."""
         if self.device.type == "cuda":
-            self.peak = max(self.peak, torch.cuda.max_memory_allocated() - unmapped)
+            self.peak_bytes = max(self.peak_bytes, torch.cuda.max_memory_allocated() - unmapped)
             torch.cuda.reset_peak_memory_stats()
         else:
-            self.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+            self.peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
     def take(self) -> Usage:
-        usage = Usage(self.tokens, self.operations / self.rate, self.peak)
-        self.tokens, self.operations, self.peak = 0, 0.0, 0.0
+        """Return the counts, and start again from zero."""
+        usage = Usage(self.tokens, self.flops / self.peak_flops, self.peak_bytes)
+        self._reset()
         return usage
+
+    def _reset(self) -> None:
+        self.tokens = 0
+        self.flops = 0.0
+        self.peak_bytes = 0.0
+
+    def _flops(self, tokens: int, query_key_pairs: float, weights: int, *, forward: bool, backward: bool) -> float:
+        shape = self.shape
+        matmuls = 2 * tokens * weights
+        attention = 4 * query_key_pairs * shape.query_width * shape.attention_layers
+        total = 0.0
+        if forward:
+            total += matmuls + attention
+        if backward:  # it computes the gradients of all inputs, and of the weights that train
+            total += (1 + shape.trainable / shape.parameters) * matmuls + 2 * attention
+        return total
 
 
 @cache
+def peak_flops(backend: str, device: torch.device, dtype: torch.dtype) -> float:
+    """Return the device's FLOP/s: its maker's figure if we know the card, and else the best of a few timings."""
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        for card, flops in PEAK_FLOPS.items():
+            if card in torch.cuda.get_device_name(device):
+                return flops
+    return _time_matmul(backend, device, dtype)
+
+
 @torch.no_grad()
-def top_rate(backend: str, device: torch.device, dtype: torch.dtype) -> float:
-    """Operations per second: the maker's figure for a card that we know, else the best of a few large products."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    if dtype == torch.bfloat16 and (known := [rate for card, rate in CARDS.items() if card in name]):
-        return known[0]
-    side, times = 4096 if name else 512, list[float]()
-    layer = nn.utils.skip_init(nn.Linear, side, side, bias=False, device=device, dtype=dtype)
+def _time_matmul(backend: str, device: torch.device, dtype: torch.dtype) -> float:
+    size = GPU_MATRIX_SIZE if device.type == "cuda" else CPU_MATRIX_SIZE
+    layer = nn.utils.skip_init(nn.Linear, size, size, bias=False, device=device, dtype=dtype)
     backends_for(backend, device.type, dtype)[0].prepare(layer)
     layer.weight.fill_(1)
-    while len(times) < 2 or (len(times) < 20 and sum(times) < 0.1):
+    timings: list[float] = []
+    while len(timings) < 2 or (len(timings) < MAX_TIMINGS and sum(timings) < MAX_TIMING_S):
         start = time.perf_counter()
-        layer(layer.weight)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
+        layer(layer.weight)[0, 0].item()  # `item` waits for the device
+        timings.append(time.perf_counter() - start)
+    return 2 * size**3 / min(timings)

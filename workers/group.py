@@ -15,7 +15,7 @@ from torch import Tensor
 
 from orarl.algorithm.objective import Objective
 from orarl.batch import Metrics, take
-from orarl.runtime.process import release_memory
+from orarl.runtime.heap import release_memory
 from orarl.tasks.video.mask_metrics import Overlap
 from orarl.types import Media, Prompt
 from orarl.workers import placement

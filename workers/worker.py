@@ -17,7 +17,7 @@ from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
 from orarl.runtime import redaction
-from orarl.runtime.process import Heap
+from orarl.runtime.heap import HeapTrimmer
 from orarl.tasks.video.mask_metrics import Overlap
 from orarl.types import Media
 from orarl.workers.actor import Actor
@@ -71,7 +71,7 @@ class Worker:
         )
         self.media = MediaStore(config.media.feature_cache_gb * 1e9)
         self.media_stores = [self.media]  # a teacher adds another
-        self.heap = Heap()
+        self.heap = HeapTrimmer()
 
         # Both of these refuse a job that cannot run, so they come before any weights are loaded.
         ENGINES[config.rollout.name].check(self.files.config, config.model.dtype)

@@ -41,7 +41,7 @@ def _warm_ranks(shared_ray):
     reuse.groups = groups
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ray_group, "RayGroup", reuse)
-        patch.setattr(ray_cluster, "_place", lambda _: ray_cluster.Placement([2], 1, False, True))
+        patch.setattr(ray_cluster, "place_ranks", lambda _: ray_cluster.Placement([2], 1, False, True))
         yield
     for group in groups:
         start_ranks.close(group)

@@ -12,14 +12,14 @@ from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.trainer import build
 from orarl.workers.actor import Actor
-from orarl.workers.memory.plan import USABLE
+from orarl.workers.memory.plan import USABLE_SHARE
 from orarl.workers.memory.planning import plan_dry_run
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.policy import SharedPrefixPolicy
 from tests.helpers import tiny
+from tests.helpers.policies import SHARED
 from tests.helpers.runs import ROOT, assert_same_training, assert_same_weights, series
-from tests.workers.test_policy import SHARED
-from tests.workers.test_sampling import PROMPTS, SAMPLING, engine, ids, requests
+from tests.helpers.sampling import PROMPTS, SAMPLING, engine, ids, requests
 
 
 @pytest.fixture
@@ -108,8 +108,8 @@ def test_every_plan_fits_and_keeps_what_the_user_set(qwen3_4b, monkeypatch):
         except InputError:
             continue
         fitted += 1
-        assert max(memory.peaks.values()) <= USABLE * case.memory.device_gb * 1e9 + 1
-        assert memory.pass_tokens == (tokens or memory.pass_tokens) > 0
+        assert max(memory.peaks.values()) <= USABLE_SHARE * case.memory.device_gb * 1e9 + 1
+        assert memory.micro_batch_tokens == (tokens or memory.micro_batch_tokens) > 0
         assert memory.estimate.checkpointing >= bool(checkpointing)
     assert 100 < fitted < 300
 
@@ -184,10 +184,10 @@ def test_our_engine_holds_a_prompt_once_and_batches_by_memory(kind, monkeypatch)
     assert len(batches) == 1 and not any(segment.state for lane in batches[0].past for segment in lane)
     estimate = subject.setup.budgets.estimate
     room = estimate.sampling(2048, 0, 1, 5, (PROMPTS[0].length, SAMPLING.max_new_tokens)) + 1
-    assert ids(engine(model, memory=room / USABLE).generate(requests(), SAMPLING)) == together
+    assert ids(engine(model, memory=room / USABLE_SHARE).generate(requests(), SAMPLING)) == together
     assert len(batches) >= 1 + 3
     for batch in batches[1:]:
-        assert sum(tensor.nbytes for cache in batch.caches.values() for tensor in cache) <= room - estimate.rest
+        assert sum(tensor.nbytes for cache in batch.caches.values() for tensor in cache) <= room - estimate.at_rest
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""Before any weight loads: how much memory each phase of a step takes, and the budgets with which all of them fit."""
+"""Estimate each phase's memory before any weights load, and choose the budgets with which all phases fit."""

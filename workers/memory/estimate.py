@@ -1,230 +1,336 @@
-"""The bytes that a rank's tensors take, if every record is as long as the longest and every reply reaches its limit.
+"""Estimate the bytes of a rank's tensors in the worst case: each prompt is the longest, and each response its limit.
 
-The factors count what the stock blocks keep for the backward pass. Compiled blocks keep less.
+The factors count the tensors that transformers' blocks keep for the backward pass. Compiled blocks keep less.
 `scripts/benchmarks/memory/counts.py` compares the sums with the tensors that the real code makes.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
+from typing import NamedTuple
 
 from orarl.workers.backends import Backend
 from orarl.workers.memory.shape import Shape
 from orarl.workers.microbatches import Budget
-from orarl.workers.weights import quantized
+from orarl.workers.weights.quantized import BYTES_PER_VALUE as NF4_BYTES
 
-VLLM_WORKSPACE = 2e9  # its activations, logits and CUDA graphs while it is awake. A guess, as is the next
-VLLM_ASLEEP = 1e9
+FLOAT32_BYTES = 4
+MOMENT_BYTES = 2 * FLOAT32_BYTES  # AdamW's two moments of one weight
+BUNDLE_TOKENS = 256  # short responses share an attention call, up to this many tokens
+
+# Both of these are guesses.
+VLLM_WORKSPACE_BYTES = 2e9  # its activations, logits and CUDA graphs while it is awake
+VLLM_ASLEEP_BYTES = 1e9
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What a step asks of all ranks together. Lengths are in tokens. Without groups, nothing is trained."""
+    """What one step asks of all ranks together. Lengths are in tokens."""
 
     prompt: int  # the longest that is trained on
-    reply: int
-    answered: tuple[int, int]  # the longest prompt and reply of all, with those of validation
-    groups: int = 0
-    samples: int = 1  # of a group
-    rows: int = 1  # of a group, that are trained
-    whole_groups: bool = False
-    media: int = 0  # the features of the largest image or clip
-    tools: bool = False
+    reply: int  # the longest that is trained on
+    answered: tuple[int, int]  # the longest prompt and response of all, including those of validation
+    groups: int = 0  # 0 means that nothing is trained
+    samples: int = 1  # the responses that are sampled for a group
+    rows: int = 1  # the rows of a group that are trained on
+    whole_groups: bool = False  # whether the loss needs all rows of a group in one micro-batch
+    media: int = 0  # the feature tokens of the largest image or video
+    tools: bool = False  # whether any episode has several turns
+
+
+class FrozenShape(NamedTuple):
+    """A frozen model that has separate weights."""
+
+    shape: Shape
+    has_masters: bool  # a model that moves by EMA holds its trainable weights in float32
 
 
 @dataclass(frozen=True)
 class Job:
-    """A model and its work, on one of `ranks` equal devices."""
+    """A model and its workload, on one of `ranks` equal devices."""
 
     shape: Shape
-    load: Workload
+    workload: Workload
     backend: Backend
-    size: int  # bytes of the compute type
+    dtype_bytes: int  # of the compute dtype
     on_gpu: bool
     ranks: int = 1
     sharded: bool = False
-    frozen: Sequence[tuple[Shape, bool]] = ()  # further models, and whether each has float32 masters
-    vllm_ranks: int = 0  # of one engine; 0 is our own engine
-    updates_once: bool = True  # per batch
+    frozen: Sequence[FrozenShape] = ()
+    vllm_ranks: int = 0  # that share one vLLM engine. 0 stands for the transformers engine
+    on_policy: bool = True  # whether a batch makes a single optimiser step
 
     @property
     def keeps_prefill(self) -> bool:
-        """Whether the update can use the graph of the engine's pass over the prompts."""
-        one_module = self.shape.shares_prefix and not (self.sharded or self.vllm_ranks)
-        return one_module and self.updates_once and self.load.groups * self.load.samples > 0
+        """Whether the update can reuse the autograd graph of the rollout's prefill."""
+        if self.sharded or self.vllm_ranks:
+            return False
+        return self.shape.shares_prefix and self.on_policy and self.workload.groups * self.workload.samples > 0
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A job's memory, once it is chosen how its weights and activations are held."""
+    """A job's memory under one strategy for holding its weights and activations. All results are for one rank."""
 
     job: Job
     checkpointing: bool
     offload: bool
-    shards: int
+    shards: int  # the ranks that share one copy of the weights
+
+    # Counts of tokens
 
     @property
     def groups(self) -> int:
-        return ceil(self.job.load.groups / self.job.ranks)
+        """The groups that a rank trains on in one step."""
+        return ceil(self.job.workload.groups / self.job.ranks)
 
     def group_tokens(self, rows: int) -> int:
-        load = self.job.load
-        return load.prompt * (1 if self.job.shape.shares_prefix else rows) + rows * load.reply
-
-    @property
-    def least_pass(self) -> int:
-        return self.group_tokens(self.job.load.rows if self.job.load.whole_groups else 1)
+        """Return the tokens of one prompt with this many responses."""
+        workload = self.job.workload
+        prompt_copies = 1 if self.job.shape.shares_prefix else rows
+        return workload.prompt * prompt_copies + rows * workload.reply
 
     @property
     def step_tokens(self) -> int:
-        return self.groups * self.group_tokens(self.job.load.rows)
-
-    # Weights, and what the optimiser keeps.
-
-    @property
-    def _trained(self) -> int:
-        return self.job.shape.trainable if self.groups else 0
-
-    def _held(self, shape: Shape, trained: int, per_trained: int) -> float:
-        """Trained weights take `per_trained` bytes, and in one process a copy in the compute type as well."""
-        job = self.job
-        plain: float = (shape.parameters - shape.quantized - trained) * job.size + trained * per_trained
-        plain = plain / self.shards if job.sharded else plain + trained * job.size * (job.size < 4)
-        return plain + shape.quantized * quantized.BYTES
+        """The tokens that a rank trains on in one step."""
+        return self.groups * self.group_tokens(self.job.workload.rows)
 
     @property
-    def _all_weights(self) -> float:
-        others = (self._held(shape, shape.trainable * masters, 4) for shape, masters in self.job.frozen)
-        return self._held(self.job.shape, self._trained, 12) + sum(others)
+    def min_micro_batch_tokens(self) -> int:
+        """The tokens of the smallest micro-batch that the loss allows."""
+        workload = self.job.workload
+        return self.group_tokens(workload.rows if workload.whole_groups else 1)
+
+    def one_group_micro_batch_tokens(self, budget: Budget) -> int:
+        """Return the tokens of the largest micro-batch that the scorer cuts from a single group."""
+        workload = self.job.workload
+        long_prompt_limit = min(budget.most, 2 * workload.prompt)
+        limit = max(budget.tokens, long_prompt_limit)
+        return max(self.min_micro_batch_tokens, min(limit, self.group_tokens(workload.rows)))
+
+    # Bytes in each phase of a step
+
+    @property
+    def at_rest(self) -> float:
+        """The bytes that the device holds between steps."""
+        engine = 0.0
+        if self.job.vllm_ranks:
+            engine = VLLM_ASLEEP_BYTES if self.job.on_gpu else self.min_vllm  # on CPU, vLLM never sleeps
+        return self._all_weights - self.on_host + engine
 
     @property
     def on_host(self) -> float:
-        """What offloading moves: under FSDP2 all that is sharded, and in one process the optimiser's two moments."""
+        """The bytes that offloading moves: under FSDP2 all that is sharded, and else the optimiser's moments."""
         job = self.job
         if not (self.offload and job.on_gpu):
             return 0
-        return self._all_weights - job.shape.quantized * quantized.BYTES if job.sharded else 8 * self._trained
+        if job.sharded:
+            return self._all_weights - job.shape.quantized * NF4_BYTES
+        return MOMENT_BYTES * self._trained_parameters
 
     @property
-    def rest(self) -> float:
-        """What the device holds between steps."""
+    def min_vllm(self) -> float:
+        """The bytes that vLLM needs while it is awake, with a KV cache for one row."""
         job = self.job
-        engine = (VLLM_ASLEEP if job.on_gpu else self.least_vllm) if job.vllm_ranks else 0
-        return self._all_weights - self.on_host + engine
+        kv_cache = sum(job.workload.answered) * self._kv_per_token
+        return (job.dtype_bytes * job.shape.parameters + kv_cache) / job.vllm_ranks + VLLM_WORKSPACE_BYTES
 
-    # Activations, per token.
+    def sampling(
+        self, micro_batch_tokens: int, kept_tokens: int, prompts: int, rows: int, lengths: tuple[int, int]
+    ) -> float:
+        """Return the peak while the transformers engine decodes `rows` rows for each of `prompts` prompts.
 
-    def _attention_block(self) -> float:
-        shape, load, size, backend = self.job.shape, self.job.load, self.job.size, self.job.backend
-        # A response's attention holds a copy of its prompt's keys and values, unless short ones share a call.
-        calls = min(load.rows, ceil(load.rows * load.reply / 256)) if backend.bundles_responses else load.rows
-        copies = 1 + shape.shares_prefix * calls * load.prompt / self.group_tokens(load.rows)
-        attention = (
-            2 * size * (shape.queries + copies * (shape.queries if backend.copies_keys_per_head else shape.keys))
-        )
-        head_norms = (4 + size) * (shape.queries + shape.keys) * shape.head_norms
-        if size == 4 and not shape.lora and shape.shares_prefix and backend.has_lean_blocks(shape.config, shape.family):
-            return attention + head_norms + 8 * (shape.hidden + shape.inner)
-        return attention + head_norms + self._mlp() + 2 * size * shape.queries * bool(shape.recurrent_layers)
+        `lengths` are those of a prompt and of a response. The graph of `kept_tokens` prompt tokens is held meanwhile.
+        """
+        job = self.job
+        shape = job.shape
+        prompt_length, response_length = lengths
+        if shape.shares_prefix:
+            prompt_copies = ceil(rows / job.backend.lane_rows)
+            if job.workload.tools:  # one more copy waits for the next turn
+                prompt_copies += 1
+            prompt_tokens = prompts * prompt_length
+            prefill_tokens = max(prompt_length, min(micro_batch_tokens, prompt_tokens))
+        else:
+            prompt_copies = rows
+            prompt_tokens = prompts * prompt_length * rows
+            prefill_tokens = prompt_tokens
 
-    def _mlp(self) -> float:
-        """With the block's two norms."""
-        shape, size = self.job.shape, self.job.size
-        return 2 * shape.hidden * (4 + size + size * (not shape.lora)) + 4 * size * shape.inner
+        prefill_activations = max(prefill_tokens * self._largest_block_per_token / 2, self._tower_layer)
+        prefilling = prompt_tokens * self._kv_per_token + prefill_activations
+        cached_tokens = prompt_copies * prompt_length + rows * response_length
+        decoding = prompts * (self._kv_per_token * cached_tokens + rows * self._per_decoded_row)
 
-    def _recurrent_block(self) -> float:
-        shape, size = self.job.shape, self.job.size
-        fused = self.job.backend.packs_sequences
-        rule = (
-            6 * size * shape.recurrent_values if fused else 60 * shape.recurrent_values + 7000 * shape.recurrent_heads
-        )
-        return self._mlp() + 2 * size * shape.channels + rule
+        gathered_weights = job.dtype_bytes * (shape.parameters - shape.quantized) if job.sharded else 0
+        kept_graph = self._usable_kept_tokens(kept_tokens) * (self._saved_per_token + self._kv_per_token)
+        return self.at_rest + gathered_weights + kept_graph + max(decoding, prefilling)
 
-    @property
-    def _block(self) -> float:
-        return max(self._attention_block(), self._recurrent_block() * bool(self.job.shape.recurrent_layers))
-
-    @property
-    def _saved(self) -> float:
-        """What all blocks keep for the backward pass."""
-        shape, size = self.job.shape, self.job.size
-        tower = size * shape.tower_layer * shape.trained_tower_layers * bool(self.job.load.media)
-        if self.checkpointing:
-            return tower + size * shape.hidden * (shape.layers + 4)
-        blocks = shape.attention_layers * self._attention_block() + shape.recurrent_layers * self._recurrent_block()
-        return tower + blocks
-
-    @property
-    def token_state(self) -> int:
-        """A token's keys and values."""
-        return 2 * self.job.size * self.job.shape.keys * self.job.shape.attention_layers
-
-    @property
-    def copy_share(self) -> float:
-        """A token's keys and values, their gradient and attention's copy of them, as a share of a computed token."""
-        return (
-            min(1.0, 3 * self.token_state / (self._saved + self.token_state)) if self.job.shape.shares_prefix else 1.0
-        )
-
-    @property
-    def row_state(self) -> int:
-        """A row that is being decoded: its recurrent state, and its logits as they are drawn from."""
-        shape = self.job.shape
-        return 4 * shape.memory * (shape.recurrent_layers + 3) + 20 * shape.vocabulary
-
-    # The phases.
-
-    def longest_pass(self, budget: Budget) -> int:
-        """What `microbatches.plan` makes of one group."""
-        load = self.job.load
+    def updating(self, budget: Budget, kept_tokens: int) -> float:
+        """Return the peak of the update, whose largest micro-batch has either many short prompts or one long one."""
+        workload = self.job.workload
+        group_responses = workload.rows * workload.reply
+        many_prompts = min(budget.tokens, self.step_tokens)
+        one_prompt = self.one_group_micro_batch_tokens(budget)
         return max(
-            self.least_pass, min(max(budget.tokens, min(budget.most, 2 * load.prompt)), self.group_tokens(load.rows))
+            self._micro_batch_peak(many_prompts, min(many_prompts, self.groups * group_responses), kept_tokens),
+            self._micro_batch_peak(one_prompt, min(one_prompt, group_responses), kept_tokens),
         )
 
-    def update(self, budget: Budget, kept: int) -> float:
-        """With the graph of `kept` prompt tokens. A pass has many short prompts, or one long one."""
-        load, many, one = self.job.load, min(budget.tokens, self.step_tokens), self.longest_pass(budget)
-        replies = load.rows * load.reply
-        return max(self._pass(many, min(many, self.groups * replies), kept), self._pass(one, min(one, replies), kept))
+    @property
+    def shared_prefix_cost(self) -> float:
+        """What a token of a shared prefix costs each further prompt, as a share of a token that is computed.
 
-    def _pass(self, tokens: int, replies: int, kept: int) -> float:
-        job, shape, load, size = self.job, self.job.shape, self.job.load, self.job.size
-        kept = min(kept, self.groups * load.prompt) * job.keeps_prefill
-        saved = min(tokens + kept, self.step_tokens) * self._saved + 2 * kept * self.token_state
+        That prompt holds only the token's keys and values, their gradient, and attention's copy of them.
+        """
+        if not self.job.shape.shares_prefix:
+            return 1.0
+        return min(1.0, 3 * self._kv_per_token / (self._saved_per_token + self._kv_per_token))
 
-        at_once = min(replies, job.backend.head_rows(replies, shape.vocabulary))
-        table = shape.vocabulary * shape.hidden * shape.trains_head
-        head = shape.vocabulary * (12 * at_once + 3 * size * replies * (not shape.shares_prefix)) + size * table
-        block = tokens * (self._block * self.checkpointing + 2 * size * shape.inner) + size * table
-        tower = load.media * size * shape.tower_layer
-        tables: float = table * (
-            3 * size if not job.sharded else 0
-        )  # the head's and the embedding's gradients, and their sum
-        step = 8 * min(shape.largest, self._trained) * self.offload
+    def _micro_batch_peak(self, tokens: int, response_tokens: int, kept_tokens: int) -> float:
+        """Return the peak over a micro-batch's forward and backward passes, and the optimiser's step."""
+        job = self.job
+        shape = job.shape
+        size = job.dtype_bytes
+        kept_tokens = self._usable_kept_tokens(kept_tokens)
+        saved = min(tokens + kept_tokens, self.step_tokens) * self._saved_per_token
+        saved += 2 * kept_tokens * self._kv_per_token  # the kept keys and values, and their gradients
 
-        gradients = 4 * self._trained / self.shards * (not (job.sharded and self.on_host))
-        if job.sharded:  # the root and two blocks are gathered, and their gradients are summed in float32
-            share = self._trained / shape.parameters
-            gradients += size * shape.outside_blocks + shape.block * (3 * size + 8 * share)
-            tables = shape.outside_blocks * share * (size + 4)
-        return self.rest + gradients + max(saved + max(head, block, tower), tables, step)
+        # On top of the saved activations, one of the head, a block and the vision tower is at work.
+        head_gradient = size * shape.vocabulary * shape.hidden if shape.trains_head else 0
+        chunk_tokens = min(response_tokens, job.backend.head_rows(response_tokens, shape.vocabulary))
+        logits = 3 * FLOAT32_BYTES * chunk_tokens * shape.vocabulary
+        if not shape.shares_prefix:  # the padded path has the logits of all response tokens at once
+            logits += 3 * size * response_tokens * shape.vocabulary
+        recomputed = self._largest_block_per_token if self.checkpointing else 0
+        block = tokens * (recomputed + 2 * size * shape.intermediate)
+        activations = saved + max(logits + head_gradient, block + head_gradient, self._tower_layer)
 
-    def sampling(self, tokens: int, kept: int, prompts: int, rows: int, lengths: tuple[int, int]) -> float:
-        """While our own engine decodes so many prompts, each with so many rows, of these `lengths`."""
-        job, shape, (prompt, reply) = self.job, self.job.shape, lengths
-        gathered = job.sharded * job.size * (shape.parameters - shape.quantized)
-        kept = min(kept, self.groups * job.load.prompt) * job.keeps_prefill
-        copies = ceil(rows / job.backend.lane_rows) + job.load.tools if shape.shares_prefix else rows
-        lanes = prompts * (self.token_state * (copies * prompt + rows * reply) + rows * self.row_state)
-        encoded = prompts * prompt * (1 if shape.shares_prefix else rows)
-        tokens = max(prompt, min(tokens, encoded)) if shape.shares_prefix else encoded
-        prefill = max(tokens * self._block / 2, job.load.media * job.size * shape.tower_layer)
-        beside = max(lanes, encoded * self.token_state + prefill)
-        return self.rest + gathered + kept * (self._saved + self.token_state) + beside
+        gradients = FLOAT32_BYTES * self._trained_parameters / self.shards
+        if job.sharded:
+            if self.on_host:
+                gradients = 0
+            # The root and two blocks are gathered, and their gradients are summed in float32.
+            trained_share = self._trained_parameters / shape.parameters
+            gathered_blocks = shape.largest_block * (3 * size + 2 * FLOAT32_BYTES * trained_share)
+            gradients += size * shape.outside_blocks + gathered_blocks
+            end_of_backward = shape.outside_blocks * trained_share * (size + FLOAT32_BYTES)
+        else:
+            end_of_backward = 3 * head_gradient  # the head's and the embedding's gradients, and their sum
+
+        # Offloaded moments come to the device one tensor at a time.
+        optimizer_step = MOMENT_BYTES * min(shape.largest_tensor, self._trained_parameters) if self.offload else 0
+        return self.at_rest + gradients + max(activations, end_of_backward, optimizer_step)
+
+    def _usable_kept_tokens(self, kept_tokens: int) -> int:
+        if not self.job.keeps_prefill:
+            return 0
+        return min(kept_tokens, self.groups * self.job.workload.prompt)
+
+    # Bytes of weights and of the optimiser's state
 
     @property
-    def least_vllm(self) -> float:
-        """With room for one row."""
+    def _trained_parameters(self) -> int:
+        return self.job.shape.trainable if self.groups else 0
+
+    @property
+    def _all_weights(self) -> float:
+        actor = self._model_weights(self.job.shape, self._trained_parameters, FLOAT32_BYTES + MOMENT_BYTES)
+        frozen = 0.0
+        for shape, has_masters in self.job.frozen:
+            frozen += self._model_weights(shape, shape.trainable if has_masters else 0, FLOAT32_BYTES)
+        return actor + frozen
+
+    def _model_weights(self, shape: Shape, masters: int, bytes_per_master: int) -> float:
+        """Return the bytes of one model, of whose parameters `masters` are held in float32."""
         job = self.job
-        tokens = sum(job.load.answered)
-        return (job.size * job.shape.parameters + tokens * self.token_state) / job.vllm_ranks + VLLM_WORKSPACE
+        total: float = (shape.parameters - shape.quantized - masters) * job.dtype_bytes + masters * bytes_per_master
+        if job.sharded:
+            total /= self.shards
+        elif job.dtype_bytes < FLOAT32_BYTES:  # the model also holds a rounded copy of each master
+            total += masters * job.dtype_bytes
+        return total + shape.quantized * NF4_BYTES  # 4-bit matrices are never sharded
+
+    # Bytes of activations
+
+    @property
+    def _kv_per_token(self) -> int:
+        shape = self.job.shape
+        return 2 * self.job.dtype_bytes * shape.key_width * shape.attention_layers
+
+    @property
+    def _per_decoded_row(self) -> int:
+        """A row's recurrent state in each layer and in three temporaries, and five copies of its logits."""
+        shape = self.job.shape
+        return FLOAT32_BYTES * (shape.recurrent_state * (shape.recurrent_layers + 3) + 5 * shape.vocabulary)
+
+    @property
+    def _tower_layer(self) -> int:
+        """One layer of the vision tower, on the largest image or video."""
+        return self.job.workload.media * self.job.dtype_bytes * self.job.shape.tower_layer_width
+
+    @property
+    def _saved_per_token(self) -> float:
+        """What all layers together keep for the backward pass."""
+        job = self.job
+        shape = job.shape
+        tower = job.dtype_bytes * shape.tower_layer_width * shape.trained_tower_layers if job.workload.media else 0
+        if self.checkpointing:  # only each block's input, and a few tensors outside the blocks
+            return tower + job.dtype_bytes * shape.hidden * (shape.layers + 4)
+        attention = shape.attention_layers * self._attention_block_per_token
+        recurrent = shape.recurrent_layers * self._recurrent_block_per_token
+        return tower + (attention + recurrent)
+
+    @property
+    def _largest_block_per_token(self) -> float:
+        if self.job.shape.recurrent_layers:
+            return max(self._attention_block_per_token, self._recurrent_block_per_token)
+        return self._attention_block_per_token
+
+    @property
+    def _attention_block_per_token(self) -> float:
+        job = self.job
+        shape = job.shape
+        size = job.dtype_bytes
+        key_width = shape.query_width if job.backend.copies_keys_per_head else shape.key_width
+        total = 2 * size * (shape.query_width + self._kv_copies * key_width)  # queries, outputs, keys and values
+        if shape.has_qk_norm:
+            total += (FLOAT32_BYTES + size) * (shape.query_width + shape.key_width)
+
+        can_be_lean = size == FLOAT32_BYTES and not shape.lora and shape.shares_prefix
+        if can_be_lean and job.backend.has_lean_blocks(shape.config, shape.family):
+            return total + 2 * FLOAT32_BYTES * (shape.hidden + shape.intermediate)
+        total += self._mlp_per_token
+        if shape.recurrent_layers:  # the attention of these hybrid models has an output gate
+            total += 2 * size * shape.query_width
+        return total
+
+    @property
+    def _kv_copies(self) -> float:
+        """How often a mean token's keys and values are held. Each attention call of a response copies its prompt's."""
+        workload = self.job.workload
+        if not self.job.shape.shares_prefix:
+            return 1
+        calls = workload.rows
+        if self.job.backend.bundles_responses:
+            calls = min(calls, ceil(workload.rows * workload.reply / BUNDLE_TOKENS))
+        return 1 + calls * workload.prompt / self.group_tokens(workload.rows)
+
+    @property
+    def _recurrent_block_per_token(self) -> float:
+        job = self.job
+        shape = job.shape
+        if job.backend.packs_sequences:  # which it does with the fused kernels
+            delta_rule = 6 * job.dtype_bytes * shape.recurrent_value_width
+        else:  # transformers' chunked fallback, in float32
+            delta_rule = 60 * shape.recurrent_value_width + 7000 * shape.recurrent_heads
+        return self._mlp_per_token + 2 * job.dtype_bytes * shape.conv_channels + delta_rule
+
+    @property
+    def _mlp_per_token(self) -> float:
+        """The MLP's four intermediate tensors, and the block's two norms."""
+        shape = self.job.shape
+        size = self.job.dtype_bytes
+        norm = FLOAT32_BYTES + size
+        if not shape.lora:  # a norm whose weight trains keeps one more tensor
+            norm += size
+        return 2 * shape.hidden * norm + 4 * size * shape.intermediate

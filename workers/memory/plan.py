@@ -1,23 +1,23 @@
-"""Choose the memory settings that the user left unset."""
+"""Choose the memory settings that the user left unset: first the fastest strategy that fits, and then its budgets."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import product
 from math import floor
 
 from orarl.workers.memory.estimate import Estimate, Job
 from orarl.workers.microbatches import Budget
 
-USABLE = 0.9  # the rest is for the libraries themselves, and for gaps between tensors
-MOST_FOR_VLLM = 0.8
-NODE_RANKS = 8  # what a node that is not at hand is taken to have
-LONG_REPLY = 256  # tokens. Our own engine has no CUDA graphs, so each token waits for the host
+USABLE_SHARE = 0.9  # the rest is for the libraries themselves, and for gaps between tensors
+MAX_VLLM_SHARE = 0.8
+ASSUMED_NODE_RANKS = 8  # the GPUs of a node that is not at hand
+LONG_RESPONSE_TOKENS = 256  # from here on, the transformers engine's lack of CUDA graphs is worth a hint
 
 
 @dataclass(frozen=True)
 class Choices:
-    """The settings that the plan may choose, under their keys' names. None is unset."""
+    """The user's values of the settings that the plan can choose. None is unset."""
 
     micro_batch_tokens: int | None = None
     keep_prefill_tokens: int | None = None
@@ -27,143 +27,219 @@ class Choices:
     shard_size: int | None = None
 
 
-_SECTIONS = "actor", "actor", "actor", "rollout", "workers", "workers"
-KEYS = {field.name: f"{section}.{field.name}" for field, section in zip(fields(Choices), _SECTIONS, strict=True)}
+CONFIG_KEYS = {  # of each field of `Choices`
+    "micro_batch_tokens": "actor.micro_batch_tokens",
+    "keep_prefill_tokens": "actor.keep_prefill_tokens",
+    "gradient_checkpointing": "actor.gradient_checkpointing",
+    "gpu_memory_utilization": "rollout.gpu_memory_utilization",
+    "cpu_offload": "workers.cpu_offload",
+    "shard_size": "workers.shard_size",
+}
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """What one rank has, in bytes."""
+    """The memory of one rank, in bytes."""
 
-    memory: float
-    total: float  # what vLLM's share is a share of
-    host: float  # for offloading
+    memory: float  # free on its device
+    total: float  # of its device, which vLLM's `gpu_memory_utilization` is a share of
+    host: float  # usable for offloading
     node_ranks: int = 1
 
     @property
-    def room(self) -> float:
-        return USABLE * self.memory
+    def usable(self) -> float:
+        """The bytes that a plan may fill with tensors."""
+        return USABLE_SHARE * self.memory
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Budgets with which every phase fits."""
+    """The budgets with which every phase fits."""
 
     estimate: Estimate
     hardware: Hardware
-    pass_tokens: int
-    most_pass_tokens: int  # to which a pass may grow, so that a long prompt is not computed again for each response
-    kept_tokens: int
-    vllm_share: float
-    most_kept_tokens: int = 0  # to which those may grow, for further questions on a prompt that is kept
-
-    def decodes(self, prompts: int, rows: int, lengths: tuple[int, int]) -> bool:
-        """Whether our own engine has room for such a batch."""
-        return self.estimate.sampling(self.pass_tokens, self.kept_tokens, prompts, rows, lengths) <= self.hardware.room
+    micro_batch_tokens: int
+    max_micro_batch_tokens: int  # a micro-batch may grow to this, so that a long prompt is computed only once
+    kept_tokens: int  # the prompt tokens whose prefill is kept for the update
+    vllm_share: float  # its `gpu_memory_utilization`
+    most_kept_tokens: int = 0  # the kept tokens may grow to this, for prompts that share a kept prefix
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.pass_tokens, self.most_pass_tokens, self.estimate.copy_share)
+        """The limits by which rows are cut into micro-batches."""
+        return Budget(self.micro_batch_tokens, self.max_micro_batch_tokens, self.estimate.shared_prefix_cost)
+
+    def decodes(self, prompts: int, rows: int, lengths: tuple[int, int]) -> bool:
+        """Say whether the transformers engine has room for `rows` rows on each of `prompts` prompts.
+
+        `lengths` are those of a prompt and of a response.
+        """
+        return self._sampling(prompts, rows, lengths) <= self.hardware.usable
 
     @property
     def peaks(self) -> dict[str, float]:
-        estimate, job = self.estimate, self.estimate.job
-        peaks = {"at rest": estimate.rest}
-        if job.vllm_ranks:
-            peaks["sampling"] = estimate.rest + self.vllm_share * self.hardware.total * job.on_gpu
-        else:
-            lengths, rows = (job.load.prompt, job.load.reply), job.load.samples
-            rows = _most(rows, lambda n: self.decodes(1, n, lengths))
-            prompts = _most(estimate.groups, lambda n: self.decodes(n, rows, lengths))
-            batches = (prompts, rows, lengths), (1, 1, job.load.answered)
-            peaks["sampling"] = max(estimate.sampling(self.pass_tokens, self.kept_tokens, *own) for own in batches)
-        if estimate.groups:
-            peaks["updating"] = estimate.update(self.budget, self.kept_tokens)
+        """The peak bytes of each phase, by the words that describe it."""
+        peaks = {"at rest": self.estimate.at_rest, "sampling": self._sampling_peak()}
+        if self.estimate.groups:
+            peaks["updating"] = self.estimate.updating(self.budget, self.kept_tokens)
         return peaks
 
     def __str__(self) -> str:
-        estimate, job = self.estimate, self.estimate.job
-        chosen = {  # each value, and whether it matters here
-            "micro_batch_tokens": (self.pass_tokens, True),
-            "keep_prefill_tokens": (self.kept_tokens, job.keeps_prefill),
-            "gradient_checkpointing": (estimate.checkpointing, estimate.groups > 0),
-            "gpu_memory_utilization": (self.vllm_share, job.vllm_ranks and job.on_gpu),
-            "cpu_offload": (True, estimate.offload),
-            "shard_size": (estimate.shards, job.ranks > 1),
-        }
-        peaks = ", ".join(f"{value / 1e9:.1f} GB {phase}" for phase, value in self.peaks.items())
-        host = f", and {estimate.on_host / 1e9:.1f} GB on the host" * bool(estimate.on_host)
-        each = f"Memory on each of {job.ranks} ranks" if job.ranks > 1 else "Memory"
-        settings = " ".join(f"{KEYS[name]}={value}".lower() for name, (value, shown) in chosen.items() if shown)
-        text = f"{each}, of {self.hardware.memory / 1e9:.1f} GB: about {peaks}{host}. That is with {settings}."
-        slow = job.on_gpu and not job.vllm_ranks and job.load.samples and job.load.reply >= LONG_REPLY
-        return f"{text} Replies this long are faster with rollout=vllm, where it has room." if slow else text
+        job = self.estimate.job
+        subject = f"Memory on each of {job.ranks} ranks" if job.ranks > 1 else "Memory"
+        peaks = ", ".join(f"{size / 1e9:.1f} GB {phase}" for phase, size in self.peaks.items())
+        if self.estimate.on_host:
+            peaks += f", and {self.estimate.on_host / 1e9:.1f} GB on the host"
+        settings = " ".join(f"{CONFIG_KEYS[name]}={value}".lower() for name, value in self._settings().items())
+        text = f"{subject}, of {self.hardware.memory / 1e9:.1f} GB: about {peaks}. That is with {settings}."
+        samples_long_responses = job.workload.samples > 0 and job.workload.reply >= LONG_RESPONSE_TOKENS
+        if job.on_gpu and not job.vllm_ranks and samples_long_responses:
+            text += " Responses this long are faster with rollout=vllm, where it has room."
+        return text
+
+    def _settings(self) -> dict[str, object]:
+        """Return the chosen value of each setting that matters for this job."""
+        estimate = self.estimate
+        job = estimate.job
+        settings: dict[str, object] = {"micro_batch_tokens": self.micro_batch_tokens}
+        if job.keeps_prefill:
+            settings["keep_prefill_tokens"] = self.kept_tokens
+        if estimate.groups:
+            settings["gradient_checkpointing"] = estimate.checkpointing
+        if job.vllm_ranks and job.on_gpu:
+            settings["gpu_memory_utilization"] = self.vllm_share
+        if estimate.offload:
+            settings["cpu_offload"] = True
+        if job.ranks > 1:
+            settings["shard_size"] = estimate.shards
+        return settings
+
+    def _sampling(self, prompts: int, rows: int, lengths: tuple[int, int]) -> float:
+        return self.estimate.sampling(self.micro_batch_tokens, self.kept_tokens, prompts, rows, lengths)
+
+    def _sampling_peak(self) -> float:
+        estimate = self.estimate
+        workload = estimate.job.workload
+        if estimate.job.vllm_ranks:
+            vllm = self.vllm_share * self.hardware.total if estimate.job.on_gpu else 0
+            return estimate.at_rest + vllm
+        # The engine decodes as many rows, and then as many prompts, as fit. One row of validation may need more.
+        lengths = (workload.prompt, workload.reply)
+        rows = _largest(workload.samples, lambda rows: self.decodes(1, rows, lengths))
+        prompts = _largest(estimate.groups, lambda prompts: self.decodes(prompts, rows, lengths))
+        return max(self._sampling(prompts, rows, lengths), self._sampling(1, 1, workload.answered))
 
 
 def fastest_plan(job: Job, hardware: Hardware, given: Choices) -> MemoryPlan | None:
-    """None if nothing fits."""
-    ways = [way for way in _ways(job, hardware, given) if _least(way, hardware, given) <= hardware.room]
-    if not ways:
+    """Return the fastest plan that fits and keeps the user's choices, or None if there is none."""
+    strategies = _strategies(job, hardware, given)
+    fitting = [strategy for strategy in strategies if _min_peak(strategy, hardware, given) <= hardware.usable]
+    if not fitting:
         return None
-    plan, recomputing = _budgets(ways[0], hardware, given), replace(ways[0], checkpointing=True)
-    # Recomputing costs a third more. Passes that are tiny, or that split a group with a long prompt, cost more still.
-    enough = max(job.backend.pass_tokens // 4, ways[0].longest_pass(Budget(1, ways[0].step_tokens)))
-    cramped = max(plan.most_pass_tokens, ways[0].least_pass) < min(enough, ways[0].step_tokens)
-    if cramped and given.micro_batch_tokens is None and recomputing in ways:
-        return _budgets(recomputing, hardware, given)
+    plan = _choose_budgets(fitting[0], hardware, given)
+    with_checkpointing = replace(fitting[0], checkpointing=True)
+    if given.micro_batch_tokens is None and with_checkpointing in fitting and _is_cramped(plan):
+        return _choose_budgets(with_checkpointing, hardware, given)
     return plan
 
 
-def least_peak(job: Job, hardware: Hardware, given: Choices) -> float:
-    return min(_least(way, hardware, given) for way in _ways(job, hardware, given))
+def min_peak(job: Job, hardware: Hardware, given: Choices) -> float:
+    """Return the fewest bytes in which the job could run with the user's choices."""
+    return min(_min_peak(strategy, hardware, given) for strategy in _strategies(job, hardware, given))
 
 
-def _ways(job: Job, hardware: Hardware, given: Choices) -> Iterator[Estimate]:
-    """How weights and activations may be held, fastest first."""
-    offloads = [False, True][: 1 + job.on_gpu] if given.cpu_offload is None else [given.cpu_offload]
-    shards = [given.shard_size] if given.shard_size else sorted({hardware.node_ranks, job.ranks})
-    recomputes = [False, True] if given.gradient_checkpointing is None else [given.gradient_checkpointing]
-    for offload, size, checkpointing in product(offloads, shards, recomputes):
-        estimate = Estimate(job, checkpointing, offload, size)
+def _strategies(job: Job, hardware: Hardware, given: Choices) -> list[Estimate]:
+    """List the ways to hold weights and activations that the user's choices allow, fastest first."""
+    offloads = [False, True] if job.on_gpu else [False]
+    if given.cpu_offload is not None:
+        offloads = [given.cpu_offload]
+    shard_sizes = [given.shard_size] if given.shard_size else sorted({hardware.node_ranks, job.ranks})
+    checkpointings = [False, True] if given.gradient_checkpointing is None else [given.gradient_checkpointing]
+
+    strategies = []
+    for offload, shards, checkpointing in product(offloads, shard_sizes, checkpointings):
+        estimate = Estimate(job, checkpointing=checkpointing, offload=offload, shards=shards)
         if given.cpu_offload or estimate.on_host <= hardware.host:
-            yield estimate
+            strategies.append(estimate)
+    return strategies
 
 
-def _least(estimate: Estimate, hardware: Hardware, given: Choices) -> float:
-    """The peak with the smallest budgets that the user's settings allow."""
-    job, tokens, kept = estimate.job, given.micro_batch_tokens or 1, given.keep_prefill_tokens or 0
-    if job.vllm_ranks:
-        awake = max(estimate.least_vllm, (given.gpu_memory_utilization or 0) * hardware.total)
-        sampling = estimate.rest + awake * job.on_gpu
+def _min_peak(estimate: Estimate, hardware: Hardware, given: Choices) -> float:
+    """Return a strategy's peak with the smallest budgets that the user's choices allow."""
+    job = estimate.job
+    tokens = given.micro_batch_tokens or 1
+    kept_tokens = given.keep_prefill_tokens or 0
+    if not job.vllm_ranks:
+        sampling = estimate.sampling(tokens, kept_tokens, prompts=1, rows=1, lengths=job.workload.answered)
+    elif job.on_gpu:
+        requested = (given.gpu_memory_utilization or 0) * hardware.total
+        sampling = estimate.at_rest + max(estimate.min_vllm, requested)
     else:
-        sampling = estimate.sampling(tokens, kept, 1, 1, job.load.answered)
-    return max(sampling, estimate.update(Budget(tokens, 0), kept) if estimate.groups else 0)
+        sampling = estimate.at_rest
+    if not estimate.groups:
+        return sampling
+    return max(sampling, estimate.updating(Budget(tokens, 0), kept_tokens))
 
 
-def _budgets(estimate: Estimate, hardware: Hardware, given: Choices) -> MemoryPlan:
-    job, load, room, wanted = estimate.job, estimate.job.load, hardware.room, estimate.job.backend.pass_tokens
-    kept = given.keep_prefill_tokens or 0
+def _is_cramped(plan: MemoryPlan) -> bool:
+    """Say whether a plan's micro-batches are so small that gradient checkpointing would be faster.
 
-    def updates(tokens: int, most: int, kept: int) -> bool:
-        return not estimate.groups or estimate.update(Budget(tokens, most), kept) <= room
-
-    if (tokens := given.micro_batch_tokens) is None:
-        tokens, group = max(1, _most(wanted, lambda n: updates(n, 0, kept))), estimate.group_tokens(load.rows)
-        tokens -= tokens % group if group < tokens < wanted else 0  # where memory is short, the rest is margin
-    most = max(tokens, _most(2 * load.prompt, lambda n: updates(tokens, n, kept)))
-    most_kept = kept
-    if given.keep_prefill_tokens is None:  # not at the price of decoding a step's samples in more than one batch
-        batches = (estimate.groups, load.samples, (load.prompt, load.reply)), (1, 1, load.answered)
-        most_kept = _most(
-            max(wanted, 2 * load.prompt),
-            lambda n: updates(tokens, most, n) and all(estimate.sampling(tokens, n, *own) <= room for own in batches),
-        )
-        kept = min(wanted, most_kept)
-    share = min(MOST_FOR_VLLM, floor(100 * (room - estimate.rest) / hardware.total) / 100)
-    share, keeps = given.gpu_memory_utilization or share, job.keeps_prefill
-    return MemoryPlan(estimate, hardware, tokens, most, kept * keeps, share, most_kept * keeps)
+    Checkpointing costs a third more. Tiny micro-batches cost more still, as do those that split a long prompt's group.
+    """
+    estimate = plan.estimate
+    unsplit_group = estimate.one_group_micro_batch_tokens(Budget(1, estimate.step_tokens))
+    enough = max(estimate.job.backend.pass_tokens // 4, unsplit_group)
+    available = max(plan.max_micro_batch_tokens, estimate.min_micro_batch_tokens)
+    return available < min(enough, estimate.step_tokens)
 
 
-def _most(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest number up to `limit` that fits, or 0."""
-    return bisect_right(range(1, limit + 1), False, key=lambda number: not fits(number))
+def _choose_budgets(estimate: Estimate, hardware: Hardware, given: Choices) -> MemoryPlan:
+    """Give the memory that a strategy leaves to micro-batches first, and then to kept prefills."""
+    job = estimate.job
+    workload = job.workload
+    preferred_tokens = job.backend.pass_tokens  # larger micro-batches are no faster
+    given_kept = given.keep_prefill_tokens or 0
+
+    def update_fits(budget: Budget, kept_tokens: int) -> bool:
+        return not estimate.groups or estimate.updating(budget, kept_tokens) <= hardware.usable
+
+    tokens = given.micro_batch_tokens
+    if tokens is None:
+        tokens = max(1, _largest(preferred_tokens, lambda size: update_fits(Budget(size, 0), given_kept)))
+        group_tokens = estimate.group_tokens(workload.rows)
+        if group_tokens < tokens < preferred_tokens:  # memory is short, so round down to whole groups, for a margin
+            tokens -= tokens % group_tokens
+    max_tokens = max(tokens, _largest(2 * workload.prompt, lambda size: update_fits(Budget(tokens, size), given_kept)))
+
+    def can_keep(kept_tokens: int) -> bool:
+        """Kept prefills must leave room to decode all of a step's samples in one batch."""
+        lengths = (workload.prompt, workload.reply)
+        training = estimate.sampling(tokens, kept_tokens, estimate.groups, workload.samples, lengths)
+        validation = estimate.sampling(tokens, kept_tokens, 1, 1, workload.answered)
+        return update_fits(Budget(tokens, max_tokens), kept_tokens) and max(training, validation) <= hardware.usable
+
+    if not job.keeps_prefill:
+        max_kept = 0
+        kept = 0
+    elif given.keep_prefill_tokens is None:
+        max_kept = _largest(max(preferred_tokens, 2 * workload.prompt), can_keep)
+        kept = min(preferred_tokens, max_kept)
+    else:
+        max_kept = given_kept
+        kept = given_kept
+
+    free_share = floor(100 * (hardware.usable - estimate.at_rest) / hardware.total) / 100
+    return MemoryPlan(
+        estimate=estimate,
+        hardware=hardware,
+        micro_batch_tokens=tokens,
+        max_micro_batch_tokens=max_tokens,
+        kept_tokens=kept,
+        vllm_share=given.gpu_memory_utilization or min(MAX_VLLM_SHARE, free_share),
+        most_kept_tokens=max_kept,
+    )
+
+
+def _largest(limit: int, fits: Callable[[int], bool]) -> int:
+    """Return the largest size from 1 to `limit` that fits, or 0. All sizes below one that fits must fit too."""
+    return bisect_right(range(1, limit + 1), False, key=lambda size: not fits(size))

@@ -1,6 +1,7 @@
-"""From a rank's setup to its backend and its memory plan: on its own device, or in a dry run for another."""
+"""From a `WorkerConfig` to a backend and a memory plan, either for this rank's device or, in a dry run, for another."""
 
 import logging
+import math
 
 import psutil
 import torch
@@ -10,9 +11,9 @@ from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
 from orarl.workers.backends import Backend, FlashBackend, backends_for
 from orarl.workers.backends.device import choose_device, compute_dtype
-from orarl.workers.memory.advice import refusal
-from orarl.workers.memory.estimate import Job
-from orarl.workers.memory.plan import NODE_RANKS, USABLE, Choices, Hardware, MemoryPlan, fastest_plan
+from orarl.workers.memory.advice import does_not_fit_error
+from orarl.workers.memory.estimate import FrozenShape, Job
+from orarl.workers.memory.plan import ASSUMED_NODE_RANKS, USABLE_SHARE, Choices, Hardware, MemoryPlan, fastest_plan
 from orarl.workers.memory.shape import Shape, shape_of
 from orarl.workers.trial import first_that_agrees
 from orarl.workers.weights.loading import load_model
@@ -21,72 +22,107 @@ from orarl.workers.worker_config import WorkerConfig
 logger = logging.getLogger(__name__)
 
 
-def plan_rank(setup: WorkerConfig, files: ModelFiles, node_ranks: int = 0) -> MemoryPlan:
-    """With `node_ranks`, for one of the ranks that have joined a process group. All of them get the same budgets."""
-    device, dtype = choose_device(), compute_dtype(setup.model.dtype)
-    candidates = backends_for(setup.model.backend, device.type, dtype)
-    backend = first_that_agrees(candidates, files.config, setup.model, device, dtype)
+def plan_rank(config: WorkerConfig, files: ModelFiles, node_ranks: int = 0) -> MemoryPlan:
+    """Choose this rank's backend and budgets, or raise `InputError` if the job cannot fit.
+
+    With `node_ranks`, all ranks of the process group must call this, and they get the same plan.
+    """
+    device = choose_device()
+    dtype = compute_dtype(config.model.dtype)
+    candidates = backends_for(config.model.backend, device.type, dtype)
+    backend = first_that_agrees(candidates, files.config, config.model, device, dtype)
     if files.family.recurrent_layer and isinstance(backend, FlashBackend) and not backend.packs_sequences:
         logger.warning('Linear attention runs without its fused kernels. In the checkout: pip install ".[hybrid]"')
-    hardware = _this_machine(setup, device, node_ranks or 1)
+    hardware = _measure_hardware(config, device, node_ranks or 1)
     if not node_ranks:
-        return _plan(setup, backend, dtype, device.type, hardware)
-    seen = [(0, hardware)] * dist.get_world_size()
-    dist.all_gather_object(seen, (candidates.index(backend), hardware))
-    backend, hardware = candidates[max(n for n, _ in seen)], min((own for _, own in seen), key=lambda own: own.memory)
-    return _plan(setup, backend, dtype, device.type, hardware, dist.get_world_size())
+        return _plan(config, backend, dtype, hardware, on_gpu=device.type == "cuda")
+
+    # Candidates are listed fastest first. All ranks take the slowest backend and the least memory that any one has.
+    world_size = dist.get_world_size()
+    reports = [(0, hardware)] * world_size
+    dist.all_gather_object(reports, (candidates.index(backend), hardware))
+    backend = candidates[max(index for index, _ in reports)]
+    hardware = min((reported for _, reported in reports), key=lambda reported: reported.memory)
+    return _plan(config, backend, dtype, hardware, on_gpu=device.type == "cuda", sharded_ranks=world_size)
 
 
-def plan_dry_run(setup: WorkerConfig) -> MemoryPlan | None:
-    """None where the ranks may be on machines of which nothing is known."""
-    model, workers, ray = setup.model, setup.workers, setup.workers.name == "ray"
-    if setup.memory.device_gb is None:
-        if ray:
-            return None
-        device, dtype = choose_device(), compute_dtype(model.dtype)
-        backend = backends_for(model.backend, device.type, dtype)[0]
-        return _plan(setup, backend, dtype, device.type, _this_machine(setup, device, 1))
-    kind = "cpu" if model.backend == "cpu" else "cuda"
-    dtype = getattr(torch, model.dtype, torch.float32 if kind == "cpu" else torch.bfloat16)
-    backend = backends_for(model.backend, kind, dtype)[0]
-    backend.packs_sequences = isinstance(backend, FlashBackend)  # there, its kernels will be installed
-    ranks = ((workers.world_size or NODE_RANKS) - workers.sampler_ranks) * ray
-    node_ranks = max(n for n in range(1, NODE_RANKS + 1) if (ranks or 1) % n == 0)
-    size = setup.memory.device_gb * 1e9
-    return _plan(setup, backend, dtype, kind, Hardware(size, size, float("inf"), node_ranks), ranks)
+def plan_dry_run(config: WorkerConfig) -> MemoryPlan | None:
+    """Plan without starting a worker. Return None if the ranks may be on machines of which nothing is known."""
+    if config.memory.device_gb is not None:
+        return _plan_for_other_machine(config, config.memory.device_gb * 1e9)
+    if config.workers.name == "ray":
+        return None
+    device = choose_device()
+    dtype = compute_dtype(config.model.dtype)
+    backend = backends_for(config.model.backend, device.type, dtype)[0]
+    hardware = _measure_hardware(config, device, node_ranks=1)
+    return _plan(config, backend, dtype, hardware, on_gpu=device.type == "cuda")
 
 
-def _this_machine(setup: WorkerConfig, device: torch.device, node_ranks: int) -> Hardware:
+def _plan_for_other_machine(config: WorkerConfig, device_bytes: float) -> MemoryPlan:
+    """Plan for devices of this size, which are GPUs unless the user has asked for the CPU backend."""
+    on_gpu = config.model.backend != "cpu"
+    auto_dtype = torch.bfloat16 if on_gpu else torch.float32
+    dtype = auto_dtype if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
+    backend = backends_for(config.model.backend, "cuda" if on_gpu else "cpu", dtype)[0]
+    backend.packs_sequences = isinstance(backend, FlashBackend)  # that machine will have the fused kernels
+
+    ranks = 0
+    node_ranks = 1
+    if config.workers.name == "ray":
+        ranks = (config.workers.world_size or ASSUMED_NODE_RANKS) - config.workers.sampler_ranks
+        node_ranks = max(size for size in range(1, ASSUMED_NODE_RANKS + 1) if max(1, ranks) % size == 0)
+    hardware = Hardware(memory=device_bytes, total=device_bytes, host=math.inf, node_ranks=node_ranks)
+    return _plan(config, backend, dtype, hardware, on_gpu=on_gpu, sharded_ranks=ranks)
+
+
+def _measure_hardware(config: WorkerConfig, device: torch.device, node_ranks: int) -> Hardware:
     host = psutil.virtual_memory().total / node_ranks
     free, total = torch.cuda.mem_get_info() if device.type == "cuda" else (host, host)
-    return Hardware(1e9 * (setup.memory.device_gb or 0) or free, total, USABLE * host, node_ranks)
+    if config.memory.device_gb is not None:
+        free = config.memory.device_gb * 1e9
+    return Hardware(memory=free, total=total, host=USABLE_SHARE * host, node_ranks=node_ranks)
 
 
 def _plan(
-    setup: WorkerConfig, backend: Backend, dtype: torch.dtype, device_type: str, hardware: Hardware, ranks: int = 0
+    config: WorkerConfig,
+    backend: Backend,
+    dtype: torch.dtype,
+    hardware: Hardware,
+    *,
+    on_gpu: bool,
+    sharded_ranks: int = 0,
 ) -> MemoryPlan:
-    """Without `ranks`, for one process that is not sharded."""
-    actor, rollout, workers = setup.actor, setup.rollout, setup.workers
+    """Plan for FSDP2 over `sharded_ranks` ranks or, if that is 0, for one process."""
 
-    def shape(folder: str, settings: ModelConfig) -> Shape:
-        return shape_of(load_model(folder, settings, weights=False), settings, actor.share_prefix)
+    def measure(folder: str, settings: ModelConfig) -> Shape:
+        return shape_of(load_model(folder, settings, weights=False), settings, config.actor.share_prefix)
 
     job = Job(
-        shape=shape(setup.folder, setup.model),
-        load=setup.load,
+        shape=measure(config.folder, config.model),
+        workload=config.load,
         backend=backend,
-        size=dtype.itemsize,
-        on_gpu=device_type == "cuda",
-        ranks=ranks or 1,
-        sharded=ranks > 0,
-        frozen=[(shape(own.folder, own.settings), own.follows) for own in setup.frozen.values() if own.folder],
-        vllm_ranks=rollout.tensor_parallel * (rollout.name == "vllm"),
-        updates_once=actor.on_policy,
+        dtype_bytes=dtype.itemsize,
+        on_gpu=on_gpu,
+        ranks=sharded_ranks or 1,
+        sharded=sharded_ranks > 0,
+        frozen=[
+            FrozenShape(measure(source.folder, source.settings), has_masters=source.follows)
+            for source in config.frozen.values()
+            if source.folder
+        ],
+        vllm_ranks=config.rollout.tensor_parallel if config.rollout.name == "vllm" else 0,
+        on_policy=config.actor.on_policy,
     )
     given = Choices(
-        *(actor.micro_batch_tokens, actor.keep_prefill_tokens, actor.gradient_checkpointing),
-        *(rollout.gpu_memory_utilization, workers.cpu_offload, workers.shard_size if ranks else None),
+        micro_batch_tokens=config.actor.micro_batch_tokens,
+        keep_prefill_tokens=config.actor.keep_prefill_tokens,
+        gradient_checkpointing=config.actor.gradient_checkpointing,
+        gpu_memory_utilization=config.rollout.gpu_memory_utilization,
+        cpu_offload=config.workers.cpu_offload,
+        shard_size=config.workers.shard_size if sharded_ranks else None,
     )
-    if (plan := fastest_plan(job, hardware, given)) is None:
-        raise refusal(job, hardware, given)
+    plan = fastest_plan(job, hardware, given)
+    if plan is None:
+        raise does_not_fit_error(job, hardware, given)
     return plan

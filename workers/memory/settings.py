@@ -7,11 +7,11 @@ from orarl.options import option
 
 @dataclass(frozen=True)
 class MemoryConfig:
-    """What the memory plan may count on."""
+    """The hardware that the memory plan assumes."""
 
     device_gb: float | None = option(
         None,
-        "A rank's memory; unset is what its device has. With it, a dry run plans for a GPU of that size.",
+        "The memory of each rank. Unset, it is what the device has. A dry run plans for a GPU of this size.",
         gt=0,
         free=True,
     )

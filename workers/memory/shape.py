@@ -1,8 +1,9 @@
-"""The sizes of a model that decide its memory and its arithmetic. They come from its config alone."""
+"""The sizes of a model that decide its memory and its FLOPs. No weights are needed to find them."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from operator import mul
 from typing import Any
 
 from torch import Tensor
@@ -16,100 +17,142 @@ from orarl.workers.weights.quantized import quantizable
 
 @dataclass(frozen=True)
 class Shape:
-    """Counts of parameters, and then widths, in values per token."""
+    """A model's counts of parameters, and the widths of its activations."""
 
     config: Any  # of the language model
     family: Family
     shares_prefix: bool
+    lora: bool
+    trains_head: bool
+    has_qk_norm: bool
+
+    # Counts of parameters.
     parameters: int
     trainable: int
     quantized: int
-    block: int  # those of the largest block
-    outside_blocks: int
-    largest: int  # those of the largest tensor
-    trains_head: bool
-    linear: int  # those of the blocks' linear layers
-    linear_sides: int  # their rows and columns, which is what one rank of LoRA adds
-    active: int  # those of the blocks that a token is multiplied by
-    lora: bool
+    largest_block: int
+    largest_tensor: int
+    outside_blocks: int  # the embedding, the head and any vision tower
+    in_linear_layers: int  # of the blocks
+    per_lora_rank: int  # what one rank of LoRA on all of those layers adds
+    active: int  # those of the blocks that one token is multiplied by
 
-    vocabulary: int
-    hidden: int
-    inner: int  # of the MLP, or of a token's experts together
-    queries: int
-    keys: int
-    head_norms: bool  # whether queries and keys have norms
+    # Counts of layers.
     attention_layers: int
     recurrent_layers: int
-    channels: int  # a recurrent layer's queries, keys and values together
-    recurrent_heads: int
-    recurrent_values: int
-    memory: int  # what a recurrent layer keeps per row, not per token
-    tower_layer: int  # what a layer of the vision tower holds, per token that it makes
     trained_tower_layers: int
+
+    # Widths, in values for each token.
+    vocabulary: int
+    hidden: int
+    intermediate: int  # of the MLP, or of a token's experts together
+    query_width: int  # of all heads together
+    key_width: int
+    conv_channels: int  # a recurrent layer's queries, keys and values together
+    recurrent_heads: int
+    recurrent_value_width: int
+    recurrent_state: int  # what a recurrent layer keeps for each row, whatever its length
+    tower_layer_width: int  # what a layer of the vision tower holds for each token that the tower outputs
 
     @property
     def layers(self) -> int:
+        """The number of blocks."""
         return self.attention_layers + self.recurrent_layers
 
-    def with_lora(self, rank: int, quantized: bool) -> "Shape":
-        """As it would be with adapters on every linear layer, unless it has some."""
-        added = 0 if self.lora else rank * self.linear_sides
-        frozen = replace(self, lora=True, trains_head=False, trained_tower_layers=0, quantized=self.linear * quantized)
-        return replace(frozen, parameters=self.parameters + added, trainable=added or self.trainable)
+    def with_lora(self, rank: int, quantized: bool) -> Shape:
+        """Return the shape with adapters on every linear layer. A model that has adapters keeps those."""
+        added = 0 if self.lora else rank * self.per_lora_rank
+        return replace(
+            self,
+            lora=True,
+            trains_head=False,
+            trained_tower_layers=0,
+            parameters=self.parameters + added,
+            trainable=added or self.trainable,
+            quantized=self.in_linear_layers if quantized else 0,
+        )
 
 
 def shape_of(model: Any, settings: ModelConfig, share_prefix: bool) -> Shape:
-    """Of a model with its adapters, which needs no weights."""
-    config, family = model.config.get_text_config(), find_family(model.config, settings.family)
-    blocks, linear = decoder_layers(model), [module.weight for module in quantizable(model).values()]
+    """Measure a model that has its adapters. It may be on the meta device."""
+    config = model.config.get_text_config()
+    family = find_family(model.config, settings.family)
+    blocks = decoder_layers(model)
+    in_blocks = [parameter for block in blocks for parameter in block.parameters()]
+    linear_weights = [module.weight for module in quantizable(model).values()]
     head = model.get_output_embeddings().weight
     vocabulary, hidden = head.shape
 
-    layers = versions.layer_configs(config)
+    layer_configs = versions.layer_configs(config)
+    first_layer = layer_configs[0]
+    query_width, key_width = _attention_widths(layer_configs, hidden)
 
-    def size(*names: str, default: int = 0, of: Any = layers[0]) -> int:
-        return next((value for name in names if isinstance(value := getattr(of, name, None), int) and value), default)
+    # A mixture of experts holds each layer's experts in 3-dimensional tensors, and a token uses a few of them.
+    experts = _size(first_layer, "num_experts", "num_local_experts", default=1)
+    experts_per_token = _size(first_layer, "num_experts_per_tok", default=1)
+    in_experts = _count(parameter for parameter in in_blocks if parameter.ndim == 3) if experts_per_token > 1 else 0
+    mlp_width = _size(first_layer, "moe_intermediate_size", "intermediate_size", default=4 * hidden)
 
-    heads, chosen = size("num_attention_heads", default=1), size("num_experts_per_tok", default=1)
-    widths = [size("head_dim", default=hidden // heads, of=layer) for layer in layers]
-    key_heads = [size("num_key_value_heads", default=heads, of=layer) for layer in layers]
-    keys = sum(map(mul, widths, key_heads)) // len(layers)
-    in_blocks = [parameter for block in blocks for parameter in block.parameters()]
-    experts = _count(p for p in in_blocks if p.ndim == 3 and chosen > 1)
-    recurrent = [module for module in model.modules() if type(module).__name__ == family.recurrent_layer]
-    rule, tower = recurrent[0] if recurrent else None, getattr(model.config, "vision_config", None)
-    patches = size("spatial_merge_size", of=tower, default=size("scale_factor", of=model.config)) ** 2
+    recurrent_layers = [module for module in model.modules() if type(module).__name__ == family.recurrent_layer]
+    recurrent = recurrent_layers[0] if recurrent_layers else None
+
+    tower = getattr(model.config, "vision_config", None)
+    patches_per_token = _size(tower, "spatial_merge_size", default=_size(model.config, "scale_factor")) ** 2
+    patch_width = 12 * _size(tower, "hidden_size") + 2 * _size(tower, "intermediate_size")
+
     return Shape(
         config=config,
         family=family,
         shares_prefix=share_prefix and family.can_share_prefix(model.config),
-        parameters=_count(model.parameters()),
-        trainable=_count(p for p in model.parameters() if p.requires_grad),
-        quantized=_count(linear) if settings.quantize else 0,
-        block=max((_count(block.parameters()) for block in blocks), default=0),
-        outside_blocks=_count(model.parameters()) - _count(in_blocks),
-        largest=max(p.numel() for p in model.parameters()),
-        trains_head=head.requires_grad,
-        linear=_count(linear),
-        linear_sides=sum(sum(weight.shape) for weight in linear),
-        active=_count(in_blocks) - experts + experts * chosen // size("num_experts", "num_local_experts", default=1),
         lora=settings.lora_rank > 0,
+        trains_head=head.requires_grad,
+        has_qk_norm=any(name.endswith("q_norm") for name, _ in model.named_modules()),
+        parameters=_count(model.parameters()),
+        trainable=_count(parameter for parameter in model.parameters() if parameter.requires_grad),
+        quantized=_count(linear_weights) if settings.quantize else 0,
+        largest_block=max((_count(block.parameters()) for block in blocks), default=0),
+        largest_tensor=max(parameter.numel() for parameter in model.parameters()),
+        outside_blocks=_count(model.parameters()) - _count(in_blocks),
+        in_linear_layers=_count(linear_weights),
+        per_lora_rank=sum(sum(weight.shape) for weight in linear_weights),
+        active=_count(in_blocks) - in_experts + in_experts * experts_per_token // experts,
+        attention_layers=max(1, len(blocks)) - len(recurrent_layers),
+        recurrent_layers=len(recurrent_layers),
+        trained_tower_layers=_size(tower, "depth", "num_hidden_layers") if settings.train_vision else 0,
         vocabulary=vocabulary,
         hidden=hidden,
-        inner=chosen * size("moe_intermediate_size", "intermediate_size", default=4 * hidden),
-        queries=heads * sum(widths) // len(layers),
-        keys=keys + size("indexer_head_dim") // 2,  # an indexer keeps a key for each token, and no value
-        head_norms=any(name.endswith("q_norm") for name, _ in model.named_modules()),
-        attention_layers=max(1, len(blocks)) - len(recurrent),
-        recurrent_layers=len(recurrent),
-        channels=size("conv_dim", of=rule),
-        recurrent_heads=size("num_v_heads", of=rule),
-        recurrent_values=size("value_dim", of=rule),
-        memory=size("value_dim", of=rule) * size("head_k_dim", of=rule),
-        tower_layer=patches * (12 * size("hidden_size", of=tower) + 2 * size("intermediate_size", of=tower)),
-        trained_tower_layers=size("depth", "num_hidden_layers", of=tower) * settings.train_vision,
+        intermediate=experts_per_token * mlp_width,
+        query_width=query_width,
+        key_width=key_width,
+        conv_channels=_size(recurrent, "conv_dim"),
+        recurrent_heads=_size(recurrent, "num_v_heads"),
+        recurrent_value_width=_size(recurrent, "value_dim"),
+        recurrent_state=_size(recurrent, "value_dim") * _size(recurrent, "head_k_dim"),
+        tower_layer_width=patches_per_token * patch_width,
     )
+
+
+def _attention_widths(layer_configs: list[Any], hidden: int) -> tuple[int, int]:
+    """Return the widths of the queries and of the keys, as means over the layers, which may differ."""
+    heads = _size(layer_configs[0], "num_attention_heads", default=1)
+    queries = 0
+    keys = 0
+    for layer in layer_configs:
+        head_dim = _size(layer, "head_dim", default=hidden // heads)
+        queries += heads * head_dim
+        keys += _size(layer, "num_key_value_heads", default=heads) * head_dim
+    # The estimate counts a value for each key. A sparse attention's indexer has keys only, so half of them count.
+    indexer_keys = _size(layer_configs[0], "indexer_head_dim") // 2
+    return queries // len(layer_configs), keys // len(layer_configs) + indexer_keys
+
+
+def _size(source: Any, *names: str, default: int = 0) -> int:
+    """Return the first of these attributes that is a positive integer. `source` is a config, a module or None."""
+    for name in names:
+        value = getattr(source, name, None)
+        if isinstance(value, int) and value:
+            return value
+    return default
 
 
 def _count(tensors: Iterable[Tensor]) -> int:

@@ -1,4 +1,4 @@
-"""The one owner of a model's weights: how they are loaded, in which type they are held, and how they leave."""
+"""A model's weights: how they are loaded, held, sharded, optimised, saved and sent to other ranks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,15 +28,30 @@ def load_weights(
     shards: int = 0,
     cpu_offload: bool = False,
 ) -> Weights:
-    """What trains has float32 masters, and the rest is held once, in the compute type. With `shards`, under FSDP2."""
-    device, dtype = choose_device(), compute_dtype(settings.dtype)
-    read = "auto" if settings.quantize else torch.float32 if trainable and not settings.lora_rank else dtype
-    model = load_model(folder, settings, read, weights=not shards or dist.get_rank() == 0, seed=seed)
+    """Load a model onto this rank's device. With `shards`, FSDP2 splits it over that many ranks.
+
+    Weights that train get float32 masters. All others are held once, in the compute dtype.
+    """
+    device = choose_device()
+    dtype = compute_dtype(settings.dtype)
+    load_dtype: torch.dtype | str
+    if settings.quantize:
+        load_dtype = "auto"  # quantize the stored values, without rounding them first
+    elif trainable and not settings.lora_rank:
+        load_dtype = torch.float32
+    else:
+        load_dtype = dtype
+
+    reads_values = not shards or dist.get_rank() == 0  # the other ranks receive their shards from rank 0
+    model = load_model(folder, settings, load_dtype, weights=reads_values, seed=seed)
     if trainable and not next(model.parameters()).is_meta:
         check_exportable(model, folder)
     if settings.quantize:
         quantize(model, device)
     if not trainable:
         model.requires_grad_(False)
+
     policy = make_policy(model)
-    return ShardedWeights(policy, device, dtype, shards, cpu_offload) if shards else Weights(policy, device, dtype)
+    if shards:
+        return ShardedWeights(policy, device, dtype, shards=shards, cpu_offload=cpu_offload)
+    return Weights(policy, device, dtype)

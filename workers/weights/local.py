@@ -1,4 +1,4 @@
-"""Weights that one process holds whole."""
+"""Weights that one process holds whole. `sharded.py` has the same interface under FSDP2."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,87 +15,114 @@ from orarl.workers.weights import lora
 from orarl.workers.weights.quantized import Nf4Linear
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, sharing its memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 class Weights:
-    """One process. In bfloat16 the model holds a rounded copy, and the trainable weights have masters beside it."""
+    """A policy's weights on one device.
 
-    sharded, rank, replicas = False, 0, 1
+    The masters are the tensors that the optimiser and checkpoints see. In float32 they are the model's parameters.
+    In bfloat16, each trainable parameter is a rounded copy of a float32 master, which also accumulates its gradient.
+    """
+
+    sharded = False
+    rank = 0
+    replicas = 1  # how many copies of the weights all ranks hold together
     version = 0  # grows whenever the masters begin to change
 
     def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
-        self.policy, self.dtype = policy, dtype
-        policy.device = device
+        self.policy = policy
+        self.dtype = dtype
         self.masters: dict[str, Tensor] = {}
-        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._rounded_copies: list[tuple[Tensor, Tensor]] = []  # each parameter that has a separate master, with it
+        policy.device = device
         for name, parameter in policy.model.named_parameters():
-            self.masters[name] = parameter
             if dtype != torch.float32 and parameter.requires_grad:
-                self.masters[name] = master = parameter.detach().to(device).requires_grad_()
-                self._copies.append((parameter, master))
+                master = parameter.detach().to(device).requires_grad_()
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-            parameter.data = parameter.data.to(device, dtype)  # not the buffers: rotary frequencies stay float32
-        policy.to(device)
+                self._rounded_copies.append((parameter, master))
+                self.masters[name] = master
+            else:
+                self.masters[name] = parameter
+            parameter.data = parameter.data.to(device, dtype)
+        policy.to(device)  # the buffers keep their dtype, so rotary frequencies stay in float32
         policy.backend.prepare_unsharded(policy.model)
 
     @property
     def trainable(self) -> dict[str, Tensor]:
+        """The masters that train, by name."""
         return {name: master for name, master in self.masters.items() if master.requires_grad}
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """The masters change inside. Afterwards the model uses their new values."""
+        """Wrap any change to the masters in this. Afterwards, the model uses their new values."""
         self.version += 1
         yield
         with torch.no_grad():
-            for parameter, master in self._copies:
+            for parameter, master in self._rounded_copies:
                 parameter.copy_(master)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Inside, passes make no collective call, so ranks may make different numbers of them."""
+        """Keep all weights on this rank inside, so that ranks may make different numbers of forward passes."""
         yield
 
     def release(self) -> None:
-        """Drop what a pass without backward left gathered."""
+        """Free the gathered weights that a forward pass without a backward pass has left."""
 
     def reduce(self, value: float, operation: Any = dist.ReduceOp.SUM) -> float:
+        """Return a number reduced over all ranks, which must all call this."""
         return value
 
     def full(self, name: str) -> Tensor:
+        """Return a whole master. All ranks must call this."""
         return self.masters[name].detach()
 
     def named_tensors(self, dtype: torch.dtype | None = None, merged: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """The plain model's weights, a whole tensor at a time, by default in the compute type. All ranks take part."""
-        for name, tensor in plain_tensors(self.policy.model, self.masters, self.full, self.dtype, merged):
+        """Yield each whole weight under its name in the plain transformers model. All ranks must call this.
+
+        They are in the compute dtype by default. With `merged`, LoRA adapters are added to their layers.
+        """
+        for name, tensor in plain_tensors(self.policy.model, self.masters, self.full, self.dtype, merged=merged):
             yield name, tensor.to(dtype or self.dtype)
 
     def adapter(self) -> dict[str, Tensor]:
-        """On the host. All ranks take part."""
-        return {name: self.full(name).cpu() for name in self.masters if ".lora_" in name}
+        """Return the LoRA tensors, whole and on the host. All ranks must call this."""
+        return {name: self.full(name).cpu() for name in self.masters if lora.is_adapter_tensor(name)}
 
     def clear_gradients(self) -> None:
-        for tensor in (*self.masters.values(), *(parameter for parameter, _ in self._copies)):
-            tensor.grad = None
+        """Free all gradients."""
+        for master in self.masters.values():
+            master.grad = None
+        for parameter, _ in self._rounded_copies:
+            parameter.grad = None
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a tensor, detached but sharing its memory. An unsharded tensor is its only shard."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def plain_tensors(
-    model: Any, names: Iterable[str], full: Callable[[str], Tensor], compute: torch.dtype, merged: bool = True
+    model: Any, names: Iterable[str], fetch: Callable[[str], Tensor], compute_dtype: torch.dtype, merged: bool = True
 ) -> Iterator[tuple[str, Tensor]]:
-    """The parameters of these names, and the 4-bit matrices as they are in the type `compute`."""
-    packed = {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, Nf4Linear)}
+    """Yield the weights of the model as it would be without LoRA and quantization.
 
-    def fetch(name: str) -> Tensor:
-        return packed[name].unpacked(compute) if name in packed else full(name)
+    `fetch` returns each of the parameters in `names`. The 4-bit matrices follow them, dequantized to `compute_dtype`.
+    """
+    quantized = {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, Nf4Linear)}
 
-    return lora.plain(model, [*names, *packed], fetch, merged)
+    def fetch_or_dequantize(name: str) -> Tensor:
+        if name in quantized:
+            return quantized[name].dequantize(compute_dtype)
+        return fetch(name)
+
+    return lora.base_tensors(model, [*names, *quantized], fetch_or_dequantize, merged=merged)
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    """Add a bfloat16 gradient to its master's, so that micro-batches accumulate in float32."""
     assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    if master.grad is None:
+        master.grad = parameter.grad.float()
+    else:
+        master.grad.add_(parameter.grad)
     parameter.grad = None

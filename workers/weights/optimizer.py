@@ -1,7 +1,7 @@
-"""Fused AdamW on each rank's float32 shards, with the gradient clip folded in."""
+"""Fused AdamW on each rank's float32 shards, with gradient clipping folded into the same kernel."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,74 +10,105 @@ from torch.optim.adamw import adamw
 from orarl.workers.settings import ActorConfig
 from orarl.workers.weights.local import Weights, local
 
+ADAM_EPSILON = 1e-8
+
+
+class _Shard(NamedTuple):
+    """This rank's part of one weight, with its gradient and its two moments."""
+
+    master: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
 
 class Optimizer:
-    """Its moments are kept by the weights' names, so that a checkpoint loads at any world size."""
+    """AdamW whose moments are keyed by the weights' names, so that a checkpoint loads at any world size."""
 
     def __init__(self, weights: Weights, config: ActorConfig, on_host: bool = False) -> None:
-        """Moments `on_host` visit the device for their step, a tensor at a time."""
-        self.weights, self.config, self.on_host = weights, config, on_host
+        """With `on_host`, the moments stay in host memory, and go to the device one at a time for their step."""
+        self.weights = weights
+        self.config = config
+        self.on_host = on_host
         self.parameters = weights.trainable
-        self.exp_avg, self.exp_avg_sq = (
-            {name: self._zeros(p.detach()) for name, p in self.parameters.items()} for _ in range(2)
-        )
+        self.exp_avg = {name: self._new_moment(parameter) for name, parameter in self.parameters.items()}
+        self.exp_avg_sq = {name: self._new_moment(parameter) for name, parameter in self.parameters.items()}
         self.steps = torch.zeros(())
-
-    def _zeros(self, like: Tensor) -> Tensor:
-        return torch.zeros(like.shape, pin_memory=like.is_cuda) if self.on_host else torch.zeros_like(like)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        """Apply and clear the gradients; return their norm before clipping. If it is not finite, no rank moves."""
-        # A weight that no row used gets a zero gradient, as it does under FSDP2.
-        grads = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad) for p in self.parameters.values()]
-        # Row by row: one float32 sum over a whole embedding loses digits on CPU.
-        squares = torch.stack([torch.linalg.vector_norm(g, dim=-1).double().square().sum() for g in grads]).sum()
-        norm = math.sqrt(self.weights.reduce(squares.item()) / self.weights.replicas)
-        if math.isfinite(norm):
+        """Apply the gradients and clear them. Return their norm before clipping; if it is not finite, nothing moves."""
+        shards = [self._shard(name) for name in self.parameters]
+        grad_norm = self._grad_norm(shards)
+        if math.isfinite(grad_norm):
+            grad_scale = max(1.0, grad_norm / self.config.max_grad_norm)  # the kernel divides the gradients by this
             with self.weights.changing():
-                self._apply(grads, lr, norm)
+                if self.on_host:
+                    for shard in shards:
+                        self._adamw_from_host(shard, lr, grad_scale)
+                else:
+                    self._adamw(shards, lr, grad_scale)
+                self.steps += 1
         self.weights.clear_gradients()
-        return norm
-
-    def _apply(self, grads: list[Tensor], lr: float, norm: float) -> None:
-        masters, *moments = ([*map(local, own.values())] for own in (self.parameters, self.exp_avg, self.exp_avg_sq))
-        if self.on_host:
-            for master, grad, *own in zip(masters, grads, *moments, strict=True):
-                visiting = [moment.to(grad.device, non_blocking=True, copy=True) for moment in own]
-                self._adamw([master], [grad], visiting[:1], visiting[1:], lr=lr, norm=norm)
-                for moment, new in zip(own, visiting, strict=True):
-                    moment.copy_(new)
-        else:
-            self._adamw(masters, grads, *moments, lr=lr, norm=norm)
-        self.steps += 1
-
-    def _adamw(
-        self, masters: list[Tensor], grads: list[Tensor], *moments: list[Tensor], lr: float, norm: float
-    ) -> None:
-        device = grads[0].device
-        adamw(
-            masters,
-            grads,
-            moments[0],
-            moments[1],
-            [],
-            list(self.steps.to(device).repeat(len(grads))),
-            fused=True,
-            grad_scale=torch.tensor(max(1.0, norm / self.config.max_grad_norm), device=device),
-            amsgrad=False,
-            beta1=self.config.betas[0],
-            beta2=self.config.betas[1],
-            lr=lr,
-            weight_decay=self.config.weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
+        return grad_norm
 
     def reset(self) -> None:
-        for tensor in (*self.exp_avg.values(), *self.exp_avg_sq.values(), self.steps):
-            local(tensor).zero_()
+        """Zero the moments and the count of steps."""
+        for name in self.parameters:
+            local(self.exp_avg[name]).zero_()
+            local(self.exp_avg_sq[name]).zero_()
+        self.steps.zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        """The live tensors, so that loading into this dict restores them."""
+        """Return the live tensors, not copies, so that loading into this dict restores the optimiser."""
         return {"exp_avg": self.exp_avg, "exp_avg_sq": self.exp_avg_sq, "steps": self.steps}
+
+    def _new_moment(self, parameter: Tensor) -> Tensor:
+        if self.on_host:
+            return torch.zeros(parameter.shape, pin_memory=parameter.is_cuda)
+        return torch.zeros_like(parameter.detach())
+
+    def _shard(self, name: str) -> _Shard:
+        parameter = self.parameters[name]
+        master = local(parameter)
+        # A weight that no row used gets a zero gradient, as it does under FSDP2.
+        grad = torch.zeros_like(master) if parameter.grad is None else local(parameter.grad)
+        return _Shard(master, grad, local(self.exp_avg[name]), local(self.exp_avg_sq[name]))
+
+    def _grad_norm(self, shards: list[_Shard]) -> float:
+        """Return the norm of the whole gradient, over all ranks."""
+        # Each row's norm is taken first, because one float32 sum over a whole embedding loses digits on CPU.
+        squares = [torch.linalg.vector_norm(shard.grad, dim=-1).double().square().sum() for shard in shards]
+        total = self.weights.reduce(torch.stack(squares).sum().item())
+        return math.sqrt(total / self.weights.replicas)
+
+    def _adamw_from_host(self, shard: _Shard, lr: float, grad_scale: float) -> None:
+        device = shard.grad.device
+        on_device = shard._replace(
+            exp_avg=shard.exp_avg.to(device, non_blocking=True, copy=True),
+            exp_avg_sq=shard.exp_avg_sq.to(device, non_blocking=True, copy=True),
+        )
+        self._adamw([on_device], lr, grad_scale)
+        shard.exp_avg.copy_(on_device.exp_avg)
+        shard.exp_avg_sq.copy_(on_device.exp_avg_sq)
+
+    def _adamw(self, shards: list[_Shard], lr: float, grad_scale: float) -> None:
+        device = shards[0].grad.device
+        beta1, beta2 = self.config.betas
+        adamw(
+            params=[shard.master for shard in shards],
+            grads=[shard.grad for shard in shards],
+            exp_avgs=[shard.exp_avg for shard in shards],
+            exp_avg_sqs=[shard.exp_avg_sq for shard in shards],
+            max_exp_avg_sqs=[],
+            state_steps=list(self.steps.to(device).repeat(len(shards))),  # copies, as the kernel increments each
+            fused=True,
+            grad_scale=torch.tensor(grad_scale, device=device),
+            amsgrad=False,
+            beta1=beta1,
+            beta2=beta2,
+            lr=lr,
+            weight_decay=self.config.weight_decay,
+            eps=ADAM_EPSILON,
+            maximize=False,
+        )

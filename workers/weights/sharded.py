@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -17,50 +17,35 @@ from orarl.workers.weights.local import Weights, local
 
 
 class ShardedWeights(Weights):
-    """FSDP2. Only rank 0 brings real weights; the others bring shapes, and receive their shards from it.
+    """A policy's weights under FSDP2. The masters are the shards, which FSDP2 casts as it gathers them.
 
-    Each run of `shards` neighbouring ranks holds one copy, so only gradients have to cross from node to node.
+    Each run of `shards` neighbouring ranks holds one copy (HSDP), so only gradients have to cross from node to node.
     """
 
     sharded = True
 
     def __init__(
-        self, policy: Policy, device: torch.device, dtype: torch.dtype, shards: int, cpu_offload: bool
+        self, policy: Policy, device: torch.device, dtype: torch.dtype, *, shards: int, cpu_offload: bool
     ) -> None:
-        self.policy, self.dtype, self._copies = policy, dtype, []
-        self.rank, self.replicas = dist.get_rank(), dist.get_world_size() // shards
+        """Only rank 0's policy has values. The others have shapes, and receive their shards from it."""
+        self.policy = policy
+        self.dtype = dtype
+        self.rank = dist.get_rank()
+        self.replicas = dist.get_world_size() // shards
+        self._rounded_copies = []
         policy.device = device
         model = policy.model
-        source = {name: p.detach() for name, p in model.named_parameters()}
-        _replace_parameters_by_shapes(model, dtype)
-        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-            received = buffer.to(device) if self.rank == 0 else torch.empty_like(buffer, device=device)
-            dist.broadcast(received, src=0)
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, received)
 
-        sizes = {"replicate": self.replicas, "shard": shards} if self.replicas > 1 else {"shard": shards}
-        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy()
-        # Embedding and head are both left to the root, which keeps a tie between them.
-        self._units: list[FSDPModule] = [
-            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
-            for module in (*decoder_layers(model), policy)
-        ]
-        for unit in self._units:  # losses are already divided by global counts, so gradients are summed
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
+        # FSDP2 wraps an empty model, which is then filled one tensor at a time. So no device ever holds all of it.
+        loaded = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        _move_parameters_to_meta(model, frozen_dtype=dtype)
+        self._broadcast_buffers()
+        mesh = self._make_mesh(shards)
+        self._units = self._wrap(mesh, cpu_offload)
+        self._scatter_parameters(loaded, mesh, cpu_offload)
 
-        self.masters = dict(model.named_parameters())
-        for name, parameter in self.masters.items():
-            whole = source.pop(name)
-            whole = (whole.to(device) if self.rank == 0 else torch.empty_like(whole, device=device)).to(parameter.dtype)
-            shard = distribute_tensor(whole, mesh, parameter.placements, src_data_rank=0)  # type: ignore[attr-defined]
-            own = shard.to("cpu" if cpu_offload else device, copy=True)
-            torch.utils.swap_tensors(parameter, nn.Parameter(own, parameter.requires_grad))
         with torch.no_grad():
-            policy(lambda: None)  # FSDP2 finishes its set-up in the root's first pass
+            policy(lambda: None)  # FSDP2 finishes its set-up in the root's first forward pass
         self.release()
         self.masters = dict(model.named_parameters())
 
@@ -72,8 +57,8 @@ class ShardedWeights(Weights):
         try:
             yield
         finally:
-            for unit in self._units[:-1]:
-                unit.set_reshard_after_forward(True, recurse=False)
+            for block in self._units[:-1]:  # the root stays gathered after a forward pass, as by default
+                block.set_reshard_after_forward(True, recurse=False)
             self.release()
 
     def release(self) -> None:
@@ -85,23 +70,66 @@ class ShardedWeights(Weights):
         dist.all_reduce(total, operation)
         return total.item()
 
-    def keep_shard(self, name: str, whole: Tensor) -> None:
-        """Take this rank's part of a tensor that every rank has."""
-        master = self.masters[name]
-        assert isinstance(master, DTensor)
-        local(master).copy_(local(distribute_tensor(whole, master.device_mesh, master.placements, src_data_rank=None)))
-
     def full(self, name: str) -> Tensor:
         shard = self.masters[name].detach().to(self.policy.device)
         assert isinstance(shard, DTensor)
         return shard.full_tensor()
 
+    def keep_shard(self, name: str, whole: Tensor) -> None:
+        """Overwrite a master with this rank's part of a tensor that every rank has whole."""
+        master = self.masters[name]
+        assert isinstance(master, DTensor)
+        sharded = distribute_tensor(whole, master.device_mesh, master.placements, src_data_rank=None)
+        local(master).copy_(local(sharded))
 
-def _replace_parameters_by_shapes(model: nn.Module, frozen_dtype: torch.dtype) -> None:
-    """Move parameters to the meta device. Unlike `model.to`, this keeps tied ones tied."""
-    shapes: dict[Tensor, nn.Parameter] = {}
+    def _make_mesh(self, shards: int) -> DeviceMesh:
+        device_type = self.policy.device.type
+        if self.replicas > 1:
+            return init_device_mesh(device_type, (self.replicas, shards), mesh_dim_names=("replicate", "shard"))
+        return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
+
+    def _wrap(self, mesh: DeviceMesh, cpu_offload: bool) -> list[FSDPModule]:
+        """Make an FSDP2 unit of each block, and last of the root. That holds embedding and head, so a tie stays."""
+        precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=self.policy.device.type == "cuda") if cpu_offload else OffloadPolicy()
+        modules = [*decoder_layers(self.policy.model), self.policy]
+        units = [fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload) for module in modules]
+        for unit in units:  # losses are already divided by global counts, so gradients are summed and not averaged
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        return units
+
+    def _broadcast_buffers(self) -> None:
+        model = self.policy.model
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            received = self._on_device(buffer)
+            dist.broadcast(received, src=0)
+            module_name, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module_name), attribute, received)
+
+    def _scatter_parameters(self, loaded: dict[str, Tensor], mesh: DeviceMesh, cpu_offload: bool) -> None:
+        """Fill the empty shards from rank 0's tensors, each of which leaves `loaded` and is freed."""
+        shard_device = "cpu" if cpu_offload else self.policy.device
+        parameters: dict[str, Any] = dict(self.policy.model.named_parameters())
+        for name, parameter in parameters.items():
+            whole = self._on_device(loaded.pop(name)).to(parameter.dtype)
+            shard = distribute_tensor(whole, mesh, parameter.placements, src_data_rank=0)
+            filled = nn.Parameter(shard.to(shard_device, copy=True), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, filled)
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        """Return the tensor on the device on rank 0, and elsewhere a buffer to receive it in."""
+        if self.rank == 0:
+            return tensor.to(self.policy.device)
+        return torch.empty_like(tensor, device=self.policy.device)
+
+
+def _move_parameters_to_meta(model: nn.Module, frozen_dtype: torch.dtype) -> None:
+    """Replace each parameter with an empty one, in float32 if it trains. Unlike `model.to`, this keeps ties."""
+    replacements: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            dtype = torch.float32 if parameter.requires_grad else frozen_dtype
-            empty = nn.Parameter(parameter.detach().to("meta", dtype), parameter.requires_grad)
-            setattr(module, name, shapes.setdefault(parameter, empty))
+            if parameter not in replacements:
+                dtype = torch.float32 if parameter.requires_grad else frozen_dtype
+                replacements[parameter] = nn.Parameter(parameter.detach().to("meta", dtype), parameter.requires_grad)
+            setattr(module, name, replacements[parameter])

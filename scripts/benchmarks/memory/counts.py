@@ -22,7 +22,7 @@ from orarl.batch import make_batch
 from orarl.runtime.process import prepare_process
 from orarl.types import Prompt
 from orarl.workers.group import WorkerGroup
-from orarl.workers.memory.estimate import VLLM_ASLEEP
+from orarl.workers.memory.estimate import VLLM_ASLEEP_BYTES
 from orarl.workers.worker import Worker
 from orarl.workers.worker_config import WorkerConfig
 
@@ -64,13 +64,13 @@ def on_gpu(case: Case) -> list[str]:
         with hollow_gpu(ranks) as tally:
             worker = Worker(setup, ranks)
             counted = peaks(worker, tally, 2 if ranks else setup.load.groups)  # a third pass would be like the second
-    plan, beside = worker.memory, VLLM_ASLEEP * (setup.rollout.name == "vllm")
+    plan, beside = worker.memory, VLLM_ASLEEP_BYTES * (setup.rollout.name == "vllm")
     cells = [
         f"{(size - beside) / 1e9:.1f}" + (f" / {counted[phase] / 1e9:.1f}" if phase in counted else "")
         for phase, size in plan.peaks.items()
     ]
     held = ["checkpointing"] * plan.estimate.checkpointing + ["offloading"] * plan.estimate.offload
-    return [f"{setup.memory.device_gb:g}", *cells, ", ".join([f"{plan.pass_tokens:,} tokens", *held])]
+    return [f"{setup.memory.device_gb:g}", *cells, ", ".join([f"{plan.micro_batch_tokens:,} tokens", *held])]
 
 
 def on_cpu(setup: WorkerConfig) -> list[float]:

@@ -67,7 +67,7 @@ def hollow_gpu(ranks: int = 0) -> Iterator[Tally]:
         "orarl.workers.weights.choose_device": lambda: META,
         "orarl.workers.worker.plan_rank": lambda setup, *_: plan_dry_run(setup),
         "orarl.workers.weights.load_model": lambda *given, **_: load_model(*given, weights=False),
-        "orarl.workers.flops.top_rate": lambda *_: 1.0,
+        "orarl.workers.flops.peak_flops": lambda *_: 1.0,
         "orarl.workers.model.decoding.GROWTH": 10**9,  # lanes start at the length that they could reach
         "transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5RMSNormGated": fused_norm,
         "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup._validate_no_meta_params": lambda _: None,
