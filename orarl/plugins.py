@@ -193,7 +193,7 @@ def forget_user_code() -> None:
     for clear_cache in _cache_clearers:
         clear_cache()
     for module in ("orarl.tasks", "orarl.tools.functions"):  # TEMPORARY
-        for name in ("custom_task", "load_tool", "tools_by_name"):  # TEMPORARY
+        for name in ("_load_user_task", "load_tool", "tools_by_name"):  # TEMPORARY
             getattr(getattr(sys.modules.get(module), name, None), "cache_clear", int)()  # TEMPORARY
 
 
