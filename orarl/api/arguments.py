@@ -10,19 +10,14 @@ from orarl.config.loading import config_from
 from orarl.config.schema import Config
 from orarl.data.readers.memory import in_memory
 from orarl.errors import InputError
-from orarl.runtime import global_state
-from orarl.runtime.global_state import preserve_global_state
-
-preserve_random_state = getattr(
-    global_state, "preserve_random_state", __import__("contextlib").nullcontext
-)  # TEMPORARY
+from orarl.runtime.global_state import preserve_global_state, preserve_random_state
 
 
 @contextmanager
 def inside_users_process() -> Iterator[None]:
     """Set the process up as a command does its own, and leave it as it was. The user's code is loaded anew."""
-    with preserve_global_state():
-        getattr(plugins, "forget_user_code", int)()  # TEMPORARY
+    with preserve_global_state(), preserve_random_state():
+        plugins.forget_user_code()
         yield
 
 

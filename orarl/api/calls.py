@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from orarl.api.arguments import as_files, inside_users_process, make_config, preserve_random_state, with_source_name
+from orarl.api.arguments import as_files, inside_users_process, make_config, with_source_name
 from orarl.api.run import PathLike, Run
 from orarl.data.columns import PROBLEM_KEYS
 from orarl.errors import InputError
@@ -26,7 +26,7 @@ def train(
     """Train `model`, and return the run. This is `Trainer(...).fit()`, which describes the arguments."""
     from orarl.api.trainer import Trainer
 
-    with preserve_random_state():
+    with inside_users_process():
         trainer = Trainer(
             model,
             train,
@@ -57,7 +57,7 @@ def score(
 
     `source` names the source of the model's run whose settings the records get.
     """
-    with inside_users_process(), preserve_random_state():
+    with inside_users_process():
         from orarl.jobs.evaluate import evaluate
 
         arguments = {
@@ -91,7 +91,7 @@ def generate(
     if not len(prompts):
         return []
 
-    with inside_users_process(), preserve_random_state():
+    with inside_users_process():
         from orarl.jobs.generate import generate as generate_job
 
         if is_table:

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from orarl.api.arguments import as_files, inside_users_process, make_config, preserve_random_state
+from orarl import plugins
+from orarl.api.arguments import as_files, make_config
 from orarl.api.loaded_model import stored_model
 from orarl.api.run import PathLike, Run
 from orarl.errors import InputError, Stopped, brief
 from orarl.jobs.export.scratch import remove_abandoned
+from orarl.runtime.global_state import preserve_global_state, preserve_random_state
 from orarl.trainer import trainer
 
 
@@ -57,7 +59,8 @@ class Trainer(trainer.Trainer):
         settings = dict(settings or {})
         self._in_with_block = False
         with ExitStack() as self._process_state:
-            self._process_state.enter_context(inside_users_process())
+            end_setup = self._process_state.enter_context(preserve_global_state())
+            plugins.forget_user_code()  # it may have been edited since the last job
             with preserve_random_state(), stored_model(model, tokenizer, output_dir, settings) as model_arguments:
                 arguments = {
                     **model_arguments,
@@ -73,6 +76,7 @@ class Trainer(trainer.Trainer):
                     raise InputError("trainer.dry_run gives no run to return. Use it with python -m orarl.main.")
                 remove_abandoned()
                 super().__init__(config, resume=resume, callbacks=callbacks)
+            end_setup()  # what the user's own code changes from here on stays changed
             self._process_state = self._process_state.pop_all()
         weakref.finalize(self, self._process_state.close)
 
