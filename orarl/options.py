@@ -1,28 +1,15 @@
-"""How a config key is declared: its default, its meaning and its limits, in one place."""
+"""Declare a config key with its default, its help text and its limits, and walk a tree of such keys."""
 
 import copy
 import dataclasses
 import math
-import operator
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
-from functools import cache
 from typing import Any, TypeVar
 
 from orarl.errors import InputError, suggest
 
 T = TypeVar("T")
-_BOUNDS = {
-    "ge": (operator.ge, "at least"),
-    "gt": (operator.gt, "above"),
-    "le": (operator.le, "at most"),
-    "lt": (operator.lt, "below"),
-}
-
-TYPED_TEXTS = "data.oracle_template", "data.instruction", "data.system_prompt", "teacher.hint", "rollout.stop"
-_LATEX = "e|eq|eg|u|i|ot|otin|abla|mid|leq|geq|exists|ewline|onumber|parallel|subseteq"  # after a backslash and an n
-_ESCAPES = re.compile(rf"\\\\[nt]|\\n(?!(?:{_LATEX})(?![a-zA-Z]))|\\t(?![a-z])")
 
 
 class Feature(Enum):
@@ -66,74 +53,89 @@ class Feature(Enum):
     HOSTED_TRACKER = "the tracker wandb or mlflow"
 
 
-def option(default: Any, meaning: str, *, free: bool = False, **limits: Any) -> Any:
-    """A config key. `limits` are `choices`, `ge`, `gt`, `le` and `lt`; a float is finite unless `le=inf`.
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """What is declared about a config key, apart from its type and its default."""
 
-    A `free` key may change when a run is resumed. `needs` names the part without which nothing reads the key.
-    """
-    if "needs" in limits:
-        limits["needs"] = Feature(limits["needs"])  # TEMPORARY
-    metadata = {"meaning": meaning, "free": free, **limits}
+    help: str
+    free: bool = False  # whether the key may change when a run is resumed
+    needs: Feature | None = None
+    choices: Sequence[str] | None = None
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None  # a float must be finite, unless this is inf
+    lt: float | None = None
+
+    def __contains__(self, name: str) -> bool:  # TEMPORARY
+        return getattr(self, name) is not None
+
+    def __getitem__(self, name: str) -> Any:  # TEMPORARY
+        return getattr(self, name.replace("meaning", "help"))
+
+    def check(self, key: str, value: Any) -> None:
+        """Check that the value is within the limits. None always is."""
+        if value is None:
+            return
+        if self.choices is not None and value not in self.choices:
+            hint = suggest(str(value), self.choices)
+            raise InputError(f"{key}={value} is not one of {', '.join(self.choices)}.{hint}")
+        if isinstance(value, float) and not math.isfinite(value) and value != self.le:
+            raise InputError(f"{key}={value} is not allowed. Use a finite number.")
+        if bound := self._broken_bound(value):
+            raise InputError(f"{key}={value} is out of range. Use a value {bound}. ({self.help})")
+
+    def _broken_bound(self, value: Any) -> str | None:
+        if self.ge is not None and value < self.ge:
+            return f"at least {self.ge}"
+        if self.gt is not None and value <= self.gt:
+            return f"above {self.gt}"
+        if self.le is not None and value > self.le:
+            return f"at most {self.le}"
+        if self.lt is not None and value >= self.lt:
+            return f"below {self.lt}"
+        return None
+
+
+def option(default: Any, help: str, **declared: Any) -> Any:
+    """Return the dataclass field of a config key. The keywords are the fields of `Option`."""
+    if "needs" in declared:  # TEMPORARY
+        declared["needs"] = Feature(declared["needs"])
+    metadata: dict[str, Any] = {"option": Option(help, **declared)}
+    metadata["meaning"] = help  # TEMPORARY
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def read_escapes(value: Any) -> Any:
-    r"""Read `\n` and `\t` in text from a command line. LaTeX's `\neq` and `\text` stay; `\\n` gives `\n`."""
-    if isinstance(value, list):
-        return list(map(read_escapes, value))
-    if not isinstance(value, str):
-        return value
-    return _ESCAPES.sub(lambda match: {r"\n": "\n", r"\t": "\t"}.get(match[0], match[0][1:]), value)
-
-
 def section(schema: type) -> Any:
+    """Return the dataclass field of a nested section, whose keys start at their defaults."""
     return dataclasses.field(default_factory=schema)
 
 
-def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """(dotted key, value, metadata) for every key."""
+def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Option]]:
+    """Yield the dotted key, the value and the `Option` of every key, in the order of declaration."""
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             yield from walk(value, f"{prefix}{field.name}.")
-        elif field.metadata:
-            yield prefix + field.name, value, field.metadata
+        elif "option" in field.metadata:
+            yield prefix + field.name, value, field.metadata["option"]
 
 
 def changed(config: T, settings: Mapping[str, Any]) -> T:
-    """A copy with these values, by dotted key."""
-    own: dict[str, Any] = {}
+    """Return a copy of a frozen config with these values, which are given by dotted key."""
+    updates: dict[str, Any] = {}
     for key, value in settings.items():
-        name, _, rest = key.partition(".")
-        own[name] = changed(own.get(name, getattr(config, name)), {rest: value}) if rest else value
-    return dataclasses.replace(config, **own)  # type: ignore[type-var]
-
-
-@cache
-def editable(schema: type) -> type:
-    """The same keys in a dataclass that is not frozen, since OmegaConf would refuse to merge into one that is."""
-    fields: list[Any] = []
-    for field in dataclasses.fields(schema):
-        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
-            fields.append((field.name, editable(field.type), section(editable(field.type))))
-        elif field.metadata:
-            fields.append((field.name, field.type, copy.copy(field)))
-    return dataclasses.make_dataclass(schema.__name__, fields)
+        name, _, inner_key = key.partition(".")
+        if inner_key:
+            inner_section = updates.get(name, getattr(config, name))
+            updates[name] = changed(inner_section, {inner_key: value})
+        else:
+            updates[name] = value
+    return dataclasses.replace(config, **updates)  # type: ignore[type-var]
 
 
 def check_limits(config: Any) -> None:
-    for key, value, limits in walk(config):
-        if value is None:
-            continue
-        if "choices" in limits and value not in limits["choices"]:
-            choices = limits["choices"]
-            raise InputError(f"{key}={value} is not one of {', '.join(choices)}.{suggest(str(value), choices)}")
-        if isinstance(value, float) and not math.isfinite(value) and value != limits.get("le"):
-            raise InputError(f"{key}={value} is not allowed. Use a finite number.")
-        for name, (holds, words) in _BOUNDS.items():
-            if name in limits and not holds(value, limits[name]):
-                raise InputError(
-                    f"{key}={value} is out of range. Use a value {words} {limits[name]}. ({limits['meaning']})"
-                )
+    """Check every key against its declared choices and bounds."""
+    for key, value, declared in walk(config):
+        declared.check(key, value)

@@ -1,1 +1,1 @@
-"""The typed schema, the YAML groups over it, and their checks."""
+"""The typed config, its composition with Hydra, and the checks that span its sections. Nothing here reads a run."""

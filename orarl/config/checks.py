@@ -1,71 +1,95 @@
-"""Ask each part about its own settings, and refuse those of several parts that contradict each other."""
+"""Check a config: each key against its limits, each section by its rules, and the sections against each other."""
 
 import dataclasses
 import logging
 from collections.abc import Iterator
 
 from orarl.config.schema import Config
-from orarl.config.unread import unread_keys
+from orarl.config.unread import unread_key_warnings
 from orarl.errors import InputError
-from orarl.options import check_limits, walk
+from orarl.options import check_limits
 from orarl.runtime.redaction import HIDDEN, hide
 
 logger = logging.getLogger(__name__)
 
 
 def check(config: Config, train: bool = True) -> None:
+    """Raise `InputError` for the first problem. For training, also warn of each key that has no effect."""
     check_limits(config)
-    sections = (getattr(config, field.name) for field in dataclasses.fields(config))
-    problems = [problem for section in sections if hasattr(section, "problems") for problem in section.problems()]
-    problems += [*_hidden_secrets(config), *(_between_parts(config) if train else ())]
-    planning = config.trainer.dry_run and config.memory.device_gb  # perhaps for another machine
-    problems += [] if planning else config.rollout.missing_packages() + config.model.missing_packages()
-    if problems:
-        raise InputError(problems[0])
-    check_world_size(config, config.workers.world_size or (1 if config.workers.name == "local" else None), train)
-    for sentence in unread_keys(config) if train else ():
-        logger.warning(sentence)
+    for problem in _problems(config, train):
+        raise InputError(problem)
+
+    world_size = config.workers.world_size
+    if not world_size and config.workers.name == "local":
+        world_size = 1
+    if world_size:  # under Ray it may be unknown until the cluster is
+        check_world_size(config, world_size, train)
+
+    if train:
+        for warning in unread_key_warnings(config):
+            logger.warning(warning)
 
 
-def check_world_size(config: Config, world_size: int | None, train: bool) -> None:
-    """Under Ray the world size may be known only once the cluster is."""
-    prompts, peers = config.data.prompts_per_step, config.rollout.tensor_parallel
-    if world_size is None:
-        return
-    samplers = config.workers.sampler_ranks * train
-    if samplers >= world_size:
-        raise InputError(f"workers.sampler_ranks={samplers} leaves none of {world_size} ranks to train. Lower it.")
-    world_size, less = world_size - samplers, f" (after workers.sampler_ranks={samplers})" * bool(samplers)
-    if train and prompts % world_size:
-        nearest = [size for size in (prompts - prompts % world_size, prompts + -prompts % world_size) if size]
-        raise InputError(
-            f"data.prompts_per_step={prompts} does not divide over workers.world_size={world_size}{less}. "
-            f"Use {' or '.join(map(str, nearest))}."
-        )
-    if world_size % (shards := config.workers.shard_size or 1):
-        raise InputError(
-            f"workers.shard_size={shards} does not divide workers.world_size={world_size}{less}. Unset it."
-        )
-    if world_size % peers or samplers % peers:
-        raise InputError(
-            f"rollout.tensor_parallel={peers} does not divide workers.world_size={world_size}{less}. Change one."
-        )
+def check_world_size(config: Config, world_size: int, train: bool) -> None:
+    """Check that the prompts, the FSDP shards and vLLM's tensor parallelism divide evenly over the ranks."""
+    sampler_ranks = config.workers.sampler_ranks if train else 0
+    if sampler_ranks >= world_size:
+        raise InputError(f"workers.sampler_ranks={sampler_ranks} leaves none of {world_size} ranks to train. Lower it.")
+    actor_ranks = world_size - sampler_ranks
+    ranks = f"workers.world_size={actor_ranks}"
+    if sampler_ranks:
+        ranks += f" (after workers.sampler_ranks={sampler_ranks})"
+
+    prompts = config.data.prompts_per_step
+    if train and prompts % actor_ranks:
+        below = prompts - prompts % actor_ranks
+        above = below + actor_ranks
+        nearest = f"{below} or {above}" if below else str(above)
+        raise InputError(f"data.prompts_per_step={prompts} does not divide over {ranks}. Use {nearest}.")
+
+    shard_size = config.workers.shard_size or 1
+    if actor_ranks % shard_size:
+        raise InputError(f"workers.shard_size={shard_size} does not divide {ranks}. Unset it.")
+
+    tensor_parallel = config.rollout.tensor_parallel
+    if actor_ranks % tensor_parallel or sampler_ranks % tensor_parallel:
+        raise InputError(f"rollout.tensor_parallel={tensor_parallel} does not divide {ranks}. Change one.")
 
 
-def _hidden_secrets(config: Config) -> Iterator[str]:
-    for key, value, _ in walk(config):
+def _problems(config: Config, train: bool) -> Iterator[str]:
+    for field in dataclasses.fields(config):
+        section = getattr(config, field.name)
+        if hasattr(section, "problems"):
+            yield from section.problems()
+    yield from _withheld_secrets(config)
+    if train:
+        yield from _method_problems(config)
+        yield from _sampler_problems(config)
+        yield from _trainer_problems(config)
+        yield from _model_problems(config)
+    may_be_for_another_machine = config.trainer.dry_run and config.memory.device_gb
+    if not may_be_for_another_machine:
+        yield from config.rollout.missing_packages()
+        yield from config.model.missing_packages()
+
+
+def _withheld_secrets(config: Config) -> Iterator[str]:
+    for key, value in config.settings().items():
         if isinstance(value, dict) and HIDDEN in str(value):
             yield f"{key}={hide(value)} was saved without its secrets. Give those again, as in {key}.NAME=VALUE."
 
 
-def _between_parts(config: Config) -> Iterator[str]:
-    algorithm, maxent, data, trainer = config.algorithm, config.maxent, config.data, config.trainer
+def _method_problems(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    maxent = config.maxent
+    method = f"algorithm={algorithm.name}"
     stages = [*algorithm.collect, *algorithm.stages]
     if "rollout" in stages and config.rollout.n < 2 and algorithm.compares_rows:
         yield f"rollout.n={config.rollout.n} leaves nothing to compare within a group. Use 2 or more."
     if algorithm.loss == "listwise" and not ("listwise" in stages and maxent.active):
         yield "The listwise loss needs its stage, maxent.enabled=true and a finite maxent.tau. Use algorithm=listwise."
-    for key, wanted, stage in (
+
+    switches = [  # a key, whether it is switched on, and the stage that reads it
         ("maxent.enabled", maxent.active and "listwise" not in stages, "maxent"),
         ("algorithm.oracle", algorithm.oracle, "oracle"),
         ("algorithm.variance_filter", algorithm.variance_filter, "variance_filter"),
@@ -74,32 +98,45 @@ def _between_parts(config: Config) -> Iterator[str]:
         ("algorithm.overlong_share", algorithm.overlong_share, "reward_shaping"),
         ("entropy.reward_coef", config.entropy.reward_coef, "reward_shaping"),
         ("reference.kl_reward_coef", config.reference.kl_reward_coef, "reward_shaping"),
-    ):
-        if wanted and stage not in stages:
-            method = f"algorithm={algorithm.name}"
+    ]
+    for key, is_on, stage in switches:
+        if is_on and stage not in stages:
             yield f"{key} needs the stage {stage}, which {method} does not have here. Switch it off, or add the stage."
+
     if config.teacher.weight and not algorithm.samples:
-        yield f"A teacher scores samples, and algorithm={algorithm.name} has none. Use algorithm=distill."
+        yield f"A teacher scores samples, and {method} has none. Use algorithm=distill."
     if not config.teacher.weight and algorithm.loss == "distill":
         yield "algorithm=distill with teacher.coef=0 would learn nothing. Raise it."
-    if trainer.sft_steps and not algorithm.samples:
-        yield f"algorithm={algorithm.name} is supervised throughout. Unset trainer.sft_steps, or name the next method."
+    if config.trainer.sft_steps and not algorithm.samples:
+        yield f"{method} is supervised throughout. Unset trainer.sft_steps, or name the next method."
     if maxent.active and maxent.q_epsilon * config.rollout.n >= 1:
         yield f"maxent.q_epsilon={maxent.q_epsilon} must be below 1 / rollout.n, {1 / config.rollout.n:g}."
-    if config.sampler.name != "shuffle" and (data.weights or data.group_by_task):
+
+
+def _sampler_problems(config: Config) -> Iterator[str]:
+    data = config.data
+    has_curriculum = config.sampler.name != "shuffle"
+    is_weighted_or_grouped = data.weights or data.group_by_task
+    if has_curriculum and is_weighted_or_grouped:
         yield f"sampler={config.sampler.name} decides what is drawn. Unset data.file_weights and data.group_by_task."
-    if data.draw_together and (
-        config.sampler.name != "shuffle" or data.weights or data.group_by_task or not data.shuffle
-    ):
+    if data.draw_together and (has_curriculum or is_weighted_or_grouped or not data.shuffle):
         yield "data.draw_together decides what is drawn. Unset it, or the sampler, weights, grouping and data.shuffle."
     if config.actor.mini_batches > data.prompts_per_step:
         yield f"actor.mini_batches={config.actor.mini_batches} exceeds data.prompts_per_step={data.prompts_per_step}."
-    if trainer.export == "best" and (not trainer.keep_best or (data.train_files and not data.val_files)):
+
+
+def _trainer_problems(config: Config) -> Iterator[str]:
+    trainer = config.trainer
+    lacks_validation = config.data.train_files and not config.data.val_files  # the generated default has its own
+    if trainer.export == "best" and (lacks_validation or not trainer.keep_best):
         yield "trainer.export=best needs data.val_files and trainer.keep_best=true."
-    if trainer.patience and data.train_files and not data.val_files:
+    if trainer.patience and lacks_validation:
         yield "trainer.patience needs data.val_files."
     if trainer.patience and trainer.export.isdecimal():
         yield f"trainer.patience may end the run before trainer.export={trainer.export}. Export last or best."
+
+
+def _model_problems(config: Config) -> Iterator[str]:
     if config.model.quantize and not config.model.lora_rank:
         yield "model.quantize freezes the weights, so only adapters can train. Set model.lora_rank=16."
     if config.reference.ema and config.model.lora_rank:

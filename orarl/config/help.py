@@ -1,43 +1,54 @@
-"""The list of keys, as `--help` prints it and as docs/config.md holds it."""
+"""List the config's keys, as `--help` prints them and as docs/config.md holds them."""
 
 import json
 import textwrap
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
-from orarl.config.schema import Config
-from orarl.options import walk
+from orarl.config.groups import groups
+from orarl.config.schema import KEYS
+from orarl.options import Option
 
-
-def groups() -> dict[str, list[str]]:
-    folders = (Path(__file__).parent / name for name in ("algorithm", "rollout", "workers", "sampler"))
-    return {folder.name: sorted(path.stem for path in folder.glob("*.yaml")) for folder in folders}
-
-
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":")).replace('"', "")
-
-
-def _meaning(limits: Any) -> str:
-    return limits["meaning"] + (f" One of: {', '.join(limits['choices'])}." if "choices" in limits else "")
+HELP_WIDTH = 100
+HELP_INDENT = " " * 6
+# A group's `name` is not listed, as it is set by choosing from the group.
+LISTED_KEYS = [key for key in KEYS if not key.endswith(".name")]
 
 
 def help_text(usage: str) -> str:
-    lines = [usage.strip(), "", "Groups:", *(f"  {name}={'|'.join(options)}" for name, options in groups().items())]
+    """Return what `--help` prints: a command's usage, the groups, and every key."""
+    lines = [usage.strip(), "", "Groups:"]
+    for group, choices in groups().items():
+        lines.append(f"  {group}={'|'.join(choices)}")
     lines += ["", "Keys, with their defaults:"]
-    for key, value, limits in walk(Config()):
-        if not key.endswith(".name"):
-            lines += [f"  {key}={_shown(value)}", textwrap.indent(textwrap.fill(_meaning(limits), 100), " " * 6)]
+    for key in LISTED_KEYS:
+        default, option = KEYS[key]
+        lines.append(f"  {key}={_as_typed(default)}")
+        lines.append(textwrap.indent(textwrap.fill(_describe(option), HELP_WIDTH), HELP_INDENT))
     return "\n".join(lines)
 
 
 def markdown_tables() -> str:
+    """Return a table of keys for each section. A dagger marks the keys that may change when a run is resumed."""
     lines = []
-    for section, keys in groupby(walk(Config()), key=lambda item: item[0].partition(".")[0]):
+    for section, keys in groupby(LISTED_KEYS, key=lambda key: key.partition(".")[0]):
         lines += [f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        for key, value, limits in keys:
-            if not key.endswith(".name"):
-                lines.append(f"| `{key}`{' †' * limits['free']} | `{_shown(value)}` | {_meaning(limits)} |")
+        for key in keys:
+            default, option = KEYS[key]
+            dagger = " †" if option.free else ""
+            lines.append(f"| `{key}`{dagger} | `{_as_typed(default)}` | {_describe(option)} |")
         lines.append("")
     return "\n".join(lines)
+
+
+def _as_typed(value: Any) -> str:
+    """Write a value as one would type it on a command line."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, separators=(",", ":")).replace('"', "")
+
+
+def _describe(option: Option) -> str:
+    if option.choices is None:
+        return option.help
+    return f"{option.help} One of: {', '.join(option.choices)}."

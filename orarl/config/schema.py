@@ -1,8 +1,8 @@
-"""All parts' settings together. `--help` and docs/config.md are generated from them."""
+"""The config of a job, which joins the settings of all parts. `--help` and docs/config.md are generated from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from orarl.algorithm.settings import AlgorithmConfig, EntropyConfig, MaxEntConfig, ReferenceConfig, TeacherConfig
 from orarl.config.trainer import TrainerConfig, ValidationConfig
@@ -10,24 +10,30 @@ from orarl.data.generated import EPISODES
 from orarl.data.settings import DataConfig, MediaConfig, SamplerConfig
 from orarl.envs.settings import REWARD, EnvConfig
 from orarl.models.settings import ModelConfig
-from orarl.options import changed, section, walk
+from orarl.options import Option, changed, section, walk
 from orarl.tools.settings import ToolsConfig
 from orarl.workers.memory.settings import MemoryConfig
 from orarl.workers.rewards.settings import RewardConfig
 from orarl.workers.rollout.settings import RolloutConfig
 from orarl.workers.settings import ActorConfig, WorkersConfig
 
-# The keys that name parts, as a list of them or as one.
-PART_LISTS = (
-    *("reward.function", "tools.functions", "trainer.trackers"),
-    *("algorithm.collect", "algorithm.stages", "algorithm.terms"),
+# The keys whose value is a list of parts. Each part is a built-in name, an import path or a Python object.
+PART_LIST_KEYS = (
+    "reward.function",
+    "tools.functions",
+    "trainer.trackers",
+    "algorithm.collect",
+    "algorithm.stages",
+    "algorithm.terms",
 )
-PARTS = "algorithm.estimator", "algorithm.loss", "data.task", "model.family", "env.factory"
+# The keys whose value is one such part.
+PART_KEYS = ("algorithm.estimator", "algorithm.loss", "data.task", "model.family", "env.factory")
+SOURCE_KEYS = ("data.train_files", "data.val_files")
 
 
 @dataclass(frozen=True)
 class Config:
-    """Every setting of a job. `trainer/build.py` takes it apart, and each part is given its own section."""
+    """Every setting of a job. Each part is given only its section."""
 
     model: ModelConfig = section(ModelConfig)
     data: DataConfig = section(DataConfig)
@@ -50,48 +56,66 @@ class Config:
     given: frozenset[str] = field(default=frozenset(), compare=False)  # the keys that the user set
 
     def settings(self) -> dict[str, Any]:
-        """Each value, by dotted key."""
+        """Return every value, by dotted key."""
         return {key: value for key, value, _ in walk(self)}
 
-    def rewards(self) -> list[str]:
-        """The run's reward functions, and then those of single sources."""
-        return [
-            *self.reward.function,
-            *(name for own in self.data.source_settings("train", "val") for name in own.reward),
-        ]
-
-    def parts(self) -> list[tuple[str, str]]:
-        """List each name of a reward, task, tool or other part that may be the user's code, with its key."""
-        settings = self.settings()
-        named = [(key, name) for key in PART_LISTS for name in _listed(settings[key])]
-        named += [(key, settings[key]) for key in PARTS]
-        for split in ("train", "val"):
-            for source in self.data.source_settings(split):
-                named += [(f"data.{split}_files", name) for name in (source.task or "", *source.reward)]
-        return [(key, name) for key, name in named if name]
-
-    def with_environment(self, train: bool) -> "Config":
-        """An environment's reward joins the others, as in TRL, and it needs neither a task nor records."""
-        if not self.env.name:
-            return self
-        functions, weights, data = self.reward.function, self.reward.weights, self.data
-        if functions == ["task"] and "reward.function" not in self.given and not data.task:
-            functions = []
-        own: dict[str, Any] = {}
-        if REWARD not in functions:
-            own = {"reward.function": [*functions, REWARD], "reward.weights": weights and [*weights, 1.0]}
-        if not (data.train_files if train else data.val_files):
-            own |= {"data.val_files": data.val_files or [EPISODES]} | (
-                {"data.train_files": [EPISODES]} if train else {}
-            )
-        return self.with_settings(own)
-
     def with_settings(self, settings: Mapping[str, Any]) -> "Config":
+        """Return a copy with these values, which are given by dotted key."""
         return changed(self, settings)
 
+    def rewards(self) -> list[str]:
+        """Return the run's reward functions, followed by those of single sources."""
+        names = list(self.reward.function)
+        for source in self.data.source_settings("train", "val"):
+            names += source.reward
+        return names
 
-def _listed(names: str | list[str]) -> list[str]:
-    return [names] if isinstance(names, str) else names
+    def parts(self) -> list[tuple[str, str]]:
+        """Return the key and the name of each reward, task, tool or other part that may be the user's code."""
+        settings = self.settings()
+        parts = []
+        for key in (*PART_LIST_KEYS, *PART_KEYS):
+            names = settings[key] if isinstance(settings[key], list | tuple) else [settings[key]]
+            parts += [(key, name) for name in names]
+        for split in ("train", "val"):
+            for source in self.data.source_settings(split):
+                parts += [(f"data.{split}_files", name) for name in (source.task, *source.reward)]
+        return [(key, name) for key, name in parts if name]
+
+    def with_environment(self, train: bool) -> "Config":
+        """Return the config with what an environment implies, if it has one.
+
+        The environment's reward is added to the others, as in TRL. It needs neither a task nor records: without
+        records, the job plays generated episodes.
+        """
+        if not self.env.name:
+            return self
+        settings: dict[str, Any] = {}
+
+        functions = self.reward.function
+        has_default_reward = functions == ["task"] and "reward.function" not in self.given
+        if has_default_reward and not self.data.task:
+            functions = []
+        if REWARD not in functions:
+            settings["reward.function"] = [*functions, REWARD]
+            if self.reward.weights:
+                settings["reward.weights"] = [*self.reward.weights, 1.0]
+
+        files = self.data.train_files if train else self.data.val_files
+        if not files:
+            settings["data.val_files"] = self.data.val_files or [EPISODES]
+            if train:
+                settings["data.train_files"] = [EPISODES]
+        return self.with_settings(settings)
 
 
-KEYS = {key: (value, limits) for key, value, limits in walk(Config())}  # each key's default, and what is known of it
+class Key(NamedTuple):
+    """The declaration of a config key."""
+
+    default: Any
+    option: Option
+
+
+KEYS = {key: Key(default, option) for key, default, option in walk(Config())}
+# The keys that hold free-form arguments, such as `reward.kwargs`.
+MAPPING_KEYS = tuple(key for key in KEYS if isinstance(KEYS[key].default, dict))

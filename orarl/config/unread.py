@@ -6,14 +6,13 @@ from orarl.config.schema import KEYS, Config
 from orarl.options import Feature, walk
 
 
-def unread_keys(config: Config) -> Iterator[str]:
+def unread_key_warnings(config: Config) -> Iterator[str]:
     """Yield a warning for each key that the user changed, and whose feature the run does not use."""
     in_use = parts_in_use(config)
-    for key, value, limits in walk(config):
-        needs = limits.get("needs")
-        is_changed = key in config.given and value != KEYS[key][0]
-        if is_changed and needs is not None and not in_use[needs]:
-            yield f"{key}={value} has no effect here. It needs {needs.value}."
+    for key, value, option in walk(config):
+        is_changed = key in config.given and value != KEYS[key].default
+        if is_changed and option.needs is not None and not in_use[option.needs]:
+            yield f"{key}={value} has no effect here. It needs {option.needs.value}."
 
 
 def parts_in_use(config: Config) -> dict[Feature, bool]:
