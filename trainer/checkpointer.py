@@ -4,15 +4,16 @@ import logging
 import pickle
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from orarl.batch import Metrics
 from orarl.config.trainer import TrainerConfig
 from orarl.runtime.process import report_checkpoint
 from orarl.trainer.phase import Phase
-from orarl.trainer.run import state
-from orarl.trainer.run.fingerprint import RunFingerprint
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.layout import CheckpointState, RunFingerprint
+from orarl.trainer.run.state import capture_controllers, capture_phases
 from orarl.workers.group import WorkerGroup
 
 logger = logging.getLogger(__name__)
@@ -47,19 +48,22 @@ class Checkpointer:
 
     def snapshot(self, metrics: dict[str, Any], hooks_ran: bool = True) -> None:
         """Note the state of the step that these metrics are of. `hooks_ran` is about the stages' `after_update`."""
-        parts, controllers = state.capture(self.phases)
-        parts |= {"step": metrics["step"], "settled": hooks_ran}
-        parts |= self.fingerprint.as_state()
-        self.unsaved = Snapshot(dict(metrics), pickle.dumps((parts, controllers)), self.workers.weights_version())
+        state = CheckpointState(
+            step=metrics["step"],
+            metrics={},  # a validation may yet add to them
+            hooks_ran=hooks_ran,
+            fingerprint=self.fingerprint,
+            phases=capture_phases(self.phases),
+        )
+        states = pickle.dumps((state, capture_controllers(self.phases)))
+        self.unsaved = Snapshot(dict(metrics), states, self.workers.weights_version())
 
     def add_metrics(self, metrics: dict[str, Any]) -> None:
         """Give a finished step these metrics, whether it is saved already or not."""
         if self.unsaved:
             self.unsaved = self.unsaved._replace(metrics=dict(metrics))
         elif metrics["step"] in self.run.checkpoints.steps():
-            saved = self.run.checkpoints.state(metrics["step"])
-            folder = self.run.checkpoints.path(metrics["step"])
-            self.run.checkpoints.write_state(folder, saved | {"metrics": metrics}, saved["checksums"])
+            self.run.checkpoints.replace_metrics(metrics["step"], metrics)
 
     def is_due(self, metrics: Metrics) -> bool:
         """Tell whether the settings ask for a checkpoint of the step that these metrics are of."""
@@ -77,8 +81,8 @@ class Checkpointer:
         """Tell whether these metrics have a score that beats every checkpoint's, and the best is to be kept."""
         if not self.settings.keep_best or "val/score" not in metrics:
             return False
-        best = self.run.checkpoints.best(self.fingerprint.watched)
-        return best is None or metrics["val/score"] > best[1]
+        best = self.run.checkpoints.best(self.fingerprint)
+        return best is None or metrics["val/score"] > best.score
 
     def save(self) -> None:
         """Write the last snapshot, unless it is on disk already, and delete the checkpoints that are not kept."""
@@ -90,9 +94,9 @@ class Checkpointer:
             logger.error("Step %d cannot be saved, as the next had already changed the weights.", step)
             self.unsaved = None
             return
-        parts, controllers = pickle.loads(snapshot.states)
-        parts["metrics"] = snapshot.metrics
-        self.run.checkpoints.save(parts, controllers, self.workers.save_checkpoint)
+        state, controllers = pickle.loads(snapshot.states)
+        state = replace(state, metrics=snapshot.metrics)
+        self.run.checkpoints.save(state, controllers, self.workers.save_checkpoint)
         self.unsaved = None
         self.saved_at = time.monotonic()
         report_checkpoint()

@@ -1,129 +1,180 @@
-"""Start a run from another's checkpoint. The new folder gets that as its own first one, and is then simply resumed."""
+"""Start a run from another's checkpoint. The new folder gets that as its first one, and is then simply resumed."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from orarl.errors import InputError, saving
 from orarl.runtime import atomic
 from orarl.trainer.phase import Phase, phase_at
-from orarl.trainer.run import migrations
+from orarl.trainer.run.changes import SCORING_PARTS, Change, ChangeKind, Part
 from orarl.trainer.run.checkpoint_ref import CheckpointRef
-from orarl.trainer.run.checkpoints import CONTROLLERS, REWARD, TENSORS, VALIDATION
+from orarl.trainer.run.checkpoints import CONTROLLERS, TENSORS, write_state
 from orarl.trainer.run.export import link
-from orarl.trainer.run.fingerprint import (
-    DATA,
-    OBJECT,
-    ORACLES,
-    POOL,
-    SOURCES,
-    WEIGHTS,
-    RunContents,
+from orarl.trainer.run.fingerprint import WEIGHT_KEYS, RunContents, differences, is_setting
+from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.layout import (
+    MODEL_FOLDER,
+    SAMPLES_FOLDER,
+    CheckpointState,
+    Parent,
+    PhaseState,
     RunFingerprint,
-    changed_keys,
-    differences,
+    RunMetadata,
 )
-from orarl.trainer.run.folder import Length, RunFolder
+from orarl.trainer.run.migrations.fingerprints import upgraded_state
+from orarl.trainer.run.migrations.settings import stored_length
+from orarl.trainer.run.state import capture_phases
 
-# With any of these changed, the parent's place in its order of draws means nothing here.
-DRAWS = (
-    *(DATA, POOL, ORACLES, SOURCES, "sampler.", "trainer.seed", "trainer.sft_steps"),
-    *("data.shuffle", "data.draw_together", "data.file_weights", "data.group_by_task", "data.prompts_per_step"),
+# With any of these changed, the parent's position in its order of draws means nothing to the branch.
+DRAW_KEYS = (
+    Part.TRAINING_TOKENS,
+    Part.POOL,
+    Part.ORACLES,
+    Part.SOURCE_SETTINGS,
+    "sampler.",
+    "trainer.seed",
+    "trainer.sft_steps",
+    "data.shuffle",
+    "data.draw_together",
+    "data.file_weights",
+    "data.group_by_task",
+    "data.prompts_per_step",
 )
+# With any of these changed, the parent's validation scores cannot be compared with the branch's.
+SCORE_KEYS = (*SCORING_PARTS, Part.REWARD_OBJECT, "reward.function", "reward.weights", "reward.kwargs")
 
 
 class Branch:
-    """Making one checks that the checkpoint fits the new run. The parent's folder is only read."""
+    """A branch that has yet to start. Making one checks that the checkpoint fits. The parent's folder is only read."""
 
     def __init__(
-        self,
-        parent: CheckpointRef,
-        kept: migrations.Kept,
-        contents: RunContents,
-        identity: RunFingerprint,
-        phases: Sequence[Phase],
+        self, parent: CheckpointRef, contents: RunContents, fingerprint: RunFingerprint, phases: Sequence[Phase]
     ) -> None:
-        """`kept` are the settings that the parent keeps."""
-        self.parent, self.identity, self.phases = parent, identity, phases
-        self.saved, self.upgrades = migrations.upgraded_state(parent.run, parent.state(), contents, identity, kept)
-        self.before = before = self.saved["identity"] | self.saved["watched"]
-        now = identity.fixed | identity.watched
-        self.changed, self.changes = changed_keys(before, now), differences(before, now)
-        if other := differences(before, {key: now[key] for key in WEIGHTS}):
-            raise InputError(
-                f"trainer.start_from={parent} builds on its run's model, but {other[0]}. Undo that. For other adapters "
-                "or frozen parts, export the step with orarl.export, and name the result as model.path."
-            )
-        if parent.step >= (steps := phases[-1].last_step):
-            raise InputError(
-                f"trainer.start_from={parent} leaves none of the run's {steps} steps to take. They count from the "
-                f"parent's start, so set trainer.steps above {parent.step}."
-            )
-        self.rescored = self._changes(
-            VALIDATION, REWARD, OBJECT + REWARD, "reward.function", "reward.weights", "reward.kwargs"
-        )
+        self.parent = parent
+        self.fingerprint = fingerprint
+        self.phases = phases
+        self.records = len(contents.training.examples)
+        self.parent_state, self.upgrades = upgraded_state(parent.run, parent.state(), contents, fingerprint)
+        self.changes = differences(self.parent_state.fingerprint.entries, fingerprint.entries)
+        self.rescored = self._changes_any(SCORE_KEYS)
 
-    def _changes(self, *keys: str) -> bool:
-        return any(key.startswith(keys) for key in self.changed)
+        for change in self.changes:
+            if change.subject in WEIGHT_KEYS:
+                raise InputError(
+                    f"trainer.start_from={parent} builds on its run's model, but {change.text}. Undo that. For other "
+                    "adapters or frozen parts, export the step with orarl.export, and name the result as model.path."
+                )
+        total_steps = phases[-1].last_step
+        if parent.step >= total_steps:
+            raise InputError(
+                f"trainer.start_from={parent} leaves none of the run's {total_steps} steps to take. They count from "
+                f"the parent's start, so set trainer.steps above {parent.step}."
+            )
 
-    def start(self, run: RunFolder, settings: dict[str, Any], kept: migrations.Kept, length: Length) -> None:
-        """The checkpoint comes last, so that a start that is cut short is made again."""
-        parent, step = self.parent
-        if "parent" not in run.marker() and (run.history() or (run.path / "model").exists()):
+    def _changes_any(self, keys: Iterable[str]) -> bool:
+        """Tell whether the branch changes one of these. Each is a `Part`, or a prefix of the keys of settings."""
+        subjects = [str(change.subject) for change in self.changes]
+        for key in keys:
+            if key in subjects:
+                return True
+            if not isinstance(key, Part) and any(is_setting(name) and name.startswith(key) for name in subjects):
+                return True
+        return False
+
+    def start(self, run: RunFolder, settings: dict[str, Any], metadata: RunMetadata) -> None:
+        """Fill the branch's folder. `metadata` is what a new run would have, and the parent is added to it.
+
+        The checkpoint is written last, so a start that is cut short is made again.
+        """
+        holds_a_run = run.history() or (run.path / MODEL_FOLDER).exists()
+        if holds_a_run and run.metadata.parent is None:
             raise InputError(f"trainer.output_dir={run.path} holds another run. Choose a new folder for the branch.")
-        supervised = migrations.stored_length(parent, length.records).supervised_steps
-        moved = self.before.get("reference.ema") == "true" or supervised > 0
-        origin = {"run": str(parent.path), "step": step, "changes": self.changes, "rescored": self.rescored}
+        parent = Parent(
+            run=str(self.parent.run.path),
+            step=self.parent.step,
+            changes=[change.text for change in self.changes],
+            rescored=self.rescored,
+        )
         with saving(run.path):
             run.write_config(settings)
-            run.write_marker(
-                {
-                    "kept": kept,
-                    "length": length._asdict(),
-                    "parent": origin,
-                    "reference_moved": moved or bool(parent.marker().get("reference_moved")),
-                }
-            )
-            atomic.write_lines(
-                run.metrics_file,
-                [self._own(row) for row in parent.history() if row["step"] < step and len(self._own(row)) > 1],
-            )
-            atomic.write_lines(
-                run.path / "changes.jsonl", [entry for entry in parent.changes() if entry["step"] < step]
-            )
-            changes = [f"in this branch, {text}" for text in self.changes]
-            run.record_changes(step, [f"this run branched from {parent.path}", *self.upgrades, *changes])
-            with atomic.new_folder(run.path / "samples") as samples:
-                samples.mkdir()
-                for split in ("train", *["val"] * (not self.rescored)):
-                    for path in filter(lambda path: path.exists(), (parent.samples(split, n) for n in range(step + 1))):
-                        link(path, samples / path.name)
-            with atomic.new_folder(run.checkpoints.folder) as folder:
-                shutil.copytree(
-                    self.parent.folder / TENSORS,
-                    (own := folder / self.parent.folder.name) / TENSORS,
-                    copy_function=link,
-                )
-                steered = [stage for stage in self.phases[-1].stages if stage.is_controller]
-                if (self.parent.folder / CONTROLLERS).exists() and not any(self._changes(*s.reset_by) for s in steered):
-                    shutil.copyfile(self.parent.folder / CONTROLLERS, own / CONTROLLERS)
-                run.checkpoints.write_state(own, self._state(), self.saved["checksums"])
+            run.write_metadata(replace(metadata, parent=parent, reference_moved=self._has_reference_moved()))
+            self._copy_history(run)
+            self._copy_changes(run)
+            self._copy_samples(run)
+            self._copy_checkpoint(run)
 
-    def _own(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in metrics.items() if not (self.rescored and key.startswith("val/"))}
+    def _has_reference_moved(self) -> bool:
+        """Tell whether the parent's KL reference has left the starting model: by its EMA, or by supervised steps."""
+        parent_run = self.parent.run
+        has_ema = self.parent_state.fingerprint.must_match.get("reference.ema") == "true"
+        has_supervised_steps = stored_length(parent_run, self.records).supervised_steps > 0
+        return has_ema or has_supervised_steps or parent_run.metadata.reference_moved
 
-    def _state(self) -> dict[str, Any]:
-        saved: dict[str, Any] = self.saved | self.identity.as_state()
-        saved |= {"metrics": self._own(saved["metrics"]), "settled": saved["settled"] or bool(self.changed)}
-        if self.changed:
-            saved["sampled_ahead"] = {}
-        if self._changes(*DRAWS):
-            times: dict[str, int] = next(
-                filter(None, (own.get("times_drawn") for own in (saved, *saved.get("earlier_phases", ())))), {}
-            )
-            phase = phase_at(self.phases, self.parent.step)
-            if self.parent.step != phase.last_step:
-                phase.loader.continue_from(times)
-            saved |= {key: value for key, value in capture(self.phases).parts.items() if key != "stages"}
-        anew = [stage.name for stage in self.phases[-1].stages if self._changes(*stage.reset_by)]
-        return saved | {"stages": {name: own for name, own in saved["stages"].items() if name not in anew}}
+    def _valid_metrics(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Return the parent's metrics of a step, without its validation if the branch scores in another way."""
+        if not self.rescored:
+            return metrics
+        return {key: value for key, value in metrics.items() if not key.startswith("val/")}
+
+    def _copy_history(self, run: RunFolder) -> None:
+        """Copy the lines before the checkpoint's step. Its own line is logged from its state, on resuming."""
+        rows = [self._valid_metrics(row) for row in self.parent.run.history() if row["step"] < self.parent.step]
+        atomic.write_lines(run.metrics_file, [row for row in rows if row.keys() != {"step"}])
+
+    def _copy_changes(self, run: RunFolder) -> None:
+        parent_run, step = self.parent
+        run.write_changes(change for change in parent_run.changes() if change.step < step)
+        changes = [Change.of(ChangeKind.BRANCHED, parent=parent_run.path), *self.upgrades]
+        for change in self.changes:
+            changes.append(Change.of(ChangeKind.CHANGED_IN_BRANCH, change.subject, change=change.text))
+        run.record_changes(step, changes)
+
+    def _copy_samples(self, run: RunFolder) -> None:
+        splits = ["train"] if self.rescored else ["train", "val"]
+        with atomic.new_folder(run.path / SAMPLES_FOLDER) as folder:
+            folder.mkdir()
+            for split in splits:
+                for step in range(self.parent.step + 1):
+                    path = self.parent.run.samples(split, step)
+                    if path.exists():
+                        link(path, folder / path.name)
+
+    def _copy_checkpoint(self, run: RunFolder) -> None:
+        source = self.parent.folder
+        controllers = [stage for stage in self.phases[-1].stages if stage.is_controller]
+        resets_controllers = any(self._changes_any(stage.reset_by) for stage in controllers)
+        with atomic.new_folder(run.checkpoints.folder) as checkpoints:
+            target = checkpoints / source.name
+            shutil.copytree(source / TENSORS, target / TENSORS, copy_function=link)
+            if (source / CONTROLLERS).exists() and not resets_controllers:
+                shutil.copyfile(source / CONTROLLERS, target / CONTROLLERS)
+            write_state(target, self._first_state())
+
+    def _first_state(self) -> CheckpointState:
+        """Return the parent's state, without all that the branch's changes make invalid."""
+        state = self.parent_state
+        phases = self._phases_with_new_draws() if self._changes_any(DRAW_KEYS) else list(state.phases)
+
+        reset_stages = {stage.name for stage in self.phases[-1].stages if self._changes_any(stage.reset_by)}
+        stages = {name: saved for name, saved in state.phases[-1].stages.items() if name not in reset_stages}
+        phases[-1] = replace(phases[-1], stages=stages)
+        if self.changes:  # these responses were sampled with the parent's settings
+            phases[-1] = replace(phases[-1], sampled_ahead={})
+
+        return replace(
+            state,
+            fingerprint=self.fingerprint,
+            metrics=self._valid_metrics(state.metrics),
+            hooks_ran=state.hooks_ran or bool(self.changes),  # other stages could not make sense of those metrics
+            phases=phases,
+        )
+
+    def _phases_with_new_draws(self) -> list[PhaseState]:
+        """Start a new order of draws. Within a phase, it begins with the records that the parent drew least."""
+        phase = phase_at(self.phases, self.parent.step)
+        if self.parent.step != phase.last_step:
+            counts = (saved.times_drawn for saved in reversed(self.parent_state.phases) if saved.times_drawn)
+            phase.loader.continue_from(next(counts, {}))
+        return capture_phases(self.phases)

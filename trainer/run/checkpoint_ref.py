@@ -1,16 +1,16 @@
-"""A point of a run: one of its checkpoints, named as RUN:STEP, RUN:last, RUN:best or by the checkpoint's own folder."""
+"""Find the checkpoint that a user names as RUN:STEP, RUN:last or RUN:best, or by the checkpoint's folder."""
 
-import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orarl.errors import InputError
-from orarl.trainer.run import migrations
+from orarl.trainer.run.checkpoints import step_of_folder
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.layout import CHECKPOINTS_FOLDER, CheckpointState
 
 
 class CheckpointRef(NamedTuple):
-    """A checkpoint that is there."""
+    """A checkpoint that exists."""
 
     run: RunFolder
     step: int
@@ -20,44 +20,58 @@ class CheckpointRef(NamedTuple):
 
     @property
     def folder(self) -> Path:
+        """The checkpoint's folder."""
         return self.run.checkpoints.path(self.step)
 
-    def state(self) -> dict[str, Any]:
-        """Once the tensors have passed their checksums."""
-        if reason := self.run.checkpoints.damage(self.step):
-            gone = "was pruned by its run just now" if not self.folder.exists() else f"is damaged: {reason}"
-            raise InputError(f"{self.folder} {gone}. Choose another step.")
+    def state(self) -> CheckpointState:
+        """Check the tensors against their checksums, and return the checkpoint's state."""
+        damage = self.run.checkpoints.damage(self.step)
+        if damage and not self.folder.exists():
+            raise InputError(f"{self.folder} was pruned by its run just now. Choose another step.")
+        if damage:
+            raise InputError(f"{self.folder} is damaged: {damage}. Choose another step.")
         return self.run.checkpoints.state(self.step)
 
     def started_from(self, folder: Path) -> bool:
         """Tell whether this checkpoint builds on the weights in that folder."""
-        return migrations.started_from(self.run.checkpoints.state(self.step), folder)
+        from orarl.trainer.run.migrations.fingerprints import started_from  # resolving a config must stay light
+
+        return started_from(self.run.checkpoints.state(self.step), folder)
 
 
 def split(name: str) -> tuple[Path, str | None]:
-    """The run's folder, and which of its checkpoints, if the name says."""
+    """Split a name into the run's folder and `last`, `best` or a step. A name of a run alone gives None for that."""
     path = Path(name).expanduser().absolute()
-    if (step := re.fullmatch(r"step_(\d+)", path.name)) and path.parent.name == "checkpoints":
-        return path.parents[1], str(int(step[1]))
+    step = step_of_folder(path)
+    if step is not None and path.parent.name == CHECKPOINTS_FOLDER:
+        return path.parents[1], str(step)
     folder, _, which = str(path).rpartition(":")
-    return (Path(folder), which) if folder and "/" not in which and not path.exists() else (path, None)
+    if folder and "/" not in which and not path.exists():  # a folder's name may have a colon too
+        return Path(folder), which
+    return path, None
 
 
 def find(folder: Path, which: str, key: str) -> CheckpointRef:
-    """`key` is how the user named it, for messages."""
-    if not (folder / "run.json").is_file():
-        raise InputError(f"{key}: {folder} is not a run folder. Name a run's trainer.output_dir.")
+    """Return the run's checkpoint `last`, `best` or of a step. `key` is how the user named it, for messages."""
     run = RunFolder(folder)
+    if not run.exists():
+        raise InputError(f"{key}: {folder} is not a run folder. Name a run's trainer.output_dir.")
     run.check_format()
-    if not (steps := run.checkpoints.steps()):
+    steps = run.checkpoints.steps()
+    if not steps:
         raise InputError(f"{key}: {folder} has no checkpoint yet. Wait for one, or stop the run, which saves.")
-    named = {"last": steps[-1]} | ({"best": best[0]} if (best := run.checkpoints.best()) else {})
-    if (step := int(which) if which.isdecimal() else named.get(which)) not in steps:
-        raise InputError(f"{key}: {folder} has no such checkpoint. Use one of {', '.join(map(str, [*steps, *named]))}.")
-    return CheckpointRef(run, int(step or 0))
+
+    named_steps = {"last": steps[-1]}
+    if best := run.checkpoints.best():
+        named_steps["best"] = best.step
+    step = int(which) if which.isdecimal() else named_steps.get(which)
+    if step is None or step not in steps:
+        choices = ", ".join(str(choice) for choice in [*steps, *named_steps])
+        raise InputError(f"{key}: {folder} has no such checkpoint. Use one of {choices}.")
+    return CheckpointRef(run, step)
 
 
 def start_of(name: str) -> CheckpointRef:
-    """What `trainer.start_from` names. A run alone stands for its last checkpoint."""
+    """Return the checkpoint that `trainer.start_from` names. A run alone stands for its last checkpoint."""
     folder, which = split(name)
     return find(folder, which or "last", f"trainer.start_from={name}")

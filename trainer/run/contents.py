@@ -1,26 +1,30 @@
-"""Which settings, code and files decide what a run is."""
+"""Gather the settings, code and files that decide what a run is."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from orarl.algorithm.settings import AlgorithmConfig
 from orarl.config.schema import KEYS, Config
 from orarl.data.sources import training_files
-from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
 from orarl.runtime import redaction
-from orarl.trainer.dataset.examples import TrainingSet
 from orarl.trainer.run import exported
-from orarl.trainer.run.checkpoints import REWARD
-from orarl.trainer.run.fingerprint import ADAPTER, MODEL, SOURCES, TEACHER, RunContents, weights_fingerprint
-from orarl.trainer.validation import ValidationSet
+from orarl.trainer.run.changes import Part
+from orarl.trainer.run.fingerprint import RunContents, weights_fingerprint
 from orarl.workers.rewards import classifier
 
-TOOLS, METHOD = "the tools' code", "the method's code"
-READING = "data.columns", "data.encoding", "data.fields"
-# Of these, a run knows what they lead to.
-BY_CONTENT = (
+if TYPE_CHECKING:
+    from orarl.models.files import ModelFiles
+    from orarl.trainer.dataset.training_set import TrainingSet
+    from orarl.trainer.validation import ValidationSet
+
+READING_KEYS = ("data.columns", "data.encoding", "data.fields")
+# These count by what they lead to, such as the weights or the tokens, and not by their value.
+KEYS_BY_CONTENT = (
     "model.path",
     "model.revision",
     "model.adapter",
@@ -32,53 +36,87 @@ BY_CONTENT = (
 
 
 def method_of_records(config: Config) -> AlgorithmConfig:
-    """As the records see it: supervised steps need oracles too."""
-    return replace(config.algorithm, oracle=True) if config.trainer.sft_steps else config.algorithm
-
-
-def users_code(config: Config) -> dict[str, Sequence[str]]:
-    """The parts that may be the user's code, by what they are."""
-    method, tasks = (
-        config.algorithm,
-        [config.data.task, *(own.task for own in config.data.source_settings("train", "val"))],
-    )
-    parts = [*method.collect, *method.stages, method.estimator, method.loss, *method.terms, config.model.family or ""]
-    return {
-        REWARD: [*(name for name in config.rewards() if not classifier.is_classifier(name)), *filter(None, tasks)],
-        TOOLS: [*config.tools.functions, *filter(None, [config.env.factory])],
-        METHOD: parts,
-    }
+    """Return the method that the records are prepared for. Supervised first steps need oracles, whatever follows."""
+    if config.trainer.sft_steps:
+        return replace(config.algorithm, oracle=True)
+    return config.algorithm
 
 
 def contents_of(config: Config, files: ModelFiles, training: TrainingSet, validation: ValidationSet) -> RunContents:
-    settings, data = config.settings(), config.data
-    fixed = {key: value for key, value in settings.items() if not KEYS[key][1]["free"] and key not in BY_CONTENT}
-    trained = enumerate(
-        (source.reward, source.max_new_tokens, source.weight) for source in data.source_settings("train")
-    )
-    fixed[SOURCES] = [(number, *source) for number, source in trained if any(source)]
-    teacher = config.teacher.path if config.teacher.weight else None
-    reading = {key: settings[key] for key in READING}
-    reading["sources"] = [source._replace(name=None, format_prompt=None) for source in data.source_settings("train")]
+    """Return all that the run with this config is made of."""
+    settings = config.settings()
+    must_match = {
+        key: value for key, value in settings.items() if not KEYS[key].option.free and key not in KEYS_BY_CONTENT
+    }
+    other_settings = {key: value for key, value in settings.items() if key not in must_match}
+    must_match[Part.SOURCE_SETTINGS] = _source_settings(config)
 
-    # An argument that is read from the environment is hidden among the settings, and so counts here, in a digest.
-    arguments = {key: redaction.hide_named(value) for key, value in fixed.items() if isinstance(value, dict)}
-    reward_models = [Path(classifier.folder_of(name)) for name in config.rewards() if classifier.is_classifier(name)]
-    of_reward = [arguments.pop("reward.kwargs"), *map(weights_fingerprint, reward_models)]
+    reading = {key: settings[key] for key in READING_KEYS}
+    sources = config.data.source_settings("train")
+    reading["sources"] = [source._replace(name=None, format_prompt=None) for source in sources]
+
+    source_files = []
+    for path in config.data.paths("train"):
+        source_files += training_files(path, ())
+
     return RunContents(
-        settings=fixed,
-        unchecked={key: value for key, value in settings.items() if key not in fixed},
+        settings=must_match,
+        other_settings=other_settings,
         reading=reading,
-        sources=[name for source in data.paths("train") for name in training_files(source, ())],
+        sources=source_files,
         templates=list(exported.templates(config).values()),
-        weights={
-            MODEL: Path(files.folder),
-            TEACHER: Path(locate(teacher, "teacher.path")) if teacher else None,
-            ADAPTER: Path(config.model.adapter) if config.model.adapter else None,
-        },
-        code=users_code(config),
-        arguments={REWARD: of_reward, METHOD: {key: value for key, value in arguments.items() if value}},
+        weights=_weight_folders(config, files),
+        code=_code_names(config),
+        arguments=_arguments(config, must_match),
         files=files,
         training=training,
         validation=validation,
     )
+
+
+def _source_settings(config: Config) -> list[tuple[Any, ...]]:
+    """Return the index, rewards, token limit and weight of each training source that sets one of those."""
+    entries = []
+    for index, source in enumerate(config.data.source_settings("train")):
+        if source.reward or source.max_new_tokens or source.weight:
+            entries.append((index, source.reward, source.max_new_tokens, source.weight))
+    return entries
+
+
+def _weight_folders(config: Config, files: ModelFiles) -> dict[Part, Path | None]:
+    teacher = config.teacher.path if config.teacher.weight else None
+    adapter = config.model.adapter
+    return {
+        Part.MODEL_WEIGHTS: Path(files.folder),
+        Part.TEACHER_WEIGHTS: Path(locate(teacher, "teacher.path")) if teacher else None,
+        Part.ADAPTER_WEIGHTS: Path(adapter) if adapter else None,
+    }
+
+
+def _code_names(config: Config) -> dict[Part, Sequence[str]]:
+    """Return the names of the parts that may be the user's code. A task counts with the rewards."""
+    method = config.algorithm
+    rewards = [name for name in config.rewards() if not classifier.is_classifier(name)]
+    tasks = [config.data.task, *(source.task for source in config.data.source_settings("train", "val"))]
+    tools = [*config.tools.functions, config.env.factory]
+    method_parts = [*method.collect, *method.stages, method.estimator, method.loss, *method.terms, config.model.family]
+    return {
+        Part.REWARD_CODE: [name for name in (*rewards, *tasks) if name],
+        Part.TOOL_CODE: [name for name in tools if name],
+        Part.METHOD_CODE: [name for name in method_parts if name],
+    }
+
+
+def _arguments(config: Config, settings: Mapping[str, Any]) -> dict[Part, Any]:
+    """Return the free-form arguments, and the fingerprints of any reward models.
+
+    Among the settings, an argument that is read from the environment is hidden. So it counts here, inside a digest,
+    unless its name is that of a secret.
+    """
+    arguments = {key: redaction.hide_named(value) for key, value in settings.items() if isinstance(value, dict)}
+    of_reward = [arguments.pop("reward.kwargs")]
+    for name in config.rewards():
+        if classifier.is_classifier(name):
+            of_reward.append(weights_fingerprint(Path(classifier.folder_of(name))))
+    of_method = {key: value for key, value in arguments.items() if value}
+    return {Part.REWARD_CODE: of_reward, Part.METHOD_CODE: of_method}

@@ -1,9 +1,9 @@
-"""Write a run's `model/` and `adapter/`, and keep hold of an export that another run starts from."""
+"""Write a run's `model/` and `adapter/`, and keep hold of an export that a run starts from."""
 
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,18 +12,14 @@ from orarl.models.copying import copy_adapters_files, is_foreign_link, small_fil
 from orarl.models.files import ModelFiles
 from orarl.models.hub import PROTOCOL
 from orarl.runtime import atomic
-from orarl.trainer.run import checkpoints
+from orarl.trainer.run.checkpoints import TENSORS
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.layout import ADAPTER_FOLDER, BASE_FOLDER, MODEL_FOLDER
 from orarl.trainer.run.protocol import TEMPLATE_NAME, Protocol
 from orarl.workers.group import WorkerGroup
 
-DESCRIPTION = "setup/export"  # holds the protocol, so that any checkpoint can be exported with it
-_SHARD = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-
-
-def is_shard_or_template(name: str) -> bool:
-    """Tell whether an earlier export may have written a file of this name, which a later one lacks."""
-    return bool(_SHARD.fullmatch(name) or TEMPLATE_NAME.fullmatch(name))
+DESCRIPTION = "setup/export"  # the folder of the run's protocol, with which any checkpoint can be exported
+SHARD_NAME = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 def save_protocol(run: RunFolder, protocol: Protocol, limits: Mapping[str, int], dtype: str, files: ModelFiles) -> None:
@@ -31,10 +27,38 @@ def save_protocol(run: RunFolder, protocol: Protocol, limits: Mapping[str, int],
 
     `limits` are the token limits of all the run's tasks, and `dtype` is the type that it computes in.
     """
-    source_files(files, files.adapter)
-    protocol = replace(protocol, token_limits=limits, compute_dtype=dtype.removeprefix("torch."))
-    with saving(folder := run.path / DESCRIPTION), atomic.new_folder(folder) as partial:
-        replace(protocol, merged_adapter=protocol.model.lora_rank > 0).write(partial)
+    source_files(files, files.adapter)  # raises now what would otherwise fail after the last step
+    protocol = replace(
+        protocol,
+        token_limits=limits,
+        compute_dtype=dtype.removeprefix("torch."),
+        merged_adapter=protocol.model.lora_rank > 0,
+    )
+    folder = run.path / DESCRIPTION
+    with saving(folder), atomic.new_folder(folder) as partial:
+        protocol.write(partial)
+
+
+def export(run: RunFolder, workers: WorkerGroup, which: str, files: ModelFiles) -> None:
+    """Export the checkpoint that `which`, the setting `trainer.export`, names. The workers must hold the last one."""
+    step = run.checkpoints.choose(which)
+    if step != run.checkpoints.steps()[-1]:
+        workers.load_checkpoint(run.checkpoints.path(step) / TENSORS)
+    saved_protocol = Protocol.read(run.path / DESCRIPTION)
+    assert saved_protocol is not None
+    protocol = replace(saved_protocol, step=step)
+
+    model_folder = run.path / MODEL_FOLDER
+    adapter_folder = run.path / ADAPTER_FOLDER
+    with saving(model_folder):
+        with atomic.new_files(model_folder) as new_model, atomic.new_files(adapter_folder) as new_adapter:
+            workers.export(new_model, new_adapter)
+            protocol.write(new_model)
+            if new_adapter.exists():
+                complete_adapter(new_adapter, protocol, files)
+            model_files = os.listdir(new_model)
+        _remove_stale_files(model_folder, written=model_files)
+        _remove_stale_files(adapter_folder, written=protocol.templates())
 
 
 def complete_adapter(folder: Path, protocol: Protocol, files: ModelFiles) -> None:
@@ -43,55 +67,46 @@ def complete_adapter(folder: Path, protocol: Protocol, files: ModelFiles) -> Non
     copy_adapters_files(files, folder)
 
 
-def export(run: RunFolder, workers: WorkerGroup, which: str, files: ModelFiles) -> None:
-    """`which` is the setting `trainer.export`."""
-    store = run.checkpoints
-    step = store.choose(which)
-    if step != store.steps()[-1]:
-        workers.broadcast("storage.load", store.path(step) / checkpoints.TENSORS)
-    saved = Protocol.read(run.path / DESCRIPTION)
-    assert saved is not None
-    protocol = replace(saved, step=step)
-    with saving(run.path / "model"):
-        with atomic.new_files(run.path / "model") as model, atomic.new_files(run.path / "adapter") as adapter:
-            workers.broadcast("storage.export", model, adapter)
-            protocol.write(model)
-            if adapter.exists():
-                complete_adapter(adapter, protocol, files)
-            written = {"model": set(os.listdir(model)), "adapter": {PROTOCOL, *protocol.templates()}}
-        for part, names in written.items():  # whatever else a folder holds is the user's
-            for path in (run.path / part).glob("*"):
-                if path.name not in names and is_shard_or_template(path.name):
-                    path.unlink()
+def is_shard_or_template(name: str) -> bool:
+    """Tell whether an earlier export may have written a file of this name, which a later one lacks."""
+    return bool(SHARD_NAME.fullmatch(name) or TEMPLATE_NAME.fullmatch(name))
 
 
-def own_base(run: RunFolder, model_path: str) -> str | None:
-    """The run's own copy of the export that `model.path` named when it began, if it can be resumed from that."""
-    began_with, base = run.marker().get("base"), run.path / "base"
-    same = began_with == str(Path(model_path).expanduser().absolute())
-    return str(base) if same and base.is_dir() and run.checkpoints.steps() else None
+def _remove_stale_files(folder: Path, written: Collection[str]) -> None:
+    """Delete the shards and templates of an earlier export. Whatever else the folder holds is the user's."""
+    for path in list(folder.glob("*")):
+        if path.name not in written and is_shard_or_template(path.name):
+            path.unlink()
 
 
 def keep_base(run: RunFolder, folder: str, model_path: str) -> str:
-    """The folder to load from. An export is replaced when its own run goes on, so this run links to its files."""
-    source, base = Path(folder), run.path / "base"
-    if not (source / PROTOCOL).is_file() or source.resolve() == base.resolve():
+    """Return the folder to load the starting model from. `folder` is where `model_path` was found.
+
+    An export is replaced when its run goes on. So a run that starts from one links to its files, in `base/`.
+    """
+    source = Path(folder)
+    base = run.path / BASE_FOLDER
+    is_export = (source / PROTOCOL).is_file()
+    if not is_export or source.resolve() == base.resolve():
         return folder
-    left_out = shutil.ignore_patterns(".*", "*.gguf")(source, os.listdir(source))
-    left_out |= {path.name for path in source.iterdir() if is_foreign_link(path) and not _is_weights(path)}
-    small_files(source)  # refuses such a link where the model needs it
+
+    small_files(source)  # raises if a file that the model needs is a link to some other file
+    left_out = {path.name for path in source.iterdir() if _is_left_out_of_base(path)}
     with saving(base), atomic.new_folder(base) as partial:
         shutil.copytree(source, partial, ignore=lambda *_: left_out, copy_function=link)
-    run.write_marker(run.marker() | {"base": model_path})
+    run.update_metadata(base=model_path)
     return str(base)
 
 
-def _is_weights(path: Path) -> bool:
-    return path.suffix in (".safetensors", ".bin")
+def _is_left_out_of_base(path: Path) -> bool:
+    if path.name.startswith(".") or path.suffix == ".gguf":
+        return True
+    is_weights = path.suffix in (".safetensors", ".bin")
+    return is_foreign_link(path) and not is_weights
 
 
 def link(source: str | Path, target: str | Path) -> None:
-    """A copy that takes no room, of a file that is never changed in place."""
+    """Copy a file that is never changed in place. Where it can be, the copy is a hard link, which takes no room."""
     try:
         os.link(os.path.realpath(source), target)
     except OSError:  # another file system

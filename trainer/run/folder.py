@@ -1,18 +1,15 @@
-"""The run folder: its lock, its format, its config and its logs."""
+"""Read and write the files of a run folder. The report imports this module, so it loads no torch."""
 
 import json
 import logging
 import math
 import os
 import re
-import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import reduce
-from itertools import count
-from operator import getitem
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import yaml
 from filelock import FileLock, Timeout
@@ -22,187 +19,265 @@ from omegaconf.errors import OmegaConfBaseException
 from orarl.errors import InputError, saving
 from orarl.runtime import atomic
 from orarl.runtime.redaction import hide, variable_holding
-from orarl.trainer.run.checkpoints import FORMAT, REWARD, VALIDATION, Checkpoints
+from orarl.trainer.run import layout
+from orarl.trainer.run.changes import Change
+from orarl.trainer.run.checkpoints import Checkpoints
+from orarl.trainer.run.layout import FORMAT, MALFORMED, RunMetadata
+from orarl.trainer.run.layout import Length  # noqa: F401  # TEMPORARY
+from orarl.trainer.run.migrations.files import upgrade_change, upgrade_metadata
 
 logger = logging.getLogger(__name__)
-PLAIN = r"[A-Za-z0-9_./:+-]+"  # what Hydra reads without quotes
-OURS = (
-    *("config.yaml", "metrics.jsonl", "samples", "checkpoints", "model", "adapter", "base", "rich_completions"),
-    *("dropped_rows.jsonl", "rows_without_oracle.jsonl", "changes.jsonl", "trackers.json", "setup"),
-)
-
-
-class Length(NamedTuple):
-    """What a run's steps are planned from. It is chosen at the start, and stays if other records pass later."""
-
-    supervised_steps: int
-    records: int  # in an epoch
+SAMPLE_FILE = re.compile(r"(?:train|val)_step_(?P<step>\d+)\.jsonl?")
 
 
 class RunFolder:
-    """The files of one run."""
+    """The files of one run. Nothing is cached, so it may be read while another process trains in it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = Checkpoints(path / "checkpoints")
-        self.metrics_file = path / "metrics.jsonl"
+        self.checkpoints = Checkpoints(path / layout.CHECKPOINTS_FOLDER)
+        self.metadata_file = path / layout.METADATA_FILE
+        self.config_file = path / layout.CONFIG_FILE
+        self.metrics_file = path / layout.METRICS_FILE
+        self.changes_file = path / layout.CHANGES_FILE
+
+    def exists(self) -> bool:
+        """Tell whether a run has taken this folder."""
+        return self.metadata_file.is_file()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder. The lock goes with the process, however that ends."""
-        key, marker = f"trainer.output_dir={self.path}", self.path / "run.json"
+        """Lock the folder, and make it a run folder if it is new. The lock ends with the process, however that ends."""
+        setting = f"trainer.output_dir={self.path}"
         try:
-            if not marker.exists() and (found := [name for name in OURS if (self.path / name).exists()]):
+            taken = [name for name in layout.RESERVED_NAMES if (self.path / name).exists()]
+            if taken and not self.exists():
                 raise InputError(
-                    f"{key} is not a run folder, and a run would overwrite its {found[0]}. Choose another."
+                    f"{setting} is not a run folder, and a run would overwrite its {taken[0]}. Choose another."
                 )
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout as error:
-            raise InputError(f"{key} is in use by another run. Stop that one, or choose another folder.") from error
+            raise InputError(f"{setting} is in use by another run. Stop that one, or choose another folder.") from error
         except OSError as error:
-            raise InputError(f"{key} cannot be written: {error}. Choose another folder.") from error
+            raise InputError(f"{setting} cannot be written: {error}. Choose another folder.") from error
         with lock:
-            if not marker.exists():
-                self.write_marker({})
+            if not self.exists():
+                self.write_metadata(RunMetadata())
             self.check_format()
             yield
 
+    # run.json
+
+    @property
+    def metadata(self) -> RunMetadata:
+        """The contents of `run.json`. An absent or damaged file reads as a new run's; `check_format` reports that."""
+        try:
+            return self._read_metadata()
+        except (OSError, *MALFORMED):  # InputError is a ValueError
+            return RunMetadata()
+
+    def write_metadata(self, metadata: RunMetadata) -> None:
+        """Replace `run.json`."""
+        atomic.write_text(self.metadata_file, atomic.to_json(metadata.to_json()))
+
+    def update_metadata(self, **values: Any) -> None:
+        """Change these fields of `RunMetadata` in `run.json`."""
+        self.write_metadata(replace(self.metadata, **values))
+
     def check_format(self) -> None:
-        marker = self.path / "run.json"
+        """Check that `run.json` is whole, and that no later release wrote it."""
         try:
-            later = json.loads(marker.read_bytes())["format"] > FORMAT
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f'{marker} is damaged. Restore it, or write {{"format": {FORMAT}}} in it.') from error
-        if later:
+            self._read_metadata()
+        except InputError:
+            raise
+        except MALFORMED as error:
+            raise InputError(
+                f'{self.metadata_file} is damaged. Restore it, or write {{"format": {FORMAT}}} in it.'
+            ) from error
+
+    def _read_metadata(self) -> RunMetadata:
+        saved = json.loads(self.metadata_file.read_bytes())
+        if saved["format"] > FORMAT:
             raise InputError(f"{self.path} was made by a later orarl. Upgrade to open it.")
+        return RunMetadata.from_json(upgrade_metadata(saved))
 
-    def marker(self) -> dict[str, Any]:
-        """What `run.json` holds. One that is absent or damaged reads as a new run's; `claimed` reports the damage."""
-        try:
-            marker = {"kept": {}} | json.loads((self.path / "run.json").read_bytes())
-            return {"began_in_format": marker["format"]} | marker
-        except (OSError, ValueError, KeyError, TypeError):
-            return {"format": FORMAT, "began_in_format": FORMAT, "kept": {}}
+    def began_earlier(self) -> bool:
+        """Tell whether the folder holds a run to resume that an earlier release began."""
+        return self.metadata.began_in_format < FORMAT and bool(self.checkpoints.steps())
 
-    def write_marker(self, content: dict[str, Any]) -> None:
-        atomic.write_text(self.path / "run.json", atomic.to_json(content | {"format": FORMAT}))
+    def base_copy(self, model_path: str) -> str | None:
+        """Return the run's `base/`, if it is a copy of what `model_path` held and the run has a checkpoint on it."""
+        base = self.path / layout.BASE_FOLDER
+        is_same_model = self.metadata.base == str(Path(model_path).expanduser().absolute())
+        if is_same_model and base.is_dir() and self.checkpoints.steps():
+            return str(base)
+        return None
+
+    def marker(self) -> dict[str, Any]:  # TEMPORARY
+        metadata = self.metadata
+        saved = {key: value for key, value in metadata.to_json().items() if value is not None}
+        del saved["pinned_defaults"]
+        return saved | {"format": metadata.format, "kept": dict(metadata.pinned_defaults)}
+
+    def write_marker(self, content: dict[str, Any]) -> None:  # TEMPORARY
+        saved = {"began_in_format": FORMAT} | content | {"format": 2}
+        self.write_metadata(RunMetadata.from_json(upgrade_metadata(saved)))
+
+    # config.yaml
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
-        """As a recipe that repeats the run."""
+        """Write the settings, which are given by dotted key, as a recipe that repeats the run."""
         tree: dict[str, Any] = {}
         for key, value in settings.items():
-            *sections, name = key.split(".")
-            reduce(lambda level, section: level.setdefault(section, {}), sections, tree)[name] = _as_recipe(
-                value, hide(value, key)
-            )
-        atomic.write_text(self.path / "config.yaml", OmegaConf.to_yaml(tree))
+            *section_names, name = key.split(".")
+            section = tree
+            for section_name in section_names:
+                section = section.setdefault(section_name, {})
+            section[name] = _as_recipe_value(value, hide(value, key))
+        atomic.write_text(self.config_file, OmegaConf.to_yaml(tree))
 
     def settings(self, keys: Collection[str], resolve: bool = False) -> dict[str, Any]:
-        """What `config.yaml` holds of these dotted keys. With `resolve`, as a command that reads it would have them."""
-        path = self.path / "config.yaml"
+        """Return what `config.yaml` holds of these dotted keys. With `resolve`, interpolations are filled in."""
         try:
-            tree = yaml.safe_load(path.read_bytes()) if path.exists() else {}
+            tree = yaml.safe_load(self.config_file.read_bytes()) if self.config_file.exists() else {}
         except yaml.YAMLError as error:
-            raise InputError(f"{path} is damaged: {error}. Restore it.") from error
+            raise InputError(f"{self.config_file} is damaged: {error}. Restore it.") from error
         found = {}
         for key in keys:
             with suppress(KeyError, TypeError):
-                found[key] = reduce(getitem, key.split("."), tree)
+                found[key] = _look_up(tree, key)
+        if not resolve:
+            return found
         try:
-            return cast(dict, OmegaConf.to_container(OmegaConf.create(found), resolve=True)) if resolve else found
+            return cast(dict, OmegaConf.to_container(OmegaConf.create(found), resolve=True))
         except OmegaConfBaseException as error:
-            raise InputError(
-                f"{path} takes a secret from the environment: {str(error).splitlines()[0]}. Set it."
-            ) from error
+            reason = str(error).splitlines()[0]
+            raise InputError(f"{self.config_file} takes a secret from the environment: {reason}. Set it.") from error
+
+    # How the records were read
 
     def write_schemas(self, schemas: Mapping[str, Any]) -> None:
-        atomic.write_text(self.path / "setup" / "schemas.json", atomic.to_json(schemas, indent=1))
+        """Store the schema of each source."""
+        atomic.write_text(self.path / layout.SETUP_FOLDER / "schemas.json", atomic.to_json(schemas, indent=1))
 
     def write_unused(self, dropped: Mapping[str, list[str]], without_oracle: Mapping[str, list[str]]) -> None:
-        for name, listed in (("dropped_rows", dropped), ("rows_without_oracle", without_oracle)):
-            lines = ({"reason": reason, "row": record} for reason, records in listed.items() for record in records)
-            atomic.write_lines(self.path / f"{name}.jsonl", lines)
+        """Store the rows that were dropped, and those without an oracle. Each argument lists rows by reason."""
+        self._write_rows(layout.DROPPED_ROWS_FILE, dropped)
+        self._write_rows(layout.ROWS_WITHOUT_ORACLE_FILE, without_oracle)
 
-    def refuse_changes(self, changes: list[str], branch: Sequence[str] | None = None) -> None:
-        """`branch` are the further settings with which the same command could start from this run's last step."""
+    def _write_rows(self, file_name: str, rows_by_reason: Mapping[str, list[str]]) -> None:
+        lines = ({"reason": reason, "row": row} for reason, rows in rows_by_reason.items() for row in rows)
+        atomic.write_lines(self.path / file_name, lines)
+
+    def listed_rows(self, file_name: str) -> list[str]:
+        """Return the rows in one of the two files that `write_unused` writes."""
+        return [line["row"] for line in _read_lines(self.path / file_name)]
+
+    # changes.jsonl
+
+    def changes(self) -> list[Change]:
+        """Return what was different whenever the run was resumed or branched."""
+        return [Change.from_json(upgrade_change(line)) for line in _read_lines(self.changes_file)]
+
+    def write_changes(self, changes: Iterable[Change]) -> None:
+        """Replace `changes.jsonl`."""
+        atomic.write_lines(self.changes_file, [change.to_json() for change in changes])
+
+    def record_changes(self, step: int, changes: Collection[Change]) -> None:
+        """Log these changes, and store them as holding after `step`. A repeated start stores none twice."""
         if not changes:
             return
-        message = f"{self.path} holds a different run: {'; '.join(changes[:6])}. Undo that to resume it, or choose "
-        message += "another trainer.output_dir."
-        if branch is not None and (steps := self.checkpoints.steps()):
-            free = next(path for n in count(1) if not (path := Path(f"{self.path}-branch{n}")).exists())
-            places = {"start_from": f"{self.path}:{steps[-1]}", "output_dir": str(free)}
-            words = [
-                f"trainer.{key}={text if re.fullmatch(PLAIN, text) else json.dumps(text, ensure_ascii=False)}"
-                for key, text in places.items()
-            ]
-            message += f" To go on from step {steps[-1]} with that change, add to this command: "
-            message += shlex.join([*words, *branch])
-        elif (self.path / "model").exists():
-            message += f" To go on from its weights, also set model.path={self.path / 'model'}."
-        raise InputError(message)
-
-    def changes(self) -> list[dict[str, Any]]:
-        path = self.path / "changes.jsonl"
-        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
-
-    def record_changes(self, step: int, changes: list[str]) -> None:
         recorded = self.changes()
         for change in changes:
-            logger.warning("After step %d, %s.", step, change.rstrip("."))
-            if (entry := {"step": step, "change": change}) not in recorded:
-                recorded.append(entry)
-        if changes:
-            atomic.write_lines(self.path / "changes.jsonl", recorded)
+            if isinstance(change, str):  # TEMPORARY
+                change = Change.from_json(upgrade_change({"step": step, "change": change}))
+            logger.warning("After step %d, %s.", step, change.text.rstrip("."))
+            if not any(known.step == step and known.text == change.text for known in recorded):
+                recorded.append(replace(change, step=step))
+        self.write_changes(recorded)
+
+    # Metrics and samples
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        """Append a step's metrics, and wait until they are on disk."""
+        row = {"step": metrics["step"], **dict(sorted(metrics.items()))}
+        with saving(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(atomic.to_json(row) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
 
     def history(self) -> list[dict[str, Any]]:
-        """The logged steps. A last line that a kill cut short is not one."""
-        lines = self.metrics_file.read_bytes().split(b"\n")[:-1] if self.metrics_file.exists() else []
+        """Return the metrics of each logged step. A last line that a kill cut short is left out."""
+        if not self.metrics_file.exists():
+            return []
+        *whole_lines, _unfinished = self.metrics_file.read_bytes().split(b"\n")
         try:
-            return [json.loads(line) for line in lines if line.strip()]
+            return [json.loads(line) for line in whole_lines if line.strip()]
         except ValueError as error:
             raise InputError(f"{self.metrics_file} has a line that is not JSON ({error}). Remove it.") from error
 
     def scores(self, until: float = math.inf) -> list[dict[str, Any]]:
-        """The steps up to `until` whose `val/score` compare, as they came after any change of reward or records."""
-        changed = (entry["step"] for entry in self.changes() if entry["change"].startswith((VALIDATION, REWARD)))
+        """Return the metrics of the validated steps up to `until` whose `val/score` can be compared with the last."""
         rows = [row for row in self.history() if row.get("val/score") is not None and row["step"] <= until]
-        since = max((step for step in changed if rows and step < rows[-1]["step"]), default=-1)
-        return [row for row in rows if row["step"] > since]
-
-    def answers(self, step: int) -> list[dict[str, Any]]:
-        """Those of that step's validation, if it has any."""
-        try:
-            return list(map(json.loads, self.samples("val", step).read_bytes().splitlines()))
-        except FileNotFoundError:
+        if not rows:
             return []
-        except ValueError as error:
-            raise InputError(f"{self.samples('val', step)} is damaged ({error}). Remove it.") from error
+        breaks = [change.step for change in self.changes() if change.breaks_scores and change.step < rows[-1]["step"]]
+        last_break = max(breaks, default=-1)
+        return [row for row in rows if row["step"] > last_break]
 
     def samples(self, split: str, step: int) -> Path:
-        return self.path / "samples" / f"{split}_step_{step:06d}.jsonl"
+        """Return the path of a step's `train` or `val` samples."""
+        return self.path / layout.SAMPLES_FOLDER / f"{split}_step_{step:06d}.jsonl"
+
+    def answers(self, step: int) -> list[dict[str, Any]]:
+        """Return the responses of a step's validation, each with its reward. A step without one has none."""
+        path = self.samples("val", step)
+        try:
+            return _read_lines(path)
+        except ValueError as error:
+            raise InputError(f"{path} is damaged ({error}). Remove it.") from error
 
     def rewind(self, step: int) -> None:
-        """Forget the work after `step`, which will be done again, and its own line, which its checkpoint holds."""
+        """Delete the metrics and samples after `step`, as that work will be done again.
+
+        The line of `step` itself goes too. Its checkpoint holds those metrics, and they are logged again from there.
+        """
         atomic.write_lines(self.metrics_file, [row for row in self.history() if row["step"] < step])
-        for path in (*self.path.glob("samples/*"), *self.path.glob("rich_completions/*")):
-            if (match := re.fullmatch(r"(?:train|val)_step_(\d+)\.jsonl?", path.name)) and int(match[1]) > step:
-                path.unlink()
-
-    def log(self, metrics: dict[str, Any]) -> None:
-        with saving(self.metrics_file), self.metrics_file.open("a", encoding="utf-8") as file:
-            file.write(atomic.to_json({"step": metrics["step"], **dict(sorted(metrics.items()))}) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        for folder in (layout.SAMPLES_FOLDER, layout.SIDECAR_FOLDER):
+            for path in list(self.path.glob(f"{folder}/*")):
+                match = SAMPLE_FILE.fullmatch(path.name)
+                if match and int(match["step"]) > step:
+                    path.unlink()
 
 
-def _as_recipe(value: Any, hidden: Any) -> Any:
-    """`hidden`, with a secret from the environment read from there again, and other text safe from interpolation."""
+def _read_lines(path: Path) -> list[Any]:
+    """Read a JSONL file. One that is absent has no lines."""
+    try:
+        return [json.loads(line) for line in path.read_bytes().splitlines()]
+    except FileNotFoundError:
+        return []
+
+
+def _look_up(tree: Any, dotted_key: str) -> Any:
+    for name in dotted_key.split("."):
+        tree = tree[name]
+    return tree
+
+
+def _as_recipe_value(value: Any, hidden: Any) -> Any:
+    """Return what `config.yaml` holds for a value. `hidden` is the same value without its secrets.
+
+    A secret that came from the environment is read from there again. In other text, `${` is escaped, so that OmegaConf
+    does not take it for an interpolation.
+    """
     if isinstance(value, dict):
-        return {key: _as_recipe(item, hidden[key]) for key, item in value.items()}
+        return {key: _as_recipe_value(item, hidden[key]) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_as_recipe, value, hidden))
-    if hidden != value and (variable := variable_holding(value)):
+        return [_as_recipe_value(item, hidden_item) for item, hidden_item in zip(value, hidden, strict=False)]
+    variable = variable_holding(value) if hidden != value else None
+    if variable:
         return f"${{oc.env:{variable}}}"
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", hidden) if isinstance(hidden, str) else hidden
+    if isinstance(hidden, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", hidden)  # backslashes before it are doubled
+    return hidden

@@ -1,9 +1,9 @@
-"""Code that a run folder or an export names may run only if this user has named that same code, by content.
+"""Run the code that a run folder or an export names only if this user has named that same code, by content.
 
-A job remembers the code that it is about to run, as empty files in the user's cache. No check here runs any code.
+A job leaves a *receipt* for the code that it is about to run: an empty file in the user's cache, which is named by a
+digest. Stored code is trusted if its receipt is there. No check here imports or runs any of that code.
 """
 
-import hashlib
 import json
 import logging
 from collections.abc import Iterable, Mapping
@@ -13,29 +13,30 @@ from typing import Any
 
 from orarl import plugins
 from orarl.config.schema import Config
-from orarl.data.media.plan import cache_folder
 from orarl.errors import InputError, brief
-from orarl.models.hub import locate
 from orarl.runtime import atomic
+from orarl.runtime.cache import cache_folder
+from orarl.runtime.digests import text_digest
 from orarl.runtime.redaction import hide
-from orarl.trainer.run import export
 from orarl.trainer.run.folder import RunFolder
 from orarl.workers.rewards.classifier import is_classifier
 
 logger = logging.getLogger(__name__)
-REWARD_KEYS = "reward.function", "data.train_files", "data.val_files"  # their code may get reward.kwargs
+KEYS_WITH_REWARDS = ("reward.function", "data.train_files", "data.val_files")  # their code may get reward.kwargs
 ENGINE = "orarl.rollout:engine"  # stands for vLLM, whose arguments can name code too
+MAIN_FILE = ""  # the key under which `plugins.source_files` lists the file of `file.py:name`
+WHOLE_SHA256 = 64  # hexadecimal digits
 
 
 def remember_config(config: Config, base: str | None = None) -> None:
-    """Record all the code that a job with these settings runs. `base` holds the model in place of `model.path`."""
+    """Leave receipts for all the code that a job runs. `base` holds the model in place of `model.path`."""
     for key, name in config.parts():
         remember(name)
-        if key in REWARD_KEYS:
+        if key in KEYS_WITH_REWARDS:
             remember(name, config.reward.kwargs)
     if config.env.url:
-        remember(hide(config.env.url))  # as an export holds it
         remember(config.env.url)
+        remember(hide(config.env.url))  # as an export holds it
     if config.rollout.engine_kwargs:
         remember(ENGINE, config.rollout.engine_kwargs)
     if config.data.release:
@@ -46,73 +47,95 @@ def remember_config(config: Config, base: str | None = None) -> None:
 
 
 def check_stored_code(asked: Config, config: Config, run: RunFolder) -> None:
-    """Refuse the code that `run` has added to the settings which the user `asked` for, unless it is trusted."""
+    """Check that the user trusts all the code that `config` has from `run`, and not from what they `asked` for."""
     if asked.model.trust_remote_code:
         return
-    named = {name for _, name in asked.parts()}
-    arguments = _stored_arguments(asked, config, run, "reward.kwargs")
+
+    named_by_user = {name for _, name in asked.parts()}
+    reward_arguments = _stored_arguments(asked, config, run, "reward.kwargs")
     for key, name in config.parts():
-        if name in named or is_classifier(name) or name.startswith(plugins.INLINE):  # the last cannot be loaded
+        is_object = name.startswith(plugins.INLINE)  # its stored name cannot be loaded
+        if name in named_by_user or is_classifier(name) or is_object:
             continue
-        if not is_trusted(name, arguments if key in REWARD_KEYS else None):
-            raise _not_run_unasked(run, key, name)
+        if not is_trusted(name, reward_arguments if key in KEYS_WITH_REWARDS else None):
+            raise _untrusted(run, key, name)
+
     engine_arguments = _stored_arguments(asked, config, run, "rollout.engine_kwargs")
     if engine_arguments and not is_trusted(ENGINE, engine_arguments):
-        raise _not_run_unasked(run, "rollout.engine_kwargs", brief(hide(engine_arguments)))
-    if (url := config.env.url) and url != asked.env.url and not is_trusted(url):  # it would be sent the user's records
-        raise _not_run_unasked(run, "env.url", hide(url))
-    if (release := config.data.release) and release != asked.data.release and not is_model_trusted(release):
-        raise _not_run_unasked(run, "data.release", release)
+        raise _untrusted(run, "rollout.engine_kwargs", brief(hide(engine_arguments)))
+
+    url = config.env.url  # the server would be sent the user's records
+    if url and url != asked.env.url and not is_trusted(url):
+        raise _untrusted(run, "env.url", hide(url))
+
+    release = config.data.release
+    if release and release != asked.data.release and not is_model_trusted(release):
+        raise _untrusted(run, "data.release", release)
+
     if config.model.trust_remote_code:
-        folders = _model_folders(config, export.own_base(run, config.model.path))
-        if not all(map(is_model_trusted, folders)):
-            raise _not_run_unasked(run, "model.trust_remote_code", "true")
+        for folder in _model_folders(config, run.base_copy(config.model.path)):
+            if not is_model_trusted(folder):
+                raise _untrusted(run, "model.trust_remote_code", "true")
 
 
 def _stored_arguments(asked: Config, config: Config, run: RunFolder, key: str) -> dict[str, Any]:
     """Return the free-form arguments that the run has under `key`, or none if the user has set each that is used."""
     given = asked.settings()[key]
     added = {name: value for name, value in config.settings()[key].items() if name not in given}
-    return run.settings([key], resolve=True).get(key, {}) | added if added else {}
+    if not added:
+        return {}
+    stored = run.settings([key], resolve=True).get(key, {})
+    return stored | added
 
 
 def _model_folders(config: Config, base: str | None) -> list[str]:
-    model, teacher = config.model, config.teacher
-    folders = [base or locate(model.path, weights=False, revision=model.revision)]
-    return (
-        [*folders, locate(teacher.path, "teacher.path", weights=False)] if teacher.path and teacher.weight else folders
-    )
+    """Return the folders of the model and of any teacher."""
+    from orarl.models.hub import locate  # the Hub's client is slow to import
+
+    folders = [base or locate(config.model.path, weights=False, revision=config.model.revision)]
+    if config.teacher.path and config.teacher.weight:
+        folders.append(locate(config.teacher.path, "teacher.path", weights=False))
+    return folders
 
 
-def _not_run_unasked(run: RunFolder, key: str, value: str) -> InputError:
+def _untrusted(run: RunFolder, key: str, value: str) -> InputError:
     return InputError(
         f"{run.path} has {key}={value}. You have not named that code as it is now, so it is not run unasked. Read it, "
         f"and then set {key} yourself. model.trust_remote_code=true allows all the code that the run names."
     )
 
 
-def remember(reference: str, arguments: Mapping[str, Any] | None = None) -> None:
+def remember(import_path: str, arguments: Mapping[str, Any] | None = None) -> None:
     """Record that the user has named this code, as it is now, to be called with these arguments."""
-    if not plugins.is_reference(reference) or reference.startswith(plugins.INLINE):
+    if not plugins.is_reference(import_path) or import_path.startswith(plugins.INLINE):
         return
-    files = plugins.source_files(reference)
-    receipts = [_code_receipt(reference, files, arguments), *map(_file_receipt, files.values())]
-    if "" in files:
-        receipts.append(_receipt("folder", str(files[""].parent)))
+    files = plugins.source_files(import_path)
+    receipts = [_code_receipt(import_path, files, arguments)]
+    receipts += [_file_receipt(path) for path in files.values()]
+    if MAIN_FILE in files:
+        receipts.append(_folder_receipt(files[MAIN_FILE].parent))
     _write(receipts)
 
 
-def is_trusted(reference: str, arguments: Mapping[str, Any] | None = None) -> bool:
+def is_trusted(import_path: str, arguments: Mapping[str, Any] | None = None) -> bool:
     """Tell whether a stored name may be loaded and called with these arguments. A built-in name always may."""
-    if not plugins.is_reference(reference):
+    if not plugins.is_reference(import_path):
         return True
-    files = plugins.source_files(reference)
-    if not _code_receipt(reference, files, arguments).exists():
+    files = plugins.source_files(import_path)
+    if not _code_receipt(import_path, files, arguments).exists():
         return False
-    if "" not in files or _receipt("folder", str(files[""].parent)).exists():
+    return MAIN_FILE not in files or _is_folder_trusted(files[MAIN_FILE].parent)
+
+
+def _is_folder_trusted(folder: Path) -> bool:
+    """Tell whether a folder may join the import path, as it does when a file in it is loaded.
+
+    Any library's optional import could then find a module there. So either the user has run code from this folder, or
+    they have run every module in it.
+    """
+    if _folder_receipt(folder).exists():
         return True
-    # Loading a file puts its folder on the import path, where any library's optional import could find a module.
-    modules = (path for path in files[""].parent.rglob("*") if path.name.endswith(tuple(all_suffixes())))
+    modules = (path for path in folder.rglob("*") if path.name.endswith(tuple(all_suffixes())))
     return all(path.is_file() and _file_receipt(path).exists() for path in modules)
 
 
@@ -126,24 +149,29 @@ def is_model_trusted(folder: str | Path) -> bool:
     return _model_receipt(Path(folder)).exists()
 
 
-def _code_receipt(reference: str, files: Mapping[str, Path], arguments: Mapping[str, Any] | None) -> Path:
-    name = plugins.short_name(reference) if "" in files else reference
-    contents = {module: _content(path) for module, path in files.items()}
+def _code_receipt(import_path: str, files: Mapping[str, Path], arguments: Mapping[str, Any] | None) -> Path:
+    name = plugins.short_name(import_path) if MAIN_FILE in files else import_path  # a file may move
+    contents = {module: _content_digest(path) for module, path in files.items()}
     return _receipt("code", name, contents, atomic.plain(hide(dict(arguments or {}))))
 
 
 def _file_receipt(path: Path) -> Path:
-    return _receipt("file", _content(path))
+    return _receipt("file", _content_digest(path))
+
+
+def _folder_receipt(folder: Path) -> Path:
+    return _receipt("folder", str(folder))
 
 
 def _model_receipt(folder: Path) -> Path:
     """Cover the model's Python files, and each `auto_map`, which may name the code of another repository."""
-    contents = {str(path.relative_to(folder)): _content(path) for path in folder.rglob("*.py")}
-    maps = {path.name: _auto_maps(path) for path in folder.glob("*config.json")}
-    return _receipt("model", contents, {name: found for name, found in maps.items() if found})
+    contents = {str(path.relative_to(folder)): _content_digest(path) for path in folder.rglob("*.py")}
+    auto_maps = {path.name: _auto_maps(path) for path in folder.glob("*config.json")}
+    return _receipt("model", contents, {name: found for name, found in auto_maps.items() if found})
 
 
 def _auto_maps(path: Path) -> list[Any]:
+    """Return the entries of a config file that can name code, at any depth. A file that is not JSON counts whole."""
     found: list[Any] = []
 
     def collect(section: dict[str, Any]) -> dict[str, Any]:
@@ -153,17 +181,18 @@ def _auto_maps(path: Path) -> list[Any]:
     try:
         json.loads(path.read_bytes(), object_hook=collect)
     except ValueError:
-        return [_content(path)]
+        return [_content_digest(path)]
     return found
 
 
-def _content(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def _content_digest(path: Path) -> str:
+    """Hash a file with SHA-256, as the faster `file_digest` would not resist a forgery."""
+    return text_digest(path.read_bytes(), WHOLE_SHA256)
 
 
-def _receipt(*parts: Any) -> Path:
-    digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
-    return cache_folder() / "trusted" / digest
+def _receipt(*facts: Any) -> Path:
+    name = text_digest(json.dumps(facts, sort_keys=True, default=str), WHOLE_SHA256)
+    return cache_folder() / "trusted" / name
 
 
 def _write(receipts: Iterable[Path]) -> None:
