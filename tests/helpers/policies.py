@@ -36,6 +36,7 @@ GEMMA_4 = {
 }
 # The budget is far below the tests' lengths, so that the indexer leaves most keys out.
 INDEXER = {"indexer_budget": 8, "indexer_head_dim": 8, "indexer_n_heads": 32, "hc_lowrank": 4}
+# The config changes for a tiny model of each type that shares prefixes.
 SHARED = {kind: {} for kind in sorted(FAMILIES) if not FAMILIES[kind].vision} | {
     "mistral": {"sliding_window": 5},
     "gemma3_text": {"sliding_window": 7, "layer_types": MIXED_LAYERS},
@@ -53,49 +54,77 @@ SHARED = {kind: {} for kind in sorted(FAMILIES) if not FAMILIES[kind].vision} | 
 }
 if not versions.lfm2_passes_keywords():
     del SHARED["lfm2"]
+# The same for some types that take the padded path.
 PER_ROW = {"gemma2": {}, "bloom": {}, "mamba": {}}
 
 
 def make_groups():
+    """Return eight prompts with their responses, which make a prefix tree with every kind of branch."""
     generator = np.random.default_rng(0)
+
+    def draw_tokens(length):
+        return generator.integers(0, 21, length).tolist()
+
+    # Unrelated prompts. Some have one token, as do some responses, and each prompt's first response comes twice.
     groups = []
-    for prompt, lengths in [(23, (6, 1, 11, 2)), (1, (3,)), (9, (1, 1)), (14, (4, 4))]:
-        responses = [generator.integers(0, 21, length).tolist() for length in lengths]
-        groups.append(Replies(Prompt(generator.integers(0, 21, prompt)), [*responses, responses[0]]))
-    # Prompts that open alike or are equal, and responses that part after a while, once and then again.
-    opening, stem = generator.integers(0, 21, 70).tolist(), generator.integers(0, 21, 20).tolist()
-    responses = [stem[:9] + [3, 4, 5], stem, stem[:18] + [0, 1, 2, 3], stem[:10], [7, *stem]]
-    for tail in ([1, 2, 3], [4] * 9, [4] * 9, []):
-        groups.append(Replies(Prompt(np.array(opening + tail)), responses[len(tail) % 2 :]))
+    for prompt_length, response_lengths in [(23, (6, 1, 11, 2)), (1, (3,)), (9, (1, 1)), (14, (4, 4))]:
+        responses = [draw_tokens(length) for length in response_lengths]
+        groups.append(Replies(Prompt(np.array(draw_tokens(prompt_length))), [*responses, responses[0]]))
+
+    # Prompts that start alike or are equal, with responses that part after a while, once and then again.
+    prompt_prefix = draw_tokens(70)
+    trunk = draw_tokens(20)
+    responses = [trunk[:9] + [3, 4, 5], trunk, trunk[:18] + [0, 1, 2, 3], trunk[:10], [7, *trunk]]
+    for suffix in ([1, 2, 3], [4] * 9, [4] * 9):
+        groups.append(Replies(Prompt(np.array(prompt_prefix + suffix)), responses[1:]))
+    groups.append(Replies(Prompt(np.array(prompt_prefix)), responses))
     return groups
 
 
 def row_by_row(model, groups, temperature=1.0):
-    """Log-probs and entropies with no trick at all."""
-    log_probs, entropies = [], []
+    """Return the log-probs and the entropies from transformers' own forward on each whole row."""
+    log_probs = []
+    entropies = []
     for group in groups:
         for response in group.responses:
             ids = torch.tensor([[*group.prompt.ids, *response]])
-            logits = model(ids, use_cache=False).logits[0, len(group.prompt.ids) - 1 : -1] / temperature
-            distribution = torch.distributions.Categorical(logits=logits)
+            logits = model(ids, use_cache=False).logits[0, group.prompt.length - 1 : -1]
+            distribution = torch.distributions.Categorical(logits=logits / temperature)
             log_probs.append(distribution.log_prob(torch.tensor(response)))
             entropies.append(distribution.entropy())
     return torch.cat(log_probs), torch.cat(entropies)
 
 
-def assert_matches_plain_model(kind, settings, *, kept=(), **options):
-    plain, groups = tiny.make_model(kind, **settings).eval(), make_groups()
-    policy = tiny.make_policy(copy.deepcopy(plain), **options)
-    if kept:
-        for index, segment in zip(kept, policy.encode([groups[index].prompt for index in kept]), strict=True):
-            groups[index] = groups[index]._replace(prefill=segment)
-    scores = policy.score(groups, Distribution(temperature=0.7), Entropy.TRAINED)
-    log_probs, entropies = row_by_row(plain, groups, 0.7)
-    torch.testing.assert_close((scores.log_probs, scores.entropy), (log_probs, entropies), atol=3e-5, rtol=1e-5)
+def assert_same_scores(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=3e-5, rtol=1e-5)
 
-    weights = torch.linspace(-1, 1, len(log_probs))
-    (weights * scores.log_probs + 0.1 * scores.entropy).mean().backward()
-    (weights * log_probs + 0.1 * entropies).mean().backward()
-    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (policy.model, plain)]
-    torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-4)
+
+def assert_same_gradients(model, expected_model, atol=2e-5, rtol=1e-4):
+    actual = {name: parameter.grad for name, parameter in model.named_parameters()}
+    expected = {name: parameter.grad for name, parameter in expected_model.named_parameters()}
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol)
+
+
+def assert_matches_plain_model(kind, settings, *, prefilled=(), **policy_options):
+    """Check a policy's log-probs, entropies and gradients against the plain model's, and return the policy.
+
+    The prompts of the groups whose indices are in `prefilled` are computed by an earlier forward pass.
+    """
+    plain = tiny.make_model(kind, **settings).eval()
+    policy = tiny.make_policy(copy.deepcopy(plain), **policy_options)
+    groups = make_groups()
+    if prefilled:
+        segments = policy.encode([groups[index].prompt for index in prefilled])
+        for index, segment in zip(prefilled, segments, strict=True):
+            groups[index] = groups[index]._replace(prefill=segment)
+
+    scores = policy.score(groups, Distribution(temperature=0.7), Entropy.TRAINED)
+    log_probs, entropies = row_by_row(plain, groups, temperature=0.7)
+    assert_same_scores(scores.log_probs, log_probs)
+    assert_same_scores(scores.entropy, entropies)
+
+    advantages = torch.linspace(-1, 1, len(log_probs))
+    (advantages * scores.log_probs + 0.1 * scores.entropy).mean().backward()
+    (advantages * log_probs + 0.1 * entropies).mean().backward()
+    assert_same_gradients(policy.model, plain)
     return policy

@@ -1,4 +1,4 @@
-"""The `cuda` backend without a GPU: on stand-in kernels for its values, and on the meta device for its counts."""
+"""The `cuda` backend without a GPU, on stand-ins for its kernels."""
 
 import copy
 from functools import partial
@@ -12,54 +12,46 @@ from orarl.models.settings import ModelConfig
 from orarl.types import Prompt
 from orarl.workers import trial
 from orarl.workers.backends import Backend, CudaBackend, FlashBackend, backends_for
-from orarl.workers.backends.cuda import head
+from orarl.workers.backends.cuda import attention, head
 from orarl.workers.model.head import Distribution, Entropy, Head
 from orarl.workers.model.policy import Replies
 from tests.helpers import tiny
-from tests.helpers.stand_ins import FlashOnCpu
-from tests.workers.test_head import Watch
-from tests.helpers.policies import SHARED, assert_matches_plain_model, row_by_row
+from tests.helpers.operations import OperationLog
+from tests.helpers.policies import (
+    SHARED,
+    assert_matches_plain_model,
+    assert_same_gradients,
+    assert_same_scores,
+    row_by_row,
+)
 from tests.helpers.sampling import SAMPLING, engine, ids, requests
+from tests.helpers.stand_ins import FlashOnCpu
 
-KINDS = "qwen3", "gemma4_text", "qwen3_5_text", "qwen4_text", "lfm3"
+KINDS = ["qwen3", "gemma4_text", "qwen3_5_text", "qwen4_text", "lfm3"]
+CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize(("kept", "checkpointing"), [((), False), ((0, 2, 4, 5), True), (range(8), False)])
+# Attention
+
+
+@pytest.mark.parametrize(("prefilled", "checkpointing"), [((), False), ((0, 2, 4, 5), True), (range(8), False)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_one_call_for_the_whole_tree_gives_the_plain_models_values_and_gradients(kind, kept, checkpointing):
-    assert_matches_plain_model(kind, SHARED[kind], backend=FlashOnCpu(), kept=kept, checkpointing=checkpointing)
+def test_one_call_for_the_whole_tree_equals_the_plain_model(kind, prefilled, checkpointing):
+    backend = FlashOnCpu()
+    assert_matches_plain_model(kind, SHARED[kind], backend=backend, prefilled=prefilled, checkpointing=checkpointing)
+
+
+def test_heads_that_are_too_wide_for_flash_attention_take_the_plain_call(monkeypatch):
+    monkeypatch.setattr(attention, "MAX_HEAD_SIZE", 8)
+    assert_matches_plain_model("gemma4_text", SHARED["gemma4_text"], backend=FlashOnCpu(), prefilled=(0, 2))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_its_samples_are_those_of_the_reference(kind):
+def test_it_samples_the_same_tokens_as_the_reference_backend(kind):
     model = tiny.make_model(kind, **SHARED[kind])
-    ours, theirs = (engine(model, backend=own).generate(requests(), SAMPLING) for own in (FlashOnCpu(), "reference"))
-    assert ids(ours) == ids(theirs)
-
-
-@pytest.mark.parametrize("entropy", Entropy)
-@pytest.mark.parametrize("rows", [0, 3, 50])
-@pytest.mark.parametrize("distribution", [Distribution(), Distribution(0.7, 0.8, banned=(2, 38, 39))])
-@pytest.mark.parametrize("softcap", [None, 1.5])
-def test_the_fused_head_is_the_plain_one(monkeypatch, softcap, distribution, rows, entropy):
-    monkeypatch.setattr(head, "MIN_CHUNK_ROWS", 4)
-    torch.manual_seed(0)
-    layer, hidden = torch.nn.Linear(8, 40, bias=False), (3 * torch.randn(rows, 8)).requires_grad_()
-    results = []
-    for backend in (CudaBackend(), Backend()):
-        scores = backend.score_tokens(Head(layer, softcap), hidden, torch.arange(rows) % 30 + 3, distribution, entropy)
-        loss = (scores.log_probs.sin() + scores.entropy.cos()).sum()
-        results.append((scores, torch.autograd.grad(loss, [hidden, layer.weight])))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-
-
-def test_the_fused_head_holds_a_few_chunks_of_logits_and_one_gradient_of_its_weight(monkeypatch):
-    monkeypatch.setattr(head, "MIN_CHUNK_ROWS", 1)
-    layer, hidden = torch.nn.Linear(2, 500, bias=False), torch.randn(64, 2)
-    with Watch() as watch:
-        scores = CudaBackend().score_tokens(Head(layer), hidden, torch.arange(64), Distribution(), Entropy.EXACT)
-        scores.log_probs.sum().backward()
-    assert watch.peak < 64 * 500 * 4 * 0.6 and watch.names.count("addmm_") == 8
+    actual = engine(model, backend=FlashOnCpu()).generate(requests(), SAMPLING)
+    expected = engine(model, backend="reference").generate(requests(), SAMPLING)
+    assert ids(actual) == ids(expected)
 
 
 @pytest.mark.slow
@@ -68,70 +60,122 @@ def test_blocks_are_compiled_once_for_all_layers_and_trees(kind, monkeypatch):
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
     torch.compiler.reset()
-    plain, generator, counts = tiny.make_model(kind, **SHARED[kind]).eval(), np.random.default_rng(0), []
+    plain = tiny.make_model(kind, **SHARED[kind]).eval()
     policy = tiny.make_policy(copy.deepcopy(plain), FlashOnCpu(compiles=True), checkpointing=True)
-    for prompts, rows in [(2, 3), (1, 1), (5, 2), (3, 8), (9, 4)]:
-        responses = [[generator.integers(0, 21, 5 + n).tolist() for n in range(rows)] for _ in range(prompts)]
-        work = [Replies(Prompt(generator.integers(0, 21, 37)), own) for own in responses]
-        ours, (theirs, _) = policy.score(work, Distribution()).log_probs, row_by_row(plain, work)
-        torch.testing.assert_close(ours, theirs, atol=3e-5, rtol=1e-5)
-        (ours.sin().mean() + theirs.sin().mean()).backward()
-        counts.append(counter.frame_count)
-    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (policy.model, plain)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
-    assert 0 < counts[0] == counts[-1]
+    generator = np.random.default_rng(0)
+
+    compiled_frames = []
+    for n_prompts, n_responses in [(2, 3), (1, 1), (5, 2), (3, 8), (9, 4)]:
+        groups = []
+        for _ in range(n_prompts):
+            responses = [generator.integers(0, 21, 5 + index).tolist() for index in range(n_responses)]
+            groups.append(Replies(Prompt(generator.integers(0, 21, 37)), responses))
+        log_probs = policy.score(groups, Distribution()).log_probs
+        plain_log_probs, _ = row_by_row(plain, groups)
+        assert_same_scores(log_probs, plain_log_probs)
+        log_probs.sin().mean().backward()
+        plain_log_probs.sin().mean().backward()
+        compiled_frames.append(counter.frame_count)
+
+    assert_same_gradients(policy.model, plain, atol=1e-4, rtol=1e-3)
+    assert compiled_frames[0] > 0
+    assert compiled_frames[-1] == compiled_frames[0]
 
 
-def test_heads_that_are_too_wide_for_flash_attention_take_the_plain_call(monkeypatch):
-    monkeypatch.setattr("orarl.workers.backends.cuda.attention.MAX_HEAD_SIZE", 8)
-    assert_matches_plain_model("gemma4_text", SHARED["gemma4_text"], backend=FlashOnCpu(), kept=(0, 2))
+# The fused head
 
 
-@pytest.mark.parametrize("kind", ["qwen4_text", "gemma4_text", "lfm3"])
-def test_the_check_of_a_backend_builds_one_layer_of_each_kind(kind):
-    config = tiny.make_model(kind, **SHARED[kind]).config
-    candidates = [FlashOnCpu(), Backend()]
-    chosen = trial.first_that_agrees(candidates, config, ModelConfig(), torch.device("cpu"), torch.float32)
-    assert chosen is candidates[0]
+@pytest.mark.parametrize("entropy", Entropy)
+@pytest.mark.parametrize("rows", [0, 3, 50])
+@pytest.mark.parametrize("distribution", [Distribution(), Distribution(temperature=0.7, top_p=0.8, banned=(2, 38, 39))])
+@pytest.mark.parametrize("softcap", [None, 1.5])
+def test_the_fused_head_equals_the_plain_one(monkeypatch, softcap, distribution, rows, entropy):
+    monkeypatch.setattr(head, "MIN_CHUNK_ROWS", 4)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(8, 40, bias=False)
+    hidden = (3 * torch.randn(rows, 8)).requires_grad_()
+    targets = torch.arange(rows) % 30 + 3  # none is banned
+
+    def run(backend):
+        scores = backend.score_tokens(Head(layer, softcap), hidden, targets, distribution, entropy)
+        loss = (scores.log_probs.sin() + scores.entropy.cos()).sum()
+        return scores, torch.autograd.grad(loss, [hidden, layer.weight])
+
+    scores, gradients = run(CudaBackend())
+    expected_scores, expected_gradients = run(Backend())
+    torch.testing.assert_close(scores, expected_scores, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(gradients, expected_gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_flash_attention_is_chosen_for_bfloat16_alone():
-    def kinds(*asked):
-        return [(type(backend), str(backend)) for backend in backends_for(*asked)]
+def test_the_fused_head_holds_a_few_chunks_of_logits_and_one_gradient_of_its_weight(monkeypatch):
+    monkeypatch.setattr(head, "MIN_CHUNK_ROWS", 1)
+    layer = torch.nn.Linear(2, 500, bias=False)
+    hidden = torch.randn(64, 2)
+    with OperationLog() as log:
+        scores = CudaBackend().score_tokens(Head(layer), hidden, torch.arange(64), Distribution(), Entropy.EXACT)
+        scores.log_probs.sum().backward()
+    all_logits_bytes = 64 * 500 * 4
+    assert log.peak_bytes < 0.6 * all_logits_bytes
+    assert log.names.count("addmm_") == head.N_CHUNKS
 
-    compiled = "cuda (compiled)"
-    assert kinds("auto", "cuda", torch.bfloat16) == [
-        (FlashBackend, compiled),
+
+# Choosing a backend
+
+
+def describe_backends(name, dtype):
+    return [(type(backend), str(backend)) for backend in backends_for(name, "cuda", dtype)]
+
+
+def test_auto_tries_flash_attention_for_bfloat16_and_falls_back_on_the_reference():
+    assert describe_backends("auto", torch.bfloat16) == [
+        (FlashBackend, "cuda (compiled)"),
         (FlashBackend, "cuda"),
         (Backend, "reference"),
     ]
-    assert kinds("cuda", "cuda", torch.float32) == [(CudaBackend, compiled)]
 
 
-class Leaky(FlashOnCpu):
-    """Its outputs are right, and its keys' gradient is 7% short, as when log-sum-exps are merged through autograd."""
-
-    def attend_pack(self, pack, layer, query, key, *rest):
-        return super().attend_pack(pack, layer, query, 0.93 * key + 0.07 * key.detach(), *rest)
+def test_float32_does_not_use_flash_attention():
+    assert describe_backends("cuda", torch.float32) == [(CudaBackend, "cuda (compiled)")]
 
 
-class Blind(FlashOnCpu):
-    def attend_pack(self, pack, layer, query, key, value, scale, window):
-        return super().attend_pack(pack, layer, query, key, value, scale, 9)
+@pytest.mark.parametrize("kind", ["qwen4_text", "gemma4_text", "lfm3"])
+def test_a_sound_backend_passes_its_check_on_a_model_with_several_layer_types(kind):
+    config = tiny.make_model(kind, **SHARED[kind]).config
+    backend = FlashOnCpu()
+    assert trial.first_that_agrees([backend, Backend()], config, ModelConfig(), CPU, torch.float32) is backend
 
 
-class Missing(FlashOnCpu):
+class MissingKernel(FlashOnCpu):
     def attend_pack(self, *_):
         raise RuntimeError("no kernel image is available\nfor execution on the device")
+
+
+class WrongValues(FlashOnCpu):
+    def attend_pack(self, pack, layer, query, key, value, scale, window):
+        return super().attend_pack(pack, layer, query, key, value, scale, window=9)
+
+
+class WrongGradients(FlashOnCpu):
+    """Its outputs are right, and its keys' gradient is 7% short, as when log-sum-exps are merged through autograd."""
+
+    def attend_pack(self, pack, layer, query, key, value, scale, window):
+        key = 0.93 * key + 0.07 * key.detach()
+        return super().attend_pack(pack, layer, query, key, value, scale, window)
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
 @pytest.mark.parametrize("settings", [ModelConfig(), ModelConfig(lora_rank=2, quantize="nf4")])
 def test_auto_says_why_a_backend_fails_its_check_and_takes_the_next(kind, settings, caplog, monkeypatch):
     monkeypatch.setattr(trial, "release_memory", lambda: None)
-    config, state = tiny.make_model(kind, **SHARED[kind]).config, torch.get_rng_state()
-    candidates = [Missing(), Blind(), Leaky(), FlashOnCpu(), Backend()]
-    assert trial.first_that_agrees(candidates, config, settings, torch.device("cpu"), torch.float32) is candidates[3]
-    reasons = "RuntimeError: no kernel image is available)", "log-probs are off", "weight is off by 7%"
-    assert all(reason in message for reason, message in zip(reasons, caplog.messages, strict=True))
-    assert torch.get_rng_state().equal(state)
+    config = tiny.make_model(kind, **SHARED[kind]).config
+    rng_state = torch.get_rng_state()
+    sound_backend = FlashOnCpu()
+    candidates = [MissingKernel(), WrongValues(), WrongGradients(), sound_backend, Backend()]
+
+    assert trial.first_that_agrees(candidates, config, settings, CPU, torch.float32) is sound_backend
+    missing_kernel, wrong_values, wrong_gradients = caplog.messages
+    assert "(RuntimeError: no kernel image is available)" in missing_kernel
+    assert "log-probs" in wrong_values
+    assert ".weight" in wrong_gradients
+    assert "7%" in wrong_gradients
+    assert torch.get_rng_state().equal(rng_state)

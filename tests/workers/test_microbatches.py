@@ -1,3 +1,5 @@
+"""How rows are cut into micro-batches, and balanced over ranks."""
+
 import random
 
 import numpy as np
@@ -8,41 +10,67 @@ from orarl.types import Media, Prompt
 from orarl.workers.group import WorkerGroup
 from orarl.workers.microbatches import Budget, plan
 
-
-@pytest.mark.parametrize("whole", [False, True])
-@pytest.mark.parametrize("shared", [False, True])
-def test_every_row_runs_once_and_within_budget(shared, whole):
-    generator = random.Random(0)
-    groups = {uid: list(range(uid * 5, uid * 5 + 5)) for uid in range(30)}
-    prompts = {uid: generator.randint(1, 40) for uid in groups}
-    lengths = [generator.randint(1, 30) for _ in range(150)]
-    passes = plan(groups, prompts, lengths, budget=Budget(100, 100), shared=shared, whole_groups=whole)
-    assert [row for batch in passes for rows in batch.values() for row in rows] == list(range(150))
-    for batch in passes:
-        sizes = [prompts[uid] + lengths[row] for uid, rows in batch.items() for row in rows]
-        packed = sum(prompts[uid] + sum(lengths[row] for row in rows) for uid, rows in batch.items())
-        assert (packed if shared else len(sizes) * max(sizes)) <= 100 or (whole and len(batch) == 1)
-        assert not whole or all(len(rows) == 5 for rows in batch.values())
+GROUP_SIZE = 5
 
 
-def test_a_prompt_over_budget_is_not_repeated_for_each_row():
-    def passes(most):
-        return plan({"a": [0, 1]}, {"a": 500}, [9, 9], budget=Budget(100, most), shared=True, whole_groups=False)
-
-    assert passes(1000) == [{"a": [0, 1]}] and passes(510) == [{"a": [0]}, {"a": [1]}]
-
-
-def test_groups_are_balanced_over_ranks_by_cost():
+@pytest.fixture
+def two_ranks():
     group = WorkerGroup()
     group.world_size = 2
-    assert group.assign([10, 100, 30, 50, 10]) == [1, 0, 1, 1, 1]
+    return group
+
+
+def count_tokens(micro_batch, prompt_tokens, response_tokens, packed):
+    packed_tokens = 0
+    row_lengths = []
+    for uid, rows in micro_batch.items():
+        packed_tokens += prompt_tokens[uid] + sum(response_tokens[row] for row in rows)
+        row_lengths += [prompt_tokens[uid] + response_tokens[row] for row in rows]
+    return packed_tokens if packed else len(row_lengths) * max(row_lengths)
+
+
+@pytest.mark.parametrize("whole_groups", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
+def test_every_row_runs_once_and_within_budget(packed, whole_groups):
+    generator = random.Random(0)
+    groups = {uid: list(range(uid * GROUP_SIZE, (uid + 1) * GROUP_SIZE)) for uid in range(30)}
+    prompt_tokens = {uid: generator.randint(1, 40) for uid in groups}
+    response_tokens = [generator.randint(1, 30) for _ in range(30 * GROUP_SIZE)]
+    micro_batches = plan(
+        groups, prompt_tokens, response_tokens, budget=Budget(100, 100), shared=packed, whole_groups=whole_groups
+    )
+
+    planned_rows = []
+    for micro_batch in micro_batches:
+        could_be_smaller = not whole_groups or len(micro_batch) > 1
+        if could_be_smaller:
+            assert count_tokens(micro_batch, prompt_tokens, response_tokens, packed) <= 100
+        for rows in micro_batch.values():
+            planned_rows += rows
+            if whole_groups:
+                assert len(rows) == GROUP_SIZE
+    assert planned_rows == list(range(len(response_tokens)))
+
+
+@pytest.mark.parametrize(("max_tokens", "expected"), [(1000, [{"a": [0, 1]}]), (510, [{"a": [0]}, {"a": [1]}])])
+def test_a_prompt_over_budget_is_repeated_only_past_the_hard_limit(max_tokens, expected):
+    budget = Budget(100, max_tokens)
+    assert plan({"a": [0, 1]}, {"a": 500}, [9, 9], budget=budget, shared=True, whole_groups=False) == expected
+
+
+def test_groups_are_balanced_over_ranks_by_cost(two_ranks):
+    assert two_ranks.assign([10, 100, 30, 50, 10]) == [1, 0, 1, 1, 1]
 
 
 @pytest.mark.parametrize(("media", "ranks"), [((), [0, 0, 1, 1, 1]), ((Media("image", "a", (1, 1)),), [0, 0, 0, 1, 1])])
-def test_ranks_are_balanced_again_by_the_tokens_that_are_left_and_media_stay(media, ranks):
-    group = WorkerGroup()
-    group.world_size = 2
-    prompts = [Prompt(np.arange(5), media)] * 2 + [Prompt(np.arange(6), media), *(Prompt(np.arange(n)) for n in (7, 8))]
+def test_rows_are_balanced_again_by_their_tokens_unless_they_have_media(two_ranks, media, ranks):
+    prompts = [
+        Prompt(np.arange(5), media),
+        Prompt(np.arange(5), media),
+        Prompt(np.arange(6), media),
+        Prompt(np.arange(7)),
+        Prompt(np.arange(8)),
+    ]
     masks = [np.ones(length) for length in (40, 50, 60, 1, 2)]
     data = make_batch(uid=list("aabcd"), prompt=prompts, rank=[0, 0, 0, 0, 1], attention_mask=masks)
-    assert group.balanced(data).tolist() == ranks
+    assert two_ranks.balanced(data).tolist() == ranks
