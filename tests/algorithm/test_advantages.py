@@ -1,3 +1,5 @@
+"""The advantage estimators that need no oracle, and the variance filter."""
+
 import math
 
 import numpy as np
@@ -10,12 +12,12 @@ from orarl.algorithm.advantages import STRATEGIES, filter_by_reward_variance, ge
 from tests.helpers.runs import ROOT
 from tests.helpers.tiny import advantages, reward_batch
 
-LEAVE_ONE_OUT = f"{ROOT}/examples/my_method.py:leave_one_out"
+CUSTOM_ESTIMATOR = f"{ROOT}/examples/my_method.py:leave_one_out"
 LOGAVGEXP = {"baseline": "logavgexp"}
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "rewards", "expected", "metric", "value"),
+    ("name", "settings", "rewards", "expected", "metric", "metric_value"),
     [
         ("grpo", {}, [1, 0, 0, 0], [1.5, -0.5, -0.5, -0.5], "reward_std", 0.5),
         ("grpo", {}, [0.2, 0.5, 0.8], [-1, 0, 1], "reward_std", 0.3),
@@ -29,59 +31,97 @@ LOGAVGEXP = {"baseline": "logavgexp"}
         ("opmd", {}, [0.7], [0], "group_baseline", 0.7),
     ],
 )
-def test_worked_examples(name, settings, rewards, expected, metric, value):
+def test_advantages_and_metrics_match_worked_examples(name, settings, rewards, expected, metric, metric_value):
     data, metrics = get_strategy(name)(reward_batch(rewards), **settings)
     assert advantages(data) == pytest.approx(expected, abs=1e-4)
-    for how in ("mean", "max", "min"):
-        assert metrics[f"group_advantages/{metric}/{how}"] == pytest.approx(value, abs=1e-4)
+    for reduction in ("mean", "max", "min"):
+        assert metrics[f"group_advantages/{metric}/{reduction}"] == pytest.approx(metric_value, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["grpo", "opmd"])
+def test_the_returns_are_a_copy_of_the_advantages(name):
+    data, _ = get_strategy(name)(reward_batch([1, 0, 0, 0]))
     assert torch.equal(data.batch["returns"], data.batch["advantages"])
     assert data.batch["returns"].data_ptr() != data.batch["advantages"].data_ptr()
 
 
-@pytest.mark.parametrize("name", ["grpo", "opmd", LEAVE_ONE_OUT])
-def test_flat_groups_get_exactly_zero_and_others_stay_of_order_one(name):
-    assert not any(advantages(get_strategy(name)(reward_batch([0.2] * 8, [0.7], [1, 1 + 5e-7], [1e6, 1e6 + 0.5]))[0]))
-    assert 0.1 < max(map(abs, advantages(get_strategy(name)(reward_batch([0.35] * 7 + [0]))[0]))) < 3
+@pytest.mark.parametrize("name", ["grpo", "opmd", CUSTOM_ESTIMATOR])
+def test_flat_groups_get_exactly_zero(name):
+    data, _ = get_strategy(name)(reward_batch([0.2] * 8, [0.7], [1, 1 + 5e-7], [1e6, 1e6 + 0.5]))
+    assert set(advantages(data)) == {0}
+
+
+@pytest.mark.parametrize("name", ["grpo", "opmd", CUSTOM_ESTIMATOR])
+def test_a_nearly_flat_group_has_advantages_of_order_one(name):
+    data, _ = get_strategy(name)(reward_batch([0.35] * 7 + [0]))
+    assert 0.1 < np.abs(advantages(data)).max() < 3
 
 
 def test_grpo_agrees_with_verl_on_scattered_groups():
     generator = np.random.default_rng(0)
-    data = reward_batch(*(generator.random(size).tolist() for size in (2, 8, 5, 8)))[generator.permutation(23)]
-    theirs, _ = core_algos.compute_grpo_outcome_advantage(
+    groups = [generator.random(size).tolist() for size in (2, 8, 5, 8)]
+    data = reward_batch(*groups)[generator.permutation(23)]
+    expected, _ = core_algos.compute_grpo_outcome_advantage(
         data.batch["token_level_rewards"].clone(), data.batch["response_mask"], data.non_tensor_batch["uid"]
     )
-    torch.testing.assert_close(compute_grpo_advantages(data)[0].batch["advantages"], theirs)
+    result, _ = compute_grpo_advantages(data)
+    torch.testing.assert_close(result.batch["advantages"], expected)
 
 
-def test_the_filter_counts_the_oracle_and_keeps_row_order():
-    data = reward_batch([0] * 8, [1] * 8, [0] * 8, oracle=1)
-    kept, metrics = filter_by_reward_variance(data)
-    assert kept.non_tensor_batch["row"].tolist() == [*range(8), *range(16, 25), 26]
-    assert (metrics["filter/groups_kept"], metrics["filter/groups_dropped"]) == (2, 1)
-    assert metrics["add_strategy_time"] > 0
-    assert [len(filter_by_reward_variance(data, variance_threshold=t)[0]) for t in (0.0987, 0.0988)] == [18, 0]
-    assert len(filter_by_reward_variance(reward_batch([0.1] * 3, [0.5]))[0]) == 0
-
-
-def test_grouping_by_run_and_step():
+@pytest.mark.parametrize(("group_by", "expected"), [("run", [0.5, -0.5, -1, 1]), ("step", [-1, -2.5, 1, 2.5])])
+def test_rows_can_be_grouped_by_episode_or_by_turn(group_by, expected):
     data = reward_batch([1, 0, 3, 5], run_id=np.array([0, 0, 1, 1]), turn=np.array([0, 1, 0, 1]))
-    assert advantages(compute_opmd_advantages(data, group_by="run")[0]) == [0.5, -0.5, -1, 1]
-    assert advantages(compute_opmd_advantages(data, group_by="step")[0]) == [-1, -2.5, 1, 2.5]
-    with pytest.raises(ValueError, match="lacks 'turn'"):
+    result, _ = compute_opmd_advantages(data, group_by=group_by)
+    assert advantages(result) == expected
+
+
+def test_grouping_by_turn_names_the_missing_column():
+    with pytest.raises(ValueError, match="'turn'"):
         compute_opmd_advantages(reward_batch([0, 1]), group_by="step")
 
 
-def test_the_registry():
-    with pytest.raises(ValueError, match="Did you mean grpo"):
+def test_a_mistyped_estimator_gets_a_suggestion():
+    with pytest.raises(ValueError, match="algorithm.estimator=gpro.*Did you mean grpo"):
         get_strategy("gpro")
-    for strategy in STRATEGIES.values():
-        data, metrics = strategy(reward_batch([1, 0])[:0])
-        assert (len(data), metrics) == (0, {})
-        with pytest.raises(ValueError, match="non-finite"):
-            strategy(reward_batch([1, math.inf]))
 
 
-@pytest.mark.parametrize("setting", [{"tau": 0}, {"baseline": "max"}, {"group_by": "prompt"}])
-def test_bad_settings(setting):
-    with pytest.raises(ValueError, match=next(iter(setting))):
-        compute_opmd_advantages(reward_batch([0, 1]), **setting)
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_an_empty_batch_passes_through(name):
+    data, metrics = get_strategy(name)(reward_batch([1, 0])[:0])
+    assert len(data) == 0
+    assert metrics == {}
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_an_infinite_reward_is_refused(name):
+    with pytest.raises(ValueError, match=r"reward.*\[1.*inf"):
+        get_strategy(name)(reward_batch([1, math.inf]))
+
+
+@pytest.mark.parametrize(("key", "value"), [("tau", 0), ("baseline", "max"), ("group_by", "prompt")])
+def test_a_bad_setting_is_named_with_its_value(key, value):
+    with pytest.raises(ValueError, match=f"{key}={value!r}"):
+        compute_opmd_advantages(reward_batch([0, 1]), **{key: value})
+
+
+def make_groups_that_are_flat_without_their_oracle():
+    return reward_batch([0] * 8, [1] * 8, [0] * 8, oracle=1)
+
+
+def test_the_filter_counts_the_oracle_and_keeps_row_order():
+    kept, metrics = filter_by_reward_variance(make_groups_that_are_flat_without_their_oracle())
+    assert kept.non_tensor_batch["row"].tolist() == [*range(8), *range(16, 25), 26]
+    assert metrics["filter/groups_kept"] == 2
+    assert metrics["filter/groups_dropped"] == 1
+    assert metrics["add_strategy_time"] > 0
+
+
+@pytest.mark.parametrize(("threshold", "n_kept"), [(0.0987, 18), (0.0988, 0)])
+def test_the_filters_threshold_is_on_the_population_variance(threshold, n_kept):
+    kept, _ = filter_by_reward_variance(make_groups_that_are_flat_without_their_oracle(), variance_threshold=threshold)
+    assert len(kept) == n_kept
+
+
+def test_the_filter_drops_flat_groups_and_single_rows():
+    kept, _ = filter_by_reward_variance(reward_batch([0.1] * 3, [0.5]))
+    assert len(kept) == 0

@@ -1,3 +1,5 @@
+"""The contract of OraRL's selection, as docs/methods.md states it."""
+
 import math
 
 import numpy as np
@@ -9,17 +11,17 @@ from orarl.algorithm.selection import keep_budget
 from tests.helpers.tiny import advantage_batch
 
 SETTINGS = {"n_rollouts": 8, "prune_ratio": 0.5, "world_size": 1, "positive_quota": 1, "negative_quota": 2}
-MIXED = [0.1, -0.5, 0.4, -0.2, 0, -0.3, 0.2, 0]
+MIXED_SCORES = [0.1, -0.5, 0.4, -0.2, 0, -0.3, 0.2, 0]
 
 
 def select(data, **changes):
-    return select_orarl_rollouts(data, **SETTINGS | changes)
+    return select_orarl_rollouts(data, **(SETTINGS | changes))
 
 
 @pytest.mark.parametrize(
-    ("scores", "kept", "cross_sign", "zero"),
+    ("scores", "kept_rows", "n_cross_sign", "n_zero"),
     [
-        (MIXED, [1, 2, 5], 0, 0),
+        (MIXED_SCORES, [1, 2, 5], 0, 0),
         ([0.1, 0.2, 0.3, 0.4, 0, 0, 0, 0], [1, 2, 3], 2, 0),
         ([-0.1] * 8, [0, 1, 2], 1, 0),  # ties go by row, whatever the rows' lengths
         ([0, 0, 0, 0, 0, 0, 0, -0.1], [0, 1, 7], 0, 2),
@@ -27,15 +29,15 @@ def select(data, **changes):
         ([math.nan] * 5 + [0, 1, -1], [5, 6, 7], 0, 1),
     ],
 )
-def test_rules_in_order(scores, kept, cross_sign, zero):
+def test_slots_go_by_quota_then_to_the_other_sign_then_to_zeros(scores, kept_rows, n_cross_sign, n_zero):
     data, metrics = select(advantage_batch(scores, oracle=-9))
-    assert data.non_tensor_batch["row"].tolist() == [*kept, 8]
-    assert metrics["orarl/selection/cross_sign_fallback_rows"] == cross_sign
-    assert metrics["orarl/selection/zero_fallback_rows"] == zero
+    assert data.non_tensor_batch["row"].tolist() == [*kept_rows, 8]
+    assert metrics["orarl/selection/cross_sign_fallback_rows"] == n_cross_sign
+    assert metrics["orarl/selection/zero_fallback_rows"] == n_zero
 
 
-def test_every_metric():
-    data, metrics = select(advantage_batch(MIXED, [0] * 8, oracle=0.6), world_size=4)
+def test_every_metric_and_the_token_counts_are_reported():
+    data, metrics = select(advantage_batch(MIXED_SCORES, [0] * 8, oracle=0.6), world_size=4)
     expected = {
         "groups": 2,
         "oracle_rows_forced": 2,
@@ -56,53 +58,59 @@ def test_every_metric():
     assert data.meta_info == {"note": "kept", "global_token_num": data.batch["attention_mask"].sum(1).tolist()}
 
 
-def test_scattered_groups_another_oracle_key_and_values_outside_the_mask():
-    data = advantage_batch(MIXED, MIXED[::-1], oracle=0)[np.random.default_rng(0).permutation(18)]
+def test_it_takes_scattered_groups_another_oracle_key_and_nan_outside_the_mask():
+    data = advantage_batch(MIXED_SCORES, MIXED_SCORES[::-1], oracle=0)[np.random.default_rng(0).permutation(18)]
     data.non_tensor_batch["gold"] = data.non_tensor_batch.pop("is_oracle_row").astype(int).astype(object)
     data.batch["advantages"][data.batch["response_mask"] == 0] = math.nan
+
     result, _ = select(data, oracle_key="gold")
-    assert result.non_tensor_batch["row"].tolist() == [
-        row for row in data.non_tensor_batch["row"] if row in (1, 2, 5, 10, 13, 14, 16, 17)
-    ]
+    kept_rows = {1, 2, 5, 10, 13, 14, 16, 17}
+    in_input_order = [row for row in data.non_tensor_batch["row"] if row in kept_rows]
+    assert result.non_tensor_batch["row"].tolist() == in_input_order
 
 
-def test_the_budget_is_an_exact_floor():
-    assert [keep_budget(*case) for case in [(10, 0.8), (10, 0.9), (8, 0.5), (2, 0.99), (100, 0.07)]] == [2, 1, 4, 1, 93]
+@pytest.mark.parametrize(
+    ("n_rollouts", "prune_ratio", "n_kept"), [(10, 0.8, 2), (10, 0.9, 1), (8, 0.5, 4), (2, 0.99, 1), (100, 0.07, 93)]
+)
+def test_the_number_of_kept_rows_is_an_exact_floor(n_rollouts, prune_ratio, n_kept):
+    assert keep_budget(n_rollouts, prune_ratio) == n_kept
 
 
-def test_errors_come_in_the_contract_order():
-    """Everything is wrong at first; mending one fault uncovers the next."""
-    good = advantage_batch([math.nan] * 8, oracle=1)
-    data = good.select(batch_keys=["response_mask"], non_tensor_batch_keys=[])
+def test_errors_come_in_the_order_of_the_contract():
+    # Everything is wrong at first, and mending one fault uncovers the next.
+    complete = advantage_batch([math.nan] * 8, oracle=1)
+    data = complete.select(batch_keys=["response_mask"], non_tensor_batch_keys=[])
     settings = {"prune_ratio": 1, "n_rollouts": 1, "world_size": 0, "positive_quota": -1, "negative_quota": 2}
 
-    def fails(kind, message):
-        with pytest.raises(kind, match=message):
+    def assert_raises(error_type, pattern):
+        with pytest.raises(error_type, match=pattern):
             select_orarl_rollouts(data, **settings)
 
-    for message, key, value in [
-        ("prune_ratio=1", "prune_ratio", 0.5),
-        ("n_rollouts=1", "n_rollouts", 9),
-        ("world_size=0", "world_size", 3),
-        ("must not be negative", "positive_quota", 2),
-        ("must equal the 4 rows", "positive_quota", 1),
+    for key, next_value in [
+        ("prune_ratio", 0.5),
+        ("n_rollouts", 9),
+        ("world_size", 3),
+        ("positive_quota", 2),  # which is no longer negative, but one too many
+        ("positive_quota", 1),
     ]:
-        fails(ValueError, message)
-        settings[key] = value
-    fails(ValueError, r"\['advantages', 'attention_mask'\]")
-    data.batch["advantages"], data.batch["attention_mask"] = torch.zeros(9, 2), good.batch["attention_mask"]
-    fails(ValueError, "lacks 'uid'")
-    data.non_tensor_batch["uid"] = good.non_tensor_batch["uid"]
-    fails(ValueError, "lacks 'is_oracle_row'")
+        assert_raises(ValueError, f"{key}={settings[key]} ")
+        settings[key] = next_value
+
+    assert_raises(ValueError, r"\['advantages', 'attention_mask'\]")
+    data.batch["advantages"] = torch.zeros(9, 2)
+    data.batch["attention_mask"] = complete.batch["attention_mask"]
+    assert_raises(ValueError, "'uid'")
+    data.non_tensor_batch["uid"] = complete.non_tensor_batch["uid"]
+    assert_raises(ValueError, "'is_oracle_row'")
     data.non_tensor_batch["is_oracle_row"] = np.ones(2)
-    fails(ValueError, r"\(9, 2\).*\(9, 5\)")
-    data.batch["advantages"] = good.batch["advantages"]
-    fails(ValueError, "9 uid and 2 is_oracle_row values for 9 rows")
+    assert_raises(ValueError, r"\(9, 2\).*\(9, 5\)")
+    data.batch["advantages"] = complete.batch["advantages"]
+    assert_raises(ValueError, "2 is_oracle_row.* 9 rows")
     data.non_tensor_batch["is_oracle_row"] = np.ones(9)
-    fails(ValueError, "'g0' has 9 oracle rows")
-    data.non_tensor_batch["is_oracle_row"] = good.non_tensor_batch["is_oracle_row"]
-    fails(ValueError, "'g0' has 8 policy rows, but n_rollouts=9")
+    assert_raises(ValueError, "'g0'.* 9 oracle")
+    data.non_tensor_batch["is_oracle_row"] = complete.non_tensor_batch["is_oracle_row"]
+    assert_raises(ValueError, "'g0'.* 8 policy.*n_rollouts=9")
     settings["n_rollouts"] = 8
-    fails(RuntimeError, "'g0' fills 0 of 3")
+    assert_raises(RuntimeError, "'g0'.* 0 of 3")
     data.batch["advantages"] = torch.zeros(9, 5)
-    fails(RuntimeError, "4 kept rows are not divisible by world_size=3")
+    assert_raises(RuntimeError, " 4 .*world_size=3")

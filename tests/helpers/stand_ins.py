@@ -43,7 +43,9 @@ def _flash_forward(query, key, value, *others, scale, window_size_left, window_s
     return output, log_sum_exp, torch.empty(0), torch.empty(0), torch.empty(0)
 
 
-def _flash_backward(grad, query, key, value, _output, _log_sum_exp, *others, scale, window_size_left, window_size_right):
+def _flash_backward(
+    grad, query, key, value, _output, _log_sum_exp, *others, scale, window_size_left, window_size_right
+):
     layout = others[:4]
     # Kernels run below autograd, so it has to be let in again.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
