@@ -3,6 +3,7 @@
 Usage, as the last line of an sbatch file: exec python -m orarl.slurm [key=value ...]
 """
 
+import argparse
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from orarl.cli import CommandParser
 from orarl.errors import SIGNAL_EXIT_BASE
 from orarl.runtime.polling import poll
 from orarl.runtime.process import ATTEMPTS_FILE_VARIABLE
@@ -203,12 +205,16 @@ def _wait_for_head(host: str, port: int) -> None:
 
 def main() -> None:
     """Run the job, or one of its nodes."""
+    parser = CommandParser("slurm", __doc__)
+    parser.allow_abbrev = False  # all other options are the trainer's
+    parser.add_argument(NODE_FLAG, dest="node_address", help=argparse.SUPPRESS)
+    options, overrides = parser.parse_known_args()
     if "SLURM_JOB_ID" not in os.environ:
         sys.exit("Error: this runs inside a SLURM job. Submit examples/slurm/one_node.sbatch with sbatch.")
-    if sys.argv[1:2] == [NODE_FLAG]:
-        run_node(sys.argv[2])
+    if options.node_address:
+        run_node(options.node_address)
     else:
-        sys.exit(run_job(sys.argv[1:]))
+        sys.exit(run_job(overrides))
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ class Actor(Scorer):
 
         The rollout may have kept the autograd graph of some prompts' prefill, so that they need no second forward
         pass. Micro-batches read a detached copy of such a prompt's keys and values, which collects their gradients.
-        At the end, those gradients go through the prefill's graph once.
+        At the end, those gradients go through the prefill's graph once. `prefills.py` has a worked example.
         """
         prefills = self.prefills.take()
         detached: dict[Prompt, Segment] = {}
@@ -92,7 +92,9 @@ class Actor(Scorer):
 
         is_sampled = sampled_tokens(data)  # [B, R]
         sums: Counter[str] = Counter()
-        micro_batches = self._passes(data, self.entropy, detached, self.objective.whole_groups, self.objective.masked)
+        micro_batches = self._passes(
+            data, self.entropy, encoded=detached, whole=self.objective.whole_groups, masked=self.objective.masked
+        )
         for rows, scores in micro_batches:
             if not rows:  # a filler, which keeps this rank in step with FSDP2's collectives on the others
                 (scores.log_probs.sum() * 0).backward()
@@ -191,8 +193,7 @@ class Actor(Scorer):
         """Return the tokens of the largest micro-batch that these rows may make, and of the longest row."""
         prompt_lengths = np.array([prompt.length for prompt in data.non_tensor_batch["prompt"]])
         row_lengths = prompt_lengths + data.batch["attention_mask"].sum(1).numpy()
-        long_prompt_limit = min(self.budget.most, 2 * prompt_lengths.max())
-        limit = max(self.budget.tokens, long_prompt_limit)
+        limit = self.budget.limit_for(prompt_lengths.max())
         return int(min(limit, row_lengths.sum())), int(row_lengths.max())
 
     def _count_flops(self, data: DataProto, prefilled: Mapping[Prompt, Segment]) -> None:

@@ -20,7 +20,7 @@ from orarl.tasks.video.mask_metrics import Overlap
 from orarl.types import Media, Prompt
 from orarl.workers import placement
 from orarl.workers.dispatch import Call, Result, Stream
-from orarl.workers.model.head import Scores
+from orarl.workers.model.head import Scores, concatenate_scores
 from orarl.workers.rollout.interface import Completion, Request
 from orarl.workers.segmenter import SegmentationJob
 from orarl.workers.worker import Worker
@@ -54,16 +54,12 @@ class WorkerGroup:
         for_update: bool = False,
         max_rows: int | None = None,
         on_completion: Callable[[int, Completion], None] | None = None,
-        most_rows: int | None = None,  # TEMPORARY
-        heard: Callable[[int, Completion], None] | None = None,  # TEMPORARY
     ) -> list[Completion]:
         """Run each request on its rank, and return the completions in the order of the requests.
 
         `on_completion(index, completion)` is called as each one ends, so that rewards can overlap with generation.
         With `for_update`, the workers keep what the update can reuse. `max_rows` limits the rows decoded at a time.
         """
-        max_rows = max_rows or most_rows  # TEMPORARY
-        on_completion = on_completion or heard  # TEMPORARY
         rows_by_rank = self._rows_by_rank(ranks)
         shares = [[requests[row] for row in rows] for rows in rows_by_rank]
         stream = Worker.generate.dispatch(
@@ -102,7 +98,7 @@ class WorkerGroup:
         """Return the actor's log-probs, without gradient. With `entropy`, the entropy is exact."""
         shares, row_order = self._split(data)
         scores_by_rank = Worker.log_probs.dispatch(self, shares, entropy)
-        return Scores._make(torch.cat(field)[row_order] for field in zip(*scores_by_rank, strict=True))
+        return concatenate_scores(scores_by_rank).map(lambda values: values[row_order])
 
     def frozen_log_probs(self, name: str, data: DataProto) -> Tensor:  # [B, R]
         """Return the log-probs of a frozen model, such as the reference."""
@@ -217,9 +213,6 @@ class WorkerGroup:
 
     def balanced(self, data: DataProto) -> np.ndarray:  # TEMPORARY
         return placement.assign_rows(data, self.world_size)
-
-    def scatter(self, function: Any, shares: Sequence[Any], *args: Any) -> list[Any]:  # TEMPORARY
-        return Worker.segment.dispatch(self, shares, *args)
 
     def broadcast(self, path: str, *args: Any) -> list[Any]:  # TEMPORARY
         if path.endswith(".follow"):

@@ -17,8 +17,6 @@ SegmentationJob = tuple[Hints | None, Record]  # the hints are None if the respo
 COORDINATE_RANGE = 1000  # responses give coordinates from 0 to this, whatever the frame's size
 POINT_LABELS = [1, 1, 1, 0, 0, 0]  # three points on the object, and three off it
 
-segment_all = None  # TEMPORARY
-
 
 def labelled_frames(record: Record) -> tuple[Media, list[np.ndarray]]:
     """Return the frames that have a mask, at the masks' size, and the masks. Raise `ValueError` on a mismatch."""

@@ -94,7 +94,9 @@ class Worker:
         self, requests: Sequence[Request], max_new_tokens: int, *, greedy: bool, for_update: bool, max_rows: int | None
     ) -> Stream[list[tuple[int, Completion]]]:
         """Yield the completions as they end, each with the index of its request."""
-        yield from self.replier.stream(requests, max_new_tokens, greedy, for_update, max_rows)
+        yield from self.replier.stream(
+            requests, max_new_tokens, greedy=greedy, for_update=for_update, max_rows=max_rows
+        )
 
     @SharePerRank
     def load_media(self, media: Sequence[Media]) -> dict[Media, str]:
@@ -304,23 +306,23 @@ class Worker:
     def _build_rollout_worker(self) -> RolloutWorker:
         config = self.config
         engine_setup = EngineSetup(
-            self.weights,
-            self.prefills,
-            self.files,
-            config.rollout,
-            self.memory,
-            config.max_tokens,
-            config.seed,
-            config.model.trust_remote_code,
+            weights=self.weights,
+            prefills=self.prefills,
+            files=self.files,
+            settings=config.rollout,
+            budgets=self.memory,
+            max_tokens=config.max_tokens,
+            seed=config.seed,
+            trust_remote_code=config.model.trust_remote_code,
         )
         dialogue = Dialogue(self.files, self.files.turn_format(config.template_kwargs))
         episodes = Episodes(config.tools, dialogue, config.env, config.media)
         return RolloutWorker(
-            ENGINES[config.rollout.name](engine_setup),
-            episodes,
-            self.media,
-            self.distribution,
-            self.files.eos_ids,
-            config.rollout.stop,
-            self.flops,
+            engine=ENGINES[config.rollout.name](engine_setup),
+            episodes=episodes,
+            media=self.media,
+            distribution=self.distribution,
+            eos_ids=self.files.eos_ids,
+            stop=config.rollout.stop,
+            meter=self.flops,
         )

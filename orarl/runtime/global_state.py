@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from transformers.utils import logging as transformers_logging
 
-from orarl.plugins import forget_user_code  # TEMPORARY
+from orarl.plugins import forget_user_code  # noqa: F401  # TEMPORARY
 from orarl.runtime.process import prepare_process
 from orarl.runtime.subprocesses import STOP_SIGNALS
 
@@ -42,9 +42,7 @@ def preserve_global_state() -> Iterator[Callable[[], None]]:
     try:
         prepare_process()
         transformers_logging.set_verbosity_error()
-        forget_user_code()  # TEMPORARY
-        with preserve_random_state():  # TEMPORARY
-            yield end_setup
+        yield end_setup
     finally:
         _undo(before, after_setup or _Snapshot.take())
 

@@ -104,8 +104,7 @@ class Estimate:
     def one_group_micro_batch_tokens(self, budget: Budget) -> int:
         """Return the tokens of the largest micro-batch that the scorer cuts from a single group."""
         workload = self.job.workload
-        long_prompt_limit = min(budget.most, 2 * workload.prompt)
-        limit = max(budget.tokens, long_prompt_limit)
+        limit = budget.limit_for(workload.prompt)
         return max(self.min_micro_batch_tokens, min(limit, self.group_tokens(workload.rows)))
 
     # Bytes in each phase of a step
