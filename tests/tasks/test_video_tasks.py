@@ -1,38 +1,33 @@
+"""The rewards, oracles and benchmark metrics of the tasks on images and videos."""
+
 import json
 import random
 
 import numpy as np
 import pytest
-from pycocotools import mask as coco
 
 from orarl.tasks import find_task, get_task
 from orarl.tasks.video.masks import mask_at
-from orarl.types import Record
+from tests.helpers.scoring import encode_rle, scores_of, task_record
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
-BOX, THIRD = [0, 0, 100, 100], [50, 0, 150, 100]
+
+BOX = [0, 0, 100, 100]
+THIRD = [50, 0, 150, 100]  # Its IoU with BOX is one third.
 POINTS = [[100, 100], [300, 100], [500, 100]]
 HINTS = {"boxes": BOX, "positive_points": POINTS, "negative_points": POINTS}
 TUBE = {"time": [0, 4], "boxes": dict.fromkeys("1234", BOX)}
 COUNT = {"question_type": "object_counting"}
 
 
-def record(task, answer, **fields):
-    return Record("row", "?", answer, task, fields)
-
-
-def score(task, response, answer, **fields):
+def score(task, response, label, **fields):
+    """Score a response. One that is not text is first written as JSON in answer tags."""
     text = response if isinstance(response, str) else f"<answer>{json.dumps(response)}</answer>"
-    return get_task(task).score(text, record(task, answer, **fields))
-
-
-def rle(mask):
-    encoded = coco.encode(np.asfortranarray(mask, dtype=np.uint8))
-    return {"size": encoded["size"], "counts": encoded["counts"].decode()}
+    return scores_of(task, text, label, **fields)
 
 
 @pytest.mark.parametrize(
-    ("task", "response", "answer", "fields", "expected"),
+    ("task", "response", "label", "fields", "expected"),
     [
         ("spatial_grounding", [{"bbox_2d": BOX}], THIRD, {}, 1 / 3),
         ("spatial_grounding", f'```json\n[{{"bbox_2d": {BOX}, "label": ""}}]\n```', "(0,0),(100,100)", {}, 1),
@@ -71,22 +66,48 @@ def rle(mask):
         ("spatial_intelligence", "<answer>c</answer>", "Not A but C", {"problem_type": "object_rel_direction_hard"}, 1),
     ],
 )
-def test_worked_values(task, response, answer, fields, expected):
-    assert score(task, response, answer, **fields)["overall"] == pytest.approx(expected, abs=1e-6)
+def test_rewards_equal_values_worked_out_by_hand(task, response, label, fields, expected):
+    assert score(task, response, label, **fields)["overall"] == pytest.approx(expected, abs=1e-6)
 
 
-def test_segmentation_against_a_mask():
+@pytest.mark.parametrize(
+    ("task", "component"), [("tracking", "overall"), ("spatial_temporal_grounding", "siou_strict")]
+)
+def test_an_inverted_box_costs_only_itself(task, component):
+    label = {"time": [1, 2], "boxes": {"1": [0, 0, 10, 10], "2": [0, 0, 10, 10]}}
+    response = {"time": [1, 2], "boxes": {"1": [0, 0, 10, 10], "2": [10, 0, 0, 10]}}
+    scores = score(task, response, json.dumps(label))
+    assert scores[component] == 0.5
+    assert scores["format"] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, 0.796667),
+        ({"positive_points": [[900, 900], [1001, 0], [0, 600]]}, 0.1),  # No point is on the object.
+        ({"boxes": [0, 0, 10, 10]}, 0.2),
+        ({"time": 0}, 0),  # The object cannot be seen then.
+    ],
+)
+def test_hints_are_scored_against_the_mask_at_their_time(change, expected):
     mask = np.zeros((100, 200))
     mask[:50, :100] = 1
-    video = {"data_type": "video", "fps": 2, "segmentation_output": {"masks": {"0": rle(mask * 0), "8": rle(mask)}}}
-    hints = {"boxes": [0, 0, 400, 500], "positive_points": [[9, 9], [510, 9], [530, 9]], "time": 3.5}
-    hints["negative_points"] = [[900, 900], [1001, 0], [0, 600]]
-    result = score("segmentation", hints, None, **video)
-    assert (result["overall"], result["mask_aware_used"]) == pytest.approx((0.796667, 1), abs=1e-6)
-    changes = [{"positive_points": hints["negative_points"]}, {"boxes": [0, 0, 10, 10]}, {"time": 0}]
-    assert [score("segmentation", hints | change, None, **video)["overall"] for change in changes] == [0.1, 0.2, 0]
-    image = {"task_payload": json.dumps({"segmentation_output": {"size": [2, 2], "counts": [0, 2, 2]}})}
-    assert mask_at(image, None).tolist() == [[True, False], [True, False]]
+    masks = {"0": encode_rle(np.zeros_like(mask)), "8": encode_rle(mask)}
+    hints = {
+        "boxes": [0, 0, 400, 500],
+        "positive_points": [[9, 9], [510, 9], [530, 9]],
+        "negative_points": [[900, 900], [1001, 0], [0, 600]],
+        "time": 3.5,
+    }
+    scores = score("segmentation", hints | change, None, data_type="video", fps=2, segmentation_output={"masks": masks})
+    assert scores["overall"] == pytest.approx(expected, abs=1e-6)
+    assert scores["mask_aware_used"] == 1
+
+
+def test_an_uncompressed_mask_is_read_from_a_json_payload():
+    row = {"task_payload": json.dumps({"segmentation_output": {"size": [2, 2], "counts": [0, 2, 2]}})}
+    assert mask_at(row, None).tolist() == [[True, False], [True, False]]
 
 
 @pytest.mark.parametrize(
@@ -99,71 +120,99 @@ def test_segmentation_against_a_mask():
         ("abc", {}, 0),
     ],
 )
-def test_which_frame_a_time_means(keys, fields, expected):
-    masks = {key: rle(np.eye(3)[index : index + 1]) for index, key in enumerate(keys)}
+def test_the_frame_rate_or_the_duration_says_which_frame_a_time_means(keys, fields, expected):
+    # The mask of each frame is one pixel, whose position is that frame's index.
+    masks = {key: encode_rle(np.eye(3)[index : index + 1]) for index, key in enumerate(keys)}
     assert mask_at({"segmentation_output": {"rle": masks}, **fields}, 2.0).argmax() == expected
 
 
-def test_oracles_are_well_formed_and_score_one():
+def random_box(generator):
+    x = round(generator.uniform(0, 500), generator.choice([0, 2]))
+    y = round(generator.uniform(0, 500), generator.choice([0, 2]))
+    return [x, y, x + 40, y + 70.5]
+
+
+def random_records(generator):
+    track = {str(second): random_box(generator) for second in range(1, generator.randint(2, 33))}
+    hints = {
+        "boxes": random_box(generator),
+        "positive_points": [random_box(generator)[:2] for _ in range(3)],
+        "negative_points": POINTS,
+    }
+    return [
+        task_record("spatial_grounding", {"bbox_2d": random_box(generator)}),
+        task_record("tracking", json.dumps({"boxes": track})),
+        task_record("spatial_temporal_grounding", {"time": [1, 32.5], "boxes": track}),
+        task_record("segmentation", hints),
+        task_record("segmentation", hints | {"time": 2.0}),
+        task_record("video_qa", generator.choice(["a", "(H)", "C. a cat", "<answer>D</answer>"])),
+        task_record("spatial_intelligence", round(generator.uniform(0.1, 1e7), 1), **COUNT),
+    ]
+
+
+def test_oracles_are_compact_and_score_one():
     generator = random.Random(0)
-
-    def box():
-        x, y = (round(generator.uniform(0, 500), generator.choice([0, 2])) for _ in range(2))
-        return [x, y, x + 40, y + 70.5]
-
     for _ in range(30):
-        track = {str(second): box() for second in range(1, generator.randint(2, 33))}
-        hints = {"boxes": box(), "positive_points": [box()[:2] for _ in range(3)], "negative_points": POINTS}
-        for row in [
-            record("spatial_grounding", {"bbox_2d": box()}),
-            record("tracking", json.dumps({"boxes": track})),
-            record("spatial_temporal_grounding", {"time": [1, 32.5], "boxes": track}),
-            record("segmentation", hints),
-            record("segmentation", hints | {"time": 2.0}),
-            record("video_qa", generator.choice(["a", "(H)", "C. a cat", "<answer>D</answer>"])),
-            record("spatial_intelligence", round(generator.uniform(0.1, 1e7), 1), **COUNT),
-        ]:
-            task = get_task(row.task)
-            oracle = task.oracle(row)
-            assert task.score(oracle, row)["overall"] == pytest.approx(1) and ".0," not in oracle and " " not in oracle
-            assert (
-                task.score(task.instruct(row).rpartition("as in ")[2][:-1], row)["format"] == 1
-            )  # the prompt's example
+        for record in random_records(generator):
+            task = get_task(record.task)
+            oracle = task.oracle(record)
+            assert task.score(oracle, record)["overall"] == pytest.approx(1)
+            assert ".0," not in oracle
+            assert " " not in oracle
 
 
-def test_benchmark_metrics_are_lenient():
-    def benchmark(task, *rows):
-        return get_task(task).benchmark([row[0] for row in rows], [record(task, row[1], **row[2]) for row in rows])
+def test_the_example_in_each_instruction_has_the_right_format():
+    for record in random_records(random.Random(0)):
+        task = get_task(record.task)
+        example = task.instruct(record).rpartition("as in ")[2].removesuffix(".")
+        assert task.score(example, record)["format"] == 1
 
-    assert benchmark("spatial_grounding", (f"It is at {BOX}.", BOX, {}), ("?", BOX, {}))["acc@0.9"] == 0.5
-    tracked = benchmark("tracking", (f"So {json.dumps(TUBE)}", TUBE, {}), ("?", {"boxes": {"1": BOX}}, {}))
-    assert tracked["ao"] == tracked["recall@0.5"] == 0.8
-    assert benchmark("spatial_temporal_grounding", (json.dumps(TUBE | {"time": [0, 2]}), TUBE, {}))["tiou@0.7"] == 0
-    kinds = [("B.", "B", {"question_type": "x"})] * 3 + [("a cat", "A", {"question_type": "y"})]
-    assert benchmark("video_qa", *kinds) == {"accuracy": 0.75, "accuracy_over_types": 0.5}
-    directions = [
-        (text, "A", {"question_type": f"object_rel_direction_{level}"})
-        for text, level in (("A", "easy"), ("B", "hard"))
+
+def test_the_benchmark_finds_a_box_among_words():
+    records = [task_record("spatial_grounding", BOX)] * 2
+    assert get_task("spatial_grounding").benchmark([f"It is at {BOX}.", "?"], records)["acc@0.9"] == 0.5
+
+
+def test_the_tracking_benchmark_pools_the_frames_of_all_clips():
+    records = [task_record("tracking", TUBE), task_record("tracking", {"boxes": {"1": BOX}})]
+    metrics = get_task("tracking").benchmark([f"So {json.dumps(TUBE)}", "?"], records)
+    assert metrics["ao"] == 0.8
+    assert metrics["recall@0.5"] == 0.8
+
+
+def test_the_benchmark_reads_a_tube_without_answer_tags():
+    response = json.dumps(TUBE | {"time": [0, 2]})
+    record = task_record("spatial_temporal_grounding", TUBE)
+    metrics = get_task(record.task).benchmark([response], [record])
+    assert metrics["tiou@0.5"] == 1
+    assert metrics["tiou@0.7"] == 0
+
+
+def test_the_benchmark_takes_a_capital_letter_and_not_the_word_a():
+    records = [task_record("video_qa", "B", question_type="x")] * 3 + [task_record("video_qa", "A", question_type="y")]
+    metrics = get_task("video_qa").benchmark(["B.", "B.", "B.", "a cat"], records)
+    assert metrics == {"accuracy": 0.75, "accuracy_over_types": 0.5}
+
+
+def test_the_benchmark_finds_a_number_among_words():
+    records = [
+        task_record("spatial_intelligence", 4, **COUNT),
+        task_record("spatial_intelligence", "A", question_type="object_rel_direction_easy"),
+        task_record("spatial_intelligence", "A", question_type="object_rel_direction_hard"),
     ]
-    assert benchmark("spatial_intelligence", ("about 4", 4, COUNT), *directions)["subtype_mean"] == 0.75
+    assert get_task("spatial_intelligence").benchmark(["about 4", "A", "B"], records)["subtype_mean"] == 0.75
 
 
-def test_aliases():
-    names = [
-        "RefCOCO",
-        "Spatio-Temporal Grounding",
-        "SOT",
-        "video segmentation",
-        "video multiple choice",
-        "object_rel_direction_easy",
-    ]
-    assert [find_task(name) for name in names] == [
-        *(
-            "spatial_grounding",
-            "spatial_temporal_grounding",
-            "tracking",
-            "segmentation",
-            "video_qa",
-            "spatial_intelligence",
-        )
-    ]
+@pytest.mark.parametrize(
+    ("alias", "name"),
+    [
+        ("RefCOCO", "spatial_grounding"),
+        ("Spatio-Temporal Grounding", "spatial_temporal_grounding"),
+        ("SOT", "tracking"),
+        ("video segmentation", "segmentation"),
+        ("video multiple choice", "video_qa"),
+        ("object_rel_direction_easy", "spatial_intelligence"),
+    ],
+)
+def test_a_task_is_found_by_an_alias_in_any_spelling(alias, name):
+    assert find_task(alias) == name

@@ -4,11 +4,12 @@ import random
 
 import pytest
 
-from orarl.tasks.math.task import Math
+from orarl.tasks import get_task
 from orarl.tasks.math.values import are_equal
-from orarl.types import Record
+from tests.helpers.scoring import reward_of
 
-UNDONE = [
+# Each is a label and an answer.
+UNFINISHED = [
     ("\\frac{1}{6}", "6/36"),
     ("y = 2x + 1", "y - 1 = 2x"),
     ("6x", "2*3*x"),
@@ -42,7 +43,7 @@ UNDONE = [
     ("1", "\\sin^2 x + \\cos^2 x"),
     ("2", "\\frac{2d^2}{d \\cdot d}"),
 ]
-DONE = [
+FINISHED = [
     ("276", "97 + 45 + 40 + 94 = 276"),
     ("276", "x = 276"),
     ("0", "0.0"),
@@ -120,22 +121,22 @@ REWRITES = [
 ]
 
 
-def is_found(label, reply):
-    return Math().score(reply, Record("row 1", "Which?", label, "math"))["overall"] == 1
-
-
 @pytest.fixture(autouse=True)
 def _math_verify():
-    Math().require()
+    get_task("math").require()
 
 
-@pytest.mark.parametrize(("label", "answer"), UNDONE)
+def boxed_reward(answer, label, question="Which?"):
+    return reward_of("math", f"\\boxed{{{answer}}}", label, question=question)
+
+
+@pytest.mark.parametrize(("label", "answer"), UNFINISHED)
 def test_a_calculation_is_not_its_result(label, answer):
     assert not are_equal(label, answer)
     assert are_equal(answer, answer)
 
 
-@pytest.mark.parametrize(("label", "answer"), DONE)
+@pytest.mark.parametrize(("label", "answer"), FINISHED)
 def test_a_result_counts_however_it_is_written(label, answer):
     assert are_equal(label, answer)
 
@@ -155,32 +156,36 @@ def test_a_result_counts_however_it_is_written(label, answer):
     ],
 )
 def test_an_expression_is_read_whole_in_latex_and_in_python(label, right, wrong):
-    for one, other, score in [(label, right, 1), (right, label, 1), (label, wrong, 0), (wrong, label, 0)]:
-        assert Math().score(f"\\boxed{{{other}}}", Record("row 1", "Which?", one, "math"))["overall"] == score
+    assert boxed_reward(right, label) == 1
+    assert boxed_reward(label, right) == 1
+    assert boxed_reward(wrong, label) == 0
+    assert boxed_reward(label, wrong) == 0
 
 
 def test_a_percentage_is_found_where_no_answer_is_marked():
-    assert is_found("20", "So the share is 20%.")
+    assert reward_of("math", "So the share is 20%.", "20") == 1
 
 
-def test_repeating_the_question_earns_nothing_where_no_answer_is_marked():
+def test_a_sum_without_its_result_earns_nothing_where_no_answer_is_marked():
     generator = random.Random(0)
     for _ in range(20):
         terms = [generator.randint(11, 99) for _ in range(4)]
-        question, total = " + ".join(map(str, terms)), str(sum(terms))
-        assert not is_found(total, question)
-        assert not is_found(total, f"{question} = <answer>.")
-        assert is_found(total, f"{question} = {total}")
+        calculation = " + ".join(map(str, terms))
+        total = str(sum(terms))
+        assert reward_of("math", calculation, total) == 0
+        assert reward_of("math", f"{calculation} = <answer>.", total) == 0
+        assert reward_of("math", f"{calculation} = {total}", total) == 1
 
 
 @pytest.mark.parametrize(("question", "label", "repeats", "answers"), REWRITES)
 def test_a_question_that_asks_for_another_form_is_not_its_own_answer(question, label, repeats, answers):
-    record = Record("row 1", question, label, "math")
-    scores = {answer: Math().score(f"\\boxed{{{answer}}}", record)["overall"] for answer in [*repeats, *answers]}
-    assert scores == dict.fromkeys(repeats, 0) | dict.fromkeys(answers, 1)
+    for answer in repeats:
+        assert boxed_reward(answer, label, question) == 0, answer
+    for answer in answers:
+        assert boxed_reward(answer, label, question) == 1, answer
 
 
-def test_nor_is_it_where_no_answer_is_marked():
-    record = Record("row 1", "Expand $(x+1)^2$.", "x^2+2x+1", "math")
-    assert Math().score(record.text, record)["overall"] == 0
-    assert Math().score("That is $1 + 2x + x^2$.", record)["overall"] == 1
+def test_repeating_the_question_earns_nothing_where_no_answer_is_marked():
+    question = "Expand $(x+1)^2$."
+    assert reward_of("math", question, "x^2+2x+1", question=question) == 0
+    assert reward_of("math", "That is $1 + 2x + x^2$.", "x^2+2x+1", question=question) == 1
