@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from orarl.batch import Metrics
+from orarl.batch import Metrics, with_columns
 from orarl.config.schema import Config
 from orarl.errors import InputError, Stopped
 from orarl.trainer import user_batches
@@ -20,7 +20,7 @@ from orarl.trainer.run import export
 from orarl.trainer.run.checkpoints import TENSORS
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.signals import StopSignals
-from orarl.trainer.stage import REFERENCE, StepState, run_stages
+from orarl.trainer.stage import REFERENCE, Stage, StepState, run_stages
 from orarl.trainer.validation import has_levelled_off
 
 if TYPE_CHECKING:
@@ -98,22 +98,20 @@ class Trainer:
         Without `records`, the run's sampler draws the next ones. `source` names the training source that they are
         read like, where the run has several.
         """
-        step = self._begin_step()
+        self._begin_step()
         examples = None
         if records is not None:
             examples = user_batches.build_examples(self._prepared, self._phase, records, source)
         batch = self._phase.context.draw(examples)
-        return run_stages(self._phase.pipeline.rollout, batch, step.metrics)
+        return self._run(self._phase.pipeline.rollout, batch)
 
     def score(self, batch: DataProto) -> DataProto:
         """Add the rewards, and drop the groups that the method filters out."""
-        step = self._begin_step()
-        return run_stages(self._phase.pipeline.score, batch, step.metrics)
+        return self._run(self._phase.pipeline.score, batch)
 
     def advantages(self, batch: DataProto) -> DataProto:
         """Run the method's stages. For OraRL those are advantages, selection, correction and MaxEnt."""
-        step = self._begin_step()
-        return run_stages(self._phase.pipeline.advantages, batch, step.metrics)
+        return self._run(self._phase.pipeline.advantages, batch)
 
     def update(self, batch: DataProto) -> dict[str, Any]:
         """Update the weights. This ends the step: it is logged, and validated and saved if that is due."""
@@ -124,7 +122,7 @@ class Trainer:
             step.metrics |= phase.loader.end_step(step.global_step)
             with step.timed("look_ahead"):
                 phase.prepare_next_step(self._samplers)
-            run_stages(phase.pipeline.update, batch, step.metrics)
+            self._run(phase.pipeline.update, batch)
             with step.timed("look_ahead"):
                 phase.async_rollout.wait()
             self._end_step(step)
@@ -205,6 +203,11 @@ class Trainer:
         self._step = StepState(global_step, lr_scale, self.workers, phase.async_rollout.ready)
         phase.context.current = self._step
         return self._step
+
+    def _run(self, stages: Sequence[Stage], batch: DataProto) -> DataProto:
+        step = self._begin_step()
+        batch = run_stages(stages, batch, step.metrics)
+        return with_columns(batch)  # a new one, so that columns which the caller adds do not enter the step's trace
 
     def _enter_phase(self, phase: Phase) -> None:
         self.workers.set_objective(phase.context.objective)
