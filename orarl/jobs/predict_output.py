@@ -12,8 +12,9 @@ from typing import Any, TextIO
 
 from orarl.data.columns import folded
 from orarl.data.readers.text_files import kind_of
+from orarl.data.rows import raw_rows
 from orarl.data.settings import DataConfig
-from orarl.data.sources import expand, raw_rows
+from orarl.data.sources import expand
 from orarl.errors import InputError
 from orarl.jobs.generate import GeneratedResponse
 from orarl.runtime import atomic

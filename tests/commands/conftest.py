@@ -1,3 +1,5 @@
+"""Run the commands in the test's process."""
+
 import sys
 from typing import NamedTuple
 
@@ -8,9 +10,25 @@ from orarl.cli import run_command
 
 
 class CommandResult(NamedTuple):
+    """How a command ended."""
+
     code: int
     stdout: str
     stderr: str
+
+    def succeeded(self):
+        """Assert that the command exited with 0, and return this result."""
+        assert self.code == 0, self.stderr
+        return self
+
+    def refused(self, *named):
+        """Assert that the command refused its input in one message that names each of these."""
+        assert self.code == 2, self.stderr
+        assert self.stderr.count("Error:") == 1
+        assert "Traceback" not in self.stderr
+        message = self.stderr.partition("Error:")[2]
+        for text in named:
+            assert str(text) in message
 
 
 @pytest.fixture

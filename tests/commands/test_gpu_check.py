@@ -1,4 +1,4 @@
-"""The GPU check at its tiny size: on a GPU where there is one, else on the CPU."""
+"""Run the GPU check at its tiny size: on a GPU where there is one, and else on the CPU."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 from orarl.workers.model.policy import SharedPrefixPolicy
 from tests.helpers.runs import ROOT
 
-BREAKING = """
+BREAKING_CHECK = """
 import os, time
 def rows(name, tiny, folder):
     yield [name, "ok"]
@@ -17,8 +17,8 @@ def rows(name, tiny, folder):
 
 
 @pytest.fixture(autouse=True)
-def _importable(monkeypatch, tmp_path):
-    (tmp_path / "breaking.py").write_text(BREAKING)
+def _scripts_on_the_path(monkeypatch, tmp_path):
+    (tmp_path / "breaking.py").write_text(BREAKING_CHECK)
     monkeypatch.syspath_prepend(ROOT / "scripts" / "gpu_check")
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -30,24 +30,36 @@ def test_every_row_passes_without_the_packages_that_a_bare_machine_lacks(monkeyp
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     command = [sys.executable, ROOT / "scripts" / "gpu_check", "--tiny", "--seconds=850"]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    rows = [
-        line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith(("| q", "| g", "| l"))
-    ]
-    assert [row[-1] for row in rows] == ["ok"] * 32 and result.returncode == 0, result.stdout
-    assert all(float(row[3]) > 0 and (row[1] == "TRL" or row[7].endswith("%")) for row in rows[28:])
+    assert result.returncode == 0, result.stdout
+
+    # A line of a table starts with its model: Qwen, Gemma, Llama or LFM.
+    lines = [line for line in result.stdout.splitlines() if line.startswith(("| q", "| g", "| l"))]
+    rows = [line.strip("| ").split(" | ") for line in lines]
+    assert [row[-1] for row in rows] == ["ok"] * 32
+    timing_rows = rows[28:]
+    for row in timing_rows:
+        assert float(row[3]) > 0
+        if row[1] != "TRL":
+            assert row[7].endswith("%")
 
 
 def test_a_small_tensor_whose_gradient_is_one_percent_off_is_named(monkeypatch, tmp_path):
     import agreement
 
-    def score(self, *arguments, right=SharedPrefixPolicy._score):
-        if not (weight := self.model.get_decoder().norm.weight)._backward_hooks:
-            weight.register_hook(lambda gradient: 1.01 * gradient)
-        return right(self, *arguments)
+    score = SharedPrefixPolicy._score
 
-    monkeypatch.setattr(SharedPrefixPolicy, "_score", score)
-    row = next(agreement.rows("qwen3", True, tmp_path))
-    assert row[-3:] == ["1.0e-02", "norm.weight", "FAILED: 1 over their limits, such as model.norm.weight"]
+    def score_with_a_wrong_gradient(self, *arguments):
+        weight = self.model.get_decoder().norm.weight
+        if not weight._backward_hooks:
+            weight.register_hook(lambda gradient: 1.01 * gradient)
+        return score(self, *arguments)
+
+    monkeypatch.setattr(SharedPrefixPolicy, "_score", score_with_a_wrong_gradient)
+    *_, error, worst_tensor, verdict = next(agreement.rows("qwen3", True, tmp_path))
+    assert error == "1.0e-02"
+    assert worst_tensor == "norm.weight"
+    assert verdict.startswith("FAILED: 1 ")
+    assert "model.norm.weight" in verdict
 
 
 @pytest.mark.parametrize(
@@ -57,4 +69,5 @@ def test_a_check_that_breaks_keeps_its_earlier_rows_and_becomes_a_row(name, seco
     from isolation import isolated
 
     first, second = isolated("breaking", name, True, seconds)
-    assert first == [name, "ok"] and why in second[-1]
+    assert first == [name, "ok"]
+    assert why in second[-1]

@@ -1,3 +1,5 @@
+"""The package trains when it is installed from a wheel or from git, and shadows none of the user's modules."""
+
 import os
 import re
 import shutil
@@ -11,39 +13,55 @@ from tests.helpers import tiny_agent
 from tests.helpers.runs import ROOT
 
 pytestmark = pytest.mark.slow
-UV = str(Path(sys.executable).with_name("uv"))
+UV = Path(sys.executable).with_name("uv")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_trains_when_installed_outside_the_checkout(source, base, tmp_path):
-    clone, site, work = tmp_path / "clone", tmp_path / "site", tmp_path / "work"
+def build_wheel(clone):
+    """Return the path of a wheel, which uv builds from the sdist."""
+    subprocess.run([UV, "build", "--quiet", "--python", sys.executable, clone], check=True)
+    (wheel,) = (clone / "dist").glob("*.whl")
+    return wheel
+
+
+def commit_to_git(clone):
+    """Return the URL of a new repository with the files."""
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "."]):
+        subprocess.run([*git, *arguments], cwd=clone, check=True, capture_output=True)
+    return f"git+{clone.as_uri()}"
+
+
+@pytest.fixture(params=[build_wheel, commit_to_git], ids=["wheel", "git"])
+def site_packages(request, tmp_path):
+    """Install a copy of the checkout into a folder, and delete the copy."""
+    clone = tmp_path / "clone"
+    site = tmp_path / "site"
     shutil.copytree(ROOT, clone, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
-    if source == "wheel":  # built from the sdist
-        subprocess.run([UV, "build", "--quiet", "--python", sys.executable, clone], check=True)
-        (requirement,) = (clone / "dist").glob("*.whl")
-    else:
-        for step in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "."],
-        ):
-            subprocess.run(["git", *step], cwd=clone, check=True, capture_output=True)
-        requirement = f"git+{clone.as_uri()}"
-    subprocess.run(
-        [UV, "pip", "install", "--python", sys.executable, "--no-deps", "--target", site, requirement], check=True
-    )
+    requirement = request.param(clone)
+    install = [UV, "pip", "install", "--python", sys.executable, "--no-deps", "--target", site, requirement]
+    subprocess.run(install, check=True)
     shutil.rmtree(clone)
-    assert {path.name for path in site.iterdir() if "." not in path.name} == {"orarl"}
+    return site
 
+
+def test_it_trains_when_installed_outside_the_checkout(site_packages, base, tmp_path):
+    assert {path.name for path in site_packages.iterdir() if "." not in path.name} == {"orarl"}
+
+    work = tmp_path / "work"
     work.mkdir()
     for name in ("trainer.py", "workers.py"):
         (work / name).write_text("raise SystemExit('a file of the user was imported')")
-    options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
-    where = subprocess.check_output([sys.executable, "-c", "import orarl.workers as w; print(w.__file__)"], **options)
-    assert where.decode().startswith(str(site))
-    subprocess.run([sys.executable, "-m", "orarl.main", *base, "trainer.output_dir=run"], check=True, **options)
+
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(site_packages)}
+        return subprocess.check_output([sys.executable, *arguments], cwd=work, env=environment, text=True)
+
+    assert python("-c", "import orarl.workers; print(orarl.workers.__file__)").startswith(str(site_packages))
+    python("-m", "orarl.main", *base, "trainer.output_dir=run")
     assert (work / "run" / "model" / "model.safetensors").is_file()
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    python("-m", "orarl.report", "run")  # It needs the page's template, style and script.
+
     model = tiny_agent.save_model(tmp_path / "model")
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     (work / "example.py").write_text(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)))
-    subprocess.run([sys.executable, "example.py"], check=True, **options)
+    python("example.py")

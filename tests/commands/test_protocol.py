@@ -12,7 +12,7 @@ from orarl import export
 from orarl.config.loading import config_from
 from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError
-from orarl.jobs.inference import jobs
+from orarl.jobs.evaluate import evaluate
 from orarl.serving import model_inputs
 from orarl.trainer import build
 from orarl.trainer.dataset.response_limits import default_limit
@@ -29,21 +29,23 @@ QUICK = {"reward.processes": 0, "trainer.steps": 1, "validation.before_training"
 
 @pytest.fixture
 def validations(monkeypatch):
-    """Each validation's or evaluation's prompt ids, responses and scores."""
-    seen, validate = [], Validator.__call__
+    """Collect the prompt ids, predictions and metrics of each validation or evaluation."""
+    results = []
+    validate = Validator.__call__
 
-    def recorded(self, *arguments):
+    def validate_and_record(self, *arguments):
         predictions, metrics = validate(self, *arguments)
-        prompts = [example.prompt.ids.tolist() for example in self.data.examples]
-        seen.append((prompts, [prediction.as_json() for prediction in predictions], metrics))
+        prompt_ids = [example.prompt.ids.tolist() for example in self.data.examples]
+        lines = [prediction.as_json() for prediction in predictions]
+        results.append({"prompt_ids": prompt_ids, "predictions": lines, "metrics": metrics})
         return predictions, metrics
 
-    monkeypatch.setattr(Validator, "__call__", recorded)
-    return seen
+    monkeypatch.setattr(Validator, "__call__", validate_and_record)
+    return results
 
 
-def labelled(path, count=4):
-    """Rows with a second label, and a passage."""
+def write_records(path, count=4):
+    """Write records that have a second label and a passage, and return the file's path."""
     path.parent.mkdir(exist_ok=True)
     rows = [
         {"prompt": row["prompt"], "answer": row["answer"], "gold": f"{word} two", "context": f"the {word}"}
@@ -52,11 +54,12 @@ def labelled(path, count=4):
     return str(tiny.write_jsonl(path, rows))
 
 
-def drawn_settings(seed, folder):
-    """Each option is in half of the four seeds, in another company."""
+def draw_settings(seed, folder):
+    """Return one of four mixes of settings. Each option is in two of them, together with different others."""
     template = folder / "ask.jinja"
     template.write_text("say {{ content }} now")
-    qa, chat = labelled(folder / "qa/val.jsonl"), labelled(folder / "chat/val.jsonl", 3)
+    qa = write_records(folder / "qa/val.jsonl")
+    chat = write_records(folder / "chat/val.jsonl", 3)
     sources = [{"path": qa, "max_new_tokens": 2}, {"path": chat, "format_prompt": str(template)}]
     options = [
         {"model.lora_rank": 2},
@@ -71,11 +74,13 @@ def drawn_settings(seed, folder):
         {"reward.function": ["task", BREVITY], "reward.weights": [1.0, 3.0]},
         {"validation.greedy_only": False, "validation.k": 2, "rollout.temperature": 0.7, "trainer.seed": 7},
     ]
-    settings = {"data.train_files": [labelled(folder / "train.jsonl")], "data.val_files": [qa]}
-    for number, option in enumerate(options):
-        chosen = random.Random(number).sample(range(4), 2)
-        if seed in chosen:
-            settings |= option[chosen.index(seed)] if isinstance(option, list) else option
+    settings = {"data.train_files": [write_records(folder / "train.jsonl")], "data.val_files": [qa]}
+    for index, option in enumerate(options):
+        seeds = random.Random(index).sample(range(4), 2)
+        if seed not in seeds:
+            continue
+        # A list holds two settings that exclude each other, one for each of the seeds.
+        settings |= option[seeds.index(seed)] if isinstance(option, list) else option
     return settings | QUICK | {"data.task": "extractive_qa", "algorithm": "grpo", "rollout.max_new_tokens": 4}
 
 
@@ -83,27 +88,29 @@ def drawn_settings(seed, folder):
 def test_every_form_of_an_export_gives_the_last_validations_prompts_and_scores(
     seed, model_dir, tmp_path, monkeypatch, script_command, validations
 ):
-    settings, run = drawn_settings(seed, tmp_path), tmp_path / "run"
+    settings = draw_settings(seed, tmp_path)
+    run = tmp_path / "run"
     config = config_from(settings | {"model.path": model_dir, "actor.lr": 1e-2, "trainer.output_dir": run})
     build.train(config)
     expected = validations.pop()
     (tmp_path / "ask.jinja").unlink()
     # An upload has the names of its code and of a local base model, and not their folders.
-    named = {key: settings[key] for key in ["reward.function"] if key in settings}
-    forms = {"model": {"model.path": run / "model"}, "upload": {"model.path": "me/model", **named}}
+    reward = {"reward.function": settings["reward.function"]} if "reward.function" in settings else {}
+    forms = {"model": {"model.path": run / "model"}, "upload": {"model.path": "me/model", **reward}}
     with hub.serving(monkeypatch, tmp_path / "hub"):
-        assert script_command(export, run, "--to", "model", "--upload", "me/model")[0] == 0
+        script_command(export, run, "--to", "model", "--upload", "me/model").succeeded()
         if config.model.lora_rank:
-            assert script_command(export, run, "--to", "adapter", "--adapter", "--upload", "me/adapter")[0] == 0
+            script_command(export, run, "--to", "adapter", "--adapter", "--upload", "me/adapter").succeeded()
             forms["adapter"] = {"model.path": run / "adapter"}
-            forms["uploaded adapter"] = {"model.path": model_dir, "model.adapter": "me/adapter", **named}
+            forms["uploaded adapter"] = {"model.path": model_dir, "model.adapter": "me/adapter", **reward}
         job = {"data.val_files": config.data.paths("val"), "reward.processes": 0, "trainer.output_dir": "scored"}
         for name, form in forms.items():
-            jobs.evaluate(config_from(job | form, train=False))
+            evaluate(config_from(job | form, train=False))
             assert validations.pop() == expected, name
 
 
 def another_value(default):
+    """Return a value of the right shape that differs from this default."""
     if isinstance(default, dict):
         return {"name": "value"}
     return ["word"] if isinstance(default, list) or default == "task" else "word"
@@ -122,13 +129,14 @@ def test_every_setting_of_the_protocols_sections_travels_unless_it_is_the_jobs(t
 
 
 @pytest.fixture
-def stored(model_dir, tmp_path):
+def make_export(model_dir, tmp_path):
     """Make an export with these settings, without training it."""
 
-    def make(settings=None, **facts):
+    def make(settings=None, **protocol_fields):
         folder = shutil.copytree(model_dir, tmp_path / "export", dirs_exist_ok=True)
         config = config_from({"model.path": model_dir, "data.task": "extractive_qa", **(settings or {})}, train=False)
-        replace(exported.protocol_of(config), **{"token_limits": {"extractive_qa": 3}} | facts).write(folder)
+        protocol_fields.setdefault("token_limits", {"extractive_qa": 3})
+        replace(exported.protocol_of(config), **protocol_fields).write(folder)
         return folder
 
     return make
@@ -140,7 +148,7 @@ def score(model, rows, tmp_path, settings=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "named"),
     [
         ({"model.trust_remote_code": True}, "model.trust_remote_code"),
         ({"data.format_prompt": "../private.txt"}, "private.txt"),
@@ -148,71 +156,73 @@ def score(model, rows, tmp_path, settings=None, **options):
         ({"reward.function": ["theirs:score"]}, "reward.function=theirs:score"),
     ],
 )
-def test_an_export_chooses_neither_code_nor_files_outside_it(stored, tmp_path, settings, message):
-    path = stored() / "orarl.json"
+def test_an_export_chooses_neither_code_nor_files_outside_it(make_export, tmp_path, settings, named):
+    path = make_export() / "orarl.json"
     saved = json.loads(path.read_text())
     path.write_text(json.dumps(saved | {"settings": saved["settings"] | settings}))
     (tmp_path / "private.txt").write_text("{{ content }}")
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=named):
         score(path.parent, tiny.rows(1), tmp_path)
 
 
-def test_a_named_reward_gets_no_text_that_only_the_export_gives(stored, tmp_path):
+def test_a_named_reward_gets_no_text_that_only_the_export_gives(make_export, tmp_path):
     (tmp_path / "judge.py").write_text("def score(response, url, bonus):\n    return bonus\n")
     reward = f"{tmp_path}/judge.py:score"
-    model = stored({"reward.function": reward, "reward.kwargs": {"url": "theirs", "bonus": 0.25}})
+    model = make_export({"reward.function": reward, "reward.kwargs": {"url": "theirs", "bonus": 0.25}})
     with pytest.raises(InputError, match="reward.kwargs=.*theirs"):
         score(model, tiny.rows(1), tmp_path, reward=reward)
     assert score(model, tiny.rows(1), tmp_path, {"reward.kwargs.url": "mine"}, reward=reward)["score"] == 0.25
 
 
-def test_a_named_task_scores_in_place_of_a_lambda(stored, tmp_path):
-    model = stored({"reward.function": lambda response: 1.0, "reward.weights": [2.0]})
+def test_a_named_task_scores_in_place_of_a_lambda(make_export, tmp_path):
+    model = make_export({"reward.function": lambda response: 1.0, "reward.weights": [2.0]})
     assert score(model, tiny.rows(1), tmp_path, task="extractive_qa")["settings"]["reward.function"] == ["task"]
 
 
-def test_files_of_one_name_in_two_folders_are_two_sources(stored, tmp_path):
-    qa, chat = labelled(tmp_path / "qa/val.jsonl"), labelled(tmp_path / "chat/val.jsonl", 3)
+def test_files_of_one_name_in_two_folders_are_two_sources(make_export, tmp_path):
+    qa = write_records(tmp_path / "qa/val.jsonl")
+    chat = write_records(tmp_path / "chat/val.jsonl", 3)
     sources = [{"path": qa, "max_new_tokens": 1}, {"path": chat, "max_new_tokens": 2}]
-    result = score(stored({"data.val_files": sources}, longest_label=9), [chat, qa], tmp_path)
+    result = score(make_export({"data.val_files": sources}, longest_label=9), [chat, qa], tmp_path)
     assert {name: part["length_mean"] for name, part in result["sources"].items()} == {"qa/val": 1, "chat/val": 2}
 
 
-def test_records_of_no_source_are_refused_where_the_sources_differ(stored):
+def test_records_of_no_source_are_refused_where_the_sources_differ(make_export):
     sources = [{"path": "quiz.jsonl", "max_new_tokens": 1}, {"path": "chat.jsonl", "max_new_tokens": 2}]
-    model = stored({"data.val_files": sources})
+    model = make_export({"data.val_files": sources})
     with pytest.raises(InputError, match="quiz, chat"):
         orarl.generate(model, ["cat"])
     assert len(orarl.generate(model, ["cat"], source="chat")[0].split()) == 2
 
 
-def test_model_inputs_reads_a_row_by_the_runs_columns_and_source(stored, tmp_path):
+def test_model_inputs_reads_a_row_by_the_runs_columns_and_source(make_export, tmp_path):
     (tmp_path / "chat.jinja").write_text("two {{ content }}")
     sources = ["quiz.jsonl", {"path": "chat.jsonl", "format_prompt": tmp_path / "chat.jinja", "max_new_tokens": 2}]
-    model = stored({"data.val_files": sources, "data.columns": {"prompt": "Text", "context": None}})
+    model = make_export({"data.val_files": sources, "data.columns": {"prompt": "Text", "context": None}})
     inputs = model_inputs(model, {"Text": "cat", "context": "dog"}, source="chat")
     assert tiny.make_tokenizer().decode(inputs["input_ids"][0]) == "<s> user two cat <eot> assistant"
     assert inputs["max_new_tokens"] == 2
 
 
-def test_a_bare_prompt_is_refused_where_the_records_named_several_tasks(stored):
-    model = stored({"data.task": None}, token_limits={"math": 3, "extractive_qa": 3})
+def test_a_bare_prompt_is_refused_where_the_records_named_several_tasks(make_export):
+    model = make_export({"data.task": None}, token_limits={"math": 3, "extractive_qa": 3})
     with pytest.raises(InputError, match="data.task"):
         orarl.generate(model, ["cat"])
 
 
-def test_bare_prompts_need_none_of_the_runs_columns(stored):
-    model = stored({"data.columns": {"prompt": "Text", "context": "Passage", "answer": "gold"}})
+def test_bare_prompts_need_none_of_the_runs_columns(make_export):
+    model = make_export({"data.columns": {"prompt": "Text", "context": "Passage", "answer": "gold"}})
     assert len(orarl.generate(model, ["cat"])) == 1
 
 
 @pytest.mark.parametrize("of_source", [False, True])
-def test_an_exports_limit_grows_for_longer_labels_than_it_was_validated_on(stored, tmp_path, of_source):
+def test_an_exports_limit_grows_for_longer_labels_than_it_was_validated_on(make_export, tmp_path, of_source):
     path = str(tiny.write_jsonl(tmp_path / "val.jsonl", [{"prompt": "say", "answer": "red " * 90}]))
-    model = stored({"data.val_files": [{"path": path, "max_new_tokens": 3}]} if of_source else {})
+    model = make_export({"data.val_files": [{"path": path, "max_new_tokens": 3}]} if of_source else {})
     result = score(model, path, tmp_path, {"rollout.stop": tiny.WORDS})
     (entry,) = result["settings"]["data.val_files"]
-    assert (entry["max_new_tokens"] if of_source else result["max_new_tokens_by_task"]["extractive_qa"]) > 90
+    limit = entry["max_new_tokens"] if of_source else result["max_new_tokens_by_task"]["extractive_qa"]
+    assert limit > 90
 
 
 def test_a_model_that_always_thinks_has_room_for_its_thought(tmp_path):
@@ -220,8 +230,9 @@ def test_a_model_that_always_thinks_has_room_for_its_thought(tmp_path):
     model = tiny.save_model(tmp_path / "thinker", template=template)
     rows = [{"prompt": "say", "answer": word} for word in ("red", "blue")]
     result = score(model, rows, tmp_path, {"rollout.stop": tiny.WORDS}, task="classification")
-    without = default_limit(Config().data, [Record("row", "say", "red", "classification")], [], 512, False)
-    assert result["max_new_tokens_by_task"]["classification"] > without + 200
+    records = [Record("row", "say", "red", "classification")]
+    limit_without_thinking = default_limit(Config().data, records, [], room=512, in_environment=False)
+    assert result["max_new_tokens_by_task"]["classification"] > limit_without_thinking + 200
 
 
 def test_format_2_opens_with_its_sources_and_templates(tmp_path):
@@ -230,8 +241,8 @@ def test_format_2_opens_with_its_sources_and_templates(tmp_path):
     (tmp_path / "orarl.json").write_text(json.dumps(saved | {"every_source_has_settings": False}))
     for name in ("orarl_prompt.jinja", "orarl_prompt_1.jinja"):
         (tmp_path / name).write_text("{{ content }}")
-    asked = config_from({"data.val_files": "new/chat.jsonl"}, train=False)
-    data = exported.adopted(asked, Protocol.read(tmp_path)).data
+    config = config_from({"data.val_files": "new/chat.jsonl"}, train=False)
+    data = exported.adopted(config, Protocol.read(tmp_path)).data
     assert data.format_prompt == str(tmp_path / "orarl_prompt.jinja")
     assert data.val_files[0]["format_prompt"] == str(tmp_path / "orarl_prompt_1.jinja")
     assert data.val_files[0]["max_new_tokens"] == 2
@@ -243,9 +254,9 @@ def test_the_adapter_of_an_earlier_run_has_the_protocol_of_its_model(tmp_path):
 
 
 def test_a_branch_exports_its_parents_protocol(model_dir, tmp_path):
-    settings = drawn_settings(0, tmp_path) | {"data.columns.answer": "gold", "model.path": model_dir}
+    settings = draw_settings(0, tmp_path) | {"data.columns.answer": "gold", "model.path": model_dir}
     parent = build.train(config_from(settings | {"trainer.output_dir": tmp_path / "parent"}))
     start = {"trainer.start_from": str(parent.path), "trainer.steps": 2, "trainer.output_dir": tmp_path / "branch"}
     branch = build.train(config_from(start))
-    ours, theirs = (json.loads((run.path / "model/orarl.json").read_text()) for run in (branch, parent))
-    assert ours == theirs | {"step": 2}
+    parent_protocol = json.loads((parent.path / "model/orarl.json").read_text())
+    assert json.loads((branch.path / "model/orarl.json").read_text()) == parent_protocol | {"step": 2}

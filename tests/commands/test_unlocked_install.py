@@ -1,4 +1,4 @@
-"""What `pip install` gives today on Python 3.12, with no lock and within verl's caps."""
+"""Train with what `pip install` gives today on Python 3.12, with no lock and within verl's caps."""
 
 import os
 import shutil
@@ -18,9 +18,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 @pytest.fixture(scope="module")
 def unlocked_python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unlocked")
-    source, environment = folder / "source", folder / "environment"
+    source = folder / "source"
+    environment = folder / "environment"
     shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
-    uv, base_python = Path(sys.executable).with_name("uv"), os.environ.get("ORARL_PYTHON_312", "3.12")
+    uv = Path(sys.executable).with_name("uv")
+    base_python = os.environ.get("ORARL_PYTHON_312", "3.12")
     subprocess.run([uv, "venv", "--quiet", "--seed", "--python", base_python, environment], cwd=folder, check=True)
     python = environment / "bin" / "python"
     subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", ".[video,math]"], cwd=source, check=True)
@@ -61,5 +63,6 @@ def test_it_trains_on_a_video_file_as_the_lock_does(train, train_unlocked, tmp_p
 
 def test_its_maths_reward_scores(train_unlocked, tmp_path):
     (tmp_path / "sums.jsonl").write_text('{"prompt": "one two", "answer": "3"}\n' * 4)
-    settings = "data.train_files=sums.jsonl", "data.val_files=null", "data.task=math", "algorithm=grpo"
-    assert len(series(train_unlocked(*settings, "trainer.steps=1", folder="sums"), "reward/mean")) == 1
+    settings = ["data.train_files=sums.jsonl", "data.val_files=null", "data.task=math", "algorithm=grpo"]
+    run = train_unlocked(*settings, "trainer.steps=1", folder="sums")
+    assert len(series(run, "reward/mean")) == 1

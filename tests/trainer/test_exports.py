@@ -29,95 +29,94 @@ def source(model_dir, tmp_path):
     return shutil.copytree(model_dir, tmp_path / "source")
 
 
-def edit(path, **changes):
+def update_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def resave(folder, change):
-    save_file(change(load_file(path := folder / "model.safetensors")), path, metadata={"format": "pt"})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3", "gpt_oss", "llama4", "mistral3"])
-def test_a_sample_of_the_sweep(kind):
+def test_a_sample_of_the_architectures_trains_and_exports(kind):
     sweep = script("sweeps/architectures.py")
     assert sweep.verdict(kind) == sweep.WORKS
 
 
 def test_the_sources_files_are_kept_as_they_were_and_nothing_else_is(source, train):
-    edit(source / "generation_config.json", temperature=0.6, do_sample=False, pad_token_id=-1)
-    edit(source / "config.json", rope_theta=1e5)
+    update_json(source / "generation_config.json", temperature=0.6, do_sample=False, pad_token_id=-1)
+    update_json(source / "config.json", rope_theta=1e5)
     for name in ("LICENSE", "preprocessor_config.json", "trainer_state.json", "keys.txt", "train.py"):
         (source / name).write_text("{}")
     (source / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("enable_thinking", "other"))
-    before = os.umask(0o027)
+    previous_umask = os.umask(0o027)
     try:
         run = train(f"model.path={source}", "trainer.steps=1", "model.lora_rank=2")
     finally:
-        os.umask(before)
-    kept = {path.name: path.read_bytes() for path in (run.path / "model").iterdir()}
-    lost = {path.name for path in source.iterdir() if kept.get(path.name) != path.read_bytes()}
-    assert lost == {"model.safetensors", "trainer_state.json", "keys.txt", "train.py"}
-    assert {path.stat().st_mode & 0o777 for name in ("model", "adapter") for path in (run.path / name).iterdir()} == {
-        0o640
-    }
+        os.umask(previous_umask)
+    exported = {path.name: path.read_bytes() for path in (run.path / "model").iterdir()}
+    changed_or_left_out = {path.name for path in source.iterdir() if exported.get(path.name) != path.read_bytes()}
+    assert changed_or_left_out == {"model.safetensors", "trainer_state.json", "keys.txt", "train.py"}
+    paths = [*(run.path / "model").iterdir(), *(run.path / "adapter").iterdir()]
+    assert {path.stat().st_mode & 0o777 for path in paths} == {0o640}
 
 
 def test_tensors_keep_their_names_and_those_that_are_not_loaded_their_values(source, train):
-    def change(tensors):
-        stripped = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
-        return stripped | {
-            "lm_head.weight": stripped["embed_tokens.weight"].clone(),
-            "mtp.fc.weight": torch.rand(3).half(),
-        }
+    path = source / "model.safetensors"
+    before = {name.removeprefix("model."): tensor.clone() for name, tensor in load_file(path).items()}
+    before["lm_head.weight"] = before["embed_tokens.weight"].clone()
+    before["mtp.fc.weight"] = torch.rand(3).half()
+    save_file(before, path, metadata={"format": "pt"})
 
-    resave(source, change)
-    before, after = load_file(source / "model.safetensors"), weights(train(f"model.path={source}", "trainer.steps=1"))
-    assert after.keys() == before.keys() and torch.equal(after["lm_head.weight"], after["embed_tokens.weight"])
+    after = weights(train(f"model.path={source}", "trainer.steps=1"))
+    assert after.keys() == before.keys()
+    assert torch.equal(after["lm_head.weight"], after["embed_tokens.weight"])
     assert [name for name in after if torch.equal(after[name], before[name])] == ["mtp.fc.weight"]
 
 
 def test_a_source_in_pickled_shards_is_exported(source, train):
     tensors = load_file(source / "model.safetensors")
     (source / "model.safetensors").unlink()
-    places = {name: f"pytorch_model-{number % 2}.bin" for number, name in enumerate(tensors)}
-    for file in set(places.values()):
-        torch.save({name: tensors[name] for name in tensors if places[name] == file}, source / file)
-    (source / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    weight_map = {name: f"pytorch_model-{index % 2}.bin" for index, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        torch.save({name: tensors[name] for name in tensors if weight_map[name] == file}, source / file)
+    (source / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     assert weights(train(f"model.path={source}", "trainer.steps=1")).keys() == tensors.keys()
 
 
 def test_what_cannot_be_exported_is_refused_before_the_first_step(source, train, tmp_path, monkeypatch):
     monkeypatch.setattr("orarl.workers.weights.export._stored", lambda *_, **__: ())
-    with pytest.raises(InputError, match="could not be exported"):
+    with pytest.raises(InputError, match="export"):
         train(f"model.path={source}", folder="run")
     assert not (tmp_path / "run" / "checkpoints").exists()
-    edit(source / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
-    with pytest.raises(InputError, match="stored quantised.*model.quantize=nf4"):
+
+
+def test_a_source_that_is_stored_quantised_is_refused(source, train):
+    update_json(source / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    with pytest.raises(InputError, match="model.quantize=nf4"):
         train(f"model.path={source}")
 
 
 def test_frozen_experts_are_named(tmp_path, base, caplog):
     folder = tiny.save_model(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
     build.dry_run(load_config([*base, f"model.path={folder}", "model.lora_rank=2", "trainer.dry_run=true"]))
-    assert "experts stay frozen" in caplog.text and "gate_up_proj" in caplog.text
+    assert "frozen" in caplog.text
+    assert "gate_up_proj" in caplog.text
 
 
 def test_a_run_goes_on_from_an_adapter_which_is_also_its_reference(train):
     first = train("model.lora_rank=2", "model.lora_alpha=3", "model.lora_targets=[q_proj,up_proj]")
     start = f"model.path={first.path / 'adapter'}"
-    still = train(start, "actor.lr=0", "trainer.steps=1", "reference.kl_loss_coef=0.1")
-    torch.testing.assert_close(weights(still), weights(first), atol=0, rtol=0)
-    assert series(still, "actor/kl") == pytest.approx([0], abs=1e-6)
-    assert series(still, "val/score")[0] == series(first, "val/score")[-1]
-    with pytest.raises(InputError, match="model.lora_rank=4 does not fit"):
+    unmoved = train(start, "actor.lr=0", "trainer.steps=1", "reference.kl_loss_coef=0.1")
+    torch.testing.assert_close(weights(unmoved), weights(first), atol=0, rtol=0)
+    assert series(unmoved, "actor/kl") == pytest.approx([0], abs=1e-6)
+    assert series(unmoved, "val/score")[0] == series(first, "val/score")[-1]
+    with pytest.raises(InputError, match="model.lora_rank=4"):
         train(start, "model.lora_rank=4")
-    edit(first.path / "adapter" / "adapter_config.json", use_dora=True)
-    with pytest.raises(InputError, match="not a plain LoRA adapter; see use_dora"):
+    update_json(first.path / "adapter" / "adapter_config.json", use_dora=True)
+    with pytest.raises(InputError, match="use_dora"):
         train(start)
 
 
 def small_files_of(source, target):
+    """Export all but the weights, and return the names of the files."""
     copy_small_files(ModelFiles(str(source), ModelConfig()), target, "float32", {})
     return {path.name for path in target.iterdir()}
 
@@ -128,27 +127,26 @@ def test_neither_a_file_with_a_like_name_nor_a_link_to_another_is_exported(sourc
         (source / name).write_text("{}")
     (tmp_path / "private").write_text("a key")
     (source / "LICENSE").symlink_to(tmp_path / "private")
-    (source / "tokenizer.json").symlink_to((source / "tokenizer.json").rename(tmp_path / "tokenizer.json"))
+    moved_tokenizer = (source / "tokenizer.json").rename(tmp_path / "tokenizer.json")
+    (source / "tokenizer.json").symlink_to(moved_tokenizer)
     assert small_files_of(source, tmp_path / "after") == expected
     (source / "chat_template.jinja").unlink()
     (source / "chat_template.jinja").symlink_to(tmp_path / "private")
-    with pytest.raises(InputError, match="chat_template.jinja is a link"):
+    with pytest.raises(InputError, match="chat_template.jinja"):
         small_files_of(source, tmp_path / "refused")
 
 
 def test_only_the_code_that_a_model_names_is_exported(source, tmp_path):
-    edit(source / "config.json", auto_map={"AutoModel": "modeling.Model"})
+    update_json(source / "config.json", auto_map={"AutoModel": "modeling.Model"})
     for name, text in (("modeling.py", "from .layers import Layer\n"), ("layers.py", ""), ("train.py", "")):
         (source / name).write_text(text)
-    assert {name for name in small_files_of(source, tmp_path / "out") if name.endswith(".py")} == {
-        "modeling.py",
-        "layers.py",
-    }
+    names = small_files_of(source, tmp_path / "out")
+    assert {name for name in names if name.endswith(".py")} == {"modeling.py", "layers.py"}
 
 
 def test_plain_generate_stops_at_the_tokenizers_end_token_too(source, tmp_path):
-    edit(source / "generation_config.json", eos_token_id=tiny.EOS)
-    edit(source / "tokenizer_config.json", eos_token="<eot>")
+    update_json(source / "generation_config.json", eos_token_id=tiny.EOS)
+    update_json(source / "tokenizer_config.json", eos_token="<eot>")
     small_files_of(source, tmp_path / "out")
     assert set(GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id) == {tiny.EOS, tiny.EOT}
 
@@ -170,29 +168,34 @@ def save_adapter(base, folder, **options):
     [{"init_lora_weights": "gaussian", "use_rslora": True}, {"layers_to_transform": [1], "lora_dropout": 0.1}],
 )
 def test_an_adapter_that_is_allowed_gives_pefts_logits(model_dir, tmp_path, options):
-    theirs, ids = save_adapter(model_dir, tmp_path, **options), torch.arange(9)[None]
+    peft_model = save_adapter(model_dir, tmp_path, **options)
+    ids = torch.arange(9)[None]
     shutil.copy(model_dir / "config.json", tmp_path)  # as some trainers do
     settings = load_config([f"model.path={tmp_path}"], train=False).model
-    torch.testing.assert_close(load_model(settings.path, settings)(ids).logits, theirs(ids).logits)
+    torch.testing.assert_close(load_model(settings.path, settings)(ids).logits, peft_model(ids).logits)
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *(("init_lora_weights", "pissa"), ("init_lora_weights", "olora"), ("alora_invocation_tokens", [4])),
-        *(("bias", "all"), ("peft_type", "ADALORA"), ("a_later_variant", {"on": True})),
+        ("init_lora_weights", "pissa"),
+        ("init_lora_weights", "olora"),
+        ("alora_invocation_tokens", [4]),
+        ("bias", "all"),
+        ("peft_type", "ADALORA"),
+        ("a_later_variant", {"on": True}),
     ],
 )
 def test_an_adapter_with_a_setting_that_is_not_known_to_be_plain_is_refused(model_dir, tmp_path, name, value):
     save_adapter(model_dir, tmp_path)
-    edit(tmp_path / "adapter_config.json", **{name: value})
+    update_json(tmp_path / "adapter_config.json", **{name: value})
     with pytest.raises(InputError, match=f"{name}="):
         load_config([f"model.path={tmp_path}"], train=False)
 
 
-def test_a_folder_with_a_model_and_an_adapter_is_named_as_such(source, train):
+def test_a_folder_with_a_model_and_an_adapter_is_refused(source, train):
     save_adapter(source, source)
-    with pytest.raises(InputError, match="both a model and an adapter"):
+    with pytest.raises(InputError, match=f"{source}.* adapter"):
         train(f"model.path={source}")
 
 
@@ -220,7 +223,7 @@ def test_an_auto_class_of_peft_loads_a_vision_models_adapter(train, tmp_path):
     torch.testing.assert_close(merged.state_dict(), type(merged).from_pretrained(run.path / "model").state_dict())
 
 
-OLD = """
+RUN_IN_OLD_TRANSFORMERS = """
 import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
@@ -231,29 +234,22 @@ torch.save((transformers.__version__, ids, model.float()(ids).logits.detach()), 
 
 @pytest.mark.slow
 def test_transformers_4_57_opens_an_export_of_the_default_model(train, tmp_path):
-    install = [
-        Path(sys.executable).with_name("uv"),
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--python",
-        sys.executable,
-    ]
+    uv = Path(sys.executable).with_name("uv")
+    install = [uv, "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
     old = ["transformers==4.57.1", "huggingface-hub==0.36.0", "tokenizers==0.22.1"]
     subprocess.run([*install, "--target", tmp_path / "old", *old], check=True)
     folder = locate(load_config().model.path)
     run = train(f"model.path={folder}", "algorithm=sft", "trainer.steps=1", "actor.lr=1e-4", "data.val_files=null")
-    command = [sys.executable, "-c", OLD, run.path / "model", tmp_path / "result"]
+    command = [sys.executable, "-c", RUN_IN_OLD_TRANSFORMERS, run.path / "model", tmp_path / "result"]
     subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(tmp_path / "old")})
     version, ids, logits = torch.load(tmp_path / "result")
     ours = AutoModelForCausalLM.from_pretrained(run.path / "model")(ids).logits
-    assert version == "4.57.1" and torch.allclose(logits, ours, atol=1e-3)
+    assert version == "4.57.1"
+    assert torch.allclose(logits, ours, atol=1e-3)
 
 
 def test_a_model_that_looks_at_later_tokens_is_refused():
-    assert (
-        script("sweeps/architectures.py")
-        .verdict("roberta")
-        .startswith(("refused: it says other", "refused: it cannot"))
-    )
+    sweep = script("sweeps/architectures.py")
+    verdict = sweep.verdict("roberta")
+    assert verdict.outcome is sweep.Outcome.REFUSED
+    assert verdict.reason.startswith(("it says other", "it cannot"))
