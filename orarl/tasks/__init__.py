@@ -88,7 +88,7 @@ def survey(records: Sequence[Record]) -> dict[str, Any]:
     return fields
 
 
-@lru_cache(maxsize=64)
+@plugins.cache_user_code
 def _load_user_task(import_path: str) -> Task:
     task_class = plugins.load_subclass(import_path, "data.task", Task)
     task = task_class()

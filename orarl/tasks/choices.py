@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from orarl.data.columns import OPTION_KEYS, by_folded_name, option_list
-from orarl.data.readers.saved_values import parse_saved
+from orarl.data.saved_values import parse_saved
 from orarl.tasks.parsing import payload_or_text, strict_payload
 
 INSTRUCTION = "Give the letter of your choice, as in <answer>B</answer>."

@@ -11,7 +11,7 @@ from orarl.config.loading import load_config
 from orarl.data.generated.linear_algebra import CHAINS, rows
 from orarl.tasks.linear_algebra import TOOLS, LinearAlgebra
 from orarl.tools.functions import tools_by_name
-from orarl.trainer import build
+from orarl.trainer.build import prepare_run
 from orarl.types import Episode, Turn
 from tests.helpers import tiny_agent
 from tests.helpers.scoring import task_record
@@ -73,8 +73,8 @@ def test_a_thousand_problems_agree_with_sympy_and_every_oracle_scores_one(tmp_pa
         f"model.path={tiny_agent.save_model(tmp_path)}",
         "data.min_oracle_reward=0.999999999",
     ]
-    with build.planned(load_config(overrides)) as plan:
-        examples = plan.training.examples
+    with prepare_run(load_config(overrides)) as prepared:
+        examples = prepared.training.examples
     assert len(examples) == 1000
     for example in examples:
         row = example.record.fields

@@ -9,7 +9,7 @@ from PIL import Image
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.jobs.inference import jobs
+from orarl.jobs.evaluate import evaluate
 from orarl.models.hub import locate
 from orarl.prompts.records.parsing import make_record
 from orarl.tasks.video.mask_metrics import boundary_f_measure, mask_metrics, overlap
@@ -121,7 +121,7 @@ def test_evaluation_reports_them_and_scores_an_unreadable_response_zero(
         f"data.val_files={tiny.write_jsonl(tmp_path / 'val.jsonl', [image_row, video_row, image_row])}",
         f"trainer.output_dir={tmp_path}",
     ]
-    metrics = jobs.evaluate(load_config([*settings, f"validation.segmenter={segmenter_dir}"], train=False))["benchmark"]
+    metrics = evaluate(load_config([*settings, f"validation.segmenter={segmenter_dir}"], train=False))["benchmark"]
     predictions = (tmp_path / "predictions.jsonl").read_text().splitlines()
     image, video, unreadable = (json.loads(line)["mask"] for line in predictions)
     assert unreadable["j"] == 0
@@ -132,7 +132,7 @@ def test_evaluation_reports_them_and_scores_an_unreadable_response_zero(
     assert metrics["j&f"] == (video["j"] + video["f"]) / 2
 
     with pytest.raises(InputError, match="validation.segmenter"):
-        jobs.evaluate(load_config([*settings, f"validation.segmenter={model_dir}"], train=False))
+        evaluate(load_config([*settings, f"validation.segmenter={model_dir}"], train=False))
 
 
 @pytest.mark.slow

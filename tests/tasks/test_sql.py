@@ -7,7 +7,7 @@ import pytest
 
 from orarl.config.loading import load_config
 from orarl.tasks import get_task, sql
-from orarl.trainer import build
+from orarl.trainer.dry_run import describe_run
 from tests.helpers import tiny, tiny_agent
 from tests.helpers.scoring import reward_of, task_record
 
@@ -107,10 +107,10 @@ def test_a_database_beside_the_records_and_an_inline_instruction_reach_the_promp
         "data.task=sql",
         "reward.processes=0",
     ]
-    with_system_prompt = build.dry_run(load_config([*settings, "data.system_prompt=Be_brief."]))
+    with_system_prompt = describe_run(load_config([*settings, "data.system_prompt=Be_brief."]))
     assert "system\nBe_brief.<eot>" in with_system_prompt
     assert "CREATE TABLE t (a, b);" in with_system_prompt
     assert "SELECT a FROM t<eot>" in with_system_prompt
 
-    with_instruction = build.dry_run(load_config([*settings, "data.instruction=SQL_only."]))
+    with_instruction = describe_run(load_config([*settings, "data.instruction=SQL_only."]))
     assert "All?\nSQL_only.<eot>" in with_instruction

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from orarl.config.loading import load_config
-from orarl.trainer import build
+from orarl.trainer.build import prepare_run
 from orarl.trainer.dataset import cache
 from orarl.trainer.dataset.examples import ExampleBuilder
 from orarl.trainer.dataset.training_set import TrainingSet
@@ -152,8 +152,8 @@ def writes(monkeypatch):
 
 
 def training_set(*overrides):
-    with build.planned(load_config(overrides)) as plan:
-        return plan.training
+    with prepare_run(load_config(overrides)) as prepared:
+        return prepared.training
 
 
 def test_a_small_set_is_not_kept(base):

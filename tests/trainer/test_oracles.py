@@ -12,7 +12,7 @@ from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.text import TextCodec
 from orarl.runtime import refusals
-from orarl.trainer import build
+from orarl.trainer.build import prepare_run
 from orarl.trainer.dataset.oracle_checks import DRY_RUN_RECORDS, OracleChecker, Start
 from orarl.trainer.dataset.training_set import BARE_LABEL, NO_REWARD, NO_TOOL_CALLS, Problem
 from orarl.trainer.schedule import default_lr
@@ -37,18 +37,18 @@ def bytes_model(tmp_path_factory):
 
 
 @pytest.fixture
-def plan_run(bytes_model, tmp_path):
-    """Return a function that makes every check of a run on some rows, and returns the run's plan."""
+def prepare(bytes_model, tmp_path):
+    """Return a function that makes every check of a run on some rows, and returns the prepared run."""
 
-    def plan(rows, *overrides):
+    def prepare_rows(rows, *overrides):
         path = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
         config = load_config(
             [f"model.path={bytes_model}", f"data.train_files={path}", "reward.processes=0", *overrides]
         )
-        with build.planned(config) as checked:
-            return checked
+        with prepare_run(config) as prepared:
+            return prepared
 
-    return plan
+    return prepare_rows
 
 
 @pytest.fixture
@@ -65,23 +65,23 @@ def scored_texts(monkeypatch):
     return texts
 
 
-def oracle_texts(plan):
-    return [example.oracle.text if example.oracle else None for example in plan.training.examples]
+def oracle_texts(prepared):
+    return [example.oracle.text if example.oracle else None for example in prepared.training.examples]
 
 
-def test_a_final_answer_is_no_oracle_for_maths_and_a_worked_one_is(plan_run):
+def test_a_final_answer_is_no_oracle_for_maths_and_a_worked_one_is(prepare):
     matrix = r"\begin{pmatrix}" + " 1 & 2 \\\\" * 9 + r"\end{pmatrix}"
     rows = [{"prompt": "?", "answer": label} for label in ("7", "#### 7", r"The answer is $\boxed{7}$.", matrix)]
     rows.append({"prompt": "?", "answer": "3 + 4 = 7\n#### 7"})
     rows.append({"prompt": "?", "answer": "7", "oracle": r"\boxed{7}"})
-    plan = plan_run(rows, "data.task=math")
-    assert oracle_texts(plan) == [None] * 4 + ["3 + 4 = 7\n\\boxed{7}", r"\boxed{7}"]
-    assert list(plan.training.without_oracle) == [BARE_LABEL]
-    assert "2 of 6" in plan.training.report()
+    prepared = prepare(rows, "data.task=math")
+    assert oracle_texts(prepared) == [None] * 4 + ["3 + 4 = 7\n\\boxed{7}", r"\boxed{7}"]
+    assert list(prepared.training.without_oracle) == [BARE_LABEL]
+    assert "2 of 6" in prepared.training.report()
 
 
-def test_supervised_training_imitates_a_final_answer(plan_run):
-    assert all(oracle_texts(plan_run(SUMS, "data.task=math", "algorithm=sft")))
+def test_supervised_training_imitates_a_final_answer(prepare):
+    assert all(oracle_texts(prepare(SUMS, "data.task=math", "algorithm=sft")))
 
 
 @pytest.mark.parametrize(
@@ -102,98 +102,94 @@ def test_supervised_training_imitates_a_final_answer(plan_run):
         ({"answer": [1, 2], "prompt": "Think in <think></think> tags."}, ["data.task=temporal_grounding"], False),
     ],
 )
-def test_a_bare_label_is_an_oracle_unless_the_response_should_reason(plan_run, change, overrides, is_oracle):
-    plan = plan_run([row | change for row in SUMS], *overrides)
-    assert [bool(text) for text in oracle_texts(plan)] == [is_oracle] * 6
+def test_a_bare_label_is_an_oracle_unless_the_response_should_reason(prepare, change, overrides, is_oracle):
+    prepared = prepare([row | change for row in SUMS], *overrides)
+    assert [bool(text) for text in oracle_texts(prepared)] == [is_oracle] * 6
 
 
 @pytest.mark.parametrize("label", ["70", "B", "#### 70", r"\boxed{\frac{1}{2}}", "The answer is 70.", "3x + 2"])
-def test_bare_values_under_a_users_reward_are_refused_with_the_setting_for_each_reading(plan_run, label):
+def test_bare_values_under_a_users_reward_are_refused_with_the_setting_for_each_reading(prepare, label):
     with pytest.raises(InputError, match="data.imitate_answers=false.*data.imitate_answers=true"):
-        plan_run([row | {"answer": label} for row in SUMS], rewards("constant"))
+        prepare([row | {"answer": label} for row in SUMS], rewards("constant"))
 
 
-def test_a_number_among_texts_is_a_whole_response(plan_run):
-    assert all(oracle_texts(plan_run([*ANIMALS, SUMS[0]], rewards("constant"))))
+def test_a_number_among_texts_is_a_whole_response(prepare):
+    assert all(oracle_texts(prepare([*ANIMALS, SUMS[0]], rewards("constant"))))
 
 
-def test_numbers_beside_a_worked_solution_are_final_answers(plan_run):
+def test_numbers_beside_a_worked_solution_are_final_answers(prepare):
     worked = {"prompt": "?", "answer": "3 + 4 = 7\n7"}
-    assert oracle_texts(plan_run([worked, *SUMS], rewards("constant"))) == [worked["answer"]] + [None] * 6
+    assert oracle_texts(prepare([worked, *SUMS], rewards("constant"))) == [worked["answer"]] + [None] * 6
 
 
-def test_each_source_may_say_what_its_labels_are(plan_run, tmp_path):
+def test_each_source_may_say_what_its_labels_are(prepare, tmp_path):
     ratings = tiny.write_jsonl(tmp_path / "ratings.jsonl", SUMS[:1])
     sources = f"[{{path:{ratings},imitate_answers:true}},{{path:{tmp_path / 'rows.jsonl'},imitate_answers:false}}]"
-    plan = plan_run(SUMS[:2], rewards("constant"), f"data.train_files={sources}")
-    assert oracle_texts(plan) == ["70", None, None]
+    prepared = prepare(SUMS[:2], rewards("constant"), f"data.train_files={sources}")
+    assert oracle_texts(prepared) == ["70", None, None]
 
 
 @pytest.mark.parametrize("earlier_folder", ["", "/moved"])
-def test_a_resumed_run_of_an_earlier_release_keeps_the_oracles_that_it_had(plan_run, tmp_path, earlier_folder):
-    plan = plan_run(SUMS, rewards("nothing"), "data.imitate_answers=true", "data.min_oracle_reward=null")
-    examples = plan.training.examples
+def test_a_resumed_run_of_an_earlier_release_keeps_the_oracles_that_it_had(prepare, tmp_path, earlier_folder):
+    prepared = prepare(SUMS, rewards("nothing"), "data.imitate_answers=true", "data.min_oracle_reward=null")
+    examples = prepared.training.examples
     entry = {"reason": BARE_LABEL, "row": f"{earlier_folder}{examples[2].record.where}: '72'"}
     tiny.write_jsonl(tmp_path / "rows_without_oracle.jsonl", [entry])
     # With the default settings, checking these labels again would refuse the run.
-    context = plan.step.context
+    builder = prepared.builder
     start = Start(recorded_in=tmp_path)
-    checker = OracleChecker(load_config().data, context.writer, context.rewards, samples=True, start=start)
+    checker = OracleChecker(load_config().data, builder.writer, builder.rewards, samples=True, start=start)
     with refusals.waiving(True) as refused:
         problems = checker.check_training_set(examples, skip=(), max_new_tokens=None)
     assert problems == {2: Problem(BARE_LABEL, "'72'")}
     assert not refused
 
 
-def test_a_start_shows_a_users_reward_each_oracle_once_and_says_so(plan_run, scored_texts, caplog):
+def test_a_start_shows_a_users_reward_each_oracle_once_and_says_so(prepare, scored_texts, caplog):
     rows = [{"prompt": "?", "answer": f"the one that is called {index}"} for index in range(64)]
-    plan_run(rows, rewards("native"))
+    prepare(rows, rewards("native"))
     assert scored_texts == [row["answer"] for row in rows]
     assert "64 oracles" in caplog.text
 
 
-def test_a_dry_run_tries_a_few_oracles(plan_run, scored_texts):
-    plan = plan_run(ANIMALS * 10, rewards("native"), "trainer.dry_run=true")
-    assert all(oracle_texts(plan))
+def test_a_dry_run_tries_a_few_oracles(prepare, scored_texts):
+    prepared = prepare(ANIMALS * 10, rewards("native"), "trainer.dry_run=true")
+    assert all(oracle_texts(prepared))
     assert len(scored_texts) == DRY_RUN_RECORDS
 
 
 @pytest.mark.parametrize("overrides", [["data.task=extractive_qa"], [rewards("native"), "data.min_oracle_reward=null"]])
-def test_no_oracle_is_scored_where_that_could_change_nothing(plan_run, scored_texts, overrides):
-    assert all(oracle_texts(plan_run(ANIMALS, *overrides)))
+def test_no_oracle_is_scored_where_that_could_change_nothing(prepare, scored_texts, overrides):
+    assert all(oracle_texts(prepare(ANIMALS, *overrides)))
     assert scored_texts == []
 
 
-def test_supervised_training_without_validation_needs_no_task(plan_run):
+def test_supervised_training_without_validation_needs_no_task(prepare):
     chats = [{"messages": [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]}] * 2
-    assert oracle_texts(plan_run(chats, "algorithm=sft")) == ["Hello."] * 2
-    assert oracle_texts(plan_run(ANIMALS, "algorithm=sft")) == ["a cat"] * 6
+    assert oracle_texts(prepare(chats, "algorithm=sft")) == ["Hello."] * 2
+    assert oracle_texts(prepare(ANIMALS, "algorithm=sft")) == ["a cat"] * 6
 
 
-def test_auto_without_any_oracle_has_the_rate_and_the_reference_of_grpo(plan_run):
-    def frozen_models(plan):
-        files = plan.step.context.files
-        return build.worker_setup(plan.config, files, plan.training.examples, {}, plan.step).frozen
-
+def test_auto_without_any_oracle_has_the_rate_and_the_reference_of_grpo(prepare):
     overrides = ["data.task=math", "model.lora_rank=2", "reference.kl_loss_coef=0.1"]
-    auto = plan_run(SUMS, *overrides, "algorithm=auto")
-    grpo = plan_run(SUMS, *overrides, "algorithm=grpo")
+    auto = prepare(SUMS, *overrides, "algorithm=auto")
+    grpo = prepare(SUMS, *overrides, "algorithm=grpo")
     assert auto.config.actor.lr == grpo.config.actor.lr
-    assert frozen_models(auto) == frozen_models(grpo)
+    assert auto.worker_config().frozen == grpo.worker_config().frozen
 
 
 @pytest.mark.parametrize(("opening", "is_oracle"), [("<think>", False), ("<think>\n\n</think>", True)])
-def test_a_template_that_opens_a_thought_expects_one(plan_run, tmp_path, opening, is_oracle):
+def test_a_template_that_opens_a_thought_expects_one(prepare, tmp_path, opening, is_oracle):
     model = tiny_agent.save_model(tmp_path / "model", template=tiny_agent.TEMPLATE + opening)
-    plan = plan_run(SUMS, "data.task=extractive_qa", f"model.path={model}")
-    assert bool(oracle_texts(plan)[0]) == is_oracle
+    prepared = prepare(SUMS, "data.task=extractive_qa", f"model.path={model}")
+    assert bool(oracle_texts(prepared)[0]) == is_oracle
 
 
-def test_an_answer_without_the_teachers_calls_does_not_teach_to_skip_the_tools(plan_run):
+def test_an_answer_without_the_teachers_calls_does_not_teach_to_skip_the_tools(prepare):
     rows = [SUMS[0], SUMS[1] | {"tool_calls": []}]
-    plan = plan_run(rows, rewards("native"), f"tools.functions={tiny_agent.TOOLS}:echo")
-    assert oracle_texts(plan) == [None, "71"]
-    assert list(plan.training.without_oracle) == [NO_TOOL_CALLS]
+    prepared = prepare(rows, rewards("native"), f"tools.functions={tiny_agent.TOOLS}:echo")
+    assert oracle_texts(prepared) == [None, "71"]
+    assert list(prepared.training.without_oracle) == [NO_TOOL_CALLS]
 
 
 def test_without_oracles_the_default_method_is_exactly_grpo(train, tmp_path):
@@ -233,38 +229,38 @@ def test_groups_with_and_without_an_oracle_share_a_step(train, tmp_path, caplog)
         (SUMS, rewards("xml_or_raise"), "6 of 6.*IndexError"),
     ],
 )
-def test_labels_that_miss_the_rewards_format_are_refused_and_a_template_mends_them(plan_run, rows, reward, evidence):
+def test_labels_that_miss_the_rewards_format_are_refused_and_a_template_mends_them(prepare, rows, reward, evidence):
     with pytest.raises(InputError, match=f"{evidence}.*data.oracle_template"):
-        plan_run(rows, reward, "data.imitate_answers=true")
+        prepare(rows, reward, "data.imitate_answers=true")
 
     template = "<reasoning>\n{{ why }}\n</reasoning>\n<answer>\n{{ answer }}\n</answer>\n"
     some_with_reasons = [row | {"why": "Add."} for row in CHATS[:2]] + CHATS[2:]
-    texts = oracle_texts(plan_run(some_with_reasons, reward, f"data.oracle_template='{template}'"))
+    texts = oracle_texts(prepare(some_with_reasons, reward, f"data.oracle_template='{template}'"))
     assert texts[1] == "<reasoning>\nAdd.\n</reasoning>\n<answer>\n71\n</answer>\n"
     assert texts[2] is None
 
 
-def test_a_penalty_that_oracles_do_not_incur_is_no_missed_reward(plan_run):
-    assert all(oracle_texts(plan_run(ANIMALS, rewards("native", "repetition"))))
+def test_a_penalty_that_oracles_do_not_incur_is_no_missed_reward(prepare):
+    assert all(oracle_texts(prepare(ANIMALS, rewards("native", "repetition"))))
 
 
-def test_an_oracle_that_earns_nothing_is_left_out(plan_run):
-    plan = plan_run([*ANIMALS, {"prompt": "?", "answer": "a", "oracle": "b"}], rewards("native"))
-    assert list(plan.training.without_oracle) == [NO_REWARD]
+def test_an_oracle_that_earns_nothing_is_left_out(prepare):
+    prepared = prepare([*ANIMALS, {"prompt": "?", "answer": "a", "oracle": "b"}], rewards("native"))
+    assert list(prepared.training.without_oracle) == [NO_REWARD]
 
 
-def test_oracles_with_negative_rewards_need_a_minimum_to_be_set(plan_run):
+def test_oracles_with_negative_rewards_need_a_minimum_to_be_set(prepare):
     rows = [{"prompt": "?", "answer": "word " * count + "end"} for count in range(1, 9)]
     with pytest.raises(InputError, match="8 of 8.*data.min_oracle_reward"):
-        plan_run(rows, rewards("right_minus_length"))
-    assert all(oracle_texts(plan_run(rows, rewards("right_minus_length"), "data.min_oracle_reward=-9")))
+        prepare(rows, rewards("right_minus_length"))
+    assert all(oracle_texts(prepare(rows, rewards("right_minus_length"), "data.min_oracle_reward=-9")))
 
 
 @pytest.mark.parametrize("weights", ["[1,-9]", "[1,9]"])
-def test_beside_a_task_only_the_tasks_score_judges_an_oracle(plan_run, weights):
+def test_beside_a_task_only_the_tasks_score_judges_an_oracle(prepare, weights):
     rows = [*ANIMALS, ANIMALS[0] | {"oracle": "dog"}]
-    plan = plan_run(rows, "data.task=extractive_qa", rewards("task", "constant"), f"reward.weights={weights}")
-    assert oracle_texts(plan)[-2:] == ["a cat", None]
+    prepared = prepare(rows, "data.task=extractive_qa", rewards("task", "constant"), f"reward.weights={weights}")
+    assert oracle_texts(prepared)[-2:] == ["a cat", None]
 
 
 def test_an_oracle_with_a_negative_reward_is_still_pulled_toward_only_if_it_is_better():
@@ -274,10 +270,10 @@ def test_an_oracle_with_a_negative_reward_is_still_pulled_toward_only_if_it_is_b
     assert worse == 0
 
 
-def test_dropping_most_of_one_file_is_refused(plan_run, tmp_path):
+def test_dropping_most_of_one_file_is_refused(prepare, tmp_path):
     good = tiny.write_jsonl(tmp_path / "good.jsonl", [{"prompt": "?", "answer": "A"}] * 20)
     with pytest.raises(InputError, match="(?s)rows.jsonl.*6 of 6.*'70'"):
-        plan_run(SUMS, "data.task=video_qa", f"data.train_files=[{good},{tmp_path / 'rows.jsonl'}]")
+        prepare(SUMS, "data.task=video_qa", f"data.train_files=[{good},{tmp_path / 'rows.jsonl'}]")
 
 
 @pytest.fixture(scope="module")
@@ -286,20 +282,20 @@ def video_model(tmp_path_factory):
 
 
 @pytest.fixture(params=["train", "val"])
-def plan_with_clip(request, plan_run, video_model, tmp_path):
-    """Return a function that plans a run with one record about a clip of 1.9 seconds, in either split."""
+def prepare_with_clip(request, prepare, video_model, tmp_path):
+    """Return a function that prepares a run with one record about a clip of 1.9 seconds, in either split."""
     tiny_vision.write_clip(tmp_path / "clip.mp4", np.arange(20) / 10)
 
-    def plan(task, label):
+    def prepare_clip(task, label):
         row = {"prompt": "?", "answer": label, "task": task, "video": "clip.mp4"}
-        return plan_run(
+        return prepare(
             [{"prompt": "?", "answer": "A", "task": "video_qa"}],
             f"model.path={video_model}",
             f"data.{request.param}_files={tiny.write_jsonl(tmp_path / 'x.jsonl', [row])}",
             "rollout.max_new_tokens=200",
         )
 
-    return plan
+    return prepare_clip
 
 
 @pytest.mark.parametrize(
@@ -321,24 +317,24 @@ def plan_with_clip(request, plan_run, video_model, tmp_path):
         ),
     ],
 )
-def test_a_label_in_other_units_is_refused(plan_with_clip, task, label, evidence):
+def test_a_label_in_other_units_is_refused(prepare_with_clip, task, label, evidence):
     with pytest.raises(InputError, match=f"x.jsonl line 1: .*{evidence}"):
-        plan_with_clip(task, label)
+        prepare_with_clip(task, label)
 
 
 @pytest.mark.parametrize(
     ("task", "label"),
     [("temporal_grounding", [1, 2.6]), ("tracking", {"boxes": {"1": [0, 0, 1000, 1000], "2.0": [0, 0, 0, 0]}})],
 )
-def test_a_label_at_the_edge_of_its_units_is_accepted(plan_with_clip, task, label):
-    assert all(oracle_texts(plan_with_clip(task, label)))
+def test_a_label_at_the_edge_of_its_units_is_accepted(prepare_with_clip, task, label):
+    assert all(oracle_texts(prepare_with_clip(task, label)))
 
 
-def test_text_that_spells_a_control_token_stays_text(plan_run, bytes_model):
+def test_text_that_spells_a_control_token_stays_text(prepare, bytes_model):
     tokenizer = AutoTokenizer.from_pretrained(bytes_model)
     text = "use <eot><start> here"
     rows = [{"prompt": prompt, "answer": text} for prompt in ("plain", text, [{"role": "user", "content": text}])]
-    plain, *others = plan_run(rows, rewards("native")).training.examples
+    plain, *others = prepare(rows, rewards("native")).training.examples
     for example in others:
         assert tokenizer.decode(example.prompt.ids) == tokenizer.decode(plain.prompt.ids).replace("plain", text)
         assert (example.prompt.ids == tiny.EOT).sum() == 1
@@ -347,22 +343,22 @@ def test_text_that_spells_a_control_token_stays_text(plan_run, bytes_model):
         assert tokenizer.decode(example.oracle.ids, skip_special_tokens=True) == text
 
 
-def test_a_control_token_in_a_prompt_template_stays_one(plan_run, tmp_path):
+def test_a_control_token_in_a_prompt_template_stays_one(prepare, tmp_path):
     template = tmp_path / "prompt.jinja"
     template.write_text("{{ content }}<eot>")
     rows = [{"prompt": "use <eot><start> here", "answer": "a cat"}]
-    (example,) = plan_run(rows, rewards("native"), f"data.format_prompt={template}").training.examples
+    (example,) = prepare(rows, rewards("native"), f"data.format_prompt={template}").training.examples
     assert (example.prompt.ids == tiny.EOT).sum() == 2  # The other ends the user's turn.
 
 
-def test_media_tokens_in_a_question_stay_text_beside_real_media(plan_run, tmp_path):
+def test_media_tokens_in_a_question_stay_text_beside_real_media(prepare, tmp_path):
     tiny_vision.write_rows(tmp_path)
     model = tiny_vision.save_model(tmp_path / "model", "qwen3_vl")
     image_token_id = 0
     rows = [
         {"prompt": prompt, "answer": "an image", "image": "a.png"} for prompt in ("<image>?", "<image><|image_pad|>?")
     ]
-    examples = plan_run(rows, rewards("native"), f"model.path={model}").training.examples
+    examples = prepare(rows, rewards("native"), f"model.path={model}").training.examples
     plain, spelled = (example.prompt.ids for example in examples)
     assert (spelled == image_token_id).sum() == (plain == image_token_id).sum()
     assert len(spelled) == len(plain) + len("<|image_pad|>")
@@ -379,10 +375,10 @@ def test_escaped_text_is_tokenised_as_the_real_tokenizer_would_without_that_toke
     assert codec.decode(ids) == text + "\n"
 
 
-def test_an_oracle_is_scored_from_its_own_ids(plan_run, model_dir):
+def test_an_oracle_is_scored_from_its_own_ids(prepare, model_dir):
     # This model's vocabulary lacks "purple".
     rows = [{"prompt": "say", "answer": label} for label in ("red", "red", "purple")]
-    assert oracle_texts(plan_run(rows, rewards("native"), f"model.path={model_dir}")) == ["red", "red", None]
+    assert oracle_texts(prepare(rows, rewards("native"), f"model.path={model_dir}")) == ["red", "red", None]
 
 
 def test_a_tokenizer_call_holds_a_bounded_amount_of_text(bytes_model, monkeypatch):
@@ -400,42 +396,42 @@ def test_a_tokenizer_call_holds_a_bounded_amount_of_text(bytes_model, monkeypatc
 
 
 @pytest.mark.parametrize("method", ["orarl", "grpo", "sft"])
-def test_an_unset_limit_covers_the_labels(plan_run, method):
-    plan = plan_run([*SUMS, LONG_LABEL], "data.task=extractive_qa", f"algorithm={method}")
-    assert plan.config.rollout.max_new_tokens == 61
+def test_an_unset_limit_covers_the_labels(prepare, method):
+    prepared = prepare([*SUMS, LONG_LABEL], "data.task=extractive_qa", f"algorithm={method}")
+    assert prepared.config.rollout.max_new_tokens == 61
 
 
 def test_the_default_datas_limit_covers_its_labels_in_any_tokenizer(bytes_model):
-    with build.planned(load_config([f"model.path={bytes_model}", "reward.processes=0", "sampler.end=13"])) as plan:
-        longest = max(len(example.oracle.ids) for example in plan.training.examples)
+    with prepare_run(load_config([f"model.path={bytes_model}", "reward.processes=0", "sampler.end=13"])) as prepared:
+        longest = max(len(example.oracle.ids) for example in prepared.training.examples)
     assert longest > 20
-    assert plan.config.rollout.max_new_tokens >= longest
+    assert prepared.config.rollout.max_new_tokens >= longest
 
 
-def test_a_label_past_a_set_limit_is_no_oracle(plan_run):
-    plan = plan_run([SUMS[0], LONG_LABEL], "data.task=extractive_qa", "rollout.max_new_tokens=6")
-    assert oracle_texts(plan) == ["70", None]
+def test_a_label_past_a_set_limit_is_no_oracle(prepare):
+    prepared = prepare([SUMS[0], LONG_LABEL], "data.task=extractive_qa", "rollout.max_new_tokens=6")
+    assert oracle_texts(prepared) == ["70", None]
 
 
-def test_a_limit_that_most_labels_pass_is_refused(plan_run):
+def test_a_limit_that_most_labels_pass_is_refused(prepare):
     with pytest.raises(InputError, match="2 of 3.*rollout.max_new_tokens=6.*61"):
-        plan_run([SUMS[0], LONG_LABEL, LONG_LABEL], "data.task=extractive_qa", "rollout.max_new_tokens=6")
+        prepare([SUMS[0], LONG_LABEL, LONG_LABEL], "data.task=extractive_qa", "rollout.max_new_tokens=6")
 
 
-def test_an_empty_question_is_refused(plan_run):
+def test_an_empty_question_is_refused(prepare):
     empty = {"prompt": [SYSTEM, {"role": "user", "content": " "}], "answer": "1"}
     with pytest.raises(InputError, match="rows.jsonl line 7.*empty"):
-        plan_run([*SUMS, empty], rewards("native"))
+        prepare([*SUMS, empty], rewards("native"))
 
 
 @pytest.mark.parametrize("column", ["prompt", "answer"])
-def test_a_token_without_an_embedding_is_refused(plan_run, tmp_path, column):
+def test_a_token_without_an_embedding_is_refused(prepare, tmp_path, column):
     model = tiny_agent.save_model(tmp_path / "model")
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.add_tokens(["<unit>"])
     tokenizer.save_pretrained(model)
     with pytest.raises(InputError, match="rows.jsonl line 7.*'<unit>'.*resize_token_embeddings"):
-        plan_run([*SUMS, SUMS[0] | {column: "<unit>"}], rewards("native"), f"model.path={model}")
+        prepare([*SUMS, SUMS[0] | {column: "<unit>"}], rewards("native"), f"model.path={model}")
 
 
 @pytest.mark.parametrize(
@@ -453,12 +449,12 @@ def test_the_default_rate_falls_with_the_models_size(parameters, lora, supervise
     assert default_lr(parameters, lora, supervised) == expected
 
 
-def test_an_unset_rate_follows_the_models_config(plan_run, tmp_path):
+def test_an_unset_rate_follows_the_models_config(prepare, tmp_path):
     model = tiny_agent.save_model(tmp_path / "large")
     config_file = model / "config.json"
     four_billion = {"hidden_size": 2560, "intermediate_size": 13000, "num_hidden_layers": 40}
     config_file.write_text(json.dumps(json.loads(config_file.read_text()) | four_billion))
-    assert plan_run(ANIMALS, rewards("native"), f"model.path={model}").config.actor.lr == 2e-6
+    assert prepare(ANIMALS, rewards("native"), f"model.path={model}").config.actor.lr == 2e-6
 
 
 def test_an_unset_rate_is_used_and_printed(train, caplog):
