@@ -9,11 +9,11 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 
+from orarl.algorithm.prefix_groups import common_prefix_length
 from orarl.errors import InputError
 
 # These belong to a response, and not to the chat around it. They count as text even if a tokenizer calls them special.
@@ -91,7 +91,8 @@ class TextCodec:
         A tokenizer splits a text at its control tokens before it does anything else, so that prefix, which is often a
         system prompt, can be encoded once. `first_ids` are the ids of the first text, on which the split is tested.
         """
-        length = max((match.start() for match in self.pattern.finditer(commonprefix(texts))), default=0)
+        common_text = texts[0][: common_prefix_length(texts)]
+        length = max((match.start() for match in self.pattern.finditer(common_text)), default=0)
         if length == 0:
             return 0, []
         suffix_ids = self.tokenizer.backend_tokenizer.encode(texts[0][length:], add_special_tokens=False).ids
@@ -128,7 +129,8 @@ class TextCodec:
             for token_id, token in self.control_tokens.items()
         }
         backend.add_tokens(list(marked_tokens.values()))
-        original_ids = {backend.token_to_id(token.content): token_id for token_id, token in marked_tokens.items()}
+        new_ids = backend.get_vocab()
+        original_ids = {new_ids[token.content]: token_id for token_id, token in marked_tokens.items()}
         return backend, original_ids
 
 

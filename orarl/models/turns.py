@@ -16,9 +16,9 @@ is its `response_prefix`.
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
+from orarl.algorithm.prefix_groups import common_prefix_length
 from orarl.models.template import PROBE_QUESTION, QUESTION_MESSAGE, ChatTemplate
 from orarl.models.text import TextCodec
 from orarl.types import THINK, Messages, Thinking
@@ -112,7 +112,7 @@ class TurnFormat:
         text = conversation.partition(PROBE_QUESTION)[2]
 
         # The user's turn may end with an EOS token too, so the search starts after the markers.
-        start = len(commonprefix([text, self.before_response]))
+        start = common_prefix_length([text, self.before_response])
         ends = [text.index(token, start) + len(token) for token in self.eos_tokens if token in text[start:]]
         text = text[: min(ends)] if ends else text.removesuffix(self.after_response)
         if text.startswith(self.prompt):

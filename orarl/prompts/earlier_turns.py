@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from itertools import dropwhile
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 
+from orarl.algorithm.prefix_groups import common_prefix_length
 from orarl.data.settings import MediaLimits
 from orarl.prompts.builder import PromptBuilder
 from orarl.prompts.messages import thought_of
@@ -35,8 +35,8 @@ def earlier_turns(example: Example, prompts: PromptBuilder, media: MediaLimits) 
     spans = []
     for index in record.ending.supervised_turns:
         variants = [replace(record, problem=_replace_turn(record.problem, index, text)) for text in STAND_IN_TEXTS]
-        variant_ids = [prompt.tokens.tolist() for prompt in prompts.build(variants, media)]
-        start = len(commonprefix([tokens.tolist(), *variant_ids]))
+        variant_ids = [prompt.tokens for prompt in prompts.build(variants, media)]
+        start = common_prefix_length([tokens, *variant_ids])
         later_ends = turn_ends[turn_ends > start]
         if start <= last_media_token or len(later_ends) == 0:
             continue
