@@ -14,15 +14,19 @@ TEMPLATE = (
     "{% if add_generation_prompt %}assistant {% if enable_thinking %}now {% endif %}{% endif %}"
 )
 VOCABULARY = ["<s>", "</s>", "<eot>", "<unk>", "user", "assistant", "system", *WORDS]
-BOS, EOS, EOT = 0, 1, 2
+BOS = VOCABULARY.index("<s>")
+EOS = VOCABULARY.index("</s>")
+EOT = VOCABULARY.index("<eot>")
 
 
 def make_tokenizer(template=TEMPLATE):
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(VOCABULARY)}, "<unk>"))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece(cleanup=False)
-    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    """Return a tokenizer with one token for each word of `VOCABULARY`."""
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(VOCABULARY)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.decoder = decoders.WordPiece(cleanup=False)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     return PreTrainedTokenizerFast(
-        tokenizer_object=core,
+        tokenizer_object=backend,
         bos_token="<s>",
         eos_token="</s>",
         pad_token="</s>",
@@ -33,11 +37,13 @@ def make_tokenizer(template=TEMPLATE):
 
 
 def require(kind):
+    """Skip the test if the installed transformers lacks this model type."""
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this transformers lacks {kind}")
 
 
 def make_model(kind="llama", seed=0, **changes):
+    """Return a float32 model of this type with random weights. `changes` override its config."""
     require(kind)
     settings = {
         "vocab_size": len(VOCABULARY),
@@ -53,12 +59,13 @@ def make_model(kind="llama", seed=0, **changes):
     if kind not in ("gpt2", "gpt_neox", "bloom", "mamba"):
         settings |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings | changes), dtype=torch.float32)
+    config = AutoConfig.for_model(kind, **settings | changes)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     return with_slow_decay(model)
 
 
 def with_slow_decay(model):
-    """A recurrent state that is forgotten within a few tokens would hide its being dropped."""
+    """Make the recurrent states last. A test would miss a dropped state that is forgotten within a few tokens."""
     for name, parameter in model.named_parameters():
         if name.endswith("linear_attn.A_log"):
             parameter.data.uniform_(-5, -2)
@@ -66,23 +73,26 @@ def with_slow_decay(model):
 
 
 def make_policy(model, backend="cpu", **options):
+    """Wrap a model for training. `backend` is a name or an instance."""
     from orarl.models import find_family
     from orarl.workers import backends
     from orarl.workers.model import building
 
-    kinds = {"reference": backends.Backend, "cpu": backends.CpuBackend, "cuda": backends.CudaBackend}
-    own = kinds[backend]() if isinstance(backend, str) else backend
-    return building.make_policy(model, find_family(model.config), own, **options)
+    backend_classes = {"reference": backends.Backend, "cpu": backends.CpuBackend, "cuda": backends.CudaBackend}
+    if isinstance(backend, str):
+        backend = backend_classes[backend]()
+    return building.make_policy(model, find_family(model.config), backend, **options)
 
 
 def save_model(folder, kind="llama", template=TEMPLATE, dtype=torch.float32, **changes):
+    """Save a tiny model and its tokenizer in `folder`, and return the folder."""
     make_model(kind, **changes).to(dtype).save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
     return folder
 
 
 def rows(count=12):
-    """Prompts of uneven length; a random model's words overlap with the answers now and then."""
+    """Return rows with prompts of uneven length. A random model's words overlap with the answers now and then."""
     generator = np.random.default_rng(count)
     return [
         {
@@ -95,29 +105,41 @@ def rows(count=12):
 
 
 def write_jsonl(path, records):
+    """Write rows as JSON Lines, and return the path."""
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
 def reward_batch(*groups, oracle=None, width=5, **columns):
-    """Rows of uneven length with these rewards; with `oracle`, each group gets one after all policy rows."""
+    """Return a batch whose groups have these rewards, in rows of uneven length.
+
+    With `oracle`, each group also gets an oracle row with that reward, after all sampled rows.
+    """
     from verl import DataProto
 
-    uids = [f"g{number}" for number, group in enumerate(groups) for _ in group]
-    rewards, policy_rows = [reward for group in groups for reward in group], len(uids)
+    uids = []
+    rewards = []
+    for index, group in enumerate(groups):
+        uids += [f"g{index}"] * len(group)
+        rewards.extend(group)
+    sampled_rows = len(uids)
     if oracle is not None:
-        uids, rewards = uids + [f"g{number}" for number in range(len(groups))], rewards + [oracle] * len(groups)
+        uids += [f"g{index}" for index in range(len(groups))]
+        rewards += [oracle] * len(groups)
+
     lengths = 1 + torch.arange(len(uids)) % width
     mask = (torch.arange(width) < lengths[:, None]).long()
-    tokens = torch.zeros(mask.shape).scatter(1, lengths[:, None] - 1, torch.tensor(rewards).float()[:, None])
+    last_tokens = lengths[:, None] - 1
+    token_rewards = torch.zeros(mask.shape).scatter(1, last_tokens, torch.tensor(rewards).float()[:, None])
+    tensors = {"token_level_rewards": token_rewards, "response_mask": mask, "attention_mask": mask.clone()}
     non_tensors = {"uid": np.array(uids, dtype=object), "row": np.arange(len(uids))}
     if oracle is not None:
-        non_tensors["is_oracle_row"] = np.arange(len(uids)) >= policy_rows
-    tensors = {"token_level_rewards": tokens, "response_mask": mask, "attention_mask": mask.clone()}
+        non_tensors["is_oracle_row"] = np.arange(len(uids)) >= sampled_rows
     return DataProto.from_single_dict(tensors | non_tensors | columns, meta_info={"note": "kept"})
 
 
 def advantage_batch(*groups, oracle=None, **columns):
+    """Return a `reward_batch` in which the given numbers are the advantages."""
     data = reward_batch(*groups, oracle=oracle, **columns)
     values = data.batch.pop("token_level_rewards").sum(1, keepdim=True)
     data.batch["advantages"] = values.where(data.batch["response_mask"].bool(), 0)
@@ -125,4 +147,5 @@ def advantage_batch(*groups, oracle=None, **columns):
 
 
 def advantages(data):
+    """Return each row's advantage."""
     return data.batch["advantages"][:, 0].tolist()

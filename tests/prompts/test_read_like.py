@@ -32,7 +32,7 @@ def data(tmp_path):
     return DataConfig(train_files=[str(other), source], task="math", fields={"level": 3})
 
 
-def unplaced(records):
+def without_where(records):
     return [replace(record, where="") for record in records]
 
 
@@ -40,7 +40,7 @@ def unplaced(records):
 def test_training_rows_give_the_training_records(data, container):
     trained = read_records(data, "train", TASK)[-2:]
     records = read_like(data, container(ROWS), trained[0], "chunk")
-    assert unplaced(records) == unplaced(trained)
+    assert without_where(records) == without_where(trained)
 
 
 @pytest.mark.parametrize("legacy_reading", [False, True])
@@ -48,13 +48,13 @@ def test_training_rows_from_memory_give_the_training_records(legacy_reading):
     rows = [{"question": "One?", "answer": "So.\n#### 1"}, {"question": "Two?", "answer": "So.\n#### 2"}]
     data = DataConfig(train_files=[in_memory(rows, "train")], legacy_reading=legacy_reading)
     trained = read_records(data, "train", TASK)
-    assert unplaced(read_like(data, rows, trained[0], "chunk")) == unplaced(trained)
+    assert without_where(read_like(data, rows, trained[0], "chunk")) == without_where(trained)
 
 
 def test_generated_rows_give_the_generated_records():
     trained = read_records(DataConfig(), "train", TASK)[:2]
     records = read_like(DataConfig(), [record.fields for record in trained], trained[0], "chunk")
-    assert unplaced(records) == unplaced(trained)
+    assert without_where(records) == without_where(trained)
 
 
 def test_rows_are_counted_from_one_under_the_given_name(data):

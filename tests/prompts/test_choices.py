@@ -1,9 +1,9 @@
-"""Whether a choice's label is a letter, a text or a number is decided for its whole file."""
+"""Whether a multiple-choice label is a letter, a text or an index is decided for its whole file."""
 
 import pandas as pd
 import pytest
 
-from orarl.cli import as_override
+from orarl.config.command_line import as_override
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.jobs.mixture.candidates import candidate, source_records
@@ -14,18 +14,21 @@ from orarl.types import Record
 from tests.helpers import tiny_agent
 from tests.helpers.reading import OWN_REWARD, option_lines, oracles, read, saved
 
-BLOOD, EVEN, CITIES = ["O", "A", "B", "AB"], [2, 4, 6, 8], ["Rome", "Paris"]
+BLOOD = ["O", "A", "B", "AB"]
+EVEN = [2, 4, 6, 8]
+CITIES = ["Rome", "Paris"]
 
 
 @pytest.fixture
 def letters(tmp_path):
-    """Give the right letters of a file of (options, label) pairs."""
+    """Give a function that reads a file of (options, label) pairs, and returns the letters of the right options."""
 
-    def of(*pairs, task="multiple_choice", **settings):
+    def read_letters(*pairs, task="multiple_choice", **settings):
         rows = [{"question": "Which?", "options": options, "answer": label} for options, label in pairs]
-        return "".join(text[8] for text in oracles(read(saved(tmp_path / "a.jsonl", rows), task=task, **settings)))
+        records = read(saved(tmp_path / "a.jsonl", rows), task=task, **settings)
+        return "".join(oracle.removeprefix("<answer>").removesuffix("</answer>") for oracle in oracles(records))
 
-    return of
+    return read_letters
 
 
 @pytest.mark.parametrize(
@@ -63,15 +66,19 @@ def test_counting_from_1_is_never_assumed(letters):
     assert letters((CITIES, 1), (CITIES, 2), label_kind="index_from_1") == "AB"
 
 
-def test_a_letter_past_the_last_option_is_refused(letters, tmp_path):
-    with pytest.raises(InputError, match="line 2: the label 'C'"):
+def test_a_letter_past_the_last_listed_option_is_refused(letters):
+    with pytest.raises(InputError, match="line 2.*'C'"):
         letters((CITIES, "A"), (CITIES, "C"))
-    with pytest.raises(InputError, match="line 1: the label 'C'"):
-        read(saved(tmp_path / "b.jsonl", [{"question": "Which? A. x B. y", "answer": "C"}]), task="multiple_choice")
+
+
+def test_a_letter_past_the_last_option_in_the_question_is_refused(tmp_path):
+    path = saved(tmp_path / "a.jsonl", [{"question": "Which? A. x B. y", "answer": "C"}])
+    with pytest.raises(InputError, match="line 1.*'C'"):
+        read(path, task="multiple_choice")
 
 
 def test_a_row_with_another_kind_of_label_is_named(letters):
-    with pytest.raises(InputError, match="line 3, whose label is 'Paris'"):
+    with pytest.raises(InputError, match="line 3.*'Paris'.*data.label_kind=letter"):
         letters((CITIES, "A"), (CITIES, "B"), (CITIES, "Paris"))
 
 
@@ -115,9 +122,14 @@ def test_a_blank_option_leaves_the_others_their_letters(tmp_path):
     assert option_lines(record)[-1] == "C. z"
 
 
-def test_with_no_task_lettered_columns_are_options_only_if_the_labels_are_letters(tmp_path):
-    assert option_lines(read(saved(tmp_path / "a.csv", "prompt,A,B,answer\nWhich?,x,y,B\n"), OWN_REWARD)[0])
-    assert not option_lines(read(saved(tmp_path / "a.csv", "prompt,a,b,answer\nSum?,1,2,3\n"), OWN_REWARD)[0])
+def test_with_no_task_lettered_columns_are_options_if_the_labels_are_letters(tmp_path):
+    (record,) = read(saved(tmp_path / "a.csv", "prompt,A,B,answer\nWhich?,x,y,B\n"), OWN_REWARD)
+    assert option_lines(record) == ["A. x", "B. y"]
+
+
+def test_with_no_task_lettered_columns_are_no_options_beside_other_labels(tmp_path):
+    (record,) = read(saved(tmp_path / "a.csv", "prompt,a,b,answer\nSum?,1,2,3\n"), OWN_REWARD)
+    assert option_lines(record) == []
 
 
 def test_a_choice_without_options_is_refused(tmp_path):
@@ -132,7 +144,9 @@ def test_commonsense_qa_is_read_with_dotted_paths(tmp_path, options):
     with pytest.raises(InputError, match="data.columns.prompt=question.stem"):
         read(path, task="multiple_choice")
     (record,) = read(path, task="multiple_choice", columns={"prompt": "question.stem", "options": options})
-    assert (record.problem, option_lines(record), record.answer) == ("Which?", ["A. Rome", "B. Paris"], "B")
+    assert record.problem == "Which?"
+    assert option_lines(record) == ["A. Rome", "B. Paris"]
+    assert record.answer == "B"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -22,13 +23,32 @@ MIXED = [{"question": "One?", "answer": "1"}, {"instruction": "Two?", "output": 
 
 
 def chat(*texts):
-    return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+    """Return messages in which the user and the assistant take turns."""
+    return [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts, strict=False)]
+
+
+def answers(records):
+    return [record.answer for record in records]
+
+
+def as_csv(rows):
+    """Return rows as the text of a CSV file, with lists as JSON."""
+    text = io.StringIO()
+    table = csv.DictWriter(text, list(rows[0]))
+    table.writeheader()
+    for row in rows:
+        table.writerow({name: json.dumps(cell) if isinstance(cell, list) else cell for name, cell in row.items()})
+    return text.getvalue()
+
+
+def save_rows(path, rows):
+    return saved(path, as_csv(rows) if path.suffix == ".csv" else rows)
 
 
 def test_a_blank_label_is_not_taken_from_another_column(tmp_path):
     path = saved(tmp_path / "a.csv", REVIEWS)
-    assert [record.answer for record in read(path, OWN_REWARD, task="classification")] == ["good", "poor", None]
-    with pytest.raises(InputError, match="line 4 has no answer"):
+    assert answers(read(path, OWN_REWARD, task="classification")) == ["good", "poor", None]
+    with pytest.raises(InputError, match="line 4.*data.columns.answer"):
         read(path, task="classification")
 
 
@@ -45,44 +65,51 @@ def test_two_columns_that_may_be_the_label_are_refused_with_the_setting_for_each
 
 
 def test_each_source_may_map_its_columns(tmp_path):
-    first, second = saved(tmp_path / "a.csv", "Frage,answer\nEins?,1\n"), saved(tmp_path / "b.jsonl", MIXED[:1])
+    first = saved(tmp_path / "a.csv", "Frage,answer\nEins?,1\n")
+    second = saved(tmp_path / "b.jsonl", MIXED[:1])
     data = DataConfig(train_files=[{"path": str(first), "columns": {"prompt": "Frage"}}, str(second)], task="math")
     assert [record.problem for record in read_records(data, "train", ["task"])] == ["Eins?", "One?"]
 
 
 def test_a_row_in_another_layout_is_named(tmp_path):
-    with pytest.raises(InputError, match="line 2 has no prompt"):
+    with pytest.raises(InputError, match="line 2.*data.columns.prompt"):
         read(saved(tmp_path / "a.jsonl", MIXED), task="math")
 
 
 def test_in_an_environment_a_row_may_have_no_prompt_but_not_one_in_another_layout(tmp_path):
-    path = saved(tmp_path / "a.jsonl", rows := [{"prompt": "Go."}, {"seed": 1}])
+    rows = [{"prompt": "Go."}, {"seed": 1}]
+    path = saved(tmp_path / "a.jsonl", rows)
     data = DataConfig(train_files=[str(path)])
     assert [record.problem for record in read_records(data, "train", None, in_environment=True)] == ["Go.", ""]
     saved(path, [*rows, {"messages": chat("Go.", "Done.")}])
-    with pytest.raises(InputError, match="line 3 has no prompt"):
+    with pytest.raises(InputError, match="line 3.*data.columns.prompt"):
         read_records(data, "train", None, in_environment=True)
 
 
-def test_a_run_that_began_before_schemas_reads_each_row_by_itself(tmp_path):
+def test_legacy_reading_takes_rows_in_different_layouts(tmp_path):
     records = read(saved(tmp_path / "a.jsonl", MIXED), task="math", legacy_reading=True)
-    assert [(record.problem, record.answer) for record in records] == [("One?", "1"), ("Two?", "2")]
+    assert [record.problem for record in records] == ["One?", "Two?"]
+    assert answers(records) == ["1", "2"]
+
+
+def test_legacy_reading_takes_a_blank_label_from_another_column(tmp_path):
     records = read(saved(tmp_path / "a.csv", REVIEWS), task="classification", legacy_reading=True)
     assert oracles(records) == ["good", "poor", "toys"]
 
 
-def test_a_doubt_is_only_recorded_for_a_run_that_is_resumed(tmp_path):
+def test_an_ambiguity_is_only_recorded_for_a_run_whose_refusals_are_waived(tmp_path):
     path = saved(tmp_path / "a.csv", "text,sentiment,topic\nGreat,good,toys\n")
-    with refusals.waiving(True) as said:
+    with refusals.waiving(True) as waived:
         assert read(path, task="classification")[0].answer == "good"
-    assert len(said) == 1
+    assert len(waived) == 1
 
 
 def test_the_schema_is_printed_and_can_be_stored(tmp_path):
     path = saved(tmp_path / "a.csv", "Frage,Context,gold\nWho?,Al is here.,Al\n")
     schemas = source_schemas(read(path, task="extractive_qa", columns={"prompt": "Frage", "answer": "gold"}))
     assert "prompt from Frage; label from gold (text); context from context" in describe_schemas(schemas)
-    assert json.loads(json.dumps(schemas_as_json(schemas)))[str(path)]["label_kind"] == "text"
+    stored = json.loads(json.dumps(schemas_as_json(schemas)))
+    assert stored[str(path)]["label_kind"] == "text"
 
 
 def test_of_two_prompts_all_rows_take_the_one_that_says_more(tmp_path):
@@ -99,11 +126,11 @@ def test_two_prompts_that_each_say_more_somewhere_are_refused(tmp_path):
 
 def test_a_row_cannot_use_another_name_for_its_system_prompt(tmp_path):
     rows = [{"prompt": "a", "system": "Be brief."}, {"prompt": "b", "system_prompt": "Be kind."}]
-    with pytest.raises(InputError, match="line 2 has system_prompt"):
+    with pytest.raises(InputError, match="line 2.*data.columns.system_prompt=null"):
         read(saved(tmp_path / "a.jsonl", rows), OWN_REWARD)
 
 
-def test_closing_turns_are_all_replies_or_all_starts(tmp_path):
+def test_closing_turns_are_all_responses_or_all_prefills(tmp_path):
     rows = [{"messages": chat("2+2?", "It is 4"), "answer": "4"}, {"messages": chat("3+3?", "It is 7"), "answer": "6"}]
     path = saved(tmp_path / "a.jsonl", rows)
     with pytest.raises(InputError, match="data.closing_turn=reply or data.closing_turn=start"):
@@ -111,7 +138,7 @@ def test_closing_turns_are_all_replies_or_all_starts(tmp_path):
     assert [record.ending.assistant_prefill for record in read(path, task="math", closing_turn="reply")] == ["", ""]
 
 
-def test_one_reply_with_a_markdown_heading_does_not_become_a_maths_record(tmp_path):
+def test_one_label_with_a_markdown_heading_does_not_become_a_maths_record(tmp_path):
     rows = [{"prompt": "a", "answer": "Intro\n#### Notes"}, {"prompt": "b", "answer": "Hello"}]
     assert {record.task for record in read(saved(tmp_path / "a.jsonl", rows), OWN_REWARD)} == {"custom"}
 
@@ -162,13 +189,16 @@ def test_a_response_is_scored_against_the_best_of_several_spans(label):
     assert task.oracle(record) == "<answer>2 to 4</answer>"
 
 
-def classes_file(tmp_path, *labels):
+def classes_file(tmp_path, labels):
     return saved(tmp_path / "a.jsonl", [{"text": "x", "label": label} for label in labels])
 
 
-@pytest.mark.parametrize("pair", [("A", "A*"), ("typical", "atypical"), ("grade_10", "grade_11"), ("C", "C++")])
-def test_distinct_classes_stay_distinct_even_if_one_is_rare(tmp_path, pair):
-    assert set(oracles(read(classes_file(tmp_path, *[pair[0]] * 9, pair[1]), task="classification"))) == set(pair)
+@pytest.mark.parametrize(
+    ("common", "rare"), [("A", "A*"), ("typical", "atypical"), ("grade_10", "grade_11"), ("C", "C++")]
+)
+def test_distinct_classes_stay_distinct_even_if_one_is_rare(tmp_path, common, rare):
+    path = classes_file(tmp_path, [common] * 9 + [rare])
+    assert set(oracles(read(path, task="classification"))) == {common, rare}
 
 
 @pytest.mark.parametrize(("response", "score"), [("A*", 1), ("a*.", 1), ("**A***", 1), ("A", 0), ("*A*", 0)])
@@ -179,26 +209,26 @@ def test_a_class_with_a_star_is_told_from_emphasis(response, score):
 
 def test_rare_misspellings_of_a_class_are_named_unless_the_classes_are_listed(tmp_path):
     labels = ["pending_transfer"] * 5 + ["card_lost"] * 5 + ["Pending transfer", "pending_tranfer"]
-    path = classes_file(tmp_path, *labels)
+    path = classes_file(tmp_path, labels)
     with pytest.raises(InputError, match="'Pending transfer' .*line 11.*'pending_tranfer' .*line 12"):
         oracles(read(path, task="classification"))
     assert oracles(read(path, task="classification", fields={"classes": sorted(set(labels))})) == labels
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_a_reply_that_kto_labels_false_is_not_imitated(tmp_path, name):
+def test_a_response_that_kto_labels_false_is_not_imitated(tmp_path, name):
     rows = [{"prompt": "a", "completion": "good", "label": True}, {"prompt": "b", "completion": "bad", "label": False}]
-    path = saved(tmp_path / name, rows if name == "a.jsonl" else as_csv(rows))
-    assert [record.answer for record in read(path, None)] == ["good", None]
-    assert [record.answer for record in read(path, None, columns={"answer": "completion"})] == ["good", None]
-    assert [record.answer for record in read(path, None, columns={"label": None})] == ["good", "bad"]
+    path = save_rows(tmp_path / name, rows)
+    assert answers(read(path, None)) == ["good", None]
+    assert answers(read(path, None, columns={"answer": "completion"})) == ["good", None]
+    assert answers(read(path, None, columns={"label": None})) == ["good", "bad"]
 
 
 def test_a_label_of_0_or_1_beside_a_completion_is_refused_with_both_settings(tmp_path):
     path = saved(tmp_path / "a.csv", "prompt,completion,label\na,good,1\nb,bad,0\n")
     with pytest.raises(InputError, match="data.columns.desirable=label.*data.columns.label=null"):
         read(path, None)
-    assert [record.answer for record in read(path, None, columns={"desirable": "label"})] == ["good", None]
+    assert answers(read(path, None, columns={"desirable": "label"})) == ["good", None]
 
 
 def test_a_table_of_texts_and_categories_is_told_its_task(tmp_path):
@@ -221,7 +251,7 @@ def test_a_blank_cell_in_a_file_to_predict_keeps_its_place(tmp_path, legacy):
 
 
 def test_a_row_to_predict_in_another_layout_is_named_and_not_taken_for_blank(tmp_path):
-    with pytest.raises(InputError, match="line 2 has no prompt"):
+    with pytest.raises(InputError, match="line 2.*data.columns.prompt"):
         prompts_to_predict(saved(tmp_path / "a.jsonl", [{"question": "a"}, {"prompt": "b"}]))
 
 
@@ -240,34 +270,36 @@ def test_equal_prompts_have_equal_hashes():
     assert hash(written_out) == hash(repeated)
 
 
-def as_csv(rows):
-    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
-    writer.writeheader()
-    for row in rows:
-        writer.writerow({name: json.dumps(cell) if isinstance(cell, list) else cell for name, cell in row.items()})
-    return text.getvalue()
+# For each task, the two columns that a random table always has, and then those that it may have.
+COLUMNS_BY_TASK = {
+    "classification": ["text", "label", "topic", "sentiment", "comment", "output"],
+    "multiple_choice": ["question", "answer", "label", "context"],
+    "extractive_qa": ["question", "answer", "solution", "output", "context", "instruction"],
+    None: ["prompt", "messages", "output", "system", "completion"],
+}
+OPTIONS_LIKE_LABELS = [["O", "A", "B", "AB"], ["0", "1", "2", "6"], ["E. coli", "w", "x", "y"]]
 
 
 def random_table(rng):
-    """Return a task and rows that have several columns for one field, and options that look like labels."""
-    task = rng.choice(["classification", "multiple_choice", "extractive_qa", None])
-    names = {
-        "classification": ["text", "label", "topic", "sentiment", "comment", "output"],
-        "multiple_choice": ["question", "answer", "label", "context"],
-        "extractive_qa": ["question", "answer", "solution", "output", "context", "instruction"],
-        None: ["prompt", "messages", "output", "system", "completion"],
-    }[task]
-    names = names[:2] + rng.sample(names[2:], rng.randint(0, len(names) - 2))
-    kind, lettered, rows = rng.randrange(3), rng.random() < 0.5, []
-    for number in range(rng.randint(3, 6)):
-        row = {"id": str(number)} | {name: f"{name} {number}" for name in names}
+    """Return a task, and rows that have several columns for one field and options that look like labels."""
+    task = rng.choice(list(COLUMNS_BY_TASK))
+    optional = COLUMNS_BY_TASK[task][2:]
+    columns = COLUMNS_BY_TASK[task][:2] + rng.sample(optional, rng.randint(0, len(optional)))
+    label_kind = rng.choice(["letter", "index", "option_text"])
+    has_column_per_option = rng.random() < 0.5
+
+    rows = []
+    for index in range(rng.randint(3, 6)):
+        row = {"id": str(index)} | {column: f"{column} {index}" for column in columns}
         if "messages" in row:
-            row["messages"] = chat(row["prompt"], *[f"turn {n}" for n in range(rng.choice([1, 3]))])
+            later_turns = [f"turn {turn}" for turn in range(rng.choice([1, 3]))]
+            row["messages"] = chat(row["prompt"], *later_turns)
         if task == "multiple_choice":
-            options = rng.sample(rng.choice([["O", "A", "B", "AB"], ["0", "1", "2", "6"], ["E. coli", *"wxy"]]), 4)
-            place = rng.randrange(4)
-            row |= dict(zip("ABCD", options, strict=True)) if lettered else {"options": options}
-            row["answer"] = ("ABCD"[place], str(place), options[place])[kind]
+            options = rng.sample(rng.choice(OPTIONS_LIKE_LABELS), 4)
+            right = rng.randrange(4)
+            row |= dict(zip("ABCD", options, strict=True)) if has_column_per_option else {"options": options}
+            labels = {"letter": "ABCD"[right], "index": str(right), "option_text": options[right]}
+            row["answer"] = labels[label_kind]
         rows.append(row)
     return task, rows
 
@@ -275,38 +307,46 @@ def random_table(rng):
 def meanings(path, task, rows):
     """Return what each row means, by its id, or None if the file is refused."""
     try:
-        records = read(saved(path, as_csv(rows) if path.suffix == ".csv" else rows), OWN_REWARD, task=task)
+        records = read(save_rows(path, rows), OWN_REWARD, task=task)
     except InputError:
         return None
-    found = {}
+    meaning_by_id = {}
     for record in records:
         try:
             label = task_of(record).truth(record) if task == "multiple_choice" else record.answer
         except ValueError:
             label = None
-        problem = chat(record.problem) if isinstance(record.problem, str) else record.problem
-        shown = [shown_field(record, field) for field in ("system", "context")]
-        found[record.fields["id"]] = problem, label, option_lines(record), shown, record.task
-    return found
+        meaning_by_id[record.fields["id"]] = {
+            "problem": chat(record.problem) if isinstance(record.problem, str) else record.problem,
+            "label": label,
+            "options": option_lines(record),
+            "system": shown_field(record, "system"),
+            "context": shown_field(record, "context"),
+            "task": record.task,
+        }
+    return meaning_by_id
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_reordering_rows_or_columns_or_blanking_a_cell_never_changes_what_another_row_means(tmp_path, name):
-    rng, path, compared = random.Random(0), tmp_path / name, 0
+    rng = random.Random(0)
+    path = tmp_path / name
+    comparisons = 0
     for _ in range(100):
         task, rows = random_table(rng)
         before = meanings(path, task, rows)
-        order = rng.sample(list(rows[0]), len(rows[0]))
-        reordered = [{column: row[column] for column in order} for row in rng.sample(rows, len(rows))]
+        columns = rng.sample(list(rows[0]), len(rows[0]))
+        reordered = [{column: row[column] for column in columns} for row in rng.sample(rows, len(rows))]
         assert meanings(path, task, reordered) == before
         if before is None:
             continue
-        for column in order:
-            if column == "id":
-                continue
+
+        columns.remove("id")
+        for column in columns:
             blanked = rng.choice(rows)
             after = meanings(path, task, [row | {column: None} if row is blanked else row for row in rows])
             if after is not None:
-                assert after | {blanked["id"]: None} == before | {blanked["id"]: None}
-                compared += 1
-    assert compared > 200
+                ignoring_blanked = {blanked["id"]: None}
+                assert after | ignoring_blanked == before | ignoring_blanked
+                comparisons += 1
+    assert comparisons > 200
