@@ -19,8 +19,9 @@ from orarl.trainer.logs.trackers import Log, tracking
 from orarl.trainer.phase import Phase, build_phases
 from orarl.trainer.run import export, exported, provenance, state
 from orarl.trainer.run.contents import contents_of
-from orarl.trainer.run.fingerprint import RunContents, RunFingerprint, run_fingerprint
-from orarl.trainer.run.folder import Length, RunFolder
+from orarl.trainer.run.fingerprint import RunContents, run_fingerprint
+from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.layout import CheckpointState, Length, RunFingerprint
 from orarl.trainer.run.start import RunStart
 from orarl.trainer.schedule import automatic_sft_steps, default_lr, planned_steps
 from orarl.trainer.validation import ResponseGenerator, ValidationSet, Validator, build_validation_set
@@ -155,7 +156,7 @@ class OpenRun:
     prepared: PreparedRun
     run: RunFolder
     fingerprint: RunFingerprint
-    checkpoint: dict[str, Any] | None  # the state to go on from. The phases have taken up their part of it
+    checkpoint: CheckpointState | None  # the state to go on from. The phases have taken up their part of it
     workers: Workers
     validator: Validator | None
     send_to_trackers: Log
@@ -188,7 +189,7 @@ def open_run(requested: Config, resume: bool = False) -> Iterator[OpenRun]:
         global_step = 0
         if checkpoint:
             state.restore(prepared.phases, checkpoint, run.checkpoints)
-            global_step = checkpoint["step"]
+            global_step = checkpoint.step
         settings = prepared.stored_config.settings()
         _describe_in_folder(run, prepared, contents, global_step)
         send_to_trackers = stack.enter_context(tracking(config.trainer, settings, run.path, global_step))

@@ -56,7 +56,7 @@ def open_training_inputs(config: Config, start: RunStart, waived: list[str]) -> 
         tokenizer_files=fingerprint.tokenizer_files,
         packages=provenance.packages,
     )
-    cached = cache.load(start.run.marker()["kept"])
+    cached = cache.load(start.run.metadata.pinned_defaults)
     if cached:
         fields = cached.fields
         records = [example.record for example in cached.training.written]

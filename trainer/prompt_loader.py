@@ -112,7 +112,7 @@ class PromptLoader:
         self.drawn_ahead = draws["ahead"]
         if self.coverage:
             self.coverage.mark_seen(draws["seen"])
-        self.times_drawn = Counter(state.get("times_drawn", {}))
+        self.times_drawn = Counter(state["times_drawn"])
 
 
 class CurriculumCoverage:

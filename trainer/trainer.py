@@ -17,8 +17,10 @@ from orarl.trainer.checkpointer import Checkpointer
 from orarl.trainer.logs.step_log import StepLog
 from orarl.trainer.phase import Phase, phase_at
 from orarl.trainer.run import export
+from orarl.trainer.run.changes import Change, ChangeKind
 from orarl.trainer.run.checkpoints import TENSORS
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.layout import CheckpointState
 from orarl.trainer.signals import StopSignals
 from orarl.trainer.stage import REFERENCE, Stage, StepState, run_stages
 from orarl.trainer.validation import has_levelled_off
@@ -80,8 +82,8 @@ class Trainer:
         with self._saving_on_error(), self._log.progress_bar(self.global_step, self.total_steps):
             while not self.should_stop:
                 self.step()
-            if self._stop_requested and self._validator and "val/score" not in self.metrics:
-                self.validate()
+            if self._stop_requested:
+                self._end_early()
             self.save()
         return self.run
 
@@ -251,11 +253,16 @@ class Trainer:
         may_end_early = settings.patience and "val/score" in self.metrics and self.global_step < self.total_steps
         if may_end_early and has_levelled_off(self.run, settings, self._phases[-1].steps_before):
             self.total_steps = self.global_step
-            self.run.write_marker(self.run.marker() | {"steps": self.total_steps})
+            self.run.update_metadata(steps=self.total_steps)
         if ends_phase or self.global_step == self.total_steps or self._checkpointer.is_due(self.metrics):
             self._checkpointer.save()
 
     # Validation, saving and resuming
+
+    def _end_early(self) -> None:
+        self.run.update_metadata(stopped_at=self.global_step)
+        if self._validator and "val/score" not in self.metrics:
+            self.validate()
 
     def _validate_before_training(self) -> None:
         is_untouched = self.global_step == 0 and not self.metrics
@@ -282,26 +289,25 @@ class Trainer:
         if exports_earlier_step:
             self.workers.load_checkpoint(self.run.checkpoints.path(self.global_step) / TENSORS)
 
-    def _resume(self, checkpoint: dict[str, Any]) -> None:
+    def _resume(self, checkpoint: CheckpointState) -> None:
         """Load the tensors of a checkpoint, whose controller state `open_run` has restored."""
-        self.global_step = checkpoint["step"]
-        self.metrics = checkpoint["metrics"]
+        self.global_step = checkpoint.step
+        self.metrics = dict(checkpoint.metrics)
         logger.info("Resuming %s after step %d of %d.", self.run.path, self.global_step, self.total_steps)
         missing_models = self.workers.load_checkpoint(self.run.checkpoints.path(self.global_step) / TENSORS)
-        if REFERENCE in missing_models and self.run.marker().get("reference_moved"):
-            change = "the reference is the model of this step, as the parent kept none"
-            self.run.record_changes(self.global_step, [change])
+        if REFERENCE in missing_models and self.run.metadata.reference_moved:
+            self.run.record_changes(self.global_step, [Change.of(ChangeKind.REFERENCE_RESET)])
             self.workers.ema_update(REFERENCE, 0.0)
         self._log.rewind(self.metrics)
 
         # The checkpoint may predate this step's hooks and validation. Run any that are missing, and log the step again.
         with self._saving_on_error():
-            if not checkpoint["settled"]:
+            if not checkpoint.hooks_ran:
                 phase = phase_at(self._phases, self.global_step)
                 phase.context.current = StepState(self.global_step, phase.lr_scale(self.global_step), self.workers)
                 self._run_stage_hooks()
-            parent = self.run.marker().get("parent", {})
-            has_new_yardstick = bool(parent.get("rescored")) and parent["step"] == self.global_step
+            parent = self.run.metadata.parent
+            has_new_yardstick = parent is not None and parent.rescored and parent.step == self.global_step
             self._validate_log_and_save(must_validate=has_new_yardstick and self.config.validation.before_training)
             if self.global_step != self.total_steps:
                 self._signals.raise_if_received()

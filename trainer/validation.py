@@ -272,7 +272,8 @@ def has_levelled_off(run: RunFolder, settings: TrainerConfig, sft_steps: int) ->
 
     Only the method's steps count, and in a branch only the branch's.
     """
-    first_step = max(sft_steps, run.marker().get("parent", {}).get("step", 0))
+    parent = run.metadata.parent
+    first_step = max(sft_steps, parent.step if parent else 0)
     best = -math.inf
     without_gain = 0
     for row in run.scores():

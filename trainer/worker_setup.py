@@ -120,7 +120,7 @@ def _frozen_models(worker: WorkerConfig, phase: Phase) -> dict[str, FrozenSource
 
 def _reference(worker: WorkerConfig, phase: Phase) -> FrozenSource:
     run = RunFolder(Path(str(phase.config.trainer.output_dir)))
-    moved_in_parent = run.marker().get("reference_moved")  # a branch keeps its parent's reference
+    moved_in_parent = run.metadata.reference_moved  # a branch keeps its parent's reference
     moves = bool(phase.config.reference.ema or phase.steps_before or moved_in_parent)
     is_actor_without_adapters = worker.model.lora_rank > 0 and not moves and not worker.model.adapter
     return FrozenSource(None if is_actor_without_adapters else worker.folder, worker.model, follows=moves)

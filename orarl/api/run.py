@@ -16,7 +16,7 @@ class Run:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
         self._folder = RunFolder(self.path)
-        if not (self.path / "run.json").is_file():
+        if not self._folder.exists():
             raise InputError(f"{path} is not a run folder. Name a run's output_dir.")
 
     def __repr__(self) -> str:

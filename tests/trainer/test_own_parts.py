@@ -118,7 +118,7 @@ def test_each_backend_trains_as_the_padded_reference_does(train, backend):
 
 
 def test_a_key_that_no_chosen_part_reads_is_named(caplog):
-    assert {limits["needs"] for _, limits in KEYS.values() if "needs" in limits} == set(parts_in_use(Config()))
+    assert {key.option.needs for key in KEYS.values()} - {None} == set(parts_in_use(Config()))
     load_config(["algorithm=grpo", "algorithm.selection_prune_ratio=0.7", "maxent.tau=2", "algorithm.clip_high=0.3"])
     assert [message.partition("=")[0] for message in caplog.messages] == [
         "algorithm.selection_prune_ratio",

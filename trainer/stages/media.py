@@ -52,4 +52,4 @@ class LoadMedia(Stage):
         return {"broken": sorted(self.broken)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.broken = set(state.get("broken", ()))
+        self.broken = set(state["broken"])
