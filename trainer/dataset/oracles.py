@@ -9,7 +9,7 @@ import numpy as np
 
 from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
-from orarl.models.dialogue import calling
+from orarl.models.template import calling
 from orarl.models.text import unescaped
 from orarl.models.turns import with_thought
 from orarl.prompts.builder import PromptBuilder
