@@ -92,8 +92,6 @@ class OracleWriter:
         results |= self._replay(examples, drafts, scripts)
         return [results[index] for index in range(len(examples))]
 
-    __call__ = write  # TEMPORARY
-
     def _draft(self, example: Example) -> _Draft | Problem:
         final_turn = ""
         if not example.record.ending.demonstration:
