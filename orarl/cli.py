@@ -25,13 +25,17 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from orarl.config.command_line import as_override, quoted
+from orarl.config.composition import explain, keys_of
+from orarl.config.groups import as_choices
 from orarl.config.help import help_text
-from orarl.config.loading import explain, keys_of
-from orarl.config.recipes import as_choices, find_recipe, own_groups, store_recipe
+from orarl.config.recipes import find_recipe, own_groups, store_recipe
 from orarl.config.schema import Config
 from orarl.errors import InputError, RunError, Stopped, printable
+from orarl.plugins import forget_user_code
 from orarl.runtime import redaction
 from orarl.runtime.process import prepare_process
+from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.settings import finalize
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -116,14 +120,12 @@ def _run_with_hydra(job: Callable[[Config], None], options: argparse.Namespace, 
 
     @hydra.main(config_path="pkg://orarl.config", config_name=config_name, version_base="1.3")
     def run_job(composed: DictConfig) -> None:
-        from orarl.config.loading import finalize
-
         _hide_command_line()
         is_multirun = HydraConfig.get().mode == RunMode.MULTIRUN
         try:
             with plain_errors():
                 if is_multirun:
-                    _forget_earlier_job()
+                    forget_user_code()  # No job may see the state that an earlier one left in it.
                 swept = swept_keys if is_multirun else None
                 job(finalize(composed, given_keys, train, swept, resume=resume, typed=keys_of(hydra_words)))
         except SystemExit as stop:
@@ -141,7 +143,7 @@ def _run_with_hydra(job: Callable[[Config], None], options: argparse.Namespace, 
 
 def _resume_override(folder: str, words: Sequence[str]) -> str:
     """Return the override that `--resume FOLDER` stands for."""
-    if not (Path(folder).expanduser() / "run.json").is_file():
+    if not RunFolder(Path(folder).expanduser()).exists():
         raise InputError(f"--resume {folder} is not a run folder. Name a run's trainer.output_dir.")
     if "trainer.output_dir" in keys_of(words) or "-m" in words or "--multirun" in words:
         raise InputError(f"--resume goes on in that one folder. For new runs from it, use trainer.start_from={folder}.")
@@ -158,13 +160,6 @@ def _swept_keys(words: Sequence[str]) -> list[str]:
 def _describe_current_job(swept_keys: Sequence[str]) -> str:
     swept_overrides = [word for word in HydraConfig.get().overrides.task if keys_of([word]) <= set(swept_keys)]
     return " ".join(swept_overrides) or "the only job"
-
-
-def _forget_earlier_job() -> None:
-    """Unload the user's code, so that no job of a multirun sees the state that an earlier one left in it."""
-    from orarl.runtime.global_state import forget_user_code
-
-    forget_user_code()
 
 
 @contextmanager

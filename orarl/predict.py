@@ -14,6 +14,7 @@ from pathlib import Path
 from orarl.cli import CommandParser
 from orarl.config.command_line import as_override, quoted
 from orarl.errors import InputError
+from orarl.trainer.run.settings import load_config
 
 
 def main() -> None:
@@ -29,11 +30,7 @@ def main() -> None:
 
 
 def _predict(arguments: Namespace) -> None:
-    overrides = _overrides(arguments)
-
-    from orarl.config.loading import load_config
-
-    config = load_config(overrides, train=False)
+    config = load_config(_overrides(arguments), train=False)
 
     from orarl.jobs.predict import predict  # It imports torch, so the settings are checked first.
 

@@ -9,7 +9,7 @@ from orarl.algorithm.groups import group_rows
 from orarl.algorithm.intervals import Interval
 from orarl.batch import Metrics
 from orarl.tasks import task_of
-from orarl.tasks.parsing import mean
+from orarl.tasks.metrics import mean
 from orarl.tasks.video.mask_metrics import Overlap, mask_metrics
 from orarl.trainer.by_source import logged_sources
 from orarl.types import Episode, Record

@@ -6,8 +6,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from orarl.config.help import groups
-from orarl.config.loading import is_argument, unknown_key
+from orarl.config.composition import is_argument, unknown_key
+from orarl.config.groups import groups
 from orarl.config.schema import KEYS
 from orarl.errors import InputError
 

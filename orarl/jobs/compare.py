@@ -14,11 +14,13 @@ from orarl.reporting.page import render
 from orarl.reporting.runs import RunLog, read_run
 from orarl.runtime import atomic
 from orarl.runtime.digests import digest
-from orarl.trainer import build
-from orarl.trainer.run import migrations
-from orarl.trainer.run.checkpoints import REWARD, VALIDATION
-from orarl.trainer.run.fingerprint import RunContents, RunFingerprint, run_fingerprint
+from orarl.trainer.build import prepare_run
+from orarl.trainer.run.changes import Part
+from orarl.trainer.run.fingerprint import RunContents, run_fingerprint
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.layout import RunFingerprint
+from orarl.trainer.run.migrations.fingerprints import is_same_comparison_run
+from orarl.trainer.trainer import train
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ class Comparison:
             raise InputError(f"--baseline {baseline} is not one of the arms: {', '.join(arms)}.")
         if not metric.startswith("val/"):
             raise InputError(f"--metric {metric} is not of validation. Use one such as val/score or val/pass@8.")
-        if (folder / "run.json").exists():
+        if RunFolder(folder).exists():
             raise InputError(f"trainer.output_dir={folder} is a run's folder. Choose one for the comparison.")
         self.folder = folder
         self.arms = arms
@@ -91,7 +93,7 @@ class Comparison:
         needs_training = _stored_description(run) != description
         if needs_training:
             logger.info("\nTraining %s.", run.path.name)
-            build.train(_with_validations(config, description["steps"]))
+            train(_with_validations(config, description["steps"]))
 
         last_metrics = run.history()[-1]
         if "val/score" not in last_metrics:
@@ -136,28 +138,28 @@ def _check_arm(name: str, configs: Sequence[Config]) -> ArmPlan:
         raise InputError("trainer.dry_run is for orarl.main. A comparison checks every arm before it trains.")
     logger.info("Checking %s.", name)
     # With a fixed seed, the description does not depend on which of the seeds comes first.
-    with build.planned(config.with_settings({"trainer.seed": 0})) as plan:
-        contents = plan.contents()
-        steps = plan.step.context.steps
+    with prepare_run(config.with_settings({"trainer.seed": 0})) as prepared:
+        contents = prepared.contents()
+        steps = prepared.total_steps
         fingerprint = run_fingerprint(contents)
-    if VALIDATION not in fingerprint.watched:
+    if Part.VALIDATION not in fingerprint.may_change:
         raise InputError(f"{name} has no validation records to be scored on. Set data.val_files.")
 
     description = {
         "format": FORMAT,
         "steps": steps,
         "scoring": [config.validation.greedy_only, config.validation.k],
-        **fingerprint._asdict(),
+        **fingerprint.to_json(),
     }
     for seed_config in configs:
         _upgrade_description(_run_folder(seed_config), description, contents, fingerprint)
 
     records = [example.record for example in contents.validation.examples]
-    reward_settings = [value for key, value in fingerprint.fixed.items() if key.startswith("reward.")]
+    reward_settings = [value for key, value in fingerprint.must_match.items() if key.startswith("reward.")]
     return ArmPlan(
         description,
         validation_digest=digest([(record.text, str(record.answer)) for record in records]),
-        reward_digest=digest([fingerprint.watched[REWARD], reward_settings]),
+        reward_digest=digest([fingerprint.may_change[Part.REWARD_CODE], reward_settings]),
     )
 
 
@@ -190,5 +192,5 @@ def _upgrade_description(
         return
     if stored["steps"] != description["steps"] or stored["scoring"] != description["scoring"]:
         return
-    if migrations.is_same_comparison_run(run, stored, contents, fingerprint):
+    if is_same_comparison_run(run, stored, contents, fingerprint):
         _store_description(run, description)

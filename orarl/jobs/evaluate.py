@@ -13,9 +13,9 @@ from orarl.jobs.inference_model import InferenceModel, open_model
 from orarl.prompts.records.schema import describe_schemas, source_schemas
 from orarl.runtime import atomic
 from orarl.runtime.redaction import hide
-from orarl.trainer import build
+from orarl.trainer.inputs import load_model_files, make_example_builder, open_rewards, read_split, survey_records
 from orarl.trainer.predictions import Prediction, benchmark_metrics, by_source, split_by, summarise
-from orarl.trainer.validation import Validator, validation_set
+from orarl.trainer.validation import Validator, build_validation_set
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +31,17 @@ def evaluate(config: Config) -> dict[str, Any]:
     """Evaluate on `data.val_files`, write the files into `trainer.output_dir`, and return `evaluation.json`."""
     folder = Path(str(config.trainer.output_dir))
     with open_model(config) as model:
-        model.config, records = build.survey_records(model.config, build.read_split(model.config, "val"))
+        fields, records = survey_records(model.config, read_split(model.config, "val"))
+        model.config = model.config.with_settings({"data.fields": fields})
         if not records:
             raise InputError("data.val_files is not set. Name the file to evaluate on.")
         logger.info(describe_schemas(source_schemas(records)))
 
-        with build.scoring(model.config, records) as (rewards, files):
-            model.files = files
-            builder = build.example_builder(model.config, files, rewards)
+        with open_rewards(model.config, records) as rewards:
+            model.files = load_model_files(model.config)
+            builder = make_example_builder(model.config, model.files, rewards)
             records = model.fit_limits_to_labels(records, builder.label_lengths)
-            validation = validation_set(model.protocol, builder, records)
+            validation = build_validation_set(model.protocol, builder, records)
             segmenter = check_segmenter(config.validation.segmenter, records)
             if config.trainer.dry_run:
                 raise InputError(
@@ -48,10 +49,10 @@ def evaluate(config: Config) -> dict[str, Any]:
                 )
             _make_output_dir(folder)
 
-            with model.start(validation) as answerer:
-                predictions, metrics = Validator(answerer, rewards)()
+            with model.start(validation) as generator:
+                predictions, metrics = Validator(generator, rewards)()
                 if segmenter is not None:
-                    predictions = add_mask_overlaps(predictions, segmenter, answerer.workers)
+                    predictions = add_mask_overlaps(predictions, segmenter, generator.workers)
 
     if "val/score" not in metrics:
         atomic.write_lines(folder / UNSCORED_FILE, [prediction.as_json() for prediction in predictions])

@@ -118,13 +118,13 @@ class ResponseStream:
             yield [empty_responses] * (self.record_count - skip)
             return
 
-        with self.model.start(self.worst_case) as answerer:
+        with self.model.start(self.worst_case) as generator:
             chunk_start = skip
-            for chunk in self._read_chunks(answerer.chunk, skip):
+            for chunk in self._read_chunks(generator.chunk_size, skip):
                 # A sample is seeded by its record's index in the file, so resuming does not change it.
                 examples = {index: example for index, example in enumerate(chunk, chunk_start) if example is not None}
-                answerer.data = self.worst_case._replace(examples=list(examples.values()), numbers=list(examples))
-                generated = answerer(k=self.samples, greedy=not self.samples)
+                generator.data = self.worst_case._replace(examples=list(examples.values()), numbers=list(examples))
+                generated = generator(k=self.samples, greedy=not self.samples)
 
                 results = [empty_responses] * len(chunk)
                 for index, responses in zip(examples, generated, strict=True):

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from orarl.algorithm.groups import group_rows
-from orarl.config.checks import check, check_world_size
+from orarl.config.checks import check
 from orarl.config.schema import Config
 from orarl.jobs.export.checkpoint import Checkpoint
 from orarl.jobs.export.scratch import remove_abandoned, scratch_folder
@@ -18,14 +18,13 @@ from orarl.models.hub import is_adapter, locate, locate_export
 from orarl.runtime import atomic
 from orarl.runtime.cache import cache_folder
 from orarl.tasks import TASKS
-from orarl.trainer import build
 from orarl.trainer.dataset.response_limits import default_limit
 from orarl.trainer.run import checkpoint_ref, exported
 from orarl.trainer.run.protocol import Protocol
-from orarl.trainer.validation import Answerer, ValidationSet
+from orarl.trainer.validation import ResponseGenerator, ValidationSet
+from orarl.trainer.worker_setup import generation_config, start_job_workers
 from orarl.types import Record
 from orarl.workers.backends.device import check_driver
-from orarl.workers.launch import start_workers
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ class InferenceModel:
     def fingerprint(self, hash_weights: Callable[[Path], str]) -> object:
         """Identify the weights. A checkpoint has checksums, and any other model's folders are hashed."""
         if self.checkpoint:
-            return self.checkpoint.state["checksums"]
+            return self.checkpoint.state.checksums
         folders = [self.files.folder]
         if self.config.model.adapter:
             folders.append(self.config.model.adapter)
@@ -137,16 +136,16 @@ class InferenceModel:
         )
 
     @contextmanager
-    def start(self, data: ValidationSet) -> Iterator[Answerer]:
+    def start(self, data: ValidationSet) -> Iterator[ResponseGenerator]:
         """Load the weights into workers whose memory is planned for these examples."""
         config = self.config
         if self.checkpoint:
             with atomic.writing(cache_folder(), "Free some space, or set ORARL_CACHE to a folder with room for it."):
                 self.checkpoint.write_model(Path(config.model.path))
-        worker_config = build.worker_setup(config, self.files, data.examples, data.limits)
-        with start_workers(worker_config, lambda world_size: check_world_size(config, world_size, False)) as workers:
+        worker_config = generation_config(config, self.files, data.examples, data.limits)
+        with start_job_workers(config, worker_config) as workers:
             logger.info("Generating on %s.", workers.actors.describe())
-            yield Answerer(data.protocol.validation, data.protocol.seed, data, self.files, workers.actors)
+            yield ResponseGenerator(data, self.files, workers.actors)
 
 
 def _limit_owner(record: Record) -> int | str:

@@ -9,7 +9,6 @@ The first line identifies the job. Each further line holds one record's response
 import json
 import logging
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,22 +22,13 @@ from orarl.runtime import atomic
 from orarl.runtime.digests import digest
 from orarl.runtime.redaction import hide
 from orarl.trainer.run.fingerprint import weights_fingerprint
-from orarl.trainer.run.migrations import sampled_weights_fingerprint
+from orarl.trainer.run.migrations.fingerprints import sampled_weights_fingerprint
+from orarl.trainer.run.migrations.progress import format_1_job_digest, upgrade_progress_line
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 2
 DISK_FULL_REMEDY = "Free some space, and run the same command, which keeps the responses so far."
-FORMAT_1_KEYS = (
-    "model.dtype",
-    "model.quantize",
-    "rollout.stop",
-    "env.factory",
-    "tools.functions",
-    "tools.max_turns",
-    "tools.max_turn_tokens",
-    "tools.max_output_tokens",
-)
 
 
 class ProgressFile:
@@ -85,11 +75,8 @@ class ProgressFile:
         with self.path.open("rb") as file:
             file.readline()  # the header
             for line in file:
-                stored = json.loads(line)
-                if isinstance(stored, str):  # Format 1 kept only the text.
-                    yield [GeneratedResponse(stored, truncated=None)]
-                else:
-                    yield [GeneratedResponse(text, truncated) for text, truncated in stored]
+                pairs = upgrade_progress_line(json.loads(line))
+                yield [GeneratedResponse(text, truncated) for text, truncated in pairs]
 
 
 @contextmanager
@@ -128,12 +115,6 @@ def _job_digest(stream: ResponseStream) -> str:
 
 
 def _job_digest_in_format_1(stream: ResponseStream) -> str:
-    """Return the digest of format 1, which had only greedy responses and covered a few of the settings."""
-    settings = stream.model.config.settings()
-    texts = {}
-    for key in FORMAT_1_KEYS:
-        text = json.dumps(hide(settings[key]), sort_keys=True, ensure_ascii=False)
-        texts[key] = re.sub(r'"[^"]*/([^"/]*\.py:)', r'"\1', text)  # "/home/me/tools.py:add" becomes "tools.py:add"
     weights = stream.model.fingerprint(sampled_weights_fingerprint)
-    prompts = digest([stream.prompts_digest, stream.token_limits])
-    return digest([weights, prompts, texts])
+    prompts = [stream.prompts_digest, stream.token_limits]
+    return format_1_job_digest(weights, prompts, stream.model.config.settings())

@@ -27,7 +27,7 @@ def describe_outcome(run: RunLog) -> dict[str, Any]:
         "last": scores[-1] if scores else None,
         "best": max(scores, key=lambda metrics: metrics["val/score"], default=None),
         "alerts": [alert._asdict() for alert in HealthMonitor(run.history).alerts.values()],
-        "changes": folder.changes(),
+        "changes": [{"step": change.step, "text": change.text} for change in folder.changes()],
     }
 
 
@@ -41,8 +41,8 @@ def _explain_missing_verdict(scores: list[dict[str, Any]]) -> str:
 def _describe_progress(run: RunLog, folder: RunFolder) -> tuple[str, bool]:
     """Return the run's steps in words, and whether it ended at the step that was planned."""
     step = run.history[-1]["step"] if run.history else 0
-    metadata = folder.marker()
-    planned = metadata.get("steps")
+    metadata = folder.metadata
+    planned = metadata.steps
     if not planned:  # An old run did not store its length.
         if (run.path / "model").exists():
             return str(step), True
@@ -51,7 +51,7 @@ def _describe_progress(run: RunLog, folder: RunFolder) -> tuple[str, bool]:
         return str(step), True
     if step > planned:  # A user's loop decides for itself when to end, so it may or may not still be running.
         return f"{step}, past the {planned} that were planned", False
-    if metadata.get("stopped_at") == step:
+    if metadata.stopped_at == step:
         return f"{step} of {planned}, stopped early", False
     return f"{step} of {planned}, unfinished", False
 

@@ -48,7 +48,7 @@ def find_runs(paths: Sequence[Path]) -> list[RunLog]:
 
 
 def _run_folders(path: Path) -> list[Path]:
-    if (path / "run.json").is_file():
+    if RunFolder(path).exists():
         return [path]
     folders = sorted(file.parent for file in path.glob("*/run.json"))
     if not folders:

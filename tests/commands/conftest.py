@@ -6,7 +6,6 @@ from typing import NamedTuple
 import pytest
 
 from orarl import main as training
-from orarl.cli import run_command
 
 
 class CommandResult(NamedTuple):
@@ -40,10 +39,7 @@ def script_command(monkeypatch, tmp_path, capsys):
         monkeypatch.setattr(sys, "argv", ["orarl", *map(str, arguments)])
         code = 0
         try:
-            if not hasattr(module, "main"):  # TEMPORARY
-                run_command(module.job, module.__doc__)
-            else:
-                module.main()
+            module.main()
         except SystemExit as stop:
             code = stop.code
         captured = capsys.readouterr()

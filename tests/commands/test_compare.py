@@ -34,13 +34,13 @@ def printed_table(result):
 def trained(monkeypatch):
     """Collect the folder name of each run that starts to train."""
     names = []
-    train = compare_job.build.train
+    train = compare_job.train
 
     def record_and_train(config):
         names.append(Path(config.trainer.output_dir).name)
         return train(config)
 
-    monkeypatch.setattr(compare_job.build, "train", record_and_train)
+    monkeypatch.setattr(compare_job, "train", record_and_train)
     return names
 
 

@@ -17,8 +17,8 @@ from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
 from tests.helpers import tiny, tiny_agent, tiny_vision
 from tests.helpers.manual import PAGES, blocks
+from tests.helpers.release import write_release
 from tests.helpers.runs import ROOT
-from tests.tasks.test_release import write_release
 
 COMMANDS = ("main", "compare", "evaluate", "prepare", "report", "fetch", "export", "predict")
 COMMANDS_WITH_TRAINING_SETTINGS = ("orarl.main", "orarl.fetch", "orarl.compare")

@@ -14,12 +14,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import orarl
 from orarl import export
-from orarl.config.loading import load_config
 from orarl.jobs.export import scratch
 from orarl.jobs.export.checkpoint import Checkpoint
 from orarl.jobs.inference_model import open_model
 from orarl.runtime.cache import cache_folder
 from orarl.serving import model_inputs
+from orarl.trainer.run.settings import load_config
 from tests.helpers import hub as stand_in
 from tests.helpers import tiny
 from tests.helpers.runs import ROOT, weights

@@ -15,10 +15,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orarl.config.loading import load_config
-from orarl.runtime.process import poll
-from orarl.trainer import build
+from orarl.runtime.polling import poll
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.settings import load_config
+from orarl.trainer.trainer import train as train_config
 from tests.helpers import tiny_agent
 from tests.helpers.runs import ROOT, assert_same_weights, responses, untimed
 
@@ -52,7 +52,7 @@ def fork_training(arguments):
     child = os.fork()
     if child == 0:
         try:
-            build.train(load_config(arguments))
+            train_config(load_config(arguments))
         finally:
             os._exit(0)
     return child

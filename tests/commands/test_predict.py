@@ -16,7 +16,7 @@ from orarl import predict
 from orarl.data.settings import DataConfig
 from orarl.jobs.generate import GeneratedResponse
 from orarl.jobs.predict_output import OutputTable
-from orarl.trainer.validation import Answerer
+from orarl.trainer.validation import ResponseGenerator
 from tests.helpers import tiny
 from tests.helpers.runs import ROOT
 
@@ -93,7 +93,7 @@ def test_it_resumes_where_it_stopped_and_only_the_same_job(
     run_predict(model_dir, "in.jsonl", "whole.jsonl", *settings).succeeded()
 
     chunk_sizes = []
-    generate = Answerer.__call__
+    generate = ResponseGenerator.__call__
 
     def interrupt_the_third_chunk(self, **options):
         chunk_sizes.append(len(self.data.examples))
@@ -101,7 +101,7 @@ def test_it_resumes_where_it_stopped_and_only_the_same_job(
             raise KeyboardInterrupt
         return generate(self, **options)
 
-    monkeypatch.setattr(Answerer, "__call__", interrupt_the_third_chunk)
+    monkeypatch.setattr(ResponseGenerator, "__call__", interrupt_the_third_chunk)
     assert run_predict(model_dir, "in.jsonl", "out.jsonl", *settings).code == 130
     with (tmp_path / "out.jsonl.progress").open("a") as file:
         file.write('"cut sho')

@@ -9,15 +9,15 @@ import pytest
 
 import orarl
 from orarl import export
-from orarl.config.loading import config_from
 from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError
 from orarl.jobs.evaluate import evaluate
 from orarl.serving import model_inputs
-from orarl.trainer import build
 from orarl.trainer.dataset.response_limits import default_limit
 from orarl.trainer.run import exported
 from orarl.trainer.run.protocol import JOB_KEYS, Protocol
+from orarl.trainer.run.settings import config_from
+from orarl.trainer.trainer import train
 from orarl.trainer.validation import Validator
 from orarl.types import Record
 from tests.helpers import hub, tiny
@@ -91,7 +91,7 @@ def test_every_form_of_an_export_gives_the_last_validations_prompts_and_scores(
     settings = draw_settings(seed, tmp_path)
     run = tmp_path / "run"
     config = config_from(settings | {"model.path": model_dir, "actor.lr": 1e-2, "trainer.output_dir": run})
-    build.train(config)
+    train(config)
     expected = validations.pop()
     (tmp_path / "ask.jinja").unlink()
     # An upload has the names of its code and of a local base model, and not their folders.
@@ -119,7 +119,7 @@ def another_value(default):
 def test_every_setting_of_the_protocols_sections_travels_unless_it_is_the_jobs(tmp_path):
     sections = tuple(f"{field.name}." for field in fields(Protocol) if is_dataclass(getattr(Protocol(), field.name)))
     keys = [key for key in KEYS if key.startswith(sections) and key not in JOB_KEYS and key != "data.format_prompt"]
-    config = Config().with_settings({key: another_value(KEYS[key][0]) for key in keys})
+    config = Config().with_settings({key: another_value(KEYS[key].default) for key in keys})
     protocol = replace(exported.protocol_of(config), token_limits={"math": 8})
     protocol.write(tmp_path)
     trusting = Config().with_settings({"model.trust_remote_code": True})
@@ -255,8 +255,8 @@ def test_the_adapter_of_an_earlier_run_has_the_protocol_of_its_model(tmp_path):
 
 def test_a_branch_exports_its_parents_protocol(model_dir, tmp_path):
     settings = draw_settings(0, tmp_path) | {"data.columns.answer": "gold", "model.path": model_dir}
-    parent = build.train(config_from(settings | {"trainer.output_dir": tmp_path / "parent"}))
+    parent = train(config_from(settings | {"trainer.output_dir": tmp_path / "parent"}))
     start = {"trainer.start_from": str(parent.path), "trainer.steps": 2, "trainer.output_dir": tmp_path / "branch"}
-    branch = build.train(config_from(start))
+    branch = train(config_from(start))
     parent_protocol = json.loads((parent.path / "model/orarl.json").read_text())
     assert json.loads((branch.path / "model/orarl.json").read_text()) == parent_protocol | {"step": 2}

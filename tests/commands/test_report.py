@@ -150,7 +150,7 @@ def run_at_step_3(tmp_path):
     def make(**metadata):
         run = RunFolder(tmp_path)
         with run.claimed():
-            run.write_marker(metadata)
+            run.update_metadata(**metadata)
         (tmp_path / "config.yaml").write_text("trainer: {seed: 1}")
         for step in (1, 2, 3):
             run.log({"step": step})

@@ -62,7 +62,7 @@ def test_a_flat_score_ends_the_run_and_more_patience_resumes_it(train, caplog):
     for _ in range(2):  # The same command does not train on.
         run = train(*settings, "trainer.patience=2", folder="run")
         assert series(run, "step") == [0, 1, 2]
-        assert run.marker()["steps"] == 2
+        assert run.metadata.steps == 2
     assert json.loads((run.path / "model/orarl.json").read_text())["step"] == 2
     assert "trainer.patience" in caplog.text
     assert_same_weights(train(*settings, "trainer.patience=9", folder="run"), train("trainer.steps=5"))

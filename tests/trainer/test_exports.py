@@ -12,13 +12,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.models.copying import copy_small_files
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
 from orarl.models.settings import ModelConfig
-from orarl.trainer import build
+from orarl.trainer.dry_run import describe_run
+from orarl.trainer.run.settings import load_config
 from orarl.workers.weights.loading import load_model
 from tests.helpers import tiny, tiny_vision
 from tests.helpers.runs import script, series, weights
@@ -96,7 +96,7 @@ def test_a_source_that_is_stored_quantised_is_refused(source, train):
 
 def test_frozen_experts_are_named(tmp_path, base, caplog):
     folder = tiny.save_model(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
-    build.dry_run(load_config([*base, f"model.path={folder}", "model.lora_rank=2", "trainer.dry_run=true"]))
+    describe_run(load_config([*base, f"model.path={folder}", "model.lora_rank=2", "trainer.dry_run=true"]))
     assert "frozen" in caplog.text
     assert "gate_up_proj" in caplog.text
 

@@ -70,16 +70,6 @@ class HealthMonitor:
             self.best_validation = BestValidation(self.current["step"], score, self.recent_mean("reward/mean"))
         return new_alerts
 
-    hear = update  # TEMPORARY
-
-    @property
-    def findings(self) -> dict[str, Alert]:  # TEMPORARY
-        return self.alerts
-
-    @findings.setter
-    def findings(self, alerts: dict[str, Alert]) -> None:  # TEMPORARY
-        self.alerts = alerts
-
     def _run_checks(self) -> list[Alert]:
         if len(self.reward_steps) < WINDOW:
             return []

@@ -48,7 +48,6 @@ def trace_groups(trace: Sequence[StageOutput]) -> list[dict[str, Any]]:
     Row b was last seen in the output of `advantage`, so `selection` dropped it. No stage follows the last output that
     holds row a, so it is `kept`.
     """
-    trace = _as_stage_outputs(trace)  # TEMPORARY
     groups: dict[str, dict[str, Any]] = {}
     rows: dict[tuple, dict[str, Any]] = {}
     for position, output in enumerate(trace):
@@ -78,16 +77,6 @@ def trace_groups(trace: Sequence[StageOutput]) -> list[dict[str, Any]]:
             row["kept"] = next_stage is None
             row["dropped_by"] = None if next_stage is None else next_stage.name
     return list(groups.values())
-
-
-def _as_stage_outputs(trace: Sequence[Any]) -> list[StageOutput]:  # TEMPORARY
-    if all(isinstance(entry, StageOutput) for entry in trace):
-        return list(trace)
-    outputs, draw = [], -1
-    for name, data in trace:
-        draw = draw + 1 if name == trace[0][0] else 0 if name == "refill" else draw
-        outputs.append(StageOutput(name, data, name == "selection", draw))
-    return outputs
 
 
 def _next_stage(trace: Sequence[StageOutput], position: int) -> StageOutput | None:

@@ -21,7 +21,7 @@ STAMP_START = "<!-- The next upload by orarl replaces this card, unless it has b
 
 def model_card(checkpoint: Checkpoint, adapter: bool) -> str:
     """Return the card of the checkpoint's model, or of its LoRA adapter."""
-    base_model = checkpoint.ref.run.marker().get("base") or checkpoint.config.model.path
+    base_model = checkpoint.ref.run.metadata.base or checkpoint.config.model.path
     lines = [
         "---",
         _front_matter(checkpoint.config, base_model, adapter),
@@ -84,15 +84,15 @@ def _facts_table(checkpoint: Checkpoint, base_model: str) -> list[str]:
     }
     if val_files:
         facts["Validation data"] = _display_names(val_files)
-    parent = checkpoint.ref.run.marker().get("parent")
+    parent = checkpoint.ref.run.metadata.parent
     if parent:
-        facts["Branched from"] = f"{_display_name(parent['run'])}, at step {parent['step']}"
+        facts["Branched from"] = f"{_display_name(parent.run)}, at step {parent.step}"
     return ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]
 
 
 def _scores_table(checkpoint: Checkpoint) -> list[str]:
     run, step = checkpoint.ref
-    metrics = checkpoint.state["metrics"]
+    metrics = checkpoint.state.metrics
     if "val/score" not in metrics:
         return [f"Step {step} was not validated."]
     lines = [

@@ -1,0 +1,34 @@
+"""Read format 1 of `OUT.progress`, the file of an unfinished prediction. It had only greedy responses."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from orarl.runtime.digests import digest
+from orarl.runtime.redaction import hide
+
+DIGESTED_KEYS = (
+    "model.dtype",
+    "model.quantize",
+    "rollout.stop",
+    "env.factory",
+    "tools.functions",
+    "tools.max_turns",
+    "tools.max_turn_tokens",
+    "tools.max_output_tokens",
+)
+
+
+def format_1_job_digest(weights: object, prompts: object, settings: Mapping[str, Any]) -> str:
+    """Return the digest in the file's first line. `weights` must come from `sampled_weights_fingerprint`."""
+    texts = {}
+    for key in DIGESTED_KEYS:
+        text = json.dumps(hide(settings[key]), sort_keys=True, ensure_ascii=False)
+        texts[key] = re.sub(r'"[^"]*/([^"/]*\.py:)', r'"\1', text)  # "/home/me/tools.py:add" becomes "tools.py:add"
+    return digest([weights, digest(prompts), texts])
+
+
+def upgrade_progress_line(line: Any) -> list[list[Any]]:
+    """Return a record's responses as pairs of text and truncation. Format 1 kept only one text."""
+    return [[line, None]] if isinstance(line, str) else line
