@@ -1,5 +1,6 @@
 """Run the manual's commands and code in order on tiny models, and check its links, keys and numbers."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orarl import algorithm
+from orarl import Trainer, algorithm
 from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
 from tests.helpers import tiny, tiny_agent, tiny_vision
@@ -145,6 +146,13 @@ def test_every_link_leads_somewhere(page):
             assert anchor in anchors(target)
 
 
+def is_attribute_of_trainer(name):
+    """Tell whether a name such as `trainer.global_step` is that of a `Trainer`'s attribute."""
+    owner, _, attribute = name.partition(".")
+    is_assigned = re.search(rf"self\.{attribute}\b", inspect.getsource(Trainer))
+    return owner == "trainer" and (hasattr(Trainer, attribute) or is_assigned)
+
+
 @every_page
 def test_every_key_that_a_page_names_exists(page):
     text = page.read_text()
@@ -152,7 +160,8 @@ def test_every_key_that_a_page_names_exists(page):
         text = re.sub(r"^(\|[^|]*\|).*", r"\1", text, flags=re.M)
     sections = "|".join({key.partition(".")[0] for key in KEYS})
     for key in re.findall(rf"`((?:{sections})\.[a-z_0-9]+)[`=]", text):
-        assert any(known == key or known.startswith(f"{key}.") for known in KEYS), key
+        is_setting = any(known == key or known.startswith(f"{key}.") for known in KEYS)
+        assert is_setting or is_attribute_of_trainer(key), key
 
 
 def test_the_worked_group_has_the_numbers_that_the_method_gives():
