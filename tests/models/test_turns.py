@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from orarl.errors import InputError
-from orarl.trainer import build
+from orarl.trainer import inputs
 from tests.helpers import templates, tiny
 from tests.helpers.runs import ROOT, assert_same_weights, script
 from tests.helpers.templates import EOS_TOKENS, THINKING_OFF, THINKING_ON, assistant, user
@@ -69,7 +69,7 @@ def test_a_run_keeps_the_date_of_its_first_day(tmp_path, train, monkeypatch):
 
     def train_on_day(day, *overrides, **options):
         date = SimpleNamespace(today=lambda: datetime.date(2026, 3, day))
-        monkeypatch.setattr(build, "datetime", SimpleNamespace(date=date))
+        monkeypatch.setattr(inputs, "datetime", SimpleNamespace(date=date))
         return train(f"model.path={model}", "rollout.max_new_tokens=20", "rollout.n=4", *overrides, **options)
 
     train_on_day(1, "trainer.steps=1", folder="broken")

@@ -9,7 +9,7 @@ from orarl.errors import InputError
 from orarl.jobs.mixture.candidates import candidate, source_records
 from orarl.jobs.mixture.manifest import Source
 from orarl.tasks import TASKS
-from orarl.trainer import build
+from orarl.trainer.dry_run import describe_run
 from orarl.types import Record
 from tests.helpers import tiny_agent
 from tests.helpers.reading import OWN_REWARD, option_lines, oracles, read, saved
@@ -195,6 +195,6 @@ def test_a_dry_run_shows_the_schema_and_the_options(tmp_path, monkeypatch, caplo
     monkeypatch.chdir(tmp_path)
     saved(tmp_path / "a.csv", "question,one,two,answer\nWhich?,O,A,A\n")
     settings = [f"model.path={tiny_agent.save_model(tmp_path / 'model')}", "data.task=multiple_choice", *source]
-    text = build.dry_run(load_config([*settings, "reward.processes=0"]))
+    text = describe_run(load_config([*settings, "reward.processes=0"]))
     assert "Which?\nA. O\nB. A\n" in text
     assert "options from one, two" in caplog.text

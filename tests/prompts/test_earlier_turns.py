@@ -4,7 +4,8 @@ import pytest
 
 from orarl.config.loading import load_config
 from orarl.prompts.earlier_turns import earlier_turns
-from orarl.trainer import build
+from orarl.trainer.build import prepare_run
+from orarl.trainer.trainer import train
 from tests.helpers import templates, tiny
 from tests.helpers.runs import series
 from tests.helpers.templates import THINKING_OFF, THINKING_ON, assistant, user
@@ -69,12 +70,12 @@ def test_a_supervised_step_trains_on_each_turn_that_carries_loss(tmp_path, base,
             f"trainer.output_dir={tmp_path / 'run'}",
         ]
     )
-    with build.planned(config) as plan:
-        example = plan.training.examples[0]
-        files = plan.step.context.files
+    with prepare_run(config) as prepared:
+        example = prepared.training.examples[0]
+        files = prepared.files
 
     turns = [example.prompt.ids[start:end].tolist() for start, end in example.oracle.supervised_turns]
     turns.append(example.oracle.ids.tolist())
     assert [text.strip() for text in files.decode(turns)] == ["one", "three", "four"]
     assert {ids[-1] for ids in turns} == {files.end_of_turn}
-    assert series(build.train(config), "actor/tokens") == [len(rows) * sum(map(len, turns))]
+    assert series(train(config), "actor/tokens") == [len(rows) * sum(map(len, turns))]

@@ -5,7 +5,7 @@ import pytest
 from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
-from orarl.trainer.build import example_builder, read_split
+from orarl.trainer.inputs import make_example_builder, read_split
 from orarl.workers.rewards.routing import Rewards
 from tests.helpers import tiny
 from tests.helpers.reading import saved
@@ -23,7 +23,7 @@ def build(base, tmp_path):
 
     def build_examples(rows, *overrides, validation=False):
         config = load_config([*base, f"data.train_files={saved(tmp_path / 'rows.jsonl', rows)}", *overrides])
-        builder = example_builder(config, ModelFiles(config.model.path, config.model), Rewards(config.reward))
+        builder = make_example_builder(config, ModelFiles(config.model.path, config.model), Rewards(config.reward))
         records = read_split(config, "train")
         if validation:
             return builder.validation(records, config.media)

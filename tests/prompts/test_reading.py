@@ -8,7 +8,7 @@ import pytest
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.trainer import build
+from orarl.trainer.dry_run import describe_run
 from tests.helpers import tiny
 from tests.helpers.reading import read, read_with_overrides, saved
 from tests.helpers.templates import user
@@ -121,7 +121,7 @@ def file_with_spare_columns(tmp_path):
 
 
 def test_the_dry_run_lists_the_columns_that_nothing_reads(base, file_with_spare_columns):
-    text = build.dry_run(load_config([*base, f"data.train_files={file_with_spare_columns}", "trainer.dry_run=true"]))
+    text = describe_run(load_config([*base, f"data.train_files={file_with_spare_columns}", "trainer.dry_run=true"]))
     assert "Columns that nothing reads: id, response\n" in text
     assert "user bird" in text.replace("<s> ", "")
 
