@@ -76,6 +76,12 @@ def test_a_row_in_another_layout_is_named(tmp_path):
         read(saved(tmp_path / "a.jsonl", MIXED), task="math")
 
 
+def test_a_prompt_that_is_an_object_is_named_even_beside_a_label_of_messages(tmp_path):
+    row = {"question": {"stem": "2+2?"}, "completion": [{"role": "assistant", "content": "4"}]}
+    with pytest.raises(InputError, match="line 1.*data.columns.prompt=question.stem"):
+        read(saved(tmp_path / "a.jsonl", [row]), task="math")
+
+
 def test_in_an_environment_a_row_may_have_no_prompt_but_not_one_in_another_layout(tmp_path):
     rows = [{"prompt": "Go."}, {"seed": 1}]
     path = saved(tmp_path / "a.jsonl", rows)
