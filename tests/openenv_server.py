@@ -56,6 +56,9 @@ class Tools(MCPEnvironment):
         raise NotImplementedError
 
 
-kinds = {"actions": (Counter, Add, Seen), "tools": (Tools, CallToolAction, CallToolObservation)}
-app = create_fastapi_app(*kinds[sys.argv[1]], max_concurrent_envs=int(sys.argv[3]))
-uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[2]), log_level="critical")
+kind, port, capacity = sys.argv[1:]
+if kind == "actions":
+    app = create_fastapi_app(Counter, Add, Seen, max_concurrent_envs=int(capacity))
+else:
+    app = create_fastapi_app(Tools, CallToolAction, CallToolObservation, max_concurrent_envs=int(capacity))
+uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="critical")

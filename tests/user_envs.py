@@ -13,7 +13,9 @@ class Counter:
     """It draws its target from the global generator, and holds something that cannot be pickled."""
 
     def reset(self, **row):
-        self.target, self.count, self.lock = random.randint(2, 6), 0, threading.Lock()
+        self.target = random.randint(2, 6)
+        self.count = 0
+        self.lock = threading.Lock()
         return f" Reach {self.target}."
 
     async def echo(self, times: int) -> int:
@@ -38,7 +40,8 @@ class Unruly:
     def reset(self, broken=False, **row):
         if broken:
             raise KeyError("no level")
-        self.calls, self.done = 0, False
+        self.calls = 0
+        self.done = False
 
     def act(self, how: str) -> str:
         """Do as told.
@@ -50,7 +53,8 @@ class Unruly:
         self.done = how == "win"
         if how == "exit":
             os._exit(3)
-        time.sleep(0 if self.done else float(how))
+        if not self.done:
+            time.sleep(float(how))
         return f"call {self.calls}"
 
     def get_reward(self):
@@ -66,7 +70,8 @@ class Undocumented:
 
 
 class Unrewarded:
-    reset, echo = Counter.reset, Counter.echo
+    reset = Counter.reset
+    echo = Counter.echo
 
 
 class Painter:
@@ -99,8 +104,9 @@ class Flaky(Unruly):
 
     def reset(self, faults, **row):
         path = Path(faults)
-        if left := path.read_text():
-            path.write_text(left[1:])
+        remaining = path.read_text()
+        if remaining:
+            path.write_text(remaining[1:])
             raise ConnectionError("busy")
         super().reset()
 
@@ -110,4 +116,6 @@ class Launcher(Unruly):
 
     def reset(self, **row):
         super().reset()
-        return " ".join(str(subprocess.Popen(["sleep", "60"], start_new_session=apart).pid) for apart in (False, True))
+        inside = subprocess.Popen(["sleep", "60"])
+        outside = subprocess.Popen(["sleep", "60"], start_new_session=True)
+        return f"{inside.pid} {outside.pid}"

@@ -52,7 +52,8 @@ def unruly(response, answer):
         os._exit(3)
     if response == "raise":
         raise KeyError("oops")
-    time.sleep(0.4 * (response == "slow"))
+    if response == "slow":
+        time.sleep(0.4)
     extras = {"overall": np.float32(0.5), "pid": np.int64(os.getpid()), "note": "text", "list": np.ones(2)}
     return {"none": None, "nan": float("nan"), "text": "1", "dict": extras}.get(response, 1.0)
 
@@ -120,7 +121,8 @@ def xml_format(completions, **_):
 
 
 def xml_parts(response, answer):
-    (form,), (right,) = xml_format([response]), xml_correct([response], [answer])
+    (form,) = xml_format([response])
+    (right,) = xml_correct([response], [answer])
     return {"overall": form + right, "format": form}
 
 
@@ -154,7 +156,7 @@ def half(response):
 
 
 def needs_three_words(response, answer):
-    """Trips over a reply of any other length, as parsers do."""
+    """Trips over a response of any other length, as parsers do."""
     first, second, third = response.split()
     return 1.0 if response == answer else 0.5
 
@@ -164,7 +166,7 @@ def needs_three_words_each(completions, answer, **_):
 
 
 def only_level(completions, level, **_):
-    return [1.0 if own == 1 else None for own in level]
+    return [1.0 if value == 1 else None for value in level]
 
 
 def judge(response, answer, prompt):
@@ -172,10 +174,13 @@ def judge(response, answer, prompt):
     path = Path(os.environ["JUDGE_FAULTS"])
     faults = path.read_text().splitlines() if path.exists() else []
     if any(fault.startswith("*") and prompt.startswith(fault[1:]) for fault in faults):
-        raise KeyError("choices") if os.environ.get("JUDGE_GARBLES") else ConnectionError("the judge is down")
+        if os.environ.get("JUDGE_GARBLES"):
+            raise KeyError("choices")
+        raise ConnectionError("the judge is down")
     if faults and not faults[0].startswith("*"):
         path.write_text("\n".join(faults[1:]))
-        time.sleep(60 * (faults[0] == "hang"))
+        if faults[0] == "hang":
+            time.sleep(60)
         raise ConnectionError("the judge is busy")
     return spread(response, answer)
 
@@ -187,7 +192,8 @@ def runs_a_program(response, answer):
 
 
 def _signal_once():
-    if (trigger := Path(os.environ.get("SIGNAL_TRIGGER", "/nowhere"))).exists():
+    trigger = Path(os.environ.get("SIGNAL_TRIGGER", "/nowhere"))
+    if trigger.exists():
         with suppress(FileNotFoundError):
             name = trigger.read_text()
             trigger.unlink()

@@ -18,7 +18,7 @@ from orarl.envs.base import EnvFailure, EpisodeEnd
 from orarl.envs.classes import ClassInstance, load_factory
 from orarl.runtime import redaction
 from orarl.runtime.executor import process_context
-from orarl.runtime.process import kill_process_tree, outlast_stop_signals, serve_parent, stop_signals_held
+from orarl.runtime.subprocesses import kill_process_tree, outlast_stop_signals, serve_parent, stop_signals_held
 from orarl.tools.functions import Result
 from orarl.types import Call
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import pebble
 
-from orarl.runtime.process import serve_parent, stop_signals_held
+from orarl.runtime.subprocesses import serve_parent, stop_signals_held
 
 T = TypeVar("T")
 

@@ -5,7 +5,6 @@ import io
 import json
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
@@ -103,13 +102,13 @@ def _without_media_argument(parameters: dict[str, Any], name: str) -> dict[str, 
     return remaining
 
 
-@cache
+@plugins.cache_user_code
 def load_tool(import_path: str) -> Tool:
     """Return the tool at an import path. Each is loaded once per process."""
     return Tool(import_path)
 
 
-@cache
+@plugins.cache_user_code
 def tools_by_name(import_paths: Sequence[str]) -> dict[str, Tool]:
     """Return these tools by the names that the model calls them by. Two with one name are refused."""
     tools: dict[str, Tool] = {}

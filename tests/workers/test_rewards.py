@@ -1,6 +1,8 @@
+"""Reward functions in every convention: their arguments, their results, and their failures."""
+
 import json
 import threading
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
@@ -10,38 +12,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, RobertaConfig, RobertaForSequenceClassification
 
 from orarl.errors import InputError
-from orarl.plugins import Inline
 from orarl.runtime import refusals
 from orarl.types import Episode, Record, Turn
 from orarl.workers.rewards.functions import Failure, Response
-from orarl.workers.rewards.routing import Rewards
-from orarl.workers.rewards.settings import RewardConfig
+from tests.helpers.reward_calls import FIELDS, RECORD, kinds, open_rewards, score
 from tests.helpers.runs import ROOT
-
-FIELDS = {"level": 3, "data_source": "quiz", "extra_info": {"index": 7}}
-RECORD = Record("quiz.jsonl line 1", "Say yes.", "yes", "extractive_qa", FIELDS)
-
-
-def score(names, texts, record=RECORD, **settings):
-    references = [name if ":" in name or name == "task" else f"{ROOT}/tests/user_rewards.py:{name}" for name in names]
-    with closing(Rewards(RewardConfig(function=references, **{"processes": 0} | settings))) as pool:
-        pool.check([record])
-        return pool.score([Response(text, [1], record) for text in texts])
-
-
-def rewards_of(*functions, **settings):
-    references = [Inline(function) if callable(function) else function for function in functions]
-    return closing(Rewards(RewardConfig(function=references, **{"processes": 0} | settings)))
-
-
-def score_with(function, texts, record=RECORD):
-    with rewards_of(function) as rewards:
-        rewards.check([record])
-        return kinds(rewards.score([Response(text, [1], record) for text in texts]))
-
-
-def kinds(outcomes):
-    return [outcome.kind if isinstance(outcome, Failure) else outcome["overall"] for outcome in outcomes]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +35,8 @@ def kinds(outcomes):
 )
 def test_every_convention_works_unchanged(name, expected):
     right, wrong = score([name], ["yes", "no"])
-    assert (right, wrong["overall"]) == (expected, 0)
+    assert right == expected
+    assert wrong["overall"] == 0
 
 
 def test_trl_rewards_get_messages_for_chat_prompts():
@@ -68,73 +44,25 @@ def test_trl_rewards_get_messages_for_chat_prompts():
     assert kinds(score(["trl_style"], ["yes", "no"], record)) == [3, 0]
 
 
+def test_verls_batched_function_gets_one_call_with_four_lists():
+    outcomes = score(["verl_batch"], ["yes", "no"])
+    assert kinds(outcomes) == [1, 0]
+    assert [outcome["rows"] for outcome in outcomes] == [2, 2]
+
+
 def test_a_weighted_sum_with_arguments_in_processes():
     (outcome,) = score(["task", "native", "trl_style"], ["yes"], weights=[1, 2, 0.5], kwargs={"bonus": 1}, processes=1)
     assert outcome == {"overall": 6.5, "task/overall": 1, "native/overall": 2, "trl_style/overall": 3}
 
 
-def test_arguments_that_cannot_be_filled_or_used_fail_early():
-    with pytest.raises(InputError, match="takes 'level', which row 2 does not have"):
+def test_an_argument_that_a_record_cannot_fill_is_refused():
+    with pytest.raises(InputError, match="'level'.*row 2"):
         score(["trl_style"], [], Record("row 2", "?", "yes", "custom"))
+
+
+def test_a_keyword_argument_that_no_function_takes_is_refused():
     with pytest.raises(InputError, match="reward.kwargs.bonsu"):
         score(["native"], [], kwargs={"bonsu": 1})
-
-
-def test_failures_are_named_and_numpy_extras_are_plain():
-    outcomes = score(["unruly"], ["raise", "none", "nan", "text", "fine", "dict"])
-    assert kinds(outcomes) == ["error", "invalid", "invalid", "invalid", 1, 0.5]
-    assert outcomes[0].detail == "reward unruly raised KeyError: 'oops'"
-    assert set(json.loads(json.dumps(outcomes[-1]))) == {"overall", "pid"}
-
-
-@pytest.mark.slow
-def test_a_stuck_or_dying_grader_is_replaced_and_queue_time_does_not_count():
-    outcomes = score(["unruly"], ["loop", "exit", *["slow"] * 7, "dict"], processes=1, timeout_s=2)
-    assert kinds(outcomes) == ["timeout", "error", *[1] * 7, 0.5]
-    assert not psutil.pid_exists(int(outcomes[-1]["pid"]))
-    assert not [child for child in psutil.Process().children() if "spawn_main" in " ".join(child.cmdline())]
-
-
-def test_maths_is_graded_when_the_caller_is_not_the_main_thread():
-    record, results = Record("row", "Half?", "0.5", "math"), []
-    thread = threading.Thread(
-        target=lambda: results.extend(score(["task"], [r"\boxed{1/2}", "3"], record, processes=1))
-    )
-    thread.start()
-    thread.join()
-    assert kinds(results) == [1, 0]
-
-
-def test_async_rewards_run_together_up_to_the_limit_and_time_out():
-    *finished, stuck = kinds(score(["concurrent"], ["x"] * 9 + ["loop"], concurrency=4, timeout_s=1))
-    assert (max(finished), stuck) == (4, "timeout")
-
-
-@pytest.mark.slow
-def test_the_judge_example_against_a_local_server():
-    everyone = threading.Barrier(4, timeout=20)  # only concurrent calls get past it
-
-    class Judge(BaseHTTPRequestHandler):
-        def do_POST(self):
-            case = json.loads(
-                json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][1]["content"]
-            )
-            everyone.wait()
-            self.send_response(500 if case["response"] == "crash" else 200)
-            self.end_headers()
-            verdict = {case["reference"]: "Yes.", "no": "NO"}.get(case["response"], "perhaps")
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": verdict}}]}).encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        arguments = {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "judge"}
-        outcomes = score([f"{ROOT}/examples/llm_judge.py:judge"], ["yes", "no", "crash", "?"], kwargs=arguments)
-        server.shutdown()
-    assert kinds(outcomes) == [1, 0, "error", "error"]
-
-
-def test_verls_batched_function_gets_one_call_with_four_lists():
-    assert [(found["overall"], found["rows"]) for found in score(["verl_batch"], ["yes", "no"])] == [(1, 2), (0, 2)]
 
 
 @pytest.mark.parametrize(
@@ -149,13 +77,16 @@ def test_verls_batched_function_gets_one_call_with_four_lists():
     ],
 )
 def test_arguments_are_bound_by_name_in_any_order(function):
-    assert score_with(function, ["yes", "no"]) == [1, 0]
+    assert kinds(score([function], ["yes", "no"])) == [1, 0]
 
 
-def test_completion_is_the_response_unless_the_function_also_takes_response():
+@pytest.mark.parametrize(
+    "function",
+    [lambda completion, answer: completion == answer, lambda response, completion: response == completion],
+)
+def test_completion_is_the_response_unless_the_function_also_takes_response(function):
     record = Record("row", "Say yes.", "yes", "custom", {"completion": "yes"})
-    assert score_with(lambda completion, answer: completion == answer, ["yes", "no"], record) == [1, 0]
-    assert score_with(lambda response, completion: response == completion, ["yes", "no"], record) == [1, 0]
+    assert kinds(score([function], ["yes", "no"], record)) == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -171,17 +102,74 @@ def test_completion_is_the_response_unless_the_function_also_takes_response():
 )
 def test_a_name_that_would_have_to_be_guessed_is_refused(function, named):
     with pytest.raises(InputError, match=named):
-        score_with(function, [])
+        score([function], [])
 
 
-def test_a_run_of_an_earlier_release_still_gets_such_arguments_by_position():
-    with refusals.waiving(True) as refused:
-        assert score_with(lambda predicted, gold: predicted in gold, ["y", "yes?"]) == [1, 0]
-    assert "predicted, gold" in refused[0]
+def test_where_that_refusal_is_waived_the_response_and_the_label_go_by_position():
+    with refusals.waiving(True) as waived:
+        outcomes = score([lambda predicted, gold: predicted in gold], ["y", "yes?"])
+    assert kinds(outcomes) == [1, 0]
+    assert "predicted, gold" in waived[0]
 
 
-def ranks(completions):
-    return [sorted(completions).index(text) + 1 for text in completions]
+def test_each_failure_has_its_kind():
+    outcomes = score(["unruly"], ["raise", "none", "nan", "text", "fine"])
+    assert kinds(outcomes) == ["error", "invalid", "invalid", "invalid", 1]
+    assert "unruly raised KeyError: 'oops'" in outcomes[0].detail
+
+
+def test_numpy_components_become_plain_numbers_and_other_values_are_dropped():
+    (outcome,) = score(["unruly"], ["dict"])
+    assert outcome["overall"] == 0.5
+    assert set(json.loads(json.dumps(outcome))) == {"overall", "pid"}
+
+
+@pytest.mark.slow
+def test_a_stuck_or_dying_grader_is_replaced_and_queue_time_does_not_count():
+    slow = ["slow"] * 7  # Together they take longer than the time limit.
+    outcomes = score(["unruly"], ["loop", "exit", *slow, "dict"], processes=1, timeout_s=2)
+    assert kinds(outcomes) == ["timeout", "error", 1, 1, 1, 1, 1, 1, 1, 0.5]
+    assert not psutil.pid_exists(int(outcomes[-1]["pid"]))
+    assert not [child for child in psutil.Process().children() if "spawn_main" in " ".join(child.cmdline())]
+
+
+def test_maths_is_graded_when_the_caller_is_not_the_main_thread():
+    record = Record("row", "Half?", "0.5", "math")
+    with ThreadPoolExecutor(1) as thread:
+        outcomes = thread.submit(score, ["task"], [r"\boxed{1/2}", "3"], record, processes=1).result()
+    assert kinds(outcomes) == [1, 0]
+
+
+def test_async_rewards_run_together_up_to_the_limit_and_time_out():
+    *in_flight, stuck = kinds(score(["concurrent"], ["x"] * 9 + ["loop"], concurrency=4, timeout_s=1))
+    assert max(in_flight) == 4
+    assert stuck == "timeout"
+
+
+@pytest.mark.slow
+def test_the_judge_example_against_a_local_server():
+    all_four_calls = threading.Barrier(4, timeout=20)  # Only concurrent calls get past it.
+
+    class Judge(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            case = json.loads(body["messages"][1]["content"])
+            all_four_calls.wait()
+            self.send_response(500 if case["response"] == "crash" else 200)
+            self.end_headers()
+            verdict = {case["reference"]: "Yes.", "no": "NO"}.get(case["response"], "perhaps")
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": verdict}}]}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        arguments = {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "judge"}
+        outcomes = score([f"{ROOT}/examples/llm_judge.py:judge"], ["yes", "no", "crash", "?"], kwargs=arguments)
+        server.shutdown()
+    assert kinds(outcomes) == [1, 0, "error", "error"]
+
+
+def alphabetical_ranks(texts):
+    return [sorted(texts).index(text) + 1 for text in texts]
 
 
 @pytest.mark.parametrize("error", [ConnectionError, ValueError])
@@ -192,40 +180,54 @@ def test_a_batch_that_failed_is_tried_again_whole(error):
         calls.append(completions)
         if len(calls) == 1:
             raise error
-        return ranks(completions)
+        return alphabetical_ranks(completions)
 
-    assert score_with(rank, ["c", "a", "b"]) == [3, 1, 2]
+    assert kinds(score([rank], ["c", "a", "b"])) == [3, 1, 2]
     assert calls == [["c", "a", "b"]] * 2
 
 
 def test_a_response_that_breaks_its_batch_fails_and_the_others_are_ranked_together():
-    def rank(completions):
-        return ranks([text[0] for text in completions])
+    def rank_by_first_letter(completions):
+        return alphabetical_ranks([text[0] for text in completions])
 
-    assert score_with(rank, ["c", "", "a", "b"]) == [3, "error", 1, 2]
+    assert kinds(score([rank_by_first_letter], ["c", "", "a", "b"])) == [3, "error", 1, 2]
 
 
 def test_a_reward_that_takes_only_single_responses_of_a_batch_is_down():
-    with rewards_of(lambda completions: [1.0]) as rewards:
-        assert kinds(rewards.score([Response(text, [1], RECORD) for text in "ab"])) == ["invalid"] * 2
+    with open_rewards(lambda completions: [1.0]) as rewards:
+        outcomes = rewards.score([Response(text, [1], RECORD) for text in "ab"])
+        assert kinds(outcomes) == ["invalid", "invalid"]
         assert rewards.is_down([RECORD])
 
 
 @pytest.mark.parametrize("nothing", [None, float("nan"), torch.tensor(float("nan"))])
 def test_a_trl_reward_that_does_not_apply_is_left_out_of_the_sum(nothing):
-    with rewards_of(lambda completions: [nothing, 2], "task") as rewards:
-        assert kinds(rewards.score([Response("yes", [1], RECORD)] * 2)) == [1, 3]
+    assert kinds(score([lambda completions: [nothing, 2], "task"], ["yes", "yes"])) == [1, 3]
+
+
+def test_a_response_that_no_reward_applies_to_has_no_score():
+    assert kinds(score(["only_level", "native"], ["yes"])) == [1]
+    assert kinds(score(["only_level"], ["yes"])) == ["invalid"]
 
 
 def test_a_trl_reward_gets_every_turn_of_an_episode():
-    seen = []
-    second = Turn("", "add", "Error: no", failed=True, arguments={})
-    first = Turn("Let me add.\n<tool_call>...", "add", "3", more=(second,), arguments={"a": 1})
-    with rewards_of(lambda completions: seen.extend(completions) or [1]) as rewards:
-        rewards.score([Response("It is 3.", [1], RECORD, Episode((first, Turn("It is 3."))))])
-    calls = [{"type": "function", "function": {"name": "add", "arguments": given}} for given in ({"a": 1}, {})]
-    assert seen[0] == [
-        {"role": "assistant", "content": "Let me add.", "tool_calls": calls},
+    received = []
+
+    def reward(completions):
+        received.extend(completions)
+        return [1]
+
+    second_call = Turn("", "add", "Error: no", failed=True, arguments={})
+    first_turn = Turn("Let me add.\n<tool_call>...", "add", "3", more=(second_call,), arguments={"a": 1})
+    with open_rewards(reward) as rewards:
+        rewards.score([Response("It is 3.", [1], RECORD, Episode((first_turn, Turn("It is 3."))))])
+
+    tool_calls = [
+        {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}},
+        {"type": "function", "function": {"name": "add", "arguments": {}}},
+    ]
+    assert received[0] == [
+        {"role": "assistant", "content": "Let me add.", "tool_calls": tool_calls},
         {"role": "tool", "name": "add", "content": "3"},
         {"role": "tool", "name": "add", "content": "Error: no"},
         {"role": "assistant", "content": "It is 3."},
@@ -234,7 +236,7 @@ def test_a_trl_reward_gets_every_turn_of_an_episode():
 
 @pytest.fixture
 def roberta(model_dir, tmp_path):
-    """Its tokenizer, as many do, states no limit."""
+    """Save a reward model whose tokenizer, as many do, states no length limit."""
     tokenizer = AutoTokenizer.from_pretrained(model_dir)
     tokenizer.chat_template = None
     tokenizer.save_pretrained(tmp_path)
@@ -254,4 +256,4 @@ def test_a_reward_model_whose_head_is_stored_under_another_name_is_refused(rober
     renamed = {name.replace("classifier.", "value_head."): tensor for name, tensor in weights.items()}
     save_file(renamed, roberta / "model.safetensors", {"format": "pt"})
     with pytest.raises(InputError, match="classifier.dense.*value_head"):
-        rewards_of(f"model:{roberta}")
+        open_rewards(f"model:{roberta}")

@@ -1,3 +1,5 @@
+"""The transformers engine samples what the plain model would, however its rows are batched."""
+
 from collections import Counter
 from dataclasses import replace
 
@@ -16,118 +18,173 @@ from orarl.workers.rollout.sampling import draw_tokens
 from orarl.workers.rollout.settings import RolloutConfig
 from tests.helpers import tiny
 from tests.helpers.policies import PER_ROW, SHARED, row_by_row
-from tests.helpers.sampling import PROMPTS, SAMPLING, engine, ids, requests  # TEMPORARY
+from tests.helpers.sampling import PROMPTS, SAMPLING, engine, ids, requests
+
+ALL_KINDS = SHARED | PER_ROW
+ATTENTION_KINDS = ["llama", "gemma3_text", "qwen3_5_text"]  # full, sliding-window and linear
 
 
-@pytest.mark.parametrize("kind", SHARED | PER_ROW)
+def flat_log_probs(completions):
+    return [log_prob for completion in completions for log_prob in completion.log_probs]
+
+
+def assert_plain_log_probs(model, completions):
+    """Check the log-probs of the responses to `requests()` against the plain model's, row by row."""
+    pairs = zip(requests(), completions, strict=True)
+    rows = [Replies(request.prompt, [completion.ids]) for request, completion in pairs]
+    expected, _ = row_by_row(model, rows, SAMPLING.distribution.temperature)
+    assert flat_log_probs(completions) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_log_probs_are_the_plain_models_at_the_same_temperature(kind):
-    model = tiny.make_model(kind, **(SHARED | PER_ROW)[kind]).eval()
-    done = engine(model).generate(requests(), SAMPLING)
-    expected, _ = row_by_row(model, [Replies(r.prompt, [c.ids]) for r, c in zip(requests(), done, strict=True)], 0.6)
-    assert [value for completion in done for value in completion.log_probs] == pytest.approx(
-        expected.tolist(), abs=1e-4
-    )
+    model = tiny.make_model(kind, **ALL_KINDS[kind]).eval()
+    assert_plain_log_probs(model, engine(model).generate(requests(), SAMPLING))
 
 
 def test_greedy_is_what_transformers_generates():
     model = tiny.make_model().eval()
-    done = engine(model).generate(
-        [Request(prompt, ()) for n, prompt in enumerate(PROMPTS)], replace(SAMPLING, greedy=True)
-    )
-    for prompt, completion in zip(PROMPTS, done, strict=True):
+    greedy_requests = [Request(prompt, ()) for prompt in PROMPTS]
+    completions = engine(model).generate(greedy_requests, replace(SAMPLING, greedy=True))
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
         expected = model.generate(torch.tensor(prompt.ids)[None], do_sample=False, max_new_tokens=40)
         assert completion.ids == expected[0, len(prompt.ids) :].tolist()
 
 
-def test_the_seed_alone_decides_a_sample():
-    model = tiny.make_model()
-    together = ids(engine(model).generate(requests(), SAMPLING))
-    assert len(set(map(tuple, together))) > 15
-    assert ids(engine(model).generate(requests()[::-1], SAMPLING)) == together[::-1]
-    assert ids(engine(model).generate(requests()[9:10], SAMPLING)) == together[9:10]
-    assert ids(engine(model, RolloutConfig(max_batch_rows=1), pass_tokens=1).generate(requests(), SAMPLING)) == together
-    assert ids(engine(model, share_prefix=False).generate(requests(), SAMPLING)) == together
-    assert ids(engine(model).generate(requests(seed=1), SAMPLING)) != together
+@pytest.fixture(scope="module")
+def model():
+    return tiny.make_model()
+
+
+@pytest.fixture(scope="module")
+def samples(model):
+    return ids(engine(model).generate(requests(), SAMPLING))
+
+
+def test_requests_with_other_seeds_get_other_samples(model, samples):
+    assert len(set(map(tuple, samples))) > 15
+    assert ids(engine(model).generate(requests(seed=1), SAMPLING)) != samples
+
+
+def test_the_seed_alone_decides_a_sample_in_reverse_order(model, samples):
+    assert ids(engine(model).generate(requests()[::-1], SAMPLING)) == samples[::-1]
+
+
+def test_the_seed_alone_decides_a_sample_that_is_requested_alone(model, samples):
+    assert ids(engine(model).generate(requests()[9:10], SAMPLING)) == samples[9:10]
+
+
+def test_the_seed_alone_decides_a_sample_in_batches_of_one_row(model, samples):
+    one_by_one = engine(model, RolloutConfig(max_batch_rows=1), pass_tokens=1)
+    assert ids(one_by_one.generate(requests(), SAMPLING)) == samples
+
+
+def test_the_seed_alone_decides_a_sample_on_the_padded_path(model, samples):
+    assert ids(engine(model, share_prefix=False).generate(requests(), SAMPLING)) == samples
+
+
+def test_the_seed_alone_decides_a_sample_when_the_host_reads_only_every_eighth_token(model, samples):
     subject = engine(model)
-    subject.weights.policy.backend.check_every = 8  # as on CUDA, where the host looks only now and then
-    assert ids(subject.generate(requests(), SAMPLING)) == together
+    subject.weights.policy.backend.check_every = 8
+    assert ids(subject.generate(requests(), SAMPLING)) == samples
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ATTENTION_KINDS)
 @pytest.mark.parametrize("check_every", [1, 4])
-def test_greedy_rows_that_join_a_running_batch_get_the_same_replies_in_fewer_passes(kind, check_every):
-    prompts = [Prompt(np.random.default_rng(n).integers(3, 21, 3 + n % 9)) for n in range(24)]
-    asked = [Request(prompt, (), limit=40 if n % 5 == 0 else 4) for n, prompt in enumerate(prompts)]
-    model, greedy = tiny.make_model(kind, **SHARED[kind]), replace(SAMPLING, greedy=True, eos_ids=(), max_batch_rows=8)
-    subject, passes = engine(model), []
+def test_greedy_rows_that_join_a_running_batch_get_the_same_responses_in_fewer_forward_passes(kind, check_every):
+    mixed_lengths = []
+    for index in range(24):
+        prompt = Prompt(np.random.default_rng(index).integers(3, 21, 3 + index % 9))
+        mixed_lengths.append(Request(prompt, (), limit=40 if index % 5 == 0 else 4))
+    greedy = replace(SAMPLING, greedy=True, eos_ids=(), max_batch_rows=8)
+    model = tiny.make_model(kind, **SHARED[kind])
+    subject = engine(model)
     subject.weights.policy.backend.check_every = check_every
-    subject.weights.policy.register_forward_hook(lambda *_: passes.append(1))
-    ours, theirs = subject.generate(asked, greedy), engine(model, share_prefix=False).generate(asked, greedy)
-    assert ids(ours) == ids(theirs) and len(passes) < 80
-    assert [c.log_probs for c in ours] == [pytest.approx(c.log_probs, abs=1e-4) for c in theirs]
+    forward_passes = []
+    subject.weights.policy.register_forward_hook(lambda *_: forward_passes.append(1))
+
+    refilled = subject.generate(mixed_lengths, greedy)
+    padded = engine(model, share_prefix=False).generate(mixed_lengths, greedy)
+
+    assert ids(refilled) == ids(padded)
+    assert flat_log_probs(refilled) == pytest.approx(flat_log_probs(padded), abs=1e-4)
+    assert len(forward_passes) < 80
 
 
-def test_replies_are_collected_as_they_end():
-    lengths = [
-        {len(done.ids) for _, done in ended}
-        for ended in engine(tiny.make_model()).stream(requests(), SAMPLING)
-        if ended
-    ]
-    assert len(lengths) > 3 and [length for (length,) in lengths] == sorted(length for (length,) in lengths)
+def test_responses_are_collected_as_they_end():
+    lengths = []
+    for ended in engine(tiny.make_model()).stream(requests(), SAMPLING):
+        if ended:
+            (length,) = {len(completion.ids) for _, completion in ended}
+            lengths.append(length)
+    assert len(lengths) > 3
+    assert lengths == sorted(lengths)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
-def test_narrow_lanes_that_grow_often_give_the_padded_paths_samples(kind, monkeypatch):
+@pytest.mark.parametrize("kind", ATTENTION_KINDS)
+def test_small_kv_cache_blocks_that_grow_often_give_the_padded_paths_samples(kind, monkeypatch):
     monkeypatch.setattr(Backend, "lane_rows", 3)
     monkeypatch.setattr(decoding, "GROWTH", 1)
     model = tiny.make_model(kind, **SHARED[kind])
-    ours, theirs = (engine(model, share_prefix=shared).generate(requests(), SAMPLING) for shared in (True, False))
-    assert ids(ours) == ids(theirs)
-    assert sum((c.log_probs for c in ours), []) == pytest.approx(sum((c.log_probs for c in theirs), []), abs=1e-4)
+    shared = engine(model, share_prefix=True).generate(requests(), SAMPLING)
+    padded = engine(model, share_prefix=False).generate(requests(), SAMPLING)
+    assert ids(shared) == ids(padded)
+    assert flat_log_probs(shared) == pytest.approx(flat_log_probs(padded), abs=1e-4)
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "starcoder2", "qwen3_5_text"])
 def test_packed_weights_serve_any_number_of_rows_and_end_with_their_rollout(kind, monkeypatch):
-    for name, value in {"ONEDNN": False, "PACK_AFTER": 2, "LEAST_PACKED_SIDE": 20}.items():
-        monkeypatch.setattr(linear, name, value)
-    multiply, rows = torch.ops.mkl._mkl_linear, set()
-    monkeypatch.setattr(torch.ops.mkl, "_mkl_linear", lambda x, *rest: rows.add(len(x)) or multiply(x, *rest))
-    models = [tiny.make_model(kind, **SHARED[kind]).eval() for _ in range(2)]
-    for parameter in models[1].parameters():
+    monkeypatch.setattr(linear, "ONEDNN", False)
+    monkeypatch.setattr(linear, "PACK_AFTER", 2)
+    monkeypatch.setattr(linear, "LEAST_PACKED_SIDE", 20)
+    mkl_linear = torch.ops.mkl._mkl_linear
+    row_counts = set()
+
+    def counting_linear(inputs, *rest):
+        row_counts.add(len(inputs))
+        return mkl_linear(inputs, *rest)
+
+    monkeypatch.setattr(torch.ops.mkl, "_mkl_linear", counting_linear)
+    before = tiny.make_model(kind, **SHARED[kind]).eval()
+    after = tiny.make_model(kind, **SHARED[kind]).eval()
+    for parameter in after.parameters():
         parameter.data += torch.randn_like(parameter) / 20
-    subject = engine(models[0])
-    for model in models:
+
+    subject = engine(before)
+    for model in (before, after):
         subject.weights.policy.model.load_state_dict(model.state_dict())
-        done = subject.generate(requests(), SAMPLING)
-        expected, _ = row_by_row(
-            model, [Replies(r.prompt, [c.ids]) for r, c in zip(requests(), done, strict=True)], 0.6
-        )
-        assert sum((c.log_probs for c in done), []) == pytest.approx(expected.tolist(), abs=1e-4)
-    assert len(rows) > 5
+        assert_plain_log_probs(model, subject.generate(requests(), SAMPLING))
+    assert len(row_counts) > 5
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ATTENTION_KINDS)
 def test_a_decode_step_never_waits_for_the_device(kind):
     """A meta tensor has no values, so reading one on the host raises."""
     policy = tiny.make_policy(tiny.make_model(kind, **SHARED[kind])).to("meta", torch.bfloat16)
     policy.device = torch.device("meta")
     with torch.no_grad():
         decoder = policy.decoder(policy.encode(PROMPTS) * 2, 4)
-        for rows in (None, None, [0, 3], None):
-            tokens, _ = draw_tokens(decoder.logits, SAMPLING, [np.random.default_rng(0)] * len(decoder.logits))
-            decoder.feed(tokens[: len(tokens if rows is None else rows)], rows)
-    assert decoder.logits.is_meta and decoder.logits.shape == (2, len(tiny.VOCABULARY))
+        for kept_rows in (None, None, [0, 3], None):
+            generators = [np.random.default_rng(0)] * len(decoder.logits)
+            tokens, _ = draw_tokens(decoder.logits, SAMPLING, generators)
+            if kept_rows is not None:
+                tokens = tokens[: len(kept_rows)]
+            decoder.feed(tokens, kept_rows)
+    assert decoder.logits.is_meta
+    assert decoder.logits.shape == (2, len(tiny.VOCABULARY))
 
 
 def test_samples_end_on_every_eos_a_stop_string_or_the_limit():
     sampling = Sampling(9, Distribution(), (tiny.EOS, tiny.EOT), stop=("cat",))
-    done = engine(tiny.make_model(initializer_range=0.02)).generate(requests() + requests(1), sampling)
+    completions = engine(tiny.make_model(initializer_range=0.02)).generate(requests() + requests(1), sampling)
+    truncated = [completion.ids for completion in completions if completion.truncated]
+    ended = [completion.ids for completion in completions if not completion.truncated]
     endings = {tiny.EOS, tiny.EOT, tiny.VOCABULARY.index("cat")}
-    assert {completion.ids[-1] for completion in done if not completion.truncated} == endings
-    assert {len(completion.ids) for completion in done if completion.truncated} == {9}
-    for completion in done:
-        assert not endings & set(completion.ids if completion.truncated else completion.ids[:-1])
+    assert {row[-1] for row in ended} == endings
+    assert {len(row) for row in truncated} == {9}
+    assert all(endings.isdisjoint(row[:-1]) for row in ended)
+    assert all(endings.isdisjoint(row) for row in truncated)
 
 
 @pytest.mark.parametrize(
@@ -141,10 +198,10 @@ def test_samples_end_on_every_eos_a_stop_string_or_the_limit():
     ],
 )
 def test_draws_follow_the_distribution(distribution, expected):
-    logits = torch.tensor([0.4, 0.05, 0.25, 0.1, 0.2]).log().expand(20000, -1)
-    tokens, log_probs = draw_tokens(
-        logits, replace(SAMPLING, distribution=distribution), [np.random.default_rng(0)] * 20000
-    )
+    draws = 20000
+    logits = torch.tensor([0.4, 0.05, 0.25, 0.1, 0.2]).log().expand(draws, -1)
+    generators = [np.random.default_rng(0)] * draws
+    tokens, log_probs = draw_tokens(logits, replace(SAMPLING, distribution=distribution), generators)
     counts = Counter(tokens.tolist())
-    assert [counts[token] / 20000 for token in range(5)] == pytest.approx(expected, abs=0.012)
+    assert [counts[token] / draws for token in range(5)] == pytest.approx(expected, abs=0.012)
     torch.testing.assert_close(log_probs.exp(), torch.tensor(expected)[tokens])

@@ -170,7 +170,7 @@ def _assign_rows(
     """
     row_of_branch: dict[tuple[Hashable, int], int] = {}
     rows = []
-    leaders = []
+    leaders: list[int] = []
     for position in running:
         branch = (histories[position], new_ids[position][0])
         if branch not in row_of_branch:

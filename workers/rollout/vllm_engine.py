@@ -77,7 +77,7 @@ class VllmEngine(Engine):
 
     @contextmanager
     def awake(self, sampling: Sampling, requests: Sequence[Request] = (), for_update: bool = False) -> Iterator[None]:
-        self._check_lengths(requests, sampling)
+        check_request_lengths(requests, sampling, self.setup)
         self.sampling = sampling
         if self.weights_version != self.weights.version:
             self._sync_weights()
@@ -176,20 +176,6 @@ class VllmEngine(Engine):
             options["skip_mm_profiling"] = True
             options["mm_processor_cache_gb"] = 0
         return options | token_budget(setup.max_tokens, self.cuda, media=has_vision)
-
-    def _check_lengths(self, requests: Sequence[Request], sampling: Sampling) -> None:
-        """Refuse a request that is longer than the engine was started for, as vLLM would cut its response short."""
-        max_model_len = self.setup.max_tokens
-        if max_model_len >= self.setup.files.context or "max_model_len" in self.setup.settings.engine_kwargs:
-            return  # The limit is the model's or the user's, and not one that we chose from the records.
-        for request in requests:
-            max_new_tokens = request.token_limit(sampling)
-            if request.prompt.length + max_new_tokens > max_model_len:
-                raise InputError(
-                    f"rollout=vllm: a prompt and its response may take {request.prompt.length} + {max_new_tokens} "
-                    f"tokens, and the engine was started for {max_model_len}. Put a record that long among the "
-                    "training records."
-                )
 
     def _sync_weights(self) -> None:
         """Send the actor's weights, and drop everything that vLLM has cached of the old ones."""
@@ -299,6 +285,21 @@ class VllmEngine(Engine):
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=[tag])
             self.sleeping_tags.remove(tag)
+
+
+def check_request_lengths(requests: Sequence[Request], sampling: Sampling, setup: EngineSetup) -> None:
+    """Refuse a request that is longer than the engine was started for, as vLLM would cut its response short."""
+    max_model_len = setup.max_tokens
+    if max_model_len >= setup.files.context or "max_model_len" in setup.settings.engine_kwargs:
+        return  # The limit is the model's or the user's, and not one that we chose from the records.
+    for request in requests:
+        max_new_tokens = request.token_limit(sampling)
+        if request.prompt.length + max_new_tokens > max_model_len:
+            raise InputError(
+                f"rollout=vllm: a prompt and its response may take {request.prompt.length} + {max_new_tokens} "
+                f"tokens, and the engine was started for {max_model_len}. Put a record that long among the "
+                "training records."
+            )
 
 
 def token_budget(max_tokens: int, cuda: bool, media: bool) -> dict[str, int]:
