@@ -30,7 +30,8 @@ def read_layout(where: str, cells: dict[str, Any], schema: Schema) -> Layout:
     """Split a row into its problem and its label."""
     problem = read_problem(where, cells, schema.prompt)
     answer = read_label(cells, schema.answer)
-    if not isinstance(problem, (str, list)):  # It is blank, or of a type that the caller refuses.
+    is_text_or_messages = isinstance(problem, (str, list))
+    if not is_text_or_messages:  # It is blank, or of a type that the caller refuses.
         return Layout(problem, answer)
     if schema.label_kind == "reply" and is_response(answer):
         return _read_completion(where, problem, answer)
