@@ -1,31 +1,42 @@
-"""However a method is named, it is the one that runs."""
+"""A recipe equals the command that it stands for. However a method is named, it is the one that runs."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
 from orarl.cli import run_command
-from orarl.config.loading import load_config
+from orarl.errors import InputError
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.settings import load_config
 from tests.helpers.runs import assert_same_weights, series
+
+INCLUDED = {
+    "base.yml": "algorithm: listwise\nrollout: {n: 6, top_p: 0.5}",
+    "child.yaml": "defaults: [base]\nalgorithm: rloo\nrollout: {n: 5}",
+    "size/small.yaml": "# @package _global_\nrollout: {n: 3}",
+}
 
 
 @pytest.fixture
 def compose(monkeypatch, tmp_path):
+    """Return a function that writes these files, and gives the config that a command line resolves to."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, **files):
-        for name, text in files.items():
-            (tmp_path / name.replace("_", ".")).write_text(text, encoding="utf-8")
+    def run(*arguments, files=None):
+        for name, text in (files or {}).items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text, encoding="utf-8")
         monkeypatch.setattr(sys, "argv", ["orarl", *arguments])
-        run_command((composed := []).append, "")
-        return composed[0]
+        configs = []
+        run_command(configs.append, "")
+        return configs[0]
 
     return run
 
 
 @pytest.mark.parametrize(
-    ("text", "same"),
+    ("recipe", "overrides"),
     [
         ("", []),
         ("actor: {lr: 0.5}", ["actor.lr=0.5"]),
@@ -38,22 +49,53 @@ def compose(monkeypatch, tmp_path):
         ("defaults: [base]\nalgorithm: xdr", ["algorithm=xdr", "rollout.n=6", "rollout.top_p=0.5"]),
     ],
 )
-@pytest.mark.parametrize("file", ["mine_yaml", "mine_yml", "config_yaml"])
-def test_a_recipe_equals_the_command_that_it_stands_for(compose, text, same, file):
-    files = {file: text, "base_yml": "algorithm: listwise\nrollout: {n: 6, top_p: 0.5}"}
-    config = compose("--config-dir", ".", "--config-name", file.partition("_")[0], "trainer.steps=3", **files)
-    assert config == load_config([*same, "trainer.steps=3"])
+@pytest.mark.parametrize("file", ["mine.yaml", "mine.yml", "config.yaml"])
+def test_a_recipe_equals_the_command_that_it_stands_for(compose, recipe, overrides, file):
+    arguments = ["--config-dir", ".", "--config-name", Path(file).stem, "trainer.steps=3"]
+    assert compose(*arguments, files=INCLUDED | {file: recipe}) == load_config([*overrides, "trainer.steps=3"])
 
 
-def test_a_built_in_name_chooses_its_method_and_a_recipe_may_be_given_by_path(compose):
-    assert compose("algorithm.name=sft") == compose("-cn", "a.yml", a_yml="algorithm: sft") == compose("algorithm=sft")
+@pytest.mark.parametrize(
+    ("defaults", "method", "samples"),
+    [
+        ("[_self_, base]", "listwise", 6),
+        ("[child]", "rloo", 5),
+        ("[base, child]", "rloo", 5),
+        ("[child, base]", "listwise", 6),
+        ("[{algorithm: grpo}, child]", "grpo", 5),
+        ("[base, {size: small}]", "listwise", 3),
+    ],
+)
+def test_a_later_entry_of_the_defaults_wins_and_a_recipes_method_beats_those_it_includes(
+    compose, defaults, method, samples
+):
+    config = compose("-cd", ".", "-cn", "mine", files=INCLUDED | {"mine.yaml": f"defaults: {defaults}"})
+    assert config.algorithm.name == method
+    assert config.rollout.n == samples
 
 
-def test_a_runs_own_config_repeats_it_and_takes_overrides(command, base, tmp_path):
-    template = "data.oracle_template={{ answer }}{# it's ${x} #}".replace("${", r"\${")
-    assert command(*base, "algorithm=sft", template, "trainer.output_dir=run")[0] == 0
-    again = "--config-dir", "run", "--config-name", "config"
-    assert command(*again, "trainer.output_dir=again")[0] == 0
-    assert_same_weights(RunFolder(tmp_path / "run"), RunFolder(tmp_path / "again"))
-    assert command(*again, "algorithm=orarl", "trainer.output_dir=other")[0] == 0
-    assert series(RunFolder(tmp_path / "other"), "orarl/selection/groups") == [4] * 3
+def test_a_recipe_that_includes_itself_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_text("defaults: [b]")
+    (tmp_path / "b.yaml").write_text("defaults: [a]")
+    with pytest.raises(InputError, match="a.yaml"):
+        load_config(recipe=tmp_path / "a.yaml")
+
+
+def test_a_built_in_name_chooses_its_method(compose):
+    assert compose("algorithm.name=sft") == compose("algorithm=sft")
+
+
+def test_a_recipe_may_be_given_by_its_path(compose):
+    assert compose("-cn", "a.yml", files={"a.yml": "algorithm: sft"}) == compose("algorithm=sft")
+
+
+def test_a_runs_config_repeats_it_and_takes_overrides(command, base, tmp_path):
+    def train(folder, *arguments):
+        command(*arguments, f"trainer.output_dir={folder}").succeeded()
+        return RunFolder(tmp_path / folder)
+
+    run = train("run", *base, "algorithm=sft", r"data.oracle_template={{ answer }}{# it's \${x} #}")
+    its_config = ["--config-dir", "run", "--config-name", "config"]
+    assert_same_weights(train("again", *its_config), run)
+    with_other_method = train("other", *its_config, "algorithm=orarl")
+    assert series(with_other_method, "orarl/selection/groups") == [4] * 3

@@ -7,10 +7,11 @@ import sys
 import pytest
 
 from orarl.cli import run_command
-from orarl.config.loading import load_config
 from orarl.errors import InputError
 from orarl.trainer.run import trust
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.layout import PinnedDefault, RunMetadata
+from orarl.trainer.run.settings import load_config
 from tests.helpers import tiny
 
 CODE = "import part\ndef score(response):\n    return part.FACTOR\n"
@@ -23,20 +24,22 @@ def _nothing_is_trusted_yet(tmp_path, monkeypatch):
 
 @pytest.fixture
 def reward(tmp_path):
-    (folder := tmp_path / "mine").mkdir()
+    """Return the import path of a reward in two files."""
+    folder = tmp_path / "mine"
+    folder.mkdir()
     (folder / "reward.py").write_text(CODE)
     (folder / "part.py").write_text("FACTOR = 1\n")
     return f"{folder}/reward.py:score"
 
 
 @pytest.fixture
-def theirs(tmp_path):
-    """Write a run folder with these settings, as far as loading a config reads it."""
+def their_run(tmp_path):
+    """Return a function that writes someone else's run folder, as far as resolving a config reads it."""
 
-    def write(settings, kept=None):
+    def write(settings, pinned=None):
         run = RunFolder(tmp_path / "theirs")
         run.checkpoints.path(1).mkdir(parents=True)
-        run.write_marker({"kept": kept or {}})
+        run.write_metadata(RunMetadata(pinned_defaults=pinned or {}))
         run.write_config(load_config([]).settings() | settings)
         return run.path
 
@@ -48,9 +51,9 @@ def branch(run, *overrides):
 
 
 @pytest.mark.parametrize("key", ["reward.function", "tools.functions", "trainer.trackers", "algorithm.terms"])
-def test_a_branch_refuses_the_parents_code(key, theirs, reward):
+def test_a_branch_refuses_the_parents_code(key, their_run, reward):
     with pytest.raises(InputError, match=f"{key}={reward}"):
-        branch(theirs({key: [reward]}))
+        branch(their_run({key: [reward]}))
 
 
 @pytest.mark.parametrize(
@@ -63,36 +66,41 @@ def test_a_branch_refuses_the_parents_code(key, theirs, reward):
         ("rollout.engine_kwargs", {"worker_cls": "their.Worker"}),
     ],
 )
-def test_code_is_refused_wherever_it_is_named(key, value, theirs):
-    with pytest.raises(InputError, match=f"has {key}="):
-        branch(theirs({key: value}))
+def test_code_is_refused_wherever_it_is_named(key, value, their_run):
+    with pytest.raises(InputError, match=f"{key}="):
+        branch(their_run({key: value}))
 
 
-def test_resume_refuses_the_runs_code(theirs, reward, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["orarl", "--resume", str(theirs({"reward.function": [reward]}))])
+def test_resume_refuses_the_runs_code(their_run, reward, monkeypatch, capsys):
+    run = their_run({"reward.function": [reward]})
+    monkeypatch.setattr(sys, "argv", ["orarl", "--resume", str(run)])
     with pytest.raises(SystemExit):
         run_command(pytest.fail, "")
     assert f"reward.function={reward}" in capsys.readouterr().err
 
 
-def test_a_runs_kept_settings_bring_no_code(theirs, reward):
-    run = theirs({}, kept={"reward.function": [["task"], [reward]]})
+def test_a_runs_pinned_defaults_bring_no_code(their_run, reward):
+    run = their_run({}, pinned={"reward.function": PinnedDefault(asked=["task"], used=[reward])})
     with pytest.raises(InputError, match=f"reward.function={reward}"):
         load_config([f"trainer.output_dir={run}"])
 
 
-def test_code_runs_once_it_is_named_or_trusted(theirs, reward):
-    run = theirs({"reward.function": [reward]})
-    assert branch(run, f"reward.function={reward}").reward.function == [reward]
-    assert branch(run, "model.trust_remote_code=true").reward.function == [reward]
+@pytest.mark.parametrize("override", ["reward.function={reward}", "model.trust_remote_code=true"])
+def test_code_runs_if_the_command_names_or_allows_it(override, their_run, reward):
+    run = their_run({"reward.function": [reward]})
+    assert branch(run, override.format(reward=reward)).reward.function == [reward]
+
+
+def test_code_runs_if_an_earlier_job_named_it(their_run, reward):
+    run = their_run({"reward.function": [reward]})
     trust.remember(reward)
     assert branch(run).reward.function == [reward]
 
 
-def test_a_run_does_not_choose_the_arguments_of_trusted_code(theirs, reward):
+def test_a_run_does_not_choose_the_arguments_of_trusted_code(their_run, reward):
     trust.remember_config(load_config([f"reward.function={reward}", "++reward.kwargs.url=mine"]))
     with pytest.raises(InputError, match="reward.function="):
-        branch(theirs({"reward.function": [reward], "reward.kwargs": {"url": "theirs"}}))
+        branch(their_run({"reward.function": [reward], "reward.kwargs": {"url": "theirs"}}))
 
 
 @pytest.mark.parametrize(
@@ -106,11 +114,11 @@ def test_a_copy_is_trusted_by_its_content(file, trusted, reward, tmp_path):
     assert trust.is_trusted(f"{copy}/reward.py:score") == trusted
 
 
-def test_a_models_code_is_trusted_by_its_content(theirs, tmp_path):
+def test_a_models_code_is_trusted_by_its_content(their_run, tmp_path):
     model = tiny.save_model(tmp_path / "model")
     (model / "tokenization.py").write_text("A = 1\n")
-    run = theirs({"model.path": str(model), "model.trust_remote_code": True})
-    with pytest.raises(InputError, match="has model.trust_remote_code="):
+    run = their_run({"model.path": str(model), "model.trust_remote_code": True})
+    with pytest.raises(InputError, match="model.trust_remote_code=true"):
         branch(run)
     trust.remember_model(model)
     assert branch(run).model.trust_remote_code
