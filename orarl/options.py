@@ -69,9 +69,6 @@ class Option:
     def __contains__(self, name: str) -> bool:  # TEMPORARY
         return getattr(self, name) is not None
 
-    def __getitem__(self, name: str) -> Any:  # TEMPORARY
-        return getattr(self, name.replace("meaning", "help"))
-
     def check(self, key: str, value: Any) -> None:
         """Check that the value is within the limits. None always is."""
         if value is None:
@@ -98,8 +95,6 @@ class Option:
 
 def option(default: Any, help: str, **declared: Any) -> Any:
     """Return the dataclass field of a config key. The keywords are the fields of `Option`."""
-    if "needs" in declared:  # TEMPORARY
-        declared["needs"] = Feature(declared["needs"])
     metadata: dict[str, Any] = {"option": Option(help, **declared)}
     metadata["meaning"] = help  # TEMPORARY
     if isinstance(default, list | dict):

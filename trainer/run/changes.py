@@ -121,9 +121,6 @@ class Change:
         """Return the line as it is stored."""
         return {"step": self.step, "change": self.text, "kind": self.kind, "subject": self.subject}
 
-    def __getitem__(self, name: str) -> Any:  # TEMPORARY
-        return self.to_json()[name]
-
     @property
     def breaks_scores(self) -> bool:
         """Whether the validation scores after this change cannot be compared with those before it."""

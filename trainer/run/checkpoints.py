@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 STATE = "state.json"
 CONTROLLERS = "controller_state.json"
 TENSORS = "tensors"
-VALIDATION, REWARD = SCORING_PARTS  # TEMPORARY
 
 
 class Best(NamedTuple):

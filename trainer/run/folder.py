@@ -23,7 +23,6 @@ from orarl.trainer.run import layout
 from orarl.trainer.run.changes import Change
 from orarl.trainer.run.checkpoints import Checkpoints
 from orarl.trainer.run.layout import FORMAT, MALFORMED, RunMetadata
-from orarl.trainer.run.layout import Length  # noqa: F401  # TEMPORARY
 from orarl.trainer.run.migrations.files import upgrade_change, upgrade_metadata
 
 logger = logging.getLogger(__name__)
@@ -114,16 +113,6 @@ class RunFolder:
             return str(base)
         return None
 
-    def marker(self) -> dict[str, Any]:  # TEMPORARY
-        metadata = self.metadata
-        saved = {key: value for key, value in metadata.to_json().items() if value is not None}
-        del saved["pinned_defaults"]
-        return saved | {"format": metadata.format, "kept": dict(metadata.pinned_defaults)}
-
-    def write_marker(self, content: dict[str, Any]) -> None:  # TEMPORARY
-        saved = {"began_in_format": FORMAT} | content | {"format": 2}
-        self.write_metadata(RunMetadata.from_json(upgrade_metadata(saved)))
-
     # config.yaml
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
@@ -190,8 +179,6 @@ class RunFolder:
             return
         recorded = self.changes()
         for change in changes:
-            if isinstance(change, str):  # TEMPORARY
-                change = Change.from_json(upgrade_change({"step": step, "change": change}))
             logger.warning("After step %d, %s.", step, change.text.rstrip("."))
             if not any(known.step == step and known.text == change.text for known in recorded):
                 recorded.append(replace(change, step=step))

@@ -141,10 +141,6 @@ class RunFingerprint:
         """Return the fingerprint as it is stored."""
         return asdict(self)
 
-    fixed = property(lambda self: self.must_match)  # TEMPORARY
-    watched = property(lambda self: self.may_change)  # TEMPORARY
-    _asdict = to_json  # TEMPORARY
-
 
 @dataclass(frozen=True)
 class PhaseState:
@@ -191,9 +187,6 @@ class CheckpointState:
             "fingerprint": self.fingerprint.to_json(),
             "phases": [vars(phase) for phase in self.phases],
         }
-
-    def __getitem__(self, name: str) -> Any:  # TEMPORARY
-        return getattr(self, name.replace("settled", "hooks_ran"))
 
     def with_new_draws(self, supervised_only: bool = False) -> "CheckpointState":
         """Return the state with the order of draws starting anew: in every phase, or in all but the method's."""

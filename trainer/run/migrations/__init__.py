@@ -3,6 +3,7 @@
 Release 0.1.0 wrote format 1, and the release after it format 2.
 
 - `files.py` and `protocol.py` give a stored file today's keys as it is read.
+- `progress.py` reads the file of a prediction that an earlier release left unfinished.
 - `settings.py` finds the settings that keep an old run's command meaning what it meant.
 - `derived_fields.py` tells which of an old run's `data.fields` came from its records.
 - `fingerprints.py` replaces an old checkpoint's digests by today's, where the run can be shown to be the same.
@@ -10,11 +11,3 @@ Release 0.1.0 wrote format 1, and the release after it format 2.
 
 Nothing is written until the run is resumed.
 """
-
-
-def __getattr__(name: str) -> object:  # TEMPORARY
-    import importlib
-
-    if name in ("files", "protocol", "settings", "derived_fields", "fingerprints", "format_1_fixes"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"{__name__}.fingerprints"), name)

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 from typing import TYPE_CHECKING, Any
 
 from orarl import plugins
@@ -60,10 +61,11 @@ def _was_derived(name: str, parent: RunFolder, branch: Config) -> bool:
     of_branch = _derive(name, branch)
     if of_branch is None or of_branch == stored:
         return False
+    override = f"data.fields.{name}={json.dumps(of_branch, ensure_ascii=False)}"
     raise InputError(
         f"{parent.path} has data.fields.{name}={brief(stored)}, and this branch's records give {brief(of_branch)}. "
         f"That run did not record whether you set the value, and its records no longer show it. Set "
-        f"data.fields.{name} yourself, as in 'data.fields.{name}={json.dumps(of_branch, ensure_ascii=False)}'."
+        f"data.fields.{name} yourself, as in {shlex.quote(override)}."
     )
 
 
