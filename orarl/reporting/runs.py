@@ -75,7 +75,7 @@ def read_run(path: Path, name: str) -> RunLog:
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    settings = {}
+    settings: dict[str, str] = {}
     for key, value in tree.items():
         if isinstance(value, dict):
             settings |= _flatten(value, f"{prefix}{key}.")

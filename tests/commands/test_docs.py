@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orarl import Trainer, algorithm
+from orarl import algorithm
 from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
+from orarl.trainer.trainer import Trainer
 from tests.helpers import tiny, tiny_agent, tiny_vision
 from tests.helpers.manual import PAGES, blocks
 from tests.helpers.release import write_release

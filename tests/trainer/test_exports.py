@@ -252,4 +252,4 @@ def test_a_model_that_looks_at_later_tokens_is_refused():
     sweep = script("sweeps/architectures.py")
     verdict = sweep.verdict("roberta")
     assert verdict.outcome is sweep.Outcome.REFUSED
-    assert verdict.reason.startswith(("it says other", "it cannot"))
+    assert "log-probs" in verdict.reason or verdict.reason.startswith("it cannot")
