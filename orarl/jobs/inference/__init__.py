@@ -1,1 +1,0 @@
-# TEMPORARY: delete this folder once nothing imports it.

@@ -1,1 +1,0 @@
-from orarl.jobs.predict import predict  # noqa: F401  # TEMPORARY
