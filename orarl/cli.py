@@ -34,8 +34,6 @@ from orarl.errors import InputError, RunError, Stopped, printable
 from orarl.plugins import forget_user_code
 from orarl.runtime import redaction
 from orarl.runtime.process import prepare_process
-from orarl.trainer.run.folder import RunFolder
-from orarl.trainer.run.settings import finalize
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -120,6 +118,8 @@ def _run_with_hydra(job: Callable[[Config], None], options: argparse.Namespace, 
 
     @hydra.main(config_path="pkg://orarl.config", config_name=config_name, version_base="1.3")
     def run_job(composed: DictConfig) -> None:
+        from orarl.trainer.run.settings import finalize
+
         _hide_command_line()
         is_multirun = HydraConfig.get().mode == RunMode.MULTIRUN
         try:
@@ -143,6 +143,8 @@ def _run_with_hydra(job: Callable[[Config], None], options: argparse.Namespace, 
 
 def _resume_override(folder: str, words: Sequence[str]) -> str:
     """Return the override that `--resume FOLDER` stands for."""
+    from orarl.trainer.run.folder import RunFolder
+
     if not RunFolder(Path(folder).expanduser()).exists():
         raise InputError(f"--resume {folder} is not a run folder. Name a run's trainer.output_dir.")
     if "trainer.output_dir" in keys_of(words) or "-m" in words or "--multirun" in words:

@@ -12,7 +12,6 @@ from argparse import Namespace
 from orarl.cli import CommandParser
 from orarl.config.recipes import find_recipe
 from orarl.errors import printable
-from orarl.jobs.compare_arms import plan_arms
 
 
 def main() -> None:
@@ -39,6 +38,8 @@ def main() -> None:
 
 
 def _compare(arguments: Namespace) -> None:
+    from orarl.jobs.compare_arms import plan_arms
+
     recipe = find_recipe(arguments.config_dir, arguments.config_name)
     folder, arms = plan_arms(arguments.settings, arguments.arm, recipe)
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from orarl.cli import CommandParser
 from orarl.config.command_line import as_override, quoted
 from orarl.errors import InputError
-from orarl.trainer.run.settings import load_config
 
 
 def main() -> None:
@@ -30,6 +29,8 @@ def main() -> None:
 
 
 def _predict(arguments: Namespace) -> None:
+    from orarl.trainer.run.settings import load_config
+
     config = load_config(_overrides(arguments), train=False)
 
     from orarl.jobs.predict import predict  # It imports torch, so the settings are checked first.
