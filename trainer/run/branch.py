@@ -1,13 +1,14 @@
 """Start a run from another's checkpoint. The new folder gets that as its first one, and is then simply resumed."""
 
+from __future__ import annotations
+
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orarl.errors import InputError, saving
 from orarl.runtime import atomic
-from orarl.trainer.phase import Phase, phase_at
 from orarl.trainer.run.changes import SCORING_PARTS, Change, ChangeKind, Part
 from orarl.trainer.run.checkpoint_ref import CheckpointRef
 from orarl.trainer.run.checkpoints import CONTROLLERS, TENSORS, write_state
@@ -26,6 +27,9 @@ from orarl.trainer.run.layout import (
 from orarl.trainer.run.migrations.fingerprints import upgraded_state
 from orarl.trainer.run.migrations.settings import stored_length
 from orarl.trainer.run.state import capture_phases
+
+if TYPE_CHECKING:
+    from orarl.trainer.phase import Phase
 
 # With any of these changed, the parent's position in its order of draws means nothing to the branch.
 DRAW_KEYS = (
@@ -173,7 +177,7 @@ class Branch:
 
     def _phases_with_new_draws(self) -> list[PhaseState]:
         """Start a new order of draws. Within a phase, it begins with the records that the parent drew least."""
-        phase = phase_at(self.phases, self.parent.step)
+        phase = next(phase for phase in self.phases if self.parent.step <= phase.last_step)
         if self.parent.step != phase.last_step:
             counts = (saved.times_drawn for saved in reversed(self.parent_state.phases) if saved.times_drawn)
             phase.loader.continue_from(next(counts, {}))

@@ -1,12 +1,14 @@
 """What a command starts from: an empty folder, the run that the folder holds, or a checkpoint of another run."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orarl.config.schema import Config
 from orarl.trainer.dataset.training_set import TrainingSet
-from orarl.trainer.phase import Phase
 from orarl.trainer.run import checkpoint_ref
 from orarl.trainer.run.branch import Branch
 from orarl.trainer.run.changes import Change, ChangeKind
@@ -15,6 +17,9 @@ from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.layout import CheckpointState, Length, PinnedDefault, RunFingerprint, RunMetadata
 from orarl.trainer.run.migrations.settings import pinned_defaults, stored_length, stored_sft_setting
 from orarl.trainer.run.resume import state_to_resume
+
+if TYPE_CHECKING:
+    from orarl.trainer.phase import Phase
 
 # Where these are unset, a run keeps what was chosen at its start.
 PINNED_KEYS = ("actor.lr", "trainer.sft_lr", "rollout.max_new_tokens", "data.date", "data.fields")

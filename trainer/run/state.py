@@ -1,13 +1,17 @@
 """Capture the controller's side of a run for a checkpoint, and restore it. The tensors are the workers' side."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orarl.errors import InputError
-from orarl.trainer.phase import Phase
 from orarl.trainer.run.checkpoints import CONTROLLERS, Checkpoints
 from orarl.trainer.run.layout import CheckpointState, PhaseState
 from orarl.trainer.run.stage_state import decode_stage_state, encode_stage_state
+
+if TYPE_CHECKING:
+    from orarl.trainer.phase import Phase
 
 
 def capture_phases(phases: Sequence[Phase]) -> list[PhaseState]:
