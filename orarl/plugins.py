@@ -192,12 +192,6 @@ def forget_user_code() -> None:
             del sys.modules[name]
     for clear_cache in _cache_clearers:
         clear_cache()
-    for module in ("orarl.tasks", "orarl.tools.functions"):  # TEMPORARY
-        for name in ("_load_user_task", "load_tool", "tools_by_name"):  # TEMPORARY
-            getattr(getattr(sys.modules.get(module), name, None), "cache_clear", int)()  # TEMPORARY
-
-
-forget_files = forget_user_code  # TEMPORARY
 
 
 def _split(import_path: str) -> tuple[str, str]:

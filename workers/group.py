@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -213,24 +213,6 @@ class WorkerGroup:
 
     def balanced(self, data: DataProto) -> np.ndarray:  # TEMPORARY
         return placement.assign_rows(data, self.world_size)
-
-    def broadcast(self, path: str, *args: Any) -> list[Any]:  # TEMPORARY
-        if path.endswith(".follow"):
-            return [self.ema_update(path.partition(".")[0], *args)]
-        if path == "storage.version":
-            return self.weights_version()
-        if path == "weights.dtype.__str__":
-            return [f"torch.{self.compute_dtype()}"]
-        methods: dict[str, Any] = {
-            "describe": self.describe,
-            "memory.__str__": self.describe_memory,
-            "storage.load": self.load_checkpoint,
-            "storage.save": self.save_checkpoint,
-            "storage.export": self.export,
-            "actor.aim": self.set_objective,
-            "actor.optimizer.reset": self.reset_optimizer,
-        }
-        return [methods[path](*args)]
 
 
 class LocalGroup(WorkerGroup):

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from transformers.utils import logging as transformers_logging
 
-from orarl.plugins import forget_user_code  # noqa: F401  # TEMPORARY
 from orarl.runtime.process import prepare_process
 from orarl.runtime.subprocesses import STOP_SIGNALS
 

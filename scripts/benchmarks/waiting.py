@@ -1,4 +1,4 @@
-"""What a run waits for, besides its steps' own work: a slow judge, a few long replies, and reading its records.
+"""Time what a run waits for besides its steps' work: a slow judge, a few long responses, and reading its records.
 
 ORARL_DATA=... python scripts/benchmarks/waiting.py COMMIT [--records N]
 
@@ -7,6 +7,7 @@ It times that commit and then this checkout, each in a fresh process. Both go th
 
 import argparse
 import asyncio
+import dataclasses
 import gc
 import json
 import os
@@ -17,80 +18,114 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from commits import checkout
 
+PARTS = ("responses", "starts")
+LONG_SHARE = 0.1
+LONG_TOKENS = 100
+SHORT_TOKENS = 10
+RECORDS_TO_VALIDATE = 256
+
 
 async def judge(response: str) -> float:
+    """Take a second to give a reward, as a remote judge would."""
     await asyncio.sleep(1)
     return len(response) % 3
 
 
-def run(*settings: str) -> float:
-    sys.argv[1:], start = settings, time.perf_counter()
+def time_command(*settings: str) -> float:
+    """Run `orarl.main` in this process, and return its seconds."""
+    sys.argv[1:] = settings
+    start = time.perf_counter()
     runpy.run_module("orarl.main", run_name="__main__")
     return time.perf_counter() - start
 
 
-def replies(folder: Path, _: int) -> dict[str, float]:
-    """A reply in ten may be ten times as long as the others."""
+def with_uneven_limit(request: Any) -> Any:
+    """Limit a request's tokens, so that one response in ten may be ten times as long as the others."""
+    is_long = random.Random(str(request.seed)).random() < LONG_SHARE
+    field = "limit" if hasattr(request, "limit") else "max_new_tokens"  # earlier commits have the first name
+    return dataclasses.replace(request, **{field: LONG_TOKENS if is_long else SHORT_TOKENS})
+
+
+def time_responses(folder: Path) -> dict[str, float]:
+    """Time one step and one validation, with responses of uneven length and a slow judge."""
     from orarl.workers.group import WorkerGroup
 
-    generate, seconds = WorkerGroup.generate, []
+    generate = WorkerGroup.generate
+    validation_seconds = []
 
-    def mixed(self: WorkerGroup, requests: list[Any], *args: Any, **options: Any) -> Any:
-        limits = (100 if random.Random(str(request.seed)).random() < 0.1 else 10 for request in requests)
+    def generate_unevenly(self: WorkerGroup, requests: list[Any], *args: Any, **options: Any) -> Any:
         start = time.perf_counter()
-        done = generate(self, [replace(r, limit=n) for r, n in zip(requests, limits, strict=True)], *args, **options)
-        seconds.append((time.perf_counter() - start) * options.get("greedy", False))
-        return done
+        completions = generate(self, [with_uneven_limit(request) for request in requests], *args, **options)
+        if options.get("greedy"):
+            validation_seconds.append(time.perf_counter() - start)
+        return completions
 
-    WorkerGroup.generate = mixed  # type: ignore[method-assign,assignment]
-    rows = (json.dumps({"prompt": f"Write a long story about the number {n}."}) + "\n" for n in range(256))
-    (path := folder / "rows.jsonl").write_text("".join(rows))
-    data = f"data.train_files={path}", f"data.val_files={path}", "validation.before_training=false"
-    reward = f"reward.function={Path(__file__).resolve()}:judge", "algorithm=grpo", "reward.concurrency=8"
-    run(*data, *reward, "rollout.max_new_tokens=100", "actor.lr=0", "trainer.steps=1", f"trainer.output_dir={folder}/a")
-    step = json.loads((folder / "a" / "metrics.jsonl").read_bytes())
+    WorkerGroup.generate = generate_unevenly  # type: ignore[method-assign,assignment]
+    path = folder / "rows.jsonl"
+    with path.open("w") as file:
+        for index in range(RECORDS_TO_VALIDATE):
+            print(json.dumps({"prompt": f"Write a long story about the number {index}."}), file=file)
+    time_command(
+        f"data.train_files={path}",
+        f"data.val_files={path}",
+        "validation.before_training=false",
+        f"reward.function={Path(__file__).resolve()}:judge",
+        "reward.concurrency=8",
+        "algorithm=grpo",
+        f"rollout.max_new_tokens={LONG_TOKENS}",
+        "actor.lr=0",
+        "trainer.steps=1",
+        f"trainer.output_dir={folder / 'run'}",
+    )
+    step = json.loads((folder / "run" / "metrics.jsonl").read_bytes())
     return {
-        "Seconds to sample a step's 32 replies": step["time/rollout_s"],
+        "Seconds to sample a step's 32 responses": step["time/rollout_s"],
         "Seconds of waiting for the judge after that": step["time/reward_s"],
-        "Seconds to answer 256 validation records": sum(seconds),
+        f"Seconds to answer {RECORDS_TO_VALIDATE} validation records": sum(validation_seconds),
     }
 
 
-def starts(folder: Path, count: int) -> dict[str, float]:
-    """Dry runs on GSM8K's questions, numbered so that no two are equal. A small one first does the imports."""
-    source = Path(os.environ["ORARL_DATA"], "gsm8k", "train.jsonl").read_bytes().splitlines()
-    pairs = [(row["question"], row["answer"].rpartition(" ")[2]) for row in map(json.loads, source)]
-    for size in (8, count):
-        with (folder / f"{size}.jsonl").open("w") as file:
-            for number in range(size):
-                question, answer = pairs[number % len(pairs)]
-                row = {"prompt": f"{number}. {question}", "answer": answer, "task": "extractive_qa"}
-                file.write(json.dumps(row) + "\n")
+def write_questions(path: Path, count: int) -> Path:
+    """Write GSM8K's questions again and again, numbered so that no two records are equal."""
+    lines = Path(os.environ["ORARL_DATA"], "gsm8k", "train.jsonl").read_bytes().splitlines()
+    rows = [json.loads(line) for line in lines]
+    with path.open("w") as file:
+        for index in range(count):
+            row = rows[index % len(rows)]
+            answer = row["answer"].rpartition(" ")[2]
+            record = {"prompt": f"{index}. {row['question']}", "answer": answer, "task": "extractive_qa"}
+            print(json.dumps(record), file=file)
+    return path
 
-    def dry_run(size: int) -> float:
+
+def time_starts(folder: Path, count: int) -> dict[str, float]:
+    """Time a dry run on this many records, and a second one that finds them in the cache."""
+
+    def dry_run(path: Path) -> float:
         gc.collect()
-        return run(f"data.train_files={folder}/{size}.jsonl", "trainer.dry_run=true")
+        return time_command(f"data.train_files={path}", "trainer.dry_run=true")
 
-    os.environ["ORARL_CACHE"] = str(folder / "cache")
-    dry_run(8)
-    first = dry_run(count)
+    cache = folder / "cache"
+    os.environ["ORARL_CACHE"] = str(cache)
+    records = write_questions(folder / "many.jsonl", count)
+    dry_run(write_questions(folder / "few.jsonl", 8))  # this pays for the imports
+    first = dry_run(records)
+    peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    later = dry_run(records) if cache.exists() else first  # some commits have no cache
     return {
         f"Seconds to read and check {count:,} records": first,
-        "Peak GiB in that": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-        "Seconds at a later start": dry_run(count) if (folder / "cache").exists() else first,  # nothing was kept
+        "Peak GiB in that": peak_gib,
+        "Seconds at a later start": later,
     }
 
 
-PARTS = {part.__name__: part for part in (replies, starts)}
-
-
-def in_a_process(commit: str, part: str, records: int) -> dict[str, float]:
+def time_in_child(commit: str, part: str, records: int) -> dict[str, float]:
+    """Run one part in a fresh process, on the code of a commit. An empty commit stands for this checkout."""
     with checkout(commit) as root:
         command = [sys.executable, __file__, commit, f"--child={part}", f"--records={records}"]
         printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(root)})
@@ -98,21 +133,25 @@ def in_a_process(commit: str, part: str, records: int) -> dict[str, float]:
 
 
 def main() -> None:
+    """Print the table or, in a child process, one part's figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("commit")
     parser.add_argument("--records", type=int, default=1_000_000)
     parser.add_argument("--child", choices=PARTS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
-        from orarl.runtime.process import prepare_process
-
-        prepare_process()
         with tempfile.TemporaryDirectory() as folder:
-            print("\n" + json.dumps(PARTS[arguments.child](Path(folder), arguments.records)))
+            if arguments.child == "responses":
+                figures = time_responses(Path(folder))
+            else:
+                figures = time_starts(Path(folder), arguments.records)
+        print("\n" + json.dumps(figures))
         return
+
     print(f"| | {arguments.commit} | Today | Ratio |\n|---|---|---|---|")
     for part in PARTS:
-        old, new = (in_a_process(commit, part, arguments.records) for commit in (arguments.commit, ""))
+        old = time_in_child(arguments.commit, part, arguments.records)
+        new = time_in_child("", part, arguments.records)
         for title in new:
             print(f"| {title} | {old[title]:.1f} | {new[title]:.1f} | {old[title] / new[title]:.1f} |", flush=True)
 

@@ -1,45 +1,31 @@
-import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from orarl.trainer.run.folder import RunFolder
-
-TWO_RANKS = "workers=ray", "workers.world_size=2"
+from tests.helpers.cluster import (
+    environment_without_ray_token,
+    local_ray,
+)
 
 
 @pytest.fixture(scope="module")
 def shared_ray():
-    """One Ray for a module's tests; each run starts its own ranks on it."""
-    import ray
-
-    from orarl.workers.distributed.ray_cluster import short_temp_dir
-
-    folder = short_temp_dir()
-    context = ray.init("local", num_cpus=2, include_dashboard=False, _temp_dir=folder)
-    yield context.address_info["gcs_address"]
-    ray.shutdown()
-    shutil.rmtree(folder, ignore_errors=True)
+    """Start one Ray for a module's tests, and return its address. Each run starts new ranks on it."""
+    with local_ray(cpus=2) as address:
+        yield address
 
 
 @pytest.fixture
 def launch(base, tmp_path):
-    """Train in a process of its own, as a user does."""
+    """Run a command in a separate process, as a user does, and return its run folder and its standard error."""
 
     def run(*overrides, folder="run", code=0, module="main"):
-        command = [
-            sys.executable,
-            "-m",
-            f"orarl.{module}",
-            *base,
-            f"trainer.output_dir={tmp_path / folder}",
-            *overrides,
-        ]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
-        result = subprocess.run(command, stderr=subprocess.PIPE, text=True, env=environment)
+        output_dir = tmp_path / folder
+        command = [sys.executable, "-m", f"orarl.{module}", *base, f"trainer.output_dir={output_dir}", *overrides]
+        result = subprocess.run(command, stderr=subprocess.PIPE, text=True, env=environment_without_ray_token())
         assert result.returncode == code, result.stderr
-        return RunFolder(tmp_path / folder), result.stderr
+        return RunFolder(output_dir), result.stderr
 
     return run

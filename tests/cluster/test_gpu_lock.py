@@ -1,4 +1,4 @@
-"""The GPU's locked set, with vLLM's own wheel, on a simulated card. Its host code runs, and no kernel has values."""
+"""The GPU's locked packages, with vLLM's CUDA wheel, on a simulated card. Host code runs, and no kernel has values."""
 
 import os
 import subprocess
@@ -18,9 +18,17 @@ pytestmark = [
 @pytest.mark.parametrize("lora_rank", [0, 8])
 def test_vllm_takes_the_weights_samples_sleeps_and_wakes(base, tmp_path, lora_rank):
     python = os.environ["ORARL_GPU_PYTHON"]
+    on_simulated_card = [python, os.environ["ORARL_SIMULATED_GPU"], "--hollow"]
     model = tiny.save_model(tmp_path / "model", "qwen3", hidden_size=128, head_dim=64, tie_word_embeddings=True)
-    command = [python, os.environ["ORARL_SIMULATED_GPU"], "--hollow", python, "-m", "orarl.main", *base]
-    command += [f"model.path={model}", "model.dtype=bfloat16", "model.backend=cuda", f"model.lora_rank={lora_rank}"]
-    command += ["rollout=vllm", "rollout.engine_kwargs.enforce_eager=true", f"trainer.output_dir={tmp_path / 'run'}"]
+    settings = [
+        f"model.path={model}",
+        "model.dtype=bfloat16",
+        "model.backend=cuda",
+        f"model.lora_rank={lora_rank}",
+        "rollout=vllm",
+        "rollout.engine_kwargs.enforce_eager=true",
+        f"trainer.output_dir={tmp_path / 'run'}",
+    ]
+    command = [*on_simulated_card, python, "-m", "orarl.main", *base, *settings]
     subprocess.run(command, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"}, check=True)
     assert len(series(RunFolder(tmp_path / "run"), "actor/rows")) == 3

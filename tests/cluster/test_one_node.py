@@ -1,4 +1,4 @@
-"""A run that starts its own Ray or vLLM: who can reach it, and what a signal to all its processes does."""
+"""A run that starts a private Ray or vLLM: who can reach it, and what a signal to all its processes does."""
 
 import os
 import signal
@@ -8,58 +8,85 @@ import psutil
 import pytest
 
 from orarl.trainer.run.folder import RunFolder
-from tests.cluster.conftest import TWO_RANKS
 from tests.helpers import tiny_agent
-from tests.helpers.runs import USER_CODE, assert_same_training
-from tests.trainer.test_endings import start_alone
+from tests.helpers.cluster import TWO_RANKS, slow_steps
+from tests.helpers.runs import assert_same_training, start_alone
 
 pytestmark = pytest.mark.slow
-SLOW = f"algorithm.stages=[advantage,maxent,'{USER_CODE}:pause']", "+algorithm.stage_args.pause.seconds=1"
-# A machine's profile may name its network in these, and a test wrapper loopback. Neither must decide.
-ADDRESSES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "VLLM_HOST_IP": "127.0.0.2", "GLOO_SOCKET_IFNAME": "absent0"}
+SLOW_STEPS = slow_steps("advantage", "maxent")
+LOOPBACK = ("127.0.0.1", "::1")
+# A machine's profile may name its network in these, and a test wrapper may name loopback. Neither must decide.
+NETWORK_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+    "VLLM_HOST_IP": "127.0.0.2",
+    "GLOO_SOCKET_IFNAME": "absent0",
+}
 
 
 @pytest.fixture
-def running(base, tmp_path, monkeypatch):
-    """Start a run, and wait until it has taken a step."""
-    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
-        monkeypatch.delenv(name, raising=False)
-    started = []
+def start_run(base, tmp_path, monkeypatch):
+    """Start a run in a separate process, wait until it has taken a step, and return the process and the run folder."""
+    monkeypatch.delenv("RAY_AUTH_MODE", raising=False)
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
+    processes = []
 
     def start(*settings, **environment):
         run = RunFolder(tmp_path / "run")
-        started.append(process := start_alone([*base, *settings, f"trainer.output_dir={run.path}"], **environment))
+        process = start_alone([*base, *settings, f"trainer.output_dir={run.path}"], **environment)
+        processes.append(process)
         while not any(row["step"] for row in run.history()):
             assert process.poll() is None
             time.sleep(0.05)
-        return psutil.Process(process.pid), process, run
+        return process, run
 
     yield start
-    for process in started:
+    for process in processes:
         process.kill()
 
 
-@pytest.mark.parametrize("workers", [TWO_RANKS, ("rollout=vllm",)], ids=["ray", "vllm"])
-def test_it_listens_on_loopback_only_and_ray_asks_for_a_token(running, tmp_path, workers):
-    model = f"model.path={tiny_agent.save_model(tmp_path / 'model')}", "rollout.max_new_tokens=20"
-    root, process, _ = running(*model, *SLOW, *workers, "trainer.steps=30", **ADDRESSES)
-    family = [root, *root.children(recursive=True)]
-    ports = [(p.name(), c.laddr.ip) for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-    open_ones = [(name, ip) for name, ip in ports if ip.removeprefix("::ffff:") not in ("127.0.0.1", "::1")]
-    assert ports and not open_ones
-    servers = [p.environ().get("RAY_AUTH_MODE") for p in family if p.name() == "gcs_server"]
-    assert servers == ["token"] * (workers == TWO_RANKS)
+def process_tree(process):
+    root = psutil.Process(process.pid)
+    return [root, *root.children(recursive=True)]
+
+
+def listening_addresses(processes):
+    """Return the process name and the IP address of each socket that listens."""
+    found = []
+    for process in processes:
+        for connection in process.net_connections():
+            if connection.status == psutil.CONN_LISTEN:
+                found.append((process.name(), connection.laddr.ip.removeprefix("::ffff:")))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("workers", "ray_auth_modes"), [(TWO_RANKS, ["token"]), (("rollout=vllm",), [])], ids=["ray", "vllm"]
+)
+def test_a_run_listens_on_loopback_only_and_ray_asks_for_a_token(start_run, tmp_path, workers, ray_auth_modes):
+    model = tiny_agent.save_model(tmp_path / "model")
+    settings = [f"model.path={model}", "rollout.max_new_tokens=20", *SLOW_STEPS, *workers, "trainer.steps=30"]
+    process, _ = start_run(*settings, **NETWORK_VARIABLES)
+    members = process_tree(process)
+
+    listening = listening_addresses(members)
+    assert listening
+    assert [(name, ip) for name, ip in listening if ip not in LOOPBACK] == []
+    ray_heads = [member for member in members if member.name() == "gcs_server"]
+    assert [head.environ().get("RAY_AUTH_MODE") for head in ray_heads] == ray_auth_modes
     process.terminate()
-    assert process.wait() == 143
+    assert process.wait() == 128 + signal.SIGTERM
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_ray_outlasts_a_signal_to_every_process_until_the_run_has_saved_and_then_ends(running, train, number):
-    settings = *SLOW, "trainer.steps=5"
-    root, process, run = running(*settings, *TWO_RANKS)
-    family = [root, *root.children(recursive=True)]
-    for member in family:
-        os.kill(member.pid, number)
-    assert process.wait() == 128 + number and run.checkpoints.steps() == [run.history()[-1]["step"]]
-    assert not [p for p in psutil.wait_procs(family[1:], timeout=60)[1] if p.status() != psutil.STATUS_ZOMBIE]
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT], ids=lambda signum: signum.name)
+def test_ray_survives_a_signal_to_every_process_until_the_run_has_saved_and_then_ends(start_run, train, signum):
+    settings = [*SLOW_STEPS, "trainer.steps=5"]
+    process, run = start_run(*settings, *TWO_RANKS)
+    controller, *descendants = process_tree(process)
+    for member in (controller, *descendants):
+        os.kill(member.pid, signum)
+
+    assert process.wait() == 128 + signum
+    assert run.checkpoints.steps() == [run.history()[-1]["step"]]
+    _, alive = psutil.wait_procs(descendants, timeout=60)
+    assert [member for member in alive if member.status() != psutil.STATUS_ZOMBIE] == []
     assert_same_training(train(*settings, folder="run"), train(*settings))

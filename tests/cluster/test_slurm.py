@@ -1,4 +1,4 @@
-"""The sbatch files, on a SLURM cluster of two one-CPU nodes."""
+"""The sbatch files, on a SLURM cluster of two nodes with one CPU each."""
 
 import os
 import shutil
@@ -9,18 +9,17 @@ import time
 import pytest
 
 from orarl.trainer.run.folder import RunFolder
-from tests.helpers.runs import ROOT, USER_CODE, assert_same_training, series
+from tests.helpers.cluster import environment_without_ray_token, slow_steps
+from tests.helpers.runs import ROOT, assert_same_training, series
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not (shutil.which("sbatch") and "SLURM_CONF" in os.environ), reason="needs a test cluster"),
 ]
-SLOW_STEPS = [
-    f"algorithm.stages=[advantage,selection,correction,maxent,'{USER_CODE}:pause']",
-    "+algorithm.stage_args.pause.seconds=1",
-    "trainer.steps=8",
-]
-WARNED_AT_ONCE = """
+SLOW_STEPS = slow_steps("advantage", "selection", "correction", "maxent")
+FINAL_STATES = ("FAILED", "COMPLETED", "CANCELLED")
+# As sitecustomize.py, this replaces the trainer. Task 0 ends well, and task 1 is warned as soon as it starts.
+STAND_IN_TRAINER = """
 import os, signal, sys, time
 if "orarl.main" in sys.orig_argv:
     print("started", flush=True)
@@ -33,60 +32,75 @@ if "orarl.main" in sys.orig_argv:
 
 
 class Job:
-    def __init__(self, script, folder, overrides, flags=(), **environment):
-        self.run, self.log = RunFolder(folder), folder.with_suffix(".log")
+    """A submitted sbatch file of the examples."""
+
+    def __init__(self, script, folder, overrides, flags=(), **variables):
+        self.run = RunFolder(folder)
+        self.log = folder.with_suffix(".log")
         command = ["sbatch", "--parsable", f"--output={self.log}", *flags, ROOT / "examples" / "slurm" / script]
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_AUTH")} | environment
         command += [*overrides, f"trainer.output_dir={folder}"]
-        self.id = subprocess.check_output(command, env=environment | {"PYTHON": sys.executable}, text=True).strip()
+        environment = environment_without_ray_token() | variables | {"PYTHON": sys.executable}
+        self.id = subprocess.check_output(command, env=environment, text=True).strip()
 
-    def state(self):
-        text = subprocess.check_output(["scontrol", "show", "job", self.id], text=True)
-        return dict(word.split("=", 1) for word in text.split() if "=" in word)
+    def show(self, field):
+        """Return a field of `scontrol show job`."""
+        words = subprocess.check_output(["scontrol", "show", "job", self.id], text=True).split()
+        return dict(word.split("=", 1) for word in words if "=" in word)[field]
 
-    def wait(self, condition):
+    def wait_until(self, condition):
+        """Wait for the condition, and fail with the job's log if the job ends without it."""
         while not condition():
-            assert self.state()["JobState"] not in ("FAILED", "COMPLETED", "CANCELLED") or condition(), (
-                self.log.read_text()
-            )
+            if self.show("JobState") in FINAL_STATES:
+                assert condition(), self.log.read_text()
             time.sleep(0.2)
 
-    def wait_for_state(self, name):
-        self.wait(lambda: self.state()["JobState"] == name)
+    def wait_for_state(self, state):
+        self.wait_until(lambda: self.show("JobState") == state)
+
+    def wait_for_step(self, step):
+        self.wait_until(lambda: len(self.run.history()) > step)  # the first line is the validation before training
 
 
-def test_a_two_node_job_that_is_signalled_requeues_and_finishes(base, train, tmp_path):
-    job = Job("multi_node.sbatch", tmp_path / "run", [*base, *SLOW_STEPS], ORARL_HEAD_HOST="127.0.0.2")
-    job.wait(lambda: len(job.run.history()) >= 3)
+def test_a_two_node_job_that_is_warned_saves_requeues_and_finishes(base, train, tmp_path):
+    settings = [*base, *SLOW_STEPS, "trainer.steps=8"]
+    job = Job("multi_node.sbatch", tmp_path / "run", settings, ORARL_HEAD_HOST="127.0.0.2")
+    job.wait_for_step(2)
     subprocess.run(["scancel", "--batch", "--signal=USR1", job.id], check=True)
+
     job.wait_for_state("PENDING")
     (saved,) = job.run.checkpoints.steps()
-    assert 2 <= saved < 8 and len(list((job.run.checkpoints.path(saved) / "tensors").glob("*.distcp"))) == 2
+    shards = list((job.run.checkpoints.path(saved) / "tensors").glob("*.distcp"))
+    assert 2 <= saved < 8
+    assert len(shards) == 2
+
     job.wait_for_state("COMPLETED")
+    assert job.show("Restarts") == "1"
+    assert series(job.run, "step") == list(range(9))
     assert not list(ROOT.glob(".orarl-attempts*"))
-    assert job.state()["Restarts"] == "1" and series(job.run, "step") == list(range(9))
     assert_same_training(job.run, train("trainer.steps=8"))
 
 
 @pytest.mark.parametrize("script", ["one_node.sbatch", "multi_node.sbatch"])
 def test_a_job_whose_every_process_is_terminated_saves_first(base, tmp_path, script):
     job = Job(script, tmp_path / "run", [*base, *SLOW_STEPS, "trainer.steps=40"], ORARL_HEAD_HOST="127.0.0.2")
-    job.wait(lambda: len(job.run.history()) >= 3)
+    job.wait_for_step(2)
     subprocess.run(["scancel", job.id], check=True)  # as a pre-emption or the time limit does
     job.wait_for_state("CANCELLED")
     assert job.run.checkpoints.steps() == series(job.run, "step")[-1:], job.log.read_text()
 
 
-def test_two_jobs_share_a_host_and_a_long_temp_dir(base, tmp_path):
-    long = tmp_path / ("t" * 120)
-    long.mkdir()
+def test_cancelling_a_job_spares_another_with_the_same_host_and_long_temp_dir(base, tmp_path):
+    long_temp_dir = tmp_path / ("t" * 120)
+    long_temp_dir.mkdir()
     settings = [*base, *SLOW_STEPS, "trainer.steps=20"]
-    doomed, survivor = (Job("one_node.sbatch", tmp_path / name, settings, TMPDIR=str(long)) for name in "ab")
-    for job in (doomed, survivor):
-        job.wait(lambda job=job: len(job.run.history()) >= 2)
-    subprocess.run(["scancel", doomed.id], check=True)
+    cancelled = Job("one_node.sbatch", tmp_path / "a", settings, TMPDIR=str(long_temp_dir))
+    survivor = Job("one_node.sbatch", tmp_path / "b", settings, TMPDIR=str(long_temp_dir))
+    cancelled.wait_for_step(1)
+    survivor.wait_for_step(1)
+    subprocess.run(["scancel", cancelled.id], check=True)
     survivor.wait_for_state("COMPLETED")
-    assert series(survivor.run, "step") == list(range(21)) and doomed.state()["Restarts"] == "0"
+    assert series(survivor.run, "step") == list(range(21))
+    assert cancelled.show("Restarts") == "0"
 
 
 def test_an_uncached_model_fails_at_once_naming_the_fetch_command(base, tmp_path):
@@ -96,14 +110,18 @@ def test_an_uncached_model_fails_at_once_naming_the_fetch_command(base, tmp_path
 
 
 def test_a_task_of_an_array_requeues_only_itself_and_gives_up_if_it_never_saves(tmp_path, monkeypatch):
-    """The trainer is a stand-in that is warned as soon as it starts, but in task 0, which ends well."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "sitecustomize.py").write_text(WARNED_AT_ONCE)
+    (tmp_path / "sitecustomize.py").write_text(STAND_IN_TRAINER)
     flags = ["--array=0-1", f"--output={tmp_path}/%a.log", "--open-mode=append"]
     job = Job("one_node.sbatch", tmp_path / "run", [], flags, PYTHONPATH=str(tmp_path))
     while subprocess.check_output(["squeue", "--noheader", f"--jobs={job.id}"]):
+        # SLURM would hold a requeued task back for minutes.
         subprocess.run(["scontrol", "update", f"JobId={job.id}_1", "StartTime=now"], capture_output=True)
         time.sleep(0.5)
-    first, last = ((tmp_path / f"{task}.log").read_text() for task in (0, 1))
-    assert (first.count("started"), last.count("started")) == (1, 3) and "Raise sbatch's --time" in last
+
+    healthy_log = (tmp_path / "0.log").read_text()
+    warned_log = (tmp_path / "1.log").read_text()
+    assert healthy_log.count("started") == 1
+    assert warned_log.count("started") == 3
+    assert "--time" in warned_log
     assert not list(tmp_path.glob(".orarl-attempts*"))

@@ -10,10 +10,11 @@ import torch
 
 from orarl.config.loading import load_config
 from orarl.errors import InputError
-from orarl.trainer import build
+from orarl.trainer.build import prepare_run
+from orarl.trainer.dry_run import describe_run
 from orarl.workers.actor import Actor
+from orarl.workers.memory import planning
 from orarl.workers.memory.plan import USABLE_SHARE
-from orarl.workers.memory.planning import plan_dry_run
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.policy import SharedPrefixPolicy
 from tests.helpers import tiny
@@ -21,48 +22,67 @@ from tests.helpers.policies import SHARED
 from tests.helpers.runs import ROOT, assert_same_training, assert_same_weights, series
 from tests.helpers.sampling import PROMPTS, SAMPLING, engine, ids, requests
 
-
-@pytest.fixture
-def counts(monkeypatch):
-    """The benchmark's functions."""
-    monkeypatch.syspath_prepend(folder := ROOT / "scripts" / "benchmarks" / "memory")
-    return runpy.run_path(folder / "counts.py")
+QWEN3_4B = {
+    "vocab_size": 151936,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 32768,
+}
 
 
 @pytest.fixture(scope="module")
 def qwen3_4b(tmp_path_factory):
-    """A dry run on Qwen3-4B's config, with 4,000 + 512 tokens."""
-    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32}
-    sizes |= {"num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True, "max_position_embeddings": 32768}
+    """Return the settings of a dry run on Qwen3-4B's config, with prompts of 4,000 tokens and responses of 512."""
     folder = tmp_path_factory.mktemp("qwen3_4b")
     with torch.device("meta"):
-        tiny.make_model("qwen3", vocab_size=151936, **sizes).config.save_pretrained(folder)
+        tiny.make_model("qwen3", **QWEN3_4B).config.save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
     records = tiny.write_jsonl(folder / "records.jsonl", [tiny.rows()[0] | {"prompt": "say " * 4000}])
-    settings = [f"model.path={folder}", f"data.train_files={records}", "reward.processes=0", "trainer.dry_run=true"]
-    return [*settings, "rollout.max_new_tokens=512", "data.max_prompt_tokens=5000"]
+    return [
+        f"model.path={folder}",
+        f"data.train_files={records}",
+        "data.max_prompt_tokens=5000",
+        "rollout.max_new_tokens=512",
+        "reward.processes=0",
+        "trainer.dry_run=true",
+    ]
 
 
-def planned(settings, *more):
-    return next(line for line in build.dry_run(load_config([*settings, *more])).splitlines() if "Memory" in line)
+def memory_line(*settings):
+    """Return the line of a dry run that gives the memory plan."""
+    lines = describe_run(load_config(list(settings))).splitlines()
+    return next(line for line in lines if "Memory" in line)
 
 
-def test_a_dry_run_plans_for_a_card_that_is_not_here(qwen3_4b):
-    line = planned(qwen3_4b, "memory.device_gb=80", "rollout=vllm")
-    assert (
-        "actor.gradient_checkpointing=" in line and "workers.cpu_offload=true" in line and "32.2 GB on the host" in line
-    )
-    assert max(map(float, re.findall(r"([\d.]+) GB (?:sampling|updating)", line))) <= 72
-    two_nodes = planned(
-        qwen3_4b, "memory.device_gb=80", "workers=ray", "workers.world_size=16", "data.prompts_per_step=16"
-    )
-    assert "each of 16 ranks" in two_nodes and "shard_size=8" in two_nodes and "offload" not in two_nodes
-    assert "faster with rollout=vllm" in two_nodes
-    assert "set memory.device_gb" in planned(qwen3_4b, "workers=ray")
+def test_a_dry_run_plans_to_offload_on_one_card_that_is_not_here(qwen3_4b):
+    line = memory_line(*qwen3_4b, "memory.device_gb=80", "rollout=vllm")
+    peaks_gb = [float(peak) for peak in re.findall(r"([\d.]+) GB (?:sampling|updating)", line)]
+    assert max(peaks_gb) <= 72
+    assert "actor.gradient_checkpointing=" in line
+    assert "workers.cpu_offload=true" in line
+    assert "32.2 GB on the host" in line
+
+
+def test_a_dry_run_plans_to_shard_within_each_of_two_nodes(qwen3_4b):
+    two_nodes = ["workers=ray", "workers.world_size=16", "data.prompts_per_step=16"]
+    line = memory_line(*qwen3_4b, "memory.device_gb=80", *two_nodes)
+    assert "16 ranks" in line
+    assert "workers.shard_size=8" in line
+    assert "workers.cpu_offload" not in line
+    assert "rollout=vllm" in line  # the hint for long responses
+
+
+def test_a_dry_run_for_an_unknown_cluster_asks_for_the_cards_size(qwen3_4b):
+    assert "memory.device_gb" in memory_line(*qwen3_4b, "workers=ray")
 
 
 @pytest.mark.parametrize(
-    ("settings", "advice"),
+    ("settings", "smallest_change"),
     [
         (
             "memory.device_gb=80 actor.gradient_checkpointing=false actor.micro_batch_tokens=20000",
@@ -73,59 +93,72 @@ def test_a_dry_run_plans_for_a_card_that_is_not_here(qwen3_4b):
         ("memory.device_gb=8", "model.lora_rank=16 model.quantize=nf4"),
     ],
 )
-def test_what_cannot_fit_is_refused_with_the_smallest_change_that_does(qwen3_4b, settings, advice):
-    with pytest.raises(InputError, match=f"It would fit with {advice}[,.]") as refusal:
-        planned(qwen3_4b, *settings.split())
-    changes = re.search(r"fit with (.*)\. To try anyway, set (.*)\.", str(refusal.value))
-    for change in [*changes[1].split(", or with "), changes[2]]:
-        assert "GB updating" in planned(qwen3_4b, *settings.split(), *change.split())
+def test_a_job_that_cannot_fit_is_refused_with_changes_that_do(qwen3_4b, settings, smallest_change):
+    with pytest.raises(InputError) as refusal:
+        memory_line(*qwen3_4b, *settings.split())
+    changes = re.findall(r"[a-z_.]+=\w+(?: [a-z_.]+=\w+)*", str(refusal.value))  # each is a run of overrides
+    assert changes[0] == smallest_change
+    assert changes[-1].startswith("memory.device_gb=")
+    for change in changes:
+        assert "GB updating" in memory_line(*qwen3_4b, *settings.split(), *change.split())
 
 
 def test_every_plan_fits_and_keeps_what_the_user_set(qwen3_4b, monkeypatch):
-    with build.planned(load_config(qwen3_4b)) as plan:
-        setup = build.worker_setup(plan.config, plan.step.context.files, plan.training.examples, {}, plan.step)
-    shape = plan_dry_run(replace(setup, memory=replace(setup.memory, device_gb=80))).estimate.job.shape
-    monkeypatch.setattr("orarl.workers.memory.planning.load_model", lambda *_, **__: None)
-    generator, fitted = np.random.default_rng(0), 0
+    with prepare_run(load_config([*qwen3_4b, "memory.device_gb=80"])) as prepared:
+        config = prepared.worker_config()
+    plain = planning.plan_dry_run(config).estimate.job.shape
+    shapes = [plain, plain.with_lora(16, False), plain.with_lora(16, True), replace(plain, shares_prefix=False)]
+    generator = np.random.default_rng(0)
 
     def pick(*values):
         return values[generator.integers(len(values))]
 
+    monkeypatch.setattr(planning, "load_model", lambda *_, **__: None)
+    monkeypatch.setattr(planning, "shape_of", lambda *_: pick(*shapes))
+    fitted = 0
     for _ in range(300):
-        own = pick(shape, shape.with_lora(16, False), shape.with_lora(16, True), replace(shape, shares_prefix=False))
-        monkeypatch.setattr("orarl.workers.memory.planning.shape_of", lambda *_, own=own: own)
-        lengths, tokens, checkpointing = (pick(30, 900, 20000), pick(8, 700, 9000)), pick(None, 3000), pick(None, True)
+        prompt = pick(30, 900, 20000)
+        response = pick(8, 700, 9000)
+        tokens = pick(None, 3000)
+        checkpointing = pick(None, True)
         case = replace(
-            setup,
-            load=replace(setup.load, prompt=lengths[0], reply=lengths[1], answered=lengths, groups=pick(8, 64)),
-            memory=replace(setup.memory, device_gb=pick(8, 24, 48, 80, 141)),
-            actor=replace(setup.actor, micro_batch_tokens=tokens, gradient_checkpointing=checkpointing),
-            rollout=replace(setup.rollout, name=pick("vllm", "transformers")),
-            workers=replace(setup.workers, name=pick("local", "ray")),
+            config,
+            load=replace(config.load, prompt=prompt, reply=response, answered=(prompt, response), groups=pick(8, 64)),
+            memory=replace(config.memory, device_gb=pick(8, 24, 48, 80, 141)),
+            actor=replace(config.actor, micro_batch_tokens=tokens, gradient_checkpointing=checkpointing),
+            rollout=replace(config.rollout, name=pick("vllm", "transformers")),
+            workers=replace(config.workers, name=pick("local", "ray")),
         )
         try:
-            memory = plan_dry_run(case)
+            plan = planning.plan_dry_run(case)
         except InputError:
             continue
         fitted += 1
-        assert max(memory.peaks.values()) <= USABLE_SHARE * case.memory.device_gb * 1e9 + 1
-        assert memory.micro_batch_tokens == (tokens or memory.micro_batch_tokens) > 0
-        assert memory.estimate.checkpointing >= bool(checkpointing)
+        assert max(plan.peaks.values()) <= USABLE_SHARE * case.memory.device_gb * 1e9 + 1
+        assert plan.micro_batch_tokens > 0
+        if tokens:
+            assert plan.micro_batch_tokens == tokens
+        if checkpointing:
+            assert plan.estimate.checkpointing
     assert 100 < fitted < 300
 
 
 def test_a_run_that_cannot_fit_loads_no_weights(train, monkeypatch):
     monkeypatch.delattr("orarl.workers.worker.load_weights")
-    with pytest.raises(InputError, match="a rank needs about"):
+    with pytest.raises(InputError, match="memory.device_gb="):
         train("memory.device_gb=1e-5")
 
 
-def test_a_run_in_little_memory_is_the_same_run_and_says_how_it_fares(train, caplog):
-    roomy, tight = train(), train("memory.device_gb=5e-4")
-    assert "gradient_checkpointing=false" in caplog.text and "gradient_checkpointing=true" in caplog.text
-    assert_same_training(roomy, tight)
+def test_a_run_in_little_memory_is_the_same_run_and_logs_its_plan_and_its_usage(train, caplog):
+    roomy = train()
+    assert "actor.gradient_checkpointing=false" in caplog.text
     assert "on the CPU, in float32, with the backend cpu" in caplog.text
-    assert all(0 < mfu < 1 for mfu in series(roomy, "perf/mfu")) and min(series(roomy, "perf/peak_gb")) > 0.1
+    assert all(0 < mfu < 1 for mfu in series(roomy, "perf/mfu"))
+    assert min(series(roomy, "perf/peak_gb")) > 0.1
+
+    tight = train("memory.device_gb=5e-4")
+    assert "actor.gradient_checkpointing=true" in caplog.text
+    assert_same_training(roomy, tight)
 
 
 def test_tokens_per_second_count_each_prompt_once_in_sampling_and_once_in_the_update(train):
@@ -136,69 +169,92 @@ def test_tokens_per_second_count_each_prompt_once_in_sampling_and_once_in_the_up
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_moments_on_the_host_give_the_same_weights_also_after_a_resume(train, dtype):
-    settings = f"model.dtype={dtype}", "workers.cpu_offload=true"
-    train(*settings, "trainer.steps=2", folder="resumed")
-    assert_same_weights(train(*settings, folder="resumed"), train(settings[0]))
+    offloaded = [f"model.dtype={dtype}", "workers.cpu_offload=true"]
+    train(*offloaded, "trainer.steps=2", folder="resumed")
+    assert_same_weights(train(*offloaded, folder="resumed"), train(f"model.dtype={dtype}"))
 
 
-def fail_on_long_passes(monkeypatch, most):
-    """In the backward pass, when some gradients have been added already."""
+def run_out_of_memory_above(monkeypatch, max_tokens):
+    """Make larger micro-batches fail late in their backward pass, when some gradients have been added already."""
+    score = SharedPrefixPolicy._score
 
-    def score(self, work, *rest, plain=SharedPrefixPolicy._score):
-        def fail(_):
-            raise torch.OutOfMemoryError("CUDA out of memory")
+    def fail(_gradient):
+        raise torch.OutOfMemoryError("CUDA out of memory")
 
-        tokens = sum(replies.prompt.length + sum(map(len, replies.responses)) for replies in work)
-        layer = self.model.get_decoder().layers[0]
-        hook = layer.register_forward_hook(
-            lambda _, __, output: tokens > most and output.register_hook(fail) and None or None
-        )
-        with hook:
-            return plain(self, work, *rest)
+    def fail_in_backward(_module, _inputs, output):
+        output.register_hook(fail)
 
-    monkeypatch.setattr(SharedPrefixPolicy, "_score", score)
+    def score_or_fail(self, groups, *args):
+        tokens = sum(group.prompt.length + sum(map(len, group.responses)) for group in groups)
+        if tokens <= max_tokens:
+            return score(self, groups, *args)
+        with self.model.get_decoder().layers[0].register_forward_hook(fail_in_backward):
+            return score(self, groups, *args)
 
-
-def test_an_update_that_runs_out_of_memory_is_made_in_smaller_passes_with_the_same_result(train, monkeypatch, caplog):
-    whole = train()
-    fail_on_long_passes(monkeypatch, 40)
-    assert_same_training(train(), whole)
-    assert 2 <= caplog.text.count("retried with micro-batches of") <= 5
+    monkeypatch.setattr(SharedPrefixPolicy, "_score", score_or_fail)
 
 
-def test_a_row_that_cannot_fit_ends_the_tries(train, monkeypatch):
-    fail_on_long_passes(monkeypatch, 1)
-    tries = []
-    monkeypatch.setattr(Actor, "backward", lambda *given, plain=Actor.backward: tries.append(1) or plain(*given))
+def test_an_update_that_runs_out_of_memory_is_retried_smaller_with_the_same_result(train, monkeypatch, caplog):
+    expected = train()
+    run_out_of_memory_above(monkeypatch, max_tokens=40)
+    assert_same_training(train(), expected)
+    retries = [record for record in caplog.records if record.name == Actor.__module__]
+    assert 2 <= len(retries) <= 5
+
+
+def test_a_row_that_cannot_fit_ends_the_retries(train, monkeypatch, caplog):
+    run_out_of_memory_above(monkeypatch, max_tokens=1)
     with pytest.raises(torch.OutOfMemoryError):
         train()
-    assert len(tries) < 6
+    retries = [record for record in caplog.records if record.name == Actor.__module__]
+    assert len(retries) < 5
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
-def test_our_engine_holds_a_prompt_once_and_batches_by_memory(kind, monkeypatch):
-    model, batches = tiny.make_model(kind, **SHARED[kind]), []
-    plain = DecodeBatch.__init__
-    monkeypatch.setattr(DecodeBatch, "__init__", lambda self, *given: batches.append(self) or plain(self, *given))
-    together = ids((subject := engine(model)).generate(requests(), SAMPLING))
-    assert len(batches) == 1 and not any(segment.state for lane in batches[0].past for segment in lane)
-    estimate = subject.setup.budgets.estimate
-    room = estimate.sampling(2048, 0, 1, 5, (PROMPTS[0].length, SAMPLING.max_new_tokens)) + 1
-    assert ids(engine(model, memory=room / USABLE_SHARE).generate(requests(), SAMPLING)) == together
-    assert len(batches) >= 1 + 3
-    for batch in batches[1:]:
-        assert sum(tensor.nbytes for cache in batch.caches.values() for tensor in cache) <= room - estimate.at_rest
+def test_the_transformers_engine_holds_a_prompt_once_and_batches_by_memory(kind, monkeypatch):
+    model = tiny.make_model(kind, **SHARED[kind])
+    batches = []
+    init = DecodeBatch.__init__
+
+    def record_batch(self, *args, **kwargs):
+        batches.append(self)
+        init(self, *args, **kwargs)
+
+    monkeypatch.setattr(DecodeBatch, "__init__", record_batch)
+    roomy = engine(model)
+    expected = ids(roomy.generate(requests(), SAMPLING))
+    assert len(batches) == 1
+    # The batch has copied the prompts' KV cache, so the prompts must have let go of it.
+    assert not any(segment.state for block in batches[0].first_slots for segment in block)
+
+    batches.clear()
+    estimate = roomy.setup.budgets.estimate
+    lengths = (PROMPTS[0].length, SAMPLING.max_new_tokens)
+    room_for_five_rows = estimate.sampling(2048, kept_tokens=0, prompts=1, rows=5, lengths=lengths) + 1
+    tight = engine(model, memory=room_for_five_rows / USABLE_SHARE)
+    assert ids(tight.generate(requests(), SAMPLING)) == expected
+    assert len(batches) >= 3
+    for batch in batches:
+        cache_bytes = sum(tensor.nbytes for cache in batch.caches.values() for tensor in cache)
+        assert cache_bytes <= room_for_five_rows - estimate.at_rest
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """Return the globals of the benchmark that counts tensors and kernels."""
+    folder = ROOT / "scripts" / "benchmarks" / "memory"
+    monkeypatch.syspath_prepend(folder)
+    return runpy.run_path(folder / "counts.py")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["qwen3_4b", "qwen3_5_4b"])
-def test_the_kernels_of_a_pass_do_not_grow_with_its_prompts_and_rows(counts, shape):
-    assert len(set(counts["kernels_of"](shape))) == 1
+def test_the_kernels_of_a_micro_batch_do_not_grow_with_its_prompts_and_rows(counts, shape):
+    assert len(set(counts["count_kernels"](shape))) == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "layers"), [("Qwen3-4B, LoRA and `nf4`", 36), ("`paper_9b`, 8 ranks", 4)])
 def test_the_plan_is_within_15_percent_of_the_tensors_that_a_step_makes(counts, name, layers):
-    cells = counts["on_gpu"](counts["ON_GPU"][name]._replace(layers=layers))
-    pairs = [tuple(map(float, cell.split(" / "))) for cell in cells if " / " in cell]
-    assert max(planned for planned, _ in pairs) == pytest.approx(max(counted for _, counted in pairs), rel=0.15)
+    plan, counted = counts["count_on_gpu"](counts["GPU_CASES"][name]._replace(layers=layers))
+    assert max(plan.peaks.values()) == pytest.approx(max(counted.values()), rel=0.15)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from orarl.errors import InputError
-from orarl.models.adapters import CONFIG, TENSORS
+from orarl.models.hub import ADAPTER_CONFIG, ADAPTER_TENSORS
 from orarl.models.settings import ModelConfig
 
 ADAPTER = "default"  # the adapter's name, which is part of its tensors' names in the model but not in its file
@@ -74,7 +74,7 @@ def _target_layers(names: list[str], targets: list[str]) -> list[str]:
 def _read_adapter(folder: str, linear_layers: dict[str, nn.Module]) -> dict[str, Tensor]:
     """Return a saved adapter's tensors, by their names in the model."""
     tensors = {}
-    for name, tensor in load_file(Path(folder) / TENSORS).items():
+    for name, tensor in load_file(Path(folder) / ADAPTER_TENSORS).items():
         name = re.sub(r"(lora_[AB])\.weight$", rf"\1.{ADAPTER}.weight", name.removeprefix(FILE_PREFIX))
         tensors[name] = tensor
     layers = _layers_of(tensors)
@@ -152,5 +152,5 @@ def save_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
     config = model.peft_config[ADAPTER]
     config.save_pretrained(str(folder), auto_mapping_dict=config.auto_mapping)
     renamed = {FILE_PREFIX + name.replace(f".{ADAPTER}.", "."): tensor.contiguous() for name, tensor in tensors.items()}
-    save_file(renamed, folder / TENSORS, metadata={"format": "pt"})
-    shutil.copymode(folder / CONFIG, folder / TENSORS)  # safetensors ignores the umask
+    save_file(renamed, folder / ADAPTER_TENSORS, metadata={"format": "pt"})
+    shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_TENSORS)  # safetensors ignores the umask

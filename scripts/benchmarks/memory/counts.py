@@ -1,4 +1,4 @@
-"""Counts, not times: the memory plan beside the tensors that a step makes, the kernels of a pass, and ranks' balance.
+"""Count the tensors that a step makes beside the memory plan, the kernels of a micro-batch, and the ranks' balance.
 
 python scripts/benchmarks/memory/counts.py [gpu] [cpu] [kernels] [balance]
 
@@ -15,154 +15,194 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jobs import ROOT, Case, peaks, rows_of, setup_of
+from jobs import ROOT, Case, count_peaks, make_worker_config, random_batch
 from tally import Tally
 
 from orarl.batch import make_batch
 from orarl.runtime.process import prepare_process
 from orarl.types import Prompt
-from orarl.workers.group import WorkerGroup
+from orarl.workers import placement
 from orarl.workers.memory.estimate import VLLM_ASLEEP_BYTES
+from orarl.workers.memory.plan import MemoryPlan
 from orarl.workers.worker import Worker
 from orarl.workers.worker_config import WorkerConfig
 
-LORA, NF4 = "model.lora_rank=16", "model.quantize=nf4"
+Table = Iterator[list[str]]  # the header, and then the rows
+
+LORA = "model.lora_rank=16"
+NF4 = "model.quantize=nf4"
 
 
-def on_card(size: int, *settings: str) -> tuple[str, ...]:
-    return *settings, f"memory.device_gb={size}", "model.dtype=bfloat16"
+def on_card(gigabytes: int, *settings: str) -> tuple[str, ...]:
+    """Add the settings for a GPU of this size."""
+    return *settings, f"memory.device_gb={gigabytes}", "model.dtype=bfloat16"
 
 
-def paper(name: str) -> dict[str, Any]:
-    return {
-        "settings": on_card(80, "workers.world_size=8", "data.group_by_task=false"),
-        "recipe": ROOT / "examples" / f"{name}.yaml",
-    }
-
-
-ON_GPU = {
+PAPER = on_card(80, "workers.world_size=8", "data.group_by_task=false")
+GPU_CASES = {
     "Qwen3-4B, full training": Case("qwen3_4b", 4000, 512, on_card(80)),
     "Qwen3-4B, full training, vLLM": Case("qwen3_4b", 4000, 512, on_card(80, "rollout=vllm")),
     "Qwen3-4B, LoRA": Case("qwen3_4b", 4000, 512, on_card(24, LORA)),
     "Qwen3-4B, LoRA and `nf4`": Case("qwen3_4b", 4000, 512, on_card(8, LORA, NF4)),
-    "`paper_4b`, 8 ranks": Case("qwen3_5_4b", 16384, 4096, **paper("paper_4b")),
-    "`paper_9b`, 8 ranks": Case("qwen3_5_9b", 24576, 4096, **paper("paper_9b")),
+    "`paper_4b`, 8 ranks": Case("qwen3_5_4b", 16384, 4096, PAPER, recipe=ROOT / "examples" / "paper_4b.yaml"),
+    "`paper_9b`, 8 ranks": Case("qwen3_5_9b", 24576, 4096, PAPER, recipe=ROOT / "examples" / "paper_9b.yaml"),
 }
-ON_CPU = {
+CPU_CASES = {
     "SmolLM2-135M": Case("smol_135m", 1000, 16),
     "SmolLM2-360M": Case("smol_360m", 200, 16),
     "Qwen3-0.6B, LoRA": Case("qwen3_0_6b", 200, 16, (LORA,)),
 }
 
 
-def on_gpu(case: Case) -> list[str]:
+def count_on_gpu(case: Case) -> tuple[MemoryPlan, dict[str, int]]:
+    """Return the case's plan, and the peak bytes of each phase on the meta device."""
     from hollow import hollow_gpu
 
     with tempfile.TemporaryDirectory() as folder:
-        setup = setup_of(case, Path(folder))
-        ranks = setup.workers.world_size or 0
+        config = make_worker_config(case, Path(folder))
+        ranks = config.workers.world_size or 0
+        groups = 2 if ranks else config.load.groups  # a third micro-batch would be like the second
         with hollow_gpu(ranks) as tally:
-            worker = Worker(setup, ranks)
-            counted = peaks(worker, tally, 2 if ranks else setup.load.groups)  # a third pass would be like the second
-    plan, beside = worker.memory, VLLM_ASLEEP_BYTES * (setup.rollout.name == "vllm")
-    cells = [
-        f"{(size - beside) / 1e9:.1f}" + (f" / {counted[phase] / 1e9:.1f}" if phase in counted else "")
-        for phase, size in plan.peaks.items()
-    ]
-    held = ["checkpointing"] * plan.estimate.checkpointing + ["offloading"] * plan.estimate.offload
-    return [f"{setup.memory.device_gb:g}", *cells, ", ".join([f"{plan.micro_batch_tokens:,} tokens", *held])]
+            worker = Worker(config, ranks)
+            return worker.memory, count_peaks(worker, tally, groups)
 
 
-def on_cpu(setup: WorkerConfig) -> list[float]:
-    worker = Worker(setup)
+def gpu_table() -> Table:
+    """Compare each phase's planned bytes with the counted ones."""
+    yield ["Job: planned / counted GB", "Card", "At rest", "Sampling", "Updating", "Micro-batches"]
+    for name, case in GPU_CASES.items():
+        plan, counted = count_on_gpu(case)
+        uncounted = VLLM_ASLEEP_BYTES if plan.estimate.job.vllm_ranks else 0
+        cells = []
+        for phase, planned in plan.peaks.items():
+            cell = f"{(planned - uncounted) / 1e9:.1f}"
+            if phase in counted:
+                cell += f" / {counted[phase] / 1e9:.1f}"
+            cells.append(cell)
+        strategy = f"{plan.micro_batch_tokens:,} tokens"
+        if plan.estimate.checkpointing:
+            strategy += ", checkpointing"
+        if plan.estimate.offload:
+            strategy += ", offloading"
+        yield [name, f"{plan.hardware.memory / 1e9:g}", *cells, strategy]
+
+
+def count_on_cpu(config: WorkerConfig) -> list[float]:
+    """Return the planned peak, the counted one, and that of the whole process."""
+    worker = Worker(config)
+    optimizer = worker.actor.optimizer
     with Tally("cpu").watching() as tally:
-        for held in (worker.weights.masters, worker.actor.optimizer.exp_avg, worker.actor.optimizer.exp_avg_sq):
-            for tensor in held.values():
-                tally.note(tensor.untyped_storage())
-        counted = max(peaks(worker, tally, setup.load.groups).values())
-    return [max(worker.memory.peaks.values()), counted, worker.end_step().peak_bytes]
+        for tensors in (worker.weights.masters, optimizer.exp_avg, optimizer.exp_avg_sq):
+            for tensor in tensors.values():
+                tally.track(tensor.untyped_storage())
+        counted = count_peaks(worker, tally, config.load.groups)
+    return [max(worker.memory.peaks.values()), max(counted.values()), worker.end_step().peak_bytes]
 
 
 def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a child process, so that its peak memory is separate."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def gpu() -> Iterator[list[str]]:
-    yield ["Job: planned / counted GB", "Card", "At rest", "Sampling", "Updating", "Passes"]
-    for name, case in ON_GPU.items():
-        yield [name, *on_gpu(case)]
-
-
-def cpu() -> Iterator[list[str]]:
+def cpu_table() -> Table:
+    """Compare the plan with a real step on random weights."""
     yield ["Model", "Tokens", "Planned GB", "Its tensors", "The whole process"]
-    for name, case in ON_CPU.items():
+    for name, case in CPU_CASES.items():
         with tempfile.TemporaryDirectory() as folder:
-            sizes = in_a_process(on_cpu, in_a_process(setup_of, case, Path(folder), True))
-        yield [name, f"{case.prompt:,} + {case.reply}", *(f"{size / 1e9:.1f}" for size in sizes)]
+            config = in_a_process(make_worker_config, case, Path(folder), True)
+            sizes = in_a_process(count_on_cpu, config)
+        yield [name, f"{case.prompt_tokens:,} + {case.response_tokens}", *(f"{size / 1e9:.1f}" for size in sizes)]
 
 
-def kernels_of(shape: str) -> list[int]:
-    """In passes of 2,048 tokens of prompts and 1,024 of replies."""
+def count_kernels(shape: str) -> list[int]:
+    """Count the kernels of 2,048 prompt tokens and 1,024 response tokens, divided in three ways."""
     from hollow import hollow_gpu
 
+    counts = []
     with tempfile.TemporaryDirectory() as folder:
-        setup = setup_of(Case(shape, 2048, 512, on_card(80), layers=4), Path(folder))
+        config = make_worker_config(Case(shape, 2048, 512, on_card(80), layers=4), Path(folder))
         with hollow_gpu() as tally:
-            worker, counts = Worker(setup), []
+            worker = Worker(config)
             for groups, rows in ((1, 2), (4, 4), (16, 8)):
                 worker.weights.clear_gradients()
+                data = random_batch(
+                    groups=groups,
+                    rows_per_group=rows,
+                    prompt_tokens=2048 // groups,
+                    response_tokens=1024 // groups // rows,
+                )
                 before = tally.kernels
-                worker.actor.backward(rows_of(groups, 2048 // groups, rows, 1024 // groups // rows))
+                worker.actor.backward(data)
                 counts.append(tally.kernels - before)
     return counts
 
 
-def kernels() -> Iterator[list[str]]:
-    yield ["Kernels of a pass through 4 layers", "1 prompt of 2 rows", "4 of 4", "16 of 8"]
+def kernels_table() -> Table:
+    """Show that a micro-batch's kernels do not grow with its prompts and rows."""
+    yield ["Kernels of a micro-batch through 4 layers", "1 prompt of 2 rows", "4 of 4", "16 of 8"]
     for name, shape in (("Qwen3-4B", "qwen3_4b"), ("Qwen3.5-4B", "qwen3_5_4b")):
-        yield [name, *map(str, kernels_of(shape))]
+        yield [name, *map(str, count_kernels(shape))]
 
 
-def balance() -> Iterator[list[str]]:
-    """Replies of 8 to 4,096 tokens, about a log-normal length that each group has of its own."""
+def measure_imbalance(generator: np.random.Generator, groups: int, ranks: int) -> tuple[float, float]:
+    """Return the busiest rank's tokens over the mean, with groups placed as they are sampled and as they are trained.
+
+    Responses have 8 to 4,096 tokens, spread about a log-normal length that differs from group to group.
+    """
+    rows = 4
+    prompt_lengths = generator.integers(100, 500, groups)
+    typical_lengths = generator.normal(6, 1, (groups, 1))
+    response_lengths = generator.lognormal(typical_lengths, 0.7, (groups, rows)).clip(8, 4096).astype(int)
+    prompts = [Prompt(np.zeros(length)) for length in prompt_lengths]
+    sampling_ranks = placement.balance(prompt_lengths.tolist(), ranks)
+    uids = [row // rows for row in range(rows * groups)]
+    data = make_batch(
+        uid=uids,
+        prompt=[prompts[uid] for uid in uids],
+        rank=[sampling_ranks[uid] for uid in uids],
+        attention_mask=[np.ones(length) for length in response_lengths.flat],
+    )
+    training_ranks = placement.assign_rows(data, ranks)[::rows]
+
+    group_tokens = prompt_lengths + response_lengths.sum(1)
+    as_sampled = np.bincount(sampling_ranks, group_tokens)
+    as_trained = np.bincount(training_ranks, group_tokens)
+    return as_sampled.max() / as_sampled.mean(), as_trained.max() / as_trained.mean()
+
+
+def balance_table() -> Table:
+    """Show what placing the groups again after sampling gains."""
     yield ["Groups on 8 ranks", "The busiest over the mean, as sampled", "As trained: mean", "Worst of 100 steps"]
-    workers, generator = WorkerGroup(), np.random.default_rng(0)
-    workers.world_size = 8
+    generator = np.random.default_rng(0)
     for groups in (64, 32, 16):
-        ratios = []
-        for _ in range(100):
-            prompts = generator.integers(100, 500, groups)
-            lengths = (
-                generator.lognormal(generator.normal(6, 1, (groups, 1)), 0.7, (groups, 4)).clip(8, 4096).astype(int)
-            )
-            sampled = np.repeat(workers.assign(prompts.tolist()), 4)
-            data = make_batch(
-                uid=[row // 4 for row in range(4 * groups)],
-                prompt=[prompt for n in prompts for prompt in [Prompt(np.zeros(n))] * 4],
-                rank=sampled.tolist(),
-                attention_mask=[np.ones(n) for n in lengths.flat],
-            )
-            loads = (np.bincount(ranks[::4], prompts + lengths.sum(1)) for ranks in (sampled, workers.balanced(data)))
-            ratios.append([load.max() / load.mean() for load in loads])
-        yield [str(groups), *(f"{ratio:.2f}" for ratio in (*np.mean(ratios, 0), np.max(ratios, 0)[1]))]
+        as_sampled, as_trained = np.transpose([measure_imbalance(generator, groups, ranks=8) for _ in range(100)])
+        yield [str(groups), f"{as_sampled.mean():.2f}", f"{as_trained.mean():.2f}", f"{as_trained.max():.2f}"]
+
+
+def print_table(table: Table) -> None:
+    """Print a table in Markdown, each row as soon as it is known."""
+    header = next(table)
+    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
+    for cells in table:
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (cpu, gpu, kernels, balance)}
+    """Print the tables that the command line names."""
+    # `cpu` comes first, while this process is still small.
+    tables = {"cpu": cpu_table, "gpu": gpu_table, "kernels": kernels_table, "balance": balance_table}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
-    names = parser.parse_args().tables
-    if unknown := set(names) - tables.keys():
-        parser.error(f"there is no table {unknown.pop()}")
+    wanted = parser.parse_args().tables
+    for name in wanted:
+        if name not in tables:
+            parser.error(f"there is no table {name}")
     prepare_process()
     logging.getLogger("orarl").setLevel(logging.WARNING)
-    for name in (name for name in tables if name in names):  # `cpu` first, while this process is still small
-        for number, cells in enumerate(tables[name]()):
-            print(
-                "\n" * (not number) + f"| {' | '.join(cells)} |" + f"\n{'|---' * len(cells)}|" * (not number),
-                flush=True,
-            )
+    for name, table in tables.items():
+        if name in wanted:
+            print_table(table())
 
 
 if __name__ == "__main__":

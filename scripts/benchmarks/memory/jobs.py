@@ -1,4 +1,4 @@
-"""Jobs whose every prompt and reply is as long as it may be, and one step of them on one rank."""
+"""Jobs in which every prompt and response has its greatest length, and one step of them on one rank."""
 
 import gc
 import sys
@@ -11,7 +11,7 @@ from tally import Tally
 from orarl.batch import make_batch, with_columns
 from orarl.config.loading import load_config
 from orarl.runtime import atomic
-from orarl.trainer import build
+from orarl.trainer.build import prepare_run
 from orarl.trainer.stages.update import with_totals
 from orarl.types import Prompt
 from orarl.workers.rollout.interface import Request
@@ -23,55 +23,64 @@ sys.path.append(str(ROOT / "scripts" / "gpu_check"))
 
 
 class Case(NamedTuple):
-    """A model of `random_models.SHAPES`, the tokens of a prompt and a reply, and further settings."""
+    """A job to count."""
 
-    shape: str
-    prompt: int
-    reply: int
+    shape: str  # a key of `random_models.SHAPES`
+    prompt_tokens: int
+    response_tokens: int
     settings: tuple[str, ...] = ()
     recipe: Path | None = None
-    layers: int | None = None  # in place of the model's own
+    layers: int | None = None  # replaces the model's number of layers
 
 
-def setup_of(case: Case, folder: Path, weights: bool = False) -> WorkerConfig:
+def make_worker_config(case: Case, folder: Path, weights: bool = False) -> WorkerConfig:
+    """Write the case's model and one record into `folder`, and return the config of its workers."""
     import random_models
 
     model = random_models.save_model(folder / "model", case.shape, weights=weights, layers=case.layers)
-    atomic.write_lines(folder / "records.jsonl", [{"prompt": "w1 " * (case.prompt - 2), "oracle": "w2"}])
-    own = [f"rollout.max_new_tokens={case.reply}", f"data.max_prompt_tokens={case.prompt}", "trainer.steps=1"]
-    config = load_config(
-        [*case.settings, *random_models.settings(model, folder / "records.jsonl"), *own], recipe=case.recipe
-    )
-    with build.planned(config) as plan:
-        return build.worker_setup(plan.config, plan.step.context.files, plan.training.examples, {}, plan.step)
+    records = folder / "records.jsonl"
+    atomic.write_lines(records, [{"prompt": "w1 " * (case.prompt_tokens - 2), "oracle": "w2"}])
+    overrides = [
+        *case.settings,
+        *random_models.settings(model, records),
+        f"rollout.max_new_tokens={case.response_tokens}",
+        f"data.max_prompt_tokens={case.prompt_tokens}",
+        "trainer.steps=1",
+    ]
+    with prepare_run(load_config(overrides, recipe=case.recipe)) as prepared:
+        return prepared.worker_config()
 
 
-def rows_of(groups: int, prompt: int, rows: int, reply: int) -> Any:
-    """No two have anything in common but their prompt."""
-    generator, count = np.random.default_rng(0), groups * rows
-    prompts = [Prompt(generator.integers(6, 500, prompt)) for _ in range(groups)]
-    ones = [[1] * reply] * count
+def random_batch(*, groups: int, rows_per_group: int, prompt_tokens: int, response_tokens: int) -> Any:
+    """Return a batch of random tokens, in which rows share nothing but their group's prompt."""
+    generator = np.random.default_rng(0)
+    prompts = [Prompt(generator.integers(6, 500, prompt_tokens)) for _ in range(groups)]
+    uids = [row // rows_per_group for row in range(groups * rows_per_group)]
+    ones = [[1] * response_tokens] * len(uids)
     data = make_batch(
-        uid=[row // rows for row in range(count)],
-        prompt=[own for own in prompts for _ in range(rows)],
-        responses=generator.integers(6, 500, (count, reply)).tolist(),
+        uid=uids,
+        prompt=[prompts[uid] for uid in uids],
+        responses=generator.integers(6, 500, (len(uids), response_tokens)).tolist(),
         attention_mask=ones,
         response_mask=ones,
     )
     return with_totals(with_columns(data, advantages=data.batch["response_mask"].float()))
 
 
-def peaks(worker: Worker, tally: Tally, groups: int) -> dict[str, int]:
-    """Of each phase of a step with so many groups. What vLLM holds cannot be counted."""
-    load = worker.config.load
-    data = rows_of(groups, load.prompt, load.rows, load.reply)
+def count_peaks(worker: Worker, tally: Tally, groups: int) -> dict[str, int]:
+    """Run one step with this many groups, and return each phase's peak bytes. What vLLM holds cannot be counted."""
+    workload = worker.config.load
+    data = random_batch(
+        groups=groups, rows_per_group=workload.rows, prompt_tokens=workload.prompt, response_tokens=workload.reply
+    )
     gc.collect()
-    tally.take_peak()
-    found = {"at rest": tally.take_peak()}
+    tally.take_peak()  # that of loading
+    peaks = {"at rest": tally.take_peak()}
     if worker.config.rollout.name != "vllm":
         prompts = dict.fromkeys(data.non_tensor_batch["prompt"])
-        requests = [Request(prompt, (n,)) for prompt in prompts for n in range(load.samples)]
-        worker.replier.generate(requests, load.reply, for_update=True)
-        found["sampling"] = tally.take_peak()
-    worker.actor.update(data, 1e-6)
-    return found | {"updating": tally.take_peak()}
+        requests = [Request(prompt, (sample,)) for prompt in prompts for sample in range(workload.samples)]
+        worker.replier.generate(requests, workload.reply, for_update=True)
+        peaks["sampling"] = tally.take_peak()
+    worker.update(data, 1e-6)
+    peaks["updating"] = tally.take_peak()
+    return peaks

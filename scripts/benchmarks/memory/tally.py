@@ -14,47 +14,61 @@ from torch.utils._pytree import tree_leaves
 
 
 class Tally(TorchDispatchMode):
-    """What a kernel allocates and frees within itself is not seen."""
+    """Sees the result of every torch operation. What a kernel allocates and frees within itself is not seen."""
 
     def __init__(self, device_type: str) -> None:
         super().__init__()
-        self.device_type, self.kernels, self.held, self.peak = device_type, 0, 0, 0
-        self.sizes: dict[int, int] = {}
+        self.device_type = device_type
+        self.kernels = 0
+        self.held_bytes = 0
+        self.peak_bytes = 0
+        self.storage_bytes: dict[int, int] = {}  # of each live storage, by its id
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
-            return NotImplemented  # it comes back as operations on the local part
+            return NotImplemented  # it comes back as operations on the local shard
         result = self.run(operation, args, kwargs or {})
         leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
-        tensors = [x for x in leaves if type(x) is Tensor and x.device.type == self.device_type and not x.is_sparse]
-        self.kernels += bool(tensors) and not operation.is_view and "empty" not in operation.__name__
+        tensors = [leaf for leaf in leaves if self._is_counted(leaf)]
+        if tensors and not operation.is_view and "empty" not in operation.__name__:
+            self.kernels += 1
         for tensor in tensors:
-            self.note(tensor.untyped_storage())
+            self.track(tensor.untyped_storage())
         return result
 
     def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run one operation. A subclass may stand in for some."""
         return operation(*args, **kwargs)
 
-    def note(self, storage: torch.UntypedStorage) -> None:
-        if id(storage) not in self.sizes:
-            weakref.finalize(storage, self._forget, id(storage))
-        self.held += storage.nbytes() - self.sizes.get(id(storage), 0)
-        self.sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.held)
-
-    def _forget(self, key: int) -> None:
-        self.held -= self.sizes.pop(key)
+    def track(self, storage: torch.UntypedStorage) -> None:
+        """Count a storage at its current size, until it is freed."""
+        key = id(storage)
+        if key not in self.storage_bytes:
+            weakref.finalize(storage, self._forget, key)
+        self.held_bytes += storage.nbytes() - self.storage_bytes.get(key, 0)
+        self.storage_bytes[key] = storage.nbytes()
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
 
     def take_peak(self) -> int:
-        peak, self.peak = self.peak, self.held
+        """Return the peak bytes since the last call."""
+        peak = self.peak_bytes
+        self.peak_bytes = self.held_bytes
         return peak
 
     @contextmanager
     def watching(self) -> Iterator["Tally"]:
-        """Also the storages that FSDP2 empties and fills again."""
+        """Count inside the block. This includes the storages that FSDP2 empties and fills again."""
+        resize = torch.UntypedStorage.resize_
 
-        def resize(storage: torch.UntypedStorage, size: int, plain: Any = torch.UntypedStorage.resize_) -> None:
-            plain(storage, size)
-            self.note(storage)
+        def resize_and_track(storage: torch.UntypedStorage, size: int) -> None:
+            resize(storage, size)
+            self.track(storage)
 
-        with patch.object(torch.UntypedStorage, "resize_", resize), self:
+        with patch.object(torch.UntypedStorage, "resize_", resize_and_track), self:
             yield self
+
+    def _is_counted(self, value: Any) -> bool:
+        return type(value) is Tensor and value.device.type == self.device_type and not value.is_sparse
+
+    def _forget(self, key: int) -> None:
+        self.held_bytes -= self.storage_bytes.pop(key)
