@@ -38,7 +38,9 @@ class FlopsCounter:
         self.shape = shape
         self.device = device
         self.peak_flops = peak_flops(backend.name, device, dtype)
-        self._reset()
+        self.tokens = 0
+        self.flops = 0.0
+        self.peak_bytes = 0.0
 
     def count(
         self, prompt_length: int, response_lengths: Iterable[int], trained: bool = False, prompt_is_kept: bool = False
@@ -72,13 +74,10 @@ class FlopsCounter:
     def take(self) -> Usage:
         """Return the counts, and start again from zero."""
         usage = Usage(self.tokens, self.flops / self.peak_flops, self.peak_bytes)
-        self._reset()
-        return usage
-
-    def _reset(self) -> None:
         self.tokens = 0
         self.flops = 0.0
         self.peak_bytes = 0.0
+        return usage
 
     def _flops(self, tokens: int, query_key_pairs: float, weights: int, *, forward: bool, backward: bool) -> float:
         shape = self.shape

@@ -154,7 +154,7 @@ def measure_imbalance(generator: np.random.Generator, groups: int, ranks: int) -
     prompt_lengths = generator.integers(100, 500, groups)
     typical_lengths = generator.normal(6, 1, (groups, 1))
     response_lengths = generator.lognormal(typical_lengths, 0.7, (groups, rows)).clip(8, 4096).astype(int)
-    prompts = [Prompt(np.zeros(length)) for length in prompt_lengths]
+    prompts = [Prompt(np.full(length, group)) for group, length in enumerate(prompt_lengths)]  # with no shared prefix
     sampling_ranks = placement.balance(prompt_lengths.tolist(), ranks)
     uids = [row // rows for row in range(rows * groups)]
     data = make_batch(
