@@ -1,6 +1,6 @@
 """Set-up that every process of a run does once, and the file by which a run tells its launcher of progress."""
 
-# isort: skip_file  # TEMPORARY
+# ruff: noqa: I001  # TEMPORARY
 
 import logging
 import os
@@ -8,19 +8,15 @@ import sys
 from contextlib import suppress
 
 from orarl.errors import printable
-from orarl.runtime.heap import (
-    collector_paused,  # noqa: F401  # TEMPORARY
-    keep_freed_memory,
-    release_memory,  # noqa: F401  # TEMPORARY
-)
+from orarl.runtime.heap import keep_freed_memory
+from orarl.runtime.heap import collector_paused  # noqa: F401  # TEMPORARY
+from orarl.runtime.heap import release_memory  # noqa: F401  # TEMPORARY
 from orarl.runtime.polling import poll  # noqa: F401  # TEMPORARY
-from orarl.runtime.subprocesses import (
-    STOP_SIGNALS,  # noqa: F401  # TEMPORARY
-    kill_process_tree,  # noqa: F401  # TEMPORARY
-    outlast_stop_signals,  # noqa: F401  # TEMPORARY
-    serve_parent,  # noqa: F401  # TEMPORARY
-    stop_signals_held,  # noqa: F401  # TEMPORARY
-)
+from orarl.runtime.subprocesses import STOP_SIGNALS  # noqa: F401  # TEMPORARY
+from orarl.runtime.subprocesses import kill_process_tree  # noqa: F401  # TEMPORARY
+from orarl.runtime.subprocesses import outlast_stop_signals  # noqa: F401  # TEMPORARY
+from orarl.runtime.subprocesses import serve_parent  # noqa: F401  # TEMPORARY
+from orarl.runtime.subprocesses import stop_signals_held  # noqa: F401  # TEMPORARY
 
 ATTEMPTS_FILE_VARIABLE = "ORARL_REMOVE_WHEN_SAVED"  # names the file that `report_checkpoint` removes
 QUIET_LIBRARIES = {
