@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from tests.helpers import tiny
 
 

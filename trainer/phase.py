@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from orarl.algorithm import losses
 from orarl.algorithm.objective import Objective
 from orarl.algorithm.terms import built_in, chosen_terms
-from orarl.config.recipes import supervised
+from orarl.config.groups import supervised
 from orarl.config.schema import Config
 from orarl.data.samplers import Sampler, Together, build_sampler
 from orarl.errors import InputError

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from orarl.errors import Stopped
-from orarl.runtime.process import STOP_SIGNALS
+from orarl.runtime.subprocesses import STOP_SIGNALS
 
 
 class StopSignals:

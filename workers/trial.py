@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from orarl import versions
 from orarl.models import Family, find_family
 from orarl.models.settings import ModelConfig
-from orarl.runtime.process import release_memory
+from orarl.runtime.heap import release_memory
 from orarl.types import Prompt
 from orarl.workers.backends.reference import Backend
 from orarl.workers.model.building import make_policy

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from orarl import plugins
-from orarl.config.loading import config_from
+from orarl.trainer.run.settings import config_from
 from orarl.config.schema import Config
 from orarl.data.readers.memory import in_memory
 from orarl.errors import InputError

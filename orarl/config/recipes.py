@@ -12,7 +12,6 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
 from orarl.config.groups import GROUPS, SCHEMA, dotted_keys, groups, method_settings
-from orarl.config.groups import supervised  # noqa: F401  # TEMPORARY
 from orarl.errors import InputError
 
 # The names under which Hydra finds the schema, the packaged config.yaml and the user's recipe.

@@ -10,7 +10,6 @@ from orarl.data import generated
 from orarl.data.readers.files import READERS
 from orarl.data.readers.hub import HUB, dataset_name, has_no_splits, is_saved_dataset
 from orarl.data.readers.text_files import kind_of
-from orarl.data.rows import columns_in_use, mapped_row, raw_rows  # noqa: F401  # TEMPORARY
 from orarl.errors import InputError
 from orarl.plugins import INLINE
 

@@ -9,14 +9,6 @@ from contextlib import suppress
 
 from orarl.errors import printable
 from orarl.runtime.heap import keep_freed_memory
-from orarl.runtime.heap import collector_paused  # noqa: F401  # TEMPORARY
-from orarl.runtime.heap import release_memory  # noqa: F401  # TEMPORARY
-from orarl.runtime.polling import poll  # noqa: F401  # TEMPORARY
-from orarl.runtime.subprocesses import STOP_SIGNALS  # noqa: F401  # TEMPORARY
-from orarl.runtime.subprocesses import kill_process_tree  # noqa: F401  # TEMPORARY
-from orarl.runtime.subprocesses import outlast_stop_signals  # noqa: F401  # TEMPORARY
-from orarl.runtime.subprocesses import serve_parent  # noqa: F401  # TEMPORARY
-from orarl.runtime.subprocesses import stop_signals_held  # noqa: F401  # TEMPORARY
 
 ATTEMPTS_FILE_VARIABLE = "ORARL_REMOVE_WHEN_SAVED"  # names the file that `report_checkpoint` removes
 QUIET_LIBRARIES = {

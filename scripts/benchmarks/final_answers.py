@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.runtime import atomic
 from orarl.runtime.process import prepare_process
 from orarl.trainer.build import train

@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.runtime.process import prepare_process
 
 TESTS = Path(__file__).parents[2] / "tests"

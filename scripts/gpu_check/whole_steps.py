@@ -12,8 +12,8 @@ from unittest.mock import patch
 import random_models
 import torch
 
-from orarl.config.loading import load_config
-from orarl.runtime.process import release_memory
+from orarl.trainer.run.settings import load_config
+from orarl.runtime.heap import release_memory
 from orarl.trainer.checkpointer import Checkpointer
 from orarl.trainer.trainer import Trainer
 

@@ -21,7 +21,7 @@ from pebble import ProcessPool
 from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.config.schema import Config
 from orarl.errors import InputError, brief
 from orarl.trainer import build

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from orarl import algorithm
 from orarl.batch import COLUMNS
-from orarl.config.loading import config_from
+from orarl.trainer.run.settings import config_from
 from orarl.config.schema import KEYS
 from tests.helpers import tiny
 from tests.helpers.manual import PAGES, blocks

@@ -9,7 +9,6 @@ import pytest
 from orarl.data.generated import timelines
 from orarl.errors import InputError
 from tests.helpers.reading import read_with_overrides
-from tests.helpers.reading import read_with_overrides as read  # noqa: F401  # TEMPORARY
 from tests.helpers.tiny import write_jsonl
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where?", "name": "é"}]

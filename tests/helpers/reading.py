@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.data.settings import DataConfig
 from orarl.prompts.records.reading import read_records, stream_records
 from orarl.tasks import task_of

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.models.files import ModelFiles
 from orarl.prompts.builder import PromptBuilder
 from orarl.prompts.records.parsing import make_record

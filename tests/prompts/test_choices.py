@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from orarl.config.command_line import as_override
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.jobs.mixture.candidates import candidate, source_records
 from orarl.jobs.mixture.manifest import Source

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.prompts.earlier_turns import earlier_turns
 from orarl.trainer.build import prepare_run
 from orarl.trainer.trainer import train

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.trainer.inputs import make_example_builder, read_split

@@ -6,7 +6,7 @@ import datasets
 import openpyxl
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.trainer.dry_run import describe_run
 from tests.helpers import tiny

@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 import sympy
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.data.generated.linear_algebra import CHAINS, rows
 from orarl.tasks.linear_algebra import TOOLS, LinearAlgebra
 from orarl.tools.functions import tools_by_name

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.jobs.evaluate import evaluate
 from orarl.models.hub import locate

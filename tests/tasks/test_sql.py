@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.tasks import get_task, sql
 from orarl.trainer.dry_run import describe_run
 from tests.helpers import tiny, tiny_agent

@@ -8,7 +8,7 @@ import diskcache
 import numpy as np
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.build import prepare_run
 from orarl.trainer.dataset import cache
 from orarl.trainer.dataset.examples import ExampleBuilder

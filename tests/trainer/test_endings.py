@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors import SafetensorError
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import RunError
 from orarl.runtime import atomic
-from orarl.runtime.process import STOP_SIGNALS
+from orarl.runtime.subprocesses import STOP_SIGNALS
 from orarl.trainer import build
 from orarl.trainer.logs.step_log import StepLog
 from orarl.trainer.run.folder import RunFolder

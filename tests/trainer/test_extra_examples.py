@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.prompts.records.reading import read_records

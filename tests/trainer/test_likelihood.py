@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.batch import token_lists, with_rows
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.trainer.trainer import Trainer

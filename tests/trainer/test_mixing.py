@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import orarl
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.trainer.run.folder import RunFolder
 from orarl.types import Record

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from orarl.algorithm import compute_orarl_advantages
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.text import TextCodec

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.config.schema import KEYS, Config
 from orarl.config.unread import parts_in_use
 from orarl.errors import InputError

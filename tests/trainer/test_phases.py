@@ -2,7 +2,7 @@
 
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.trainer import build
 from orarl.trainer.prompt_loader import PromptLoader

@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl import plugins
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError, RunError
 from orarl.jobs import evaluate as evaluate_job
 from orarl.serving import model_inputs

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from orarl.batch import make_batch, with_columns
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.stages.update import with_totals
 from orarl.types import Prompt
 from orarl.workers.group import WorkerGroup

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError, RunError
 from orarl.jobs.evaluate import evaluate
 from orarl.models.files import ModelFiles

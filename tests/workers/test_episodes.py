@@ -5,7 +5,7 @@ from itertools import compress
 
 import pytest
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.data.settings import MediaConfig
 from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError

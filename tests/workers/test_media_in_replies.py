@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from orarl.batch import make_batch
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.tools.functions import schemas_of
 from orarl.tools.settings import ToolsConfig

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.trainer.build import prepare_run
 from orarl.trainer.dry_run import describe_run

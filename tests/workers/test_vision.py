@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.data.media.frames import decode
 from orarl.errors import InputError, RunError
 from orarl.models.files import ModelFiles

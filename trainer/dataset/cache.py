@@ -28,7 +28,7 @@ from orarl.data.sources import expand
 from orarl.models.hub import locate
 from orarl.runtime.cache import cache_folder
 from orarl.runtime.digests import digest, files_digest, text_digest
-from orarl.runtime.process import collector_paused
+from orarl.runtime.heap import collector_paused
 from orarl.trainer.dataset.training_set import UNSCORED, TrainingSet
 from orarl.types import Example, Oracle, Prompt, Record
 

@@ -17,7 +17,7 @@ from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.prompts.builder import PromptBuilder
 from orarl.prompts.earlier_turns import earlier_turns
-from orarl.runtime.process import collector_paused
+from orarl.runtime.heap import collector_paused
 from orarl.runtime.refusals import refuse
 from orarl.tasks import task_of
 from orarl.tools.settings import ToolsConfig

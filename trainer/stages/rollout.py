@@ -17,7 +17,7 @@ from orarl.batch import Metrics, join, oracle_rows, take, token_lists, with_colu
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.tasks.math.answers import boxed_spans
-from orarl.tasks.parsing import mean
+from orarl.tasks.metrics import mean
 from orarl.trainer.stage import Stage
 from orarl.types import Episode, Example, Oracle, Prompt, Record
 from orarl.workers.rewards.functions import Response

@@ -15,7 +15,6 @@ from orarl.data.media.frames import MediaError, VideoIndex, image_size, video_in
 from orarl.data.settings import MediaLimits
 from orarl.errors import InputError
 from orarl.runtime import cache
-from orarl.runtime.cache import cache_folder  # noqa: F401  # TEMPORARY
 from orarl.types import Media, MediaFile, Record
 
 logger = logging.getLogger(__name__)

@@ -14,14 +14,18 @@ from orarl.data.entries import column_pairs
 from orarl.data.readers import hub
 from orarl.data.readers.memory import in_memory
 from orarl.data.settings import DataConfig
-from orarl.data.sources import columns_in_use, expand, mapped_row, raw_rows, training_files
+from orarl.data.rows import columns_in_use
+from orarl.data.sources import expand
+from orarl.data.rows import mapped_row
+from orarl.data.rows import raw_rows
+from orarl.data.sources import training_files
 from orarl.prompts.format_prompt import FormatPrompt
 from orarl.prompts.records.infer_schema import ReadingSettings
 from orarl.prompts.records.layouts import Rows
 from orarl.prompts.records.parsing import RowByRowMaker
 from orarl.prompts.records.record_maker import NO_SOURCE_SETTINGS, BlankPrompt, RecordMaker
 from orarl.prompts.release import apply_release_prompt
-from orarl.runtime.process import collector_paused
+from orarl.runtime.heap import collector_paused
 from orarl.types import Record, Schema, SourceSettings
 
 

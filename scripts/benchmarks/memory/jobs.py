@@ -9,7 +9,7 @@ import numpy as np
 from tally import Tally
 
 from orarl.batch import make_batch, with_columns
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from orarl.runtime import atomic
 from orarl.trainer.build import prepare_run
 from orarl.trainer.stages.update import with_totals
