@@ -66,9 +66,6 @@ class Option:
     le: float | None = None  # a float must be finite, unless this is inf
     lt: float | None = None
 
-    def __contains__(self, name: str) -> bool:  # TEMPORARY
-        return getattr(self, name) is not None
-
     def check(self, key: str, value: Any) -> None:
         """Check that the value is within the limits. None always is."""
         if value is None:
@@ -95,8 +92,7 @@ class Option:
 
 def option(default: Any, help: str, **declared: Any) -> Any:
     """Return the dataclass field of a config key. The keywords are the fields of `Option`."""
-    metadata: dict[str, Any] = {"option": Option(help, **declared)}
-    metadata["meaning"] = help  # TEMPORARY
+    metadata = {"option": Option(help, **declared)}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

@@ -45,7 +45,7 @@ def _describe_keys() -> str:
     for title, schema in (("Keys of the manifest", Manifest), ("Keys of each source", Source)):
         lines.append(f"{title}:")
         for key in fields(schema):
-            lines.append(f"  {key.name:24}{key.metadata['meaning']}")
+            lines.append(f"  {key.name:24}{key.metadata['option'].help}")
     return "\n".join(lines)
 
 

@@ -51,10 +51,6 @@ class PreparedRun:
     waived: list[str]  # what a new run would have been refused for
 
     @property
-    def step(self) -> Phase:  # TEMPORARY
-        return self.phases[-1]
-
-    @property
     def total_steps(self) -> int:
         return self.phases[-1].last_step
 
@@ -226,46 +222,3 @@ def _announce(prepared: PreparedRun, workers: Workers) -> None:
             prepared.total_steps,
             config.trainer.sft_lr,
         )
-
-
-# TEMPORARY from here on
-from orarl.trainer.inputs import load_model_files, open_rewards, read_split  # noqa: E402, F401
-from orarl.trainer.inputs import make_example_builder as example_builder  # noqa: E402, F401
-
-planned = prepare_run
-
-
-def survey_records(config: Any, records: Any) -> Any:
-    from orarl.trainer import inputs
-
-    fields, records = inputs.survey_records(config, records)
-    return config.with_settings({"data.fields": fields}), records
-
-
-def train(config: Any, resume: bool = False) -> Any:
-    from orarl.trainer import trainer
-
-    return trainer.train(config, resume)
-
-
-def dry_run(config: Any) -> Any:
-    from orarl.trainer.dry_run import describe_run
-
-    return describe_run(config)
-
-
-def worker_setup(config: Any, files: Any, examples: Any, limits: Any, step: Any = None) -> Any:
-    generation = generation_config(config, files, examples, limits)
-    return training_config(generation, step) if step else generation
-
-
-@contextmanager
-def scoring(config: Any, records: Any) -> Any:
-    with open_rewards(config, records) as rewards:
-        yield rewards, load_model_files(config)
-
-
-@contextmanager
-def started(config: Any, setup: Any) -> Any:
-    with start_job_workers(config, setup) as workers:
-        yield [workers.actors]

@@ -128,14 +128,6 @@ class Context:
         return self.current.global_step
 
     @property
-    def steps(self) -> Any:  # TEMPORARY
-        return self.config.trainer.steps
-
-    @property
-    def writer(self) -> Any:  # TEMPORARY
-        return self.oracle_writer
-
-    @property
     def workers(self) -> WorkerGroup:
         return self.current.workers
 

@@ -290,14 +290,3 @@ def has_levelled_off(run: RunFolder, settings: TrainerConfig, sft_steps: int) ->
         "The run ends early: %d validations have not beaten %.3f. Raise trainer.patience to go on.", without_gain, best
     )
     return True
-
-
-# TEMPORARY from here on
-validation_set = build_validation_set
-
-
-class Answerer(ResponseGenerator):
-    def __init__(self, settings, seed, data, files, workers):  # type: ignore
-        super().__init__(data, files, workers)
-
-    chunk = ResponseGenerator.chunk_size

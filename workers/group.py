@@ -203,17 +203,6 @@ class WorkerGroup:
             shares[rank].extend(prompt.media)
         return shares
 
-    # TEMPORARY, from here to the end of the class.
-
-    def spread(self, prompts: Sequence[Prompt]) -> list[int]:  # TEMPORARY
-        return self.assign_ranks(prompts)
-
-    def assign(self, costs: Sequence[int]) -> list[int]:  # TEMPORARY
-        return placement.balance(costs, self.world_size)
-
-    def balanced(self, data: DataProto) -> np.ndarray:  # TEMPORARY
-        return placement.assign_rows(data, self.world_size)
-
 
 class LocalGroup(WorkerGroup):
     """One worker in the controller's process. It needs no Ray and no socket, and pdb works in it."""

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from orarl import plugins
-from orarl.trainer.run.settings import config_from
 from orarl.config.schema import Config
 from orarl.data.readers.memory import in_memory
 from orarl.errors import InputError
 from orarl.runtime.global_state import preserve_global_state, preserve_random_state
+from orarl.trainer.run.settings import config_from
 
 
 @contextmanager

@@ -273,7 +273,7 @@ class SamplerConfig:
             if self.task_ids:
                 yield f"sampler.task_ids and sampler={self.name} both decide what is drawn. Use one."
             return
-        for key, value, metadata in walk(self):
-            is_curriculum_setting = "needs" in metadata
+        for key, value, declared in walk(self):
+            is_curriculum_setting = declared.needs is not None
             if is_curriculum_setting and value != getattr(SamplerConfig, key):
                 yield f"sampler.{key}={value} does nothing with sampler=shuffle. Add sampler=mixture or sampler=unlock."

@@ -16,6 +16,7 @@ from orarl.runtime.redaction import hide
 from orarl.trainer.inputs import load_model_files, make_example_builder, open_rewards, read_split, survey_records
 from orarl.trainer.predictions import Prediction, benchmark_metrics, by_source, split_by, summarise
 from orarl.trainer.validation import Validator, build_validation_set
+from orarl.workers.rewards.functions import UNPLAYED
 
 logger = logging.getLogger(__name__)
 
@@ -56,12 +57,16 @@ def evaluate(config: Config) -> dict[str, Any]:
 
     if "val/score" not in metrics:
         atomic.write_lines(folder / UNSCORED_FILE, [prediction.as_json() for prediction in predictions])
-        raise RunError(
-            f"The reward failed on {metrics['val/failures']} responses, so there is no score. Mend it, and evaluate "
-            f"again. The responses are in {folder / UNSCORED_FILE}."
-        )
+        raise RunError(f"{_why_unscored(metrics)} The responses are in {folder / UNSCORED_FILE}.")
     result = _build_result(model, predictions, metrics["val/failures"], validation.limits)
     return _write_files(folder, result, predictions)
+
+
+def _why_unscored(metrics: Mapping[str, Any]) -> str:
+    if metrics.get(f"val/failures/{UNPLAYED}"):
+        return "No episode took a step, so there is no score. Set env.unfinished_reward, and evaluate again."
+    failures = metrics["val/failures"]
+    return f"The reward failed on {failures} responses, so there is no score. Mend it, and evaluate again."
 
 
 def _make_output_dir(folder: Path) -> None:

@@ -8,9 +8,6 @@ from typing import Any
 from orarl.errors import InputError, brief
 from orarl.models.hub import ADAPTER_CONFIG, ADAPTER_TENSORS, is_adapter, locate, read_json
 
-CONFIG = ADAPTER_CONFIG  # TEMPORARY
-TENSORS = ADAPTER_TENSORS  # TEMPORARY
-
 # With any value of these keys of peft's config, a layer computes Wx + scale * BAx.
 # The saved tensors say which layers are adapted.
 HARMLESS_KEYS = {

@@ -1,7 +1,5 @@
 """Set-up that every process of a run does once, and the file by which a run tells its launcher of progress."""
 
-# ruff: noqa: I001  # TEMPORARY
-
 import logging
 import os
 import sys

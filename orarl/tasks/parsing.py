@@ -10,7 +10,6 @@ import re
 from itertools import islice
 from typing import Any
 
-
 # An unsigned decimal. The bounds keep a search linear, and the value finite.
 NUMBER_PATTERN = r"(?<![\d.])(?:\d{1,15}(?:\.\d{0,20})?|\.\d{1,20})(?!\d)"
 MAX_MAGNITUDE = 1e15

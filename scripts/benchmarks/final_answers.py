@@ -14,11 +14,11 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from orarl.trainer.run.settings import load_config
 from orarl.runtime import atomic
 from orarl.runtime.process import prepare_process
 from orarl.trainer.build import train
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.settings import load_config
 
 SFT_STEPS = 8
 METHOD_STEPS = 20

@@ -17,8 +17,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from orarl.trainer.run.settings import load_config
 from orarl.runtime.process import prepare_process
+from orarl.trainer.run.settings import load_config
 
 TESTS = Path(__file__).parents[2] / "tests"
 

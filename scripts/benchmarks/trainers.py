@@ -21,8 +21,8 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
     """`name` is an algorithm, or `padded`: OraRL with each row computing its own prompt and media."""
     from meter import Meter
 
-    from orarl.trainer.run.settings import load_config
     from orarl.trainer.checkpointer import Checkpointer
+    from orarl.trainer.run.settings import load_config
     from orarl.trainer.trainer import Trainer
     from orarl.workers.model.vision import Vision
 

@@ -16,8 +16,8 @@ from transformers import CONFIG_MAPPING
 from verl import DataProto
 
 from orarl.batch import with_columns
-from orarl.trainer.run.settings import load_config
 from orarl.trainer.build import prepare_run
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.stages.update import with_totals
 from orarl.trainer.trainer import Trainer
 from orarl.workers.backends.device import choose_device

@@ -12,9 +12,9 @@ from unittest.mock import patch
 import random_models
 import torch
 
-from orarl.trainer.run.settings import load_config
 from orarl.runtime.heap import release_memory
 from orarl.trainer.checkpointer import Checkpointer
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.trainer import Trainer
 
 COLUMNS = "Model", "Trainer", "Work", "s/step", "Rollout", "Update", "Tokens/s", "MFU", "Peak GB", "Result"

@@ -21,10 +21,10 @@ from pebble import ProcessPool
 from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
-from orarl.trainer.run.settings import load_config
 from orarl.config.schema import Config
 from orarl.errors import InputError, brief
-from orarl.trainer import build
+from orarl.trainer import trainer
+from orarl.trainer.run.settings import load_config
 from orarl.workers.weights import storage
 from orarl.workers.weights.loading import load_model
 from tests.helpers import templates, tiny, tiny_vision
@@ -90,9 +90,6 @@ class Verdict(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.outcome.value}: {self.reason}" if self.reason else self.outcome.value
-
-    def startswith(self, prefixes: tuple[str, ...]) -> bool:  # TEMPORARY
-        return str(self).startswith(prefixes)
 
 
 WORKS = Verdict(Outcome.WORKS)
@@ -189,7 +186,7 @@ def verdict(model_type: str, *overrides: str) -> Verdict:
         ]
         try:
             config = load_config([*settings, *overrides])
-            run = build.train(config)
+            run = trainer.train(config)
         except InputError as error:
             # Only the first clause is kept, without the path, so that like refusals are listed together.
             first_clause = re.split("[:;]", str(error).replace(str(source), "it"))[0]

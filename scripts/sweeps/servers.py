@@ -23,7 +23,7 @@ from transformers import pipeline
 from orarl.config.schema import KEYS, Config
 from orarl.models.files import ModelFiles
 from orarl.prompts.builder import PromptBuilder
-from orarl.trainer.build import read_split
+from orarl.trainer.inputs import read_split
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.inherited import saved_settings
 from orarl.types import Messages

@@ -24,7 +24,7 @@ WIDE_HEADS = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.06}  # 
 
 START_WORKER_WITHOUT_ONE_WEIGHT = """
 import sys
-from orarl.config.loading import load_config
+from orarl.trainer.run.settings import load_config
 from tests.helpers.runs import make_worker
 from orarl.workers.weights import Weights
 tensors = Weights.named_tensors

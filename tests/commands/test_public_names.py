@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 
 from orarl import algorithm
 from orarl.batch import COLUMNS
-from orarl.trainer.run.settings import config_from
 from orarl.config.schema import KEYS
+from orarl.trainer.run.settings import config_from
 from tests.helpers import tiny
 from tests.helpers.manual import PAGES, blocks
 from tests.helpers.runs import ROOT, groups

@@ -3,12 +3,12 @@
 import json
 from dataclasses import replace
 
-from orarl.trainer.run.settings import load_config
 from orarl.data.settings import DataConfig
 from orarl.prompts.records.reading import read_records, stream_records
 from orarl.tasks import task_of
 from orarl.tasks.choices import options_of
-from orarl.trainer.build import read_split
+from orarl.trainer.inputs import read_split
+from orarl.trainer.run.settings import load_config
 
 TASK = ["task"]
 OWN_REWARD = ["my.py:reward"]

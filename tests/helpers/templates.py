@@ -9,11 +9,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
-from orarl.trainer.run.settings import load_config
 from orarl.models.files import ModelFiles
 from orarl.prompts.builder import PromptBuilder
 from orarl.prompts.records.parsing import make_record
 from orarl.trainer.dataset.oracles import OracleWriter
+from orarl.trainer.run.settings import load_config
 from orarl.workers.rewards.functions import task_reward
 from orarl.workers.rollout.episodes import Episodes
 from tests.helpers import tiny

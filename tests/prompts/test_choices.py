@@ -4,12 +4,12 @@ import pandas as pd
 import pytest
 
 from orarl.config.command_line import as_override
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.jobs.mixture.candidates import candidate, source_records
 from orarl.jobs.mixture.manifest import Source
 from orarl.tasks import TASKS
 from orarl.trainer.dry_run import describe_run
+from orarl.trainer.run.settings import load_config
 from orarl.types import Record
 from tests.helpers import tiny_agent
 from tests.helpers.reading import OWN_REWARD, option_lines, oracles, read, saved

@@ -2,9 +2,9 @@
 
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.prompts.earlier_turns import earlier_turns
 from orarl.trainer.build import prepare_run
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.trainer import train
 from tests.helpers import templates, tiny
 from tests.helpers.runs import series

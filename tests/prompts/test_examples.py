@@ -2,10 +2,10 @@
 
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.trainer.inputs import make_example_builder, read_split
+from orarl.trainer.run.settings import load_config
 from orarl.workers.rewards.routing import Rewards
 from tests.helpers import tiny
 from tests.helpers.reading import saved

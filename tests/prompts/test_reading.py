@@ -6,9 +6,9 @@ import datasets
 import openpyxl
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.trainer.dry_run import describe_run
+from orarl.trainer.run.settings import load_config
 from tests.helpers import tiny
 from tests.helpers.reading import read, read_with_overrides, saved
 from tests.helpers.templates import user

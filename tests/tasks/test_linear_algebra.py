@@ -7,11 +7,11 @@ from itertools import islice
 import pytest
 import sympy
 
-from orarl.trainer.run.settings import load_config
 from orarl.data.generated.linear_algebra import CHAINS, rows
 from orarl.tasks.linear_algebra import TOOLS, LinearAlgebra
 from orarl.tools.functions import tools_by_name
 from orarl.trainer.build import prepare_run
+from orarl.trainer.run.settings import load_config
 from orarl.types import Episode, Turn
 from tests.helpers import tiny_agent
 from tests.helpers.scoring import task_record

@@ -7,7 +7,6 @@ import pytest
 import torch
 from PIL import Image
 
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.jobs.evaluate import evaluate
 from orarl.models.hub import locate
@@ -15,6 +14,7 @@ from orarl.prompts.records.parsing import make_record
 from orarl.tasks.video.mask_metrics import boundary_f_measure, mask_metrics, overlap
 from orarl.tasks.video.segmentation import Hints
 from orarl.trainer import validation
+from orarl.trainer.run.settings import load_config
 from orarl.workers.segmenter import Segmenter, labelled_frames
 from tests.helpers import tiny, tiny_vision
 from tests.helpers.scoring import encode_rle

@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.tasks import get_task, sql
 from orarl.trainer.dry_run import describe_run
+from orarl.trainer.run.settings import load_config
 from tests.helpers import tiny, tiny_agent
 from tests.helpers.scoring import reward_of, task_record
 

@@ -8,12 +8,12 @@ import diskcache
 import numpy as np
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.trainer.build import prepare_run
 from orarl.trainer.dataset import cache
 from orarl.trainer.dataset.examples import ExampleBuilder
 from orarl.trainer.dataset.training_set import TrainingSet
 from orarl.trainer.run.fingerprint import tokens_fingerprint
+from orarl.trainer.run.settings import load_config
 from orarl.types import Example, Oracle, Prompt, Record
 from tests.helpers import tiny
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors import SafetensorError
 
-from orarl.trainer.run.settings import load_config
 from orarl.errors import RunError
 from orarl.runtime import atomic
 from orarl.runtime.subprocesses import STOP_SIGNALS
-from orarl.trainer import build
+from orarl.trainer import trainer
 from orarl.trainer.logs.step_log import StepLog
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.stages import STAGES, UPDATE_STAGES
 from orarl.trainer.validation import Validator
 from orarl.workers.actor import Actor
@@ -35,7 +35,7 @@ IN_USE = [name for name in STAGES | UPDATE_STAGES if name not in ("media", "forc
 @pytest.fixture(scope="module")
 def unbroken(base, tmp_path_factory):
     torch.set_num_threads(1)  # as in the tests, whose fixtures come after this one; more threads round differently
-    return build.train(load_config([*base, *EVERYTHING, f"trainer.output_dir={tmp_path_factory.mktemp('unbroken')}"]))
+    return trainer.train(load_config([*base, *EVERYTHING, f"trainer.output_dir={tmp_path_factory.mktemp('unbroken')}"]))
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.prompts.records.reading import read_records
 from orarl.trainer.dataset.examples import ExampleBuilder
+from orarl.trainer.run.settings import load_config
 from orarl.workers.rewards.routing import Rewards
 from tests.helpers import tiny, tiny_agent
 from tests.helpers.runs import rewards

@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl.batch import token_lists, with_rows
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.trainer import Trainer
 from tests.helpers import tiny, tiny_agent
 from tests.helpers.runs import assert_same_training, rewards, series

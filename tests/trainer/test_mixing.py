@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import orarl
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.settings import load_config
 from orarl.types import Record
 from orarl.workers.rewards.functions import Response
 from orarl.workers.rewards.routing import Rewards

@@ -7,7 +7,6 @@ import pytest
 from transformers import AutoTokenizer
 
 from orarl.algorithm import compute_orarl_advantages
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.text import TextCodec
@@ -15,6 +14,7 @@ from orarl.runtime import refusals
 from orarl.trainer.build import prepare_run
 from orarl.trainer.dataset.oracle_checks import DRY_RUN_RECORDS, OracleChecker, Start
 from orarl.trainer.dataset.training_set import BARE_LABEL, NO_REWARD, NO_TOOL_CALLS, Problem
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.schedule import default_lr
 from orarl.workers.rewards.pool import RewardPool
 from tests.helpers import tiny, tiny_agent, tiny_vision

@@ -2,11 +2,11 @@
 
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.config.schema import KEYS, Config
 from orarl.config.unread import parts_in_use
 from orarl.errors import InputError
 from orarl.jobs.evaluate import evaluate
+from orarl.trainer.run.settings import load_config
 from orarl.workers.model.policy import Policy
 from tests.helpers import tiny, tiny_agent
 from tests.helpers.runs import ROOT, assert_same_training, assert_same_weights, groups, rewards, series

@@ -2,10 +2,10 @@
 
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
-from orarl.trainer import build
+from orarl.trainer.dry_run import describe_run
 from orarl.trainer.prompt_loader import PromptLoader
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.schedule import automatic_sft_steps
 from orarl.trainer.trainer import Trainer
 from tests.helpers import tiny
@@ -76,7 +76,7 @@ def test_the_method_does_not_repeat_the_supervised_steps_order(train):
 
 
 def test_the_dry_run_shows_both_phases(base):
-    text = build.dry_run(load_config([*base, "trainer.sft_steps=2", "trainer.steps=5", "trainer.dry_run=true"]))
+    text = describe_run(load_config([*base, "trainer.sft_steps=2", "trainer.steps=5", "trainer.dry_run=true"]))
     assert "Plan: 2 steps of 4 prompts, which is 0.67 epochs\nStages: oracle, update\nLearning rate: 3e-05" in text
     assert "Then: 3 steps of 4 prompts x 8 samples" in text
 

@@ -5,8 +5,8 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file
 
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
+from orarl.trainer.run.settings import load_config
 from tests.helpers import tiny
 from tests.helpers.runs import assert_same_training, assert_same_weights, make_worker
 

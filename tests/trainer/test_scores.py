@@ -8,11 +8,11 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orarl import plugins
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError, RunError
 from orarl.jobs import evaluate as evaluate_job
 from orarl.serving import model_inputs
 from orarl.trainer.logs.summary import evaluation_summary, run_summary
+from orarl.trainer.run.settings import load_config
 from orarl.types import Record
 from orarl.workers.rewards.functions import task_reward
 from orarl.workers.rewards.pool import RewardPool

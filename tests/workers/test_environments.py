@@ -9,13 +9,13 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError, RunError
 from orarl.jobs.evaluate import evaluate
 from orarl.models.files import ModelFiles
 from orarl.prompts.builder import PromptBuilder
 from orarl.runtime.executor import CallTimeout, Executor
 from orarl.runtime.polling import poll
+from orarl.trainer.run.settings import load_config
 from orarl.types import Record
 from orarl.workers.rollout.episodes import Episodes
 from tests.helpers import tiny, tiny_agent

@@ -5,7 +5,6 @@ from itertools import compress
 
 import pytest
 
-from orarl.trainer.run.settings import load_config
 from orarl.data.settings import MediaConfig
 from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError
@@ -17,6 +16,7 @@ from orarl.prompts.builder import PromptBuilder
 from orarl.tools.functions import Tool
 from orarl.tools.settings import ToolsConfig
 from orarl.trainer.inputs import read_split
+from orarl.trainer.run.settings import load_config
 from orarl.types import Prompt, Record
 from orarl.workers.model.policy import Replies
 from orarl.workers.rollout.episodes import Episodes

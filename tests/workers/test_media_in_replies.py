@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 
 from orarl.batch import make_batch
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.tools.functions import schemas_of
 from orarl.tools.settings import ToolsConfig
 from orarl.tools.toolbox import Toolbox
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.stages.update import with_totals
 from orarl.types import MEDIA_MARK, Call, Media, Prompt
 from tests.helpers import tiny_vision

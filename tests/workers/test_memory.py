@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from orarl.trainer.run.settings import load_config
 from orarl.errors import InputError
 from orarl.trainer.build import prepare_run
 from orarl.trainer.dry_run import describe_run
+from orarl.trainer.run.settings import load_config
 from orarl.workers.actor import Actor
 from orarl.workers.memory import planning
 from orarl.workers.memory.plan import USABLE_SHARE

@@ -2,11 +2,8 @@
 
 import random
 
-import numpy as np
 import pytest
 
-from orarl.batch import make_batch
-from orarl.types import Media, Prompt
 from orarl.workers.group import WorkerGroup
 from orarl.workers.microbatches import Budget, plan
 
@@ -56,21 +53,3 @@ def test_every_row_runs_once_and_within_budget(packed, whole_groups):
 def test_a_prompt_over_budget_is_repeated_only_past_the_hard_limit(max_tokens, expected):
     budget = Budget(100, max_tokens)
     assert plan({"a": [0, 1]}, {"a": 500}, [9, 9], budget=budget, shared=True, whole_groups=False) == expected
-
-
-def test_groups_are_balanced_over_ranks_by_cost(two_ranks):
-    assert two_ranks.assign([10, 100, 30, 50, 10]) == [1, 0, 1, 1, 1]
-
-
-@pytest.mark.parametrize(("media", "ranks"), [((), [0, 0, 1, 1, 1]), ((Media("image", "a", (1, 1)),), [0, 0, 0, 1, 1])])
-def test_rows_are_balanced_again_by_their_tokens_unless_they_have_media(two_ranks, media, ranks):
-    prompts = [
-        Prompt(np.arange(5), media),
-        Prompt(np.arange(5), media),
-        Prompt(np.arange(6), media),
-        Prompt(np.arange(7)),
-        Prompt(np.arange(8)),
-    ]
-    masks = [np.ones(length) for length in (40, 50, 60, 1, 2)]
-    data = make_batch(uid=list("aabcd"), prompt=prompts, rank=[0, 0, 0, 0, 1], attention_mask=masks)
-    assert two_ranks.balanced(data).tolist() == ranks

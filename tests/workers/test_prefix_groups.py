@@ -123,14 +123,6 @@ def test_a_clip_is_computed_once_for_its_questions(train, tmp_path, pack_sizes, 
     assert_same_training(run, train(*settings, "actor.share_prefix=false"))
 
 
-def test_a_prefix_group_goes_to_one_rank(two_ranks, interleaved_questions):
-    assert two_ranks.spread(interleaved_questions) == [0, 1] * 3
-
-
-def test_a_prefix_group_is_split_if_a_rank_would_idle(two_ranks):
-    assert sorted(two_ranks.spread(make_questions(0, 4))) == [0, 0, 1, 1]
-
-
 class TestDrawingTogether:
     """Nine documents with five questions each, drawn four at a time for four epochs."""
 

@@ -10,7 +10,6 @@ import torch
 import transformers
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from orarl.trainer.run.settings import load_config
 from orarl.data.media.frames import decode
 from orarl.errors import InputError, RunError
 from orarl.models.files import ModelFiles
@@ -18,7 +17,8 @@ from orarl.models.settings import ModelConfig
 from orarl.models.vision import metadata
 from orarl.prompts.builder import PromptBuilder
 from orarl.serving import model_inputs
-from orarl.trainer.build import read_split
+from orarl.trainer.inputs import read_split
+from orarl.trainer.run.settings import load_config
 from orarl.types import Media, Prompt
 from orarl.workers.actor import Actor
 from orarl.workers.model import vision

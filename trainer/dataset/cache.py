@@ -9,7 +9,6 @@ import logging
 import os
 import pickle
 import sqlite3
-import stat
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,7 +25,7 @@ from orarl.algorithm.settings import AlgorithmConfig
 from orarl.config.schema import Config
 from orarl.data.sources import expand
 from orarl.models.hub import locate
-from orarl.runtime.cache import cache_folder
+from orarl.runtime.cache import cache_folder, private_folder
 from orarl.runtime.digests import digest, files_digest, text_digest
 from orarl.runtime.heap import collector_paused
 from orarl.trainer.dataset.training_set import UNSCORED, TrainingSet
@@ -236,12 +235,7 @@ def _open_cache() -> Iterator[Any]:
                 raise PermissionError("the entry belongs to another user")
             return file
 
-    folder = sets_folder()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
-        raise PermissionError("it is a link, or it belongs to another user")
-    folder.chmod(0o700)
+    folder = private_folder(sets_folder())
     with diskcache.Cache(folder, disk=UserFilesDisk, eviction_policy="least-recently-used", size_limit=0) as cache:
         yield cache
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from orarl.runtime.cache import cache_folder
+from orarl.runtime.cache import cache_folder, private_folder
 from orarl.runtime.digests import file_digest
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,8 @@ def _open_cache() -> AbstractContextManager[Any]:
     import diskcache  # training on text runs without it
 
     try:
-        return diskcache.Cache(cache_folder() / "digests-1", disk=diskcache.JSONDisk)
+        folder = private_folder(cache_folder() / f"digests-1-{os.getuid()}")
+        return diskcache.Cache(folder, disk=diskcache.JSONDisk)
     except (OSError, sqlite3.Error) as error:
         logger.warning("Cannot use %s (%s), so each start reads all media again.", cache_folder(), error)
         return nullcontext({})

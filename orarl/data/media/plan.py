@@ -163,7 +163,8 @@ def _open_plan_cache() -> AbstractContextManager[Any]:
     import diskcache
 
     try:
-        return diskcache.Cache(cache.cache_folder() / PLAN_CACHE_NAME, disk=diskcache.JSONDisk)
+        folder = cache.private_folder(cache.cache_folder() / f"{PLAN_CACHE_NAME}-{os.getuid()}")
+        return diskcache.Cache(folder, disk=diskcache.JSONDisk)
     except (OSError, sqlite3.Error) as error:
         logger.warning("Cannot use %s (%s), so media headers are read again.", cache.cache_folder(), error)
         return nullcontext({})

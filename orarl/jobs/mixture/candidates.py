@@ -15,7 +15,7 @@ from orarl.data.media.fields import ALL_KEYS, media_files, media_paths
 from orarl.errors import InputError
 from orarl.jobs.mixture.manifest import Source
 from orarl.prompts.records.infer_schema import ReadingSettings, infer_schema
-from orarl.prompts.records.parsing import RecordMaker
+from orarl.prompts.records.record_maker import RecordMaker
 from orarl.runtime.digests import text_digest
 from orarl.tasks import TASKS, find_task, get_task
 from orarl.types import MediaFile, Record, message_text

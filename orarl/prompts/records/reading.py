@@ -13,12 +13,9 @@ from orarl.data.columns import folded, with_metadata
 from orarl.data.entries import column_pairs
 from orarl.data.readers import hub
 from orarl.data.readers.memory import in_memory
+from orarl.data.rows import columns_in_use, mapped_row, raw_rows
 from orarl.data.settings import DataConfig
-from orarl.data.rows import columns_in_use
-from orarl.data.sources import expand
-from orarl.data.rows import mapped_row
-from orarl.data.rows import raw_rows
-from orarl.data.sources import training_files
+from orarl.data.sources import expand, training_files
 from orarl.prompts.format_prompt import FormatPrompt
 from orarl.prompts.records.infer_schema import ReadingSettings
 from orarl.prompts.records.layouts import Rows

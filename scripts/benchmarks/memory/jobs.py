@@ -9,9 +9,9 @@ import numpy as np
 from tally import Tally
 
 from orarl.batch import make_batch, with_columns
-from orarl.trainer.run.settings import load_config
 from orarl.runtime import atomic
 from orarl.trainer.build import prepare_run
+from orarl.trainer.run.settings import load_config
 from orarl.trainer.stages.update import with_totals
 from orarl.types import Prompt
 from orarl.workers.rollout.interface import Request
