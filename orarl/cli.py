@@ -24,15 +24,15 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from orarl import redaction
 from orarl.config.command_line import as_override, quoted
 from orarl.config.composition import explain, keys_of
 from orarl.config.groups import as_choices
 from orarl.config.help import help_text
-from orarl.config.recipes import find_recipe, own_groups, store_recipe
+from orarl.config.recipes import find_recipe, store_recipe, user_groups
 from orarl.config.schema import Config
 from orarl.errors import InputError, RunError, Stopped, printable
 from orarl.plugins import forget_user_code
-from orarl.runtime import redaction
 from orarl.runtime.process import prepare_process
 
 EXIT_FAILED = 1
@@ -103,12 +103,12 @@ def _run_with_hydra(job: Callable[[Config], None], options: argparse.Namespace, 
         words = [*words, _resume_override(options.resume, words)]
 
     config_name, given_keys = store_recipe(find_recipe(options.config_dir, options.config_name))
-    user_groups = own_groups(options.config_dir, words)
+    keys_by_override = user_groups(options.config_dir, words)
     has_user_configs = bool(options.config_dir) or any(word.startswith("hydra.searchpath") for word in words)
     hydra_words = []
     for word in as_choices(words):
-        if word in user_groups:
-            given_keys |= user_groups[word]
+        if word in keys_by_override:
+            given_keys |= keys_by_override[word]
         elif OVERRIDE.match(word):
             word = as_override(word, has_user_configs)
             given_keys |= keys_of([word])
@@ -169,7 +169,7 @@ def _command_process(words: Sequence[str]) -> Iterator[None]:
     """Set up this process for a command with these arguments, and report any error in the block plainly."""
     prepare_process()
     with plain_errors():
-        redaction.learn_arguments(words)
+        redaction.register_arguments(words)
         _hide_command_line()
         yield
 

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from orarl.runtime.redaction import redact, redact_message
+from orarl.redaction import redact, redact_message
 
 SIGNAL_EXIT_BASE = 128  # by the shells' convention, a signal's exit code is this plus its number
 

@@ -20,8 +20,8 @@ from typing import Any, TypeVar, cast
 
 import psutil
 
+from orarl import redaction
 from orarl.errors import InputError, suggest
-from orarl.runtime import redaction
 from orarl.runtime.digests import text_digest
 from orarl.runtime.import_graph import imported_files, is_installed
 
@@ -82,7 +82,7 @@ def _received(name: str, token: str, pickled: bytes) -> Inline:
     return Inline(pickle.loads(pickled), name, token)
 
 
-def is_reference(name: str) -> bool:
+def is_import_path(name: str) -> bool:
     """Say whether `name` is an import path, as opposed to the name of something built in."""
     return ":" in name or "." in name
 
@@ -141,7 +141,7 @@ def load_module(import_path: str, key: str) -> ModuleType:
         module = _import_file(Path(source).absolute()) if is_file else importlib.import_module(source)
     except Exception as error:
         raise InputError(f"{key}={import_path}: importing {source} raised {type(error).__name__}: {error}") from error
-    redaction.learn_environment()  # the module may have read a .env file
+    redaction.register_environment()  # the module may have read a .env file
     return module
 
 

@@ -37,7 +37,7 @@ class Media:
 class ChatEnding(NamedTuple):
     """What a record's chat messages say about the response."""
 
-    reply: dict[str, Any] | None = None  # the closing turn, where that is the label
+    label_turn: dict[str, Any] | None = None  # the closing turn, where that is the label
     supervised_turns: tuple[int, ...] = ()  # the indices of earlier turns that supervised steps train on too
     assistant_prefill: str = ""  # the closing turn, where the response continues it
     demonstration: tuple[dict[str, Any], ...] = ()  # where tools are offered: the recorded turns and their results
@@ -79,7 +79,7 @@ class SourceSettings(NamedTuple):
 class Schema(NamedTuple):
     """Which column of a file holds which field, and what kind of label it has. Every row is read by it.
 
-    A column is named as `orarl.data.columns.folded` spells it, after `data.columns` has been applied.
+    A column is named as `orarl.data.columns.fold_name` spells it, after `data.columns` has been applied.
     """
 
     prompt: tuple[str, ...] = ("prompt",)  # one column, or Alpaca's instruction, input and history
@@ -110,8 +110,8 @@ class Record:
     file: int = 0  # which of the listed files it is from
     custom_task: str | None = None  # the import path of a task of the user's, of which `task` is then the name
     ending: ChatEnding = ChatEnding()
-    complete: bool = False  # whether its problem is the whole prompt, to which no field or instruction is added
-    added: str = ""  # once its prompt is built: what that holds besides the problem
+    is_whole_prompt: bool = False  # whether its problem is the whole prompt, to which no field or instruction is added
+    added_text: str = ""  # once its prompt is built: what that holds besides the problem
     thinking: Thinking = Thinking()  # likewise
     source_settings: SourceSettings = SourceSettings()
     schema: Schema = Schema()  # of its file
@@ -136,9 +136,9 @@ class Record:
         return "\n".join(message_text(message) for message in self.problem)
 
     @property
-    def asked(self) -> str:
+    def prompt_text(self) -> str:
         """All that the model is told."""
-        return f"{self.text}\n{self.added}"
+        return f"{self.text}\n{self.added_text}"
 
     def final(self, response: str) -> str:
         """Return what a task reads of a response: what follows its thought. A prefill counts if it is markup."""
@@ -165,9 +165,9 @@ class EnvReset(NamedTuple):
     schemas: tuple[dict[str, Any], ...]  # of the environment's actions
     row: dict[str, Any]  # for `reset`
     seed: int | None  # None is a new one for each group
-    said: str  # the user's turn so far
-    gap: str  # between that and an observation
-    held: str = ""  # the prompt's last token, which an observation may join
+    user_text: str  # the user's turn so far
+    separator: str  # between that and an observation
+    last_token_text: str = ""  # the prompt's last token, which an observation may join
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -27,7 +27,7 @@ def _private_media_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_wait_for_a_reward_and_no_secrets_of_earlier_tests(monkeypatch):
     monkeypatch.setattr("orarl.workers.rewards.pool.FIRST_WAIT_S", 0)
-    monkeypatch.setattr("orarl.runtime.redaction._known", set())
+    monkeypatch.setattr("orarl.redaction._known", set())
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from orarl.trainer.dataset.training_set import TrainingSet
 from orarl.trainer.inputs import TrainingInputs, open_training_inputs
 from orarl.trainer.logs.trackers import Log, tracking
 from orarl.trainer.phase import Phase, build_phases
-from orarl.trainer.run import export, exported, provenance, state
+from orarl.trainer.run import export, protocol_config, provenance, state
 from orarl.trainer.run.contents import contents_of
 from orarl.trainer.run.fingerprint import RunContents, run_fingerprint
 from orarl.trainer.run.folder import RunFolder
@@ -62,7 +62,7 @@ class PreparedRun:
     @cached_property
     def token_limits(self) -> dict[str, int]:
         """The most tokens of a validation response, for each of the run's tasks."""
-        return dict(self.validation.protocol.reply_limits([*self.training.examples, *self.validation.examples]))
+        return dict(self.validation.protocol.response_limits([*self.training.examples, *self.validation.examples]))
 
     @cached_property
     def first_record_of_each_source(self) -> list[Record]:
@@ -94,7 +94,7 @@ def prepare_run(requested: Config) -> Iterator[PreparedRun]:
             training = inputs.training
             length = start.choose_length(training, _count_sft_steps(requested, training))
             config = resolve_config(requested, inputs, length)
-            protocol = exported.protocol_of(config)
+            protocol = protocol_config.protocol_of(config)
             validation = build_validation_set(protocol, inputs.builder, inputs.val_records)
         inputs.builder.close()  # its tools' processes start again if a user's loop brings further records
         logger.info(training.report())

@@ -17,7 +17,7 @@ from orarl.trainer.phase import Phase
 from orarl.trainer.run.fingerprint import run_fingerprint
 from orarl.trainer.stage import Context
 from orarl.types import Episode, Example, Turn
-from orarl.workers.memory.planning import plan_dry_run
+from orarl.workers.planning import plan_dry_run
 from orarl.workers.rewards.functions import Failure, Response
 
 WRONG_RESPONSE = "I do not know."

@@ -16,9 +16,9 @@ from orarl.prompts.records.schema import describe_schemas, schemas_as_json, sour
 from orarl.tasks import survey
 from orarl.trainer.dataset.cache import CachedSet, RecordCache
 from orarl.trainer.dataset.examples import FIRST_START, ExampleBuilder
-from orarl.trainer.dataset.oracle_checks import Start
+from orarl.trainer.dataset.oracle_checks import CheckMode
 from orarl.trainer.dataset.training_set import TrainingSet
-from orarl.trainer.run import exported, fingerprint, provenance, trust
+from orarl.trainer.run import fingerprint, protocol_config, provenance, trust
 from orarl.trainer.run.contents import method_of_records
 from orarl.trainer.run.start import RunStart
 from orarl.types import Record
@@ -52,7 +52,7 @@ def open_training_inputs(config: Config, start: RunStart, waived: list[str]) -> 
         method=method_of_records(config),
         model_folder=start.model_folder,
         began_earlier=start.began_earlier,
-        templates=exported.templates(config).values(),
+        templates=protocol_config.template_paths(config).values(),
         tokenizer_files=fingerprint.tokenizer_files,
         packages=provenance.packages,
     )
@@ -78,7 +78,7 @@ def open_training_inputs(config: Config, start: RunStart, waived: list[str]) -> 
             date = datetime.date.today().isoformat()
         reading = replace(reading, data=replace(reading.data, date=date))
 
-        oracle_checks = Start(config.trainer.dry_run, recorded_in=start.run.path if start.began_earlier else None)
+        oracle_checks = CheckMode(config.trainer.dry_run, recorded_in=start.run.path if start.began_earlier else None)
         builder = stack.enter_context(closing(make_example_builder(reading, files, rewards, oracle_checks)))
         training = cached.training if cached else builder.write(records, config.media)
         if not cached:
@@ -142,7 +142,7 @@ def load_model_files(config: Config, model_folder: str | None = None) -> ModelFi
 
 
 def make_example_builder(
-    config: Config, files: ModelFiles, rewards: Rewards, start: Start = FIRST_START
+    config: Config, files: ModelFiles, rewards: Rewards, start: CheckMode = FIRST_START
 ) -> ExampleBuilder:
     """Return what turns this job's records into examples."""
     return ExampleBuilder(

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from orarl.algorithm import losses
 from orarl.algorithm.objective import Objective
-from orarl.algorithm.terms import built_in, chosen_terms
-from orarl.config.groups import supervised
+from orarl.algorithm.terms import built_in_term, chosen_terms
+from orarl.config.groups import sft_phase_config
 from orarl.config.schema import Config
 from orarl.data.samplers import Sampler, Together, build_sampler
 from orarl.errors import InputError
@@ -123,7 +123,7 @@ def build_phases(
         )
     if not sft_steps:
         return [method]
-    sft = build(supervised(config), labelled, steps_before=0, last_step=min(sft_steps, total_steps))
+    sft = build(sft_phase_config(config), labelled, steps_before=0, last_step=min(sft_steps, total_steps))
     return [sft, method]
 
 
@@ -151,9 +151,9 @@ def _build_loader(config: Config, examples: Sequence[Example], steps_before: int
 def _build_objective(config: Config, files: ModelFiles, token_limit: int) -> Objective:
     terms = chosen_terms(config.algorithm, token_limit, config.teacher.weight)
     if config.reference.kl_loss_coef:
-        terms.append(built_in(losses.kl_loss))
+        terms.append(built_in_term(losses.kl_loss))
     if config.entropy.loss_coef:
-        terms.append(built_in(losses.entropy_bonus, vocabulary=files.vocabulary - len(files.banned_ids)))
+        terms.append(built_in_term(losses.entropy_bonus, vocabulary=files.vocabulary - len(files.banned_ids)))
     objective = Objective(terms)
 
     cap = config.actor.importance_cap

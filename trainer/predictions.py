@@ -10,7 +10,7 @@ from orarl.algorithm.intervals import Interval
 from orarl.batch import Metrics
 from orarl.tasks import task_of
 from orarl.tasks.metrics import mean
-from orarl.tasks.video.mask_metrics import Overlap, mask_metrics
+from orarl.tasks.video.mask_metrics import MaskOverlap, mask_metrics
 from orarl.trainer.by_source import logged_sources
 from orarl.types import Episode, Record
 from orarl.workers.rewards.functions import Components
@@ -29,7 +29,7 @@ class Prediction:
     truncated: bool = False
     episode: Episode | None = None
     length: int = 0  # in tokens
-    overlap: Overlap | None = None  # of a segmenter's mask with the true one
+    overlap: MaskOverlap | None = None  # of a segmenter's mask with the true one
 
     @property
     def final(self) -> str:

@@ -84,7 +84,7 @@ class PromptLoader:
         """Return the requests of one group. Their seeds depend on neither the batch nor the rank."""
         limit = self.token_limit(example)
         seeds = [(self.seed, global_step, draw, sample) for sample in range(self.samples_per_prompt)]
-        return [Request(prompt, seed, limit=limit) for seed in seeds]
+        return [Request(prompt, seed, max_new_tokens=limit) for seed in seeds]
 
     def end_step(self, global_step: int) -> Metrics:
         """Return the curriculum's metrics, if there is one."""

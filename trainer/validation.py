@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from orarl.algorithm.groups import group_rows
-from orarl.algorithm.prefix_groups import families
+from orarl.algorithm.prefix_groups import find_prefix_groups
 from orarl.batch import Metrics
 from orarl.config.trainer import TrainerConfig
 from orarl.errors import RunError
@@ -43,7 +43,7 @@ class ValidationSet(NamedTuple):
     limits: Mapping[str, int]  # the most tokens of a response, by task
     label: Callable[[Record], str | None] = lambda record: None  # writes a label as a response, if it can be one
     protocol: Protocol = Protocol()  # by which they are prompted and scored
-    numbers: Sequence[int] | None = None  # each one's index among all records, where these are only some
+    record_indices: Sequence[int] | None = None  # each one's index among all records, where these are only some
 
     def label_as_response(self, example: Example) -> Response | None:
         """Return the example's label in the form that a reward takes, or None if it cannot be a response."""
@@ -65,7 +65,7 @@ def build_validation_set(protocol: Protocol, builder: ExampleBuilder, records: S
         longest_label=max(builder.label_lengths(records), default=0),
         tool_schemas=[*schemas_of(protocol.tools.functions), *builder.prompts.described],
     )
-    validation = ValidationSet(examples, protocol.reply_limits(examples), builder.writer.label, protocol)
+    validation = ValidationSet(examples, protocol.response_limits(examples), builder.writer.label, protocol)
     check_room(examples, validation.limits, builder.files.context)
 
     with_run_reward = next((example for example in examples if not example.record.source_settings.reward), None)
@@ -127,7 +127,7 @@ class ResponseGenerator:
             prompts = [examples[index].prompt for index in indices]
             positions_of = group_rows(prompts)
             ordered = []
-            for members, _ in families(prompts):
+            for members, _ in find_prefix_groups(prompts):
                 for prompt in members:
                     ordered += [indices[position] for position in positions_of[prompt]]
             for start in range(0, len(ordered), size):
@@ -142,7 +142,7 @@ class ResponseGenerator:
         requests = []
         ranks = []
         for index, example, rank in zip(indices, examples, example_ranks, strict=True):
-            record_index = self.data.numbers[index] if self.data.numbers else index
+            record_index = self.data.record_indices[index] if self.data.record_indices else index
             for sample in range(count):
                 seed = (self.data.protocol.seed, VALIDATION_STEP, record_index, sample)
                 requests.append(Request(example.prompt, seed))
@@ -180,7 +180,7 @@ class Validator:
         """
         settings = self.generator.settings
         k = 0 if settings.greedy_only else settings.k
-        by_example = self.generator(k, between_calls, self.rewards.begin)
+        by_example = self.generator(k, between_calls, self.rewards.start_scoring)
 
         # The greedy responses come first, and then each example's samples.
         count = len(by_example)

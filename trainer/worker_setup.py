@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
+from orarl import redaction
 from orarl.config.checks import check_world_size
 from orarl.config.schema import Config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
-from orarl.runtime import redaction
 from orarl.trainer.phase import Phase
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.stage import REFERENCE, TEACHER
@@ -50,12 +50,12 @@ def generation_config(
         media=config.media,
         workers=config.workers,
         memory=config.memory,
-        load=workload,
+        workload=workload,
         template_kwargs=config.data.template_kwargs,
         seed=config.trainer.seed,
         max_tokens=int(min(longest_prompt + longest_response + 1, files.context)),
         exact_entropy=config.entropy.mode == "exact",
-        secrets=redaction.known(),
+        secrets=redaction.known_secrets(),
     )
 
 
@@ -63,7 +63,7 @@ def training_config(generation: WorkerConfig, phase: Phase) -> WorkerConfig:
     """Configure workers that also train, up to and including this phase."""
     return replace(
         generation,
-        load=_training_workload(generation.load, phase),
+        workload=_training_workload(generation.workload, phase),
         objective=phase.context.objective,
         frozen=_frozen_models(generation, phase),
     )
@@ -89,8 +89,8 @@ def _training_workload(generation: Workload, phase: Phase) -> Workload:
             rows = stage.max_rows_per_group(rows)
     return replace(
         generation,
-        prompt=max(example.prompt.length for example in loader.examples),
-        reply=max([longest_sample, *oracle_lengths]),
+        prompt_tokens=max(example.prompt.length for example in loader.examples),
+        response_tokens=max([longest_sample, *oracle_lengths]),
         groups=loader.prompts_per_step,
         samples=samples,
         rows=rows,
@@ -110,7 +110,9 @@ def _frozen_models(worker: WorkerConfig, phase: Phase) -> dict[str, FrozenSource
             models[name] = _reference(worker, phase)
         elif name == TEACHER and config.teacher.path:
             folder = locate(config.teacher.path, "teacher.path", weights=not config.trainer.dry_run)
-            models[name] = FrozenSource(str(Path(folder).absolute()), config.model.plain(config.teacher.path))
+            models[name] = FrozenSource(
+                str(Path(folder).absolute()), config.model.for_frozen_model(config.teacher.path)
+            )
         else:
             raise InputError(
                 f"A stage asks for the model {name!r}. There is only {REFERENCE}, and {TEACHER} with teacher.path."

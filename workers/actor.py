@@ -172,7 +172,7 @@ class Actor(Scorer):
     def _backward_with_retries(self, data: DataProto) -> Metrics:
         """Call `backward`. If it runs out of memory, halve the micro-batches for the rest of the run, and try again."""
         while True:
-            had_prefills = bool(self.prefills.passes)
+            had_prefills = bool(self.prefills.micro_batches)
             try:
                 return self.backward(data)
             except torch.OutOfMemoryError:

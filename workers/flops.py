@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from orarl.workers.backends import Backend, backends_for
-from orarl.workers.memory.shape import Shape
+from orarl.workers.memory.shape import ModelShape
 
 # FLOP/s in bfloat16 without sparsity, as their maker gives them. The first name that a card's name contains counts.
 PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
@@ -34,7 +34,7 @@ class Usage(NamedTuple):
 class FlopsCounter:
     """Counts the model FLOPs of sampling and of the update. Recomputation and scoring without gradient do not count."""
 
-    def __init__(self, shape: Shape, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, shape: ModelShape, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
         self.shape = shape
         self.device = device
         self.peak_flops = peak_flops(backend.name, device, dtype)

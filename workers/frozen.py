@@ -11,7 +11,7 @@ from torch import Tensor
 from orarl.models.settings import ModelConfig
 from orarl.workers.scorer import Scorer
 from orarl.workers.weights import Weights
-from orarl.workers.weights.local import local
+from orarl.workers.weights.local import local_shard
 from orarl.workers.weights.lora import adapters_off
 
 if TYPE_CHECKING:
@@ -48,5 +48,5 @@ class FrozenModel:
         matched = movable.keys() & self.actor_weights.masters.keys()
         with self.scorer.weights.changing():
             for name in matched:
-                local(movable[name]).lerp_(local(self.actor_weights.masters[name]), 1 - decay)
+                local_shard(movable[name]).lerp_(local_shard(self.actor_weights.masters[name]), 1 - decay)
         return len(matched) / max(1, len(movable))

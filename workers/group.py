@@ -16,7 +16,7 @@ from torch import Tensor
 from orarl.algorithm.objective import Objective
 from orarl.batch import Metrics, take
 from orarl.runtime.heap import release_memory
-from orarl.tasks.video.mask_metrics import Overlap
+from orarl.tasks.video.mask_metrics import MaskOverlap
 from orarl.types import Media, Prompt
 from orarl.workers import placement
 from orarl.workers.dispatch import Call, Result, Stream
@@ -86,7 +86,7 @@ class WorkerGroup:
         """Start to decode each prompt's media on its rank, in the background."""
         Worker.prefetch_media.dispatch(self, self._media_by_rank(prompts, ranks))
 
-    def segment(self, jobs: Sequence[SegmentationJob], folder: str) -> list[Overlap]:
+    def segment(self, jobs: Sequence[SegmentationJob], folder: str) -> list[MaskOverlap]:
         """Make each job's masks with the SAM2 model in `folder`, and return their overlaps with the record's masks."""
         size = self.world_size
         overlaps = Worker.segment.dispatch(self, [jobs[rank::size] for rank in range(size)], folder)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orarl.algorithm.prefix_groups import families
+from orarl.algorithm.prefix_groups import find_prefix_groups
 from orarl.types import Prompt
 
 MicroBatch = dict[Hashable, list[int]]  # rows, by the id of their group
@@ -14,8 +14,10 @@ class Budget(NamedTuple):
     """How many tokens a micro-batch may have."""
 
     tokens: int  # the usual limit
-    most: int  # the limit for a micro-batch with a long prompt
-    copy: float = 1.0  # the cost of a shared prefix's token to each further prompt, which holds only its KV cache
+    max_tokens: int  # the limit for a micro-batch with a long prompt
+    shared_prefix_cost: float = (
+        1.0  # the cost of a shared prefix's token to each further prompt, which holds only its KV cache
+    )
 
     def limit_for(self, prompt_tokens: int) -> int:
         """Return the limit for a packed micro-batch with a prompt of this length.
@@ -23,7 +25,7 @@ class Budget(NamedTuple):
         Each part of a split group pays for the prompt again. So a long prompt gets room for as many response tokens as
         it has itself, and is not computed twice for the sake of a few.
         """
-        return max(self.tokens, min(self.most, 2 * prompt_tokens))
+        return max(self.tokens, min(self.max_tokens, 2 * prompt_tokens))
 
 
 class PrefixSaving(NamedTuple):
@@ -33,17 +35,17 @@ class PrefixSaving(NamedTuple):
     tokens: int
 
 
-def savings(prompts: Iterable[Prompt], budget: Budget) -> dict[Prompt, PrefixSaving]:
+def prefix_savings(prompts: Iterable[Prompt], budget: Budget) -> dict[Prompt, PrefixSaving]:
     """Map each prompt to its prefix group and the tokens that it saves there. Members of a group are adjacent."""
     result = {}
-    for index, group in enumerate(families(prompts)):
-        saved_tokens = int(group.stem * (1 - budget.copy))
+    for index, group in enumerate(find_prefix_groups(prompts)):
+        saved_tokens = int(group.prefix_length * (1 - budget.shared_prefix_cost))
         for prompt in group.prompts:
             result[prompt] = PrefixSaving(index, saved_tokens)
     return result
 
 
-def plan(
+def plan_micro_batches(
     groups: Mapping[Hashable, list[int]],
     prompt_tokens: Mapping[Hashable, int],
     response_tokens: Sequence[int],
@@ -51,15 +53,15 @@ def plan(
     budget: Budget,
     shared: bool,
     whole_groups: bool,
-    kin: Mapping[Hashable, PrefixSaving] | None = None,
+    savings_by_uid: Mapping[Hashable, PrefixSaving] | None = None,
 ) -> list[MicroBatch]:
     """Fill micro-batches greedily, and return them. Every row is in exactly one.
 
     `groups` has each group's rows, `prompt_tokens` each group's prompt length, and `response_tokens` each row's length.
     Rows are counted as packed if they share prefixes, and else as padded. A group is split only if it alone is over
-    budget, and never with `whole_groups`. `prefix_savings` covers the groups whose prompts must be computed.
+    budget, and never with `whole_groups`. `savings_by_uid` covers the groups whose prompts must be computed.
     """
-    costs = _Costs(prompt_tokens, response_tokens, savings_by_uid=kin or {}, packed=shared)
+    costs = _Costs(prompt_tokens, response_tokens, savings_by_uid=savings_by_uid or {}, packed=shared)
     micro_batches: list[MicroBatch] = []
     for uid in sorted(groups, key=costs.prefix_group_of):
         group_limit = budget.limit_for(prompt_tokens[uid]) if shared else budget.tokens

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from orarl.algorithm.groups import group_rows
-from orarl.algorithm.prefix_groups import families
+from orarl.algorithm.prefix_groups import find_prefix_groups
 from orarl.types import Prompt
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def assign_groups(
     pinned = pinned or {}
     groups_of_prompt = group_rows(prompts)
     prefix_groups: list[tuple[_Unit, int]] = []
-    for members, prefix_length in families(prompts):
+    for members, prefix_length in find_prefix_groups(prompts):
         groups = [group for prompt in members for group in groups_of_prompt[prompt]]
         tokens = sum(costs[group] for group in groups) - prefix_length * (len(groups) - 1)
         prefix_groups.append((_Unit(groups, tokens), prefix_length))

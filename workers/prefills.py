@@ -26,7 +26,7 @@ the update computes again any prompt that did not fit.
 from collections.abc import Iterable
 
 from orarl.types import Prompt
-from orarl.workers.microbatches import Budget, savings
+from orarl.workers.microbatches import Budget, prefix_savings
 from orarl.workers.model.packing import Segment
 from orarl.workers.weights import Weights
 
@@ -45,7 +45,7 @@ class PrefillCache:
         self.clear()
 
     @property
-    def passes(self) -> list[Pass]:
+    def micro_batches(self) -> list[Pass]:
         """The prefill micro-batches of the current weights. The engine appends to this list."""
         if self._weights_version != self.weights.version:
             self.clear()
@@ -61,7 +61,7 @@ class PrefillCache:
         new_prompts = [prompt for prompt in prompts if prompt not in cached]
         chosen = []
         chosen_groups: set[int] = set()
-        for prompt, saving in savings(new_prompts, budget).items():
+        for prompt, saving in prefix_savings(new_prompts, budget).items():
             cost = prompt.length
             if saving.prefix_group in chosen_groups:
                 cost -= saving.tokens
@@ -77,13 +77,13 @@ class PrefillCache:
     def segments(self) -> dict[Prompt, Segment]:
         """Map each cached prompt to its prefilled segment."""
         segments: dict[Prompt, Segment] = {}
-        for micro_batch in self.passes:
+        for micro_batch in self.micro_batches:
             segments |= micro_batch
         return segments
 
     def take(self) -> list[Pass]:
         """Return the prefills and empty the cache, since a graph serves only one backward pass."""
-        micro_batches = self.passes
+        micro_batches = self.micro_batches
         self.clear()
         return micro_batches
 

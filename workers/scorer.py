@@ -12,17 +12,17 @@ from torch.distributed import ReduceOp
 from orarl.algorithm.groups import group_rows
 from orarl.batch import token_lists
 from orarl.types import Prompt
-from orarl.workers.microbatches import Budget, MicroBatch, plan, savings
+from orarl.workers.microbatches import Budget, MicroBatch, plan_micro_batches, prefix_savings
 from orarl.workers.model.head import Distribution, Entropy, Scores
 from orarl.workers.model.packing import Segment
-from orarl.workers.model.policy import Replies
+from orarl.workers.model.policy import ResponseGroup
 from orarl.workers.weights import Weights
 
 if TYPE_CHECKING:
     from verl import DataProto
 
 # What a rank computes when it has no rows left, so that it still takes part in the other ranks' collectives.
-DUMMY_GROUP = Replies(Prompt(np.zeros(1, dtype=np.int32)), [[0, 0]])
+DUMMY_GROUP = ResponseGroup(Prompt(np.zeros(1, dtype=np.int32)), [[0, 0]])
 
 
 class Scorer:
@@ -71,7 +71,7 @@ class Scorer:
             groups = []
             scored_rows = []
             for prompt, rows in rows_by_prompt.items():
-                group = Replies(
+                group = ResponseGroup(
                     prompt,
                     responses=[responses[row] for row in rows],
                     prefill=prefilled.get(prompt),
@@ -94,7 +94,7 @@ class Scorer:
         prompts = data.non_tensor_batch["prompt"]
         groups = group_rows(data.non_tensor_batch["uid"])
         first_prompts = [prompts[rows[0]] for rows in groups.values()]
-        savings_by_prompt = savings([prompt for prompt in first_prompts if prompt not in prefilled], self.budget)
+        savings_by_prompt = prefix_savings([prompt for prompt in first_prompts if prompt not in prefilled], self.budget)
 
         prompt_tokens = {}
         savings_by_uid = {}
@@ -105,21 +105,23 @@ class Scorer:
             if len(group_prompts) == 1 and lengths:
                 savings_by_uid[uid] = savings_by_prompt[prompts[rows[0]]]
 
-        micro_batches = plan(
+        micro_batches = plan_micro_batches(
             groups,
             prompt_tokens,
             response_tokens=[len(response) for response in responses],
             budget=self.budget,
             shared=shares_prefix,
             whole_groups=whole_groups,
-            kin=savings_by_uid,
+            savings_by_uid=savings_by_uid,
         )
         count_on_busiest_rank = int(self.weights.reduce(len(micro_batches), ReduceOp.MAX))
         while len(micro_batches) < count_on_busiest_rank:
             micro_batches.append({})
         return micro_batches
 
-    def _score_as_rows(self, groups: Sequence[Replies], entropy: Entropy) -> Scores:  # each [rows, longest response]
+    def _score_as_rows(
+        self, groups: Sequence[ResponseGroup], entropy: Entropy
+    ) -> Scores:  # each [rows, longest response]
         """Run one forward pass, and lay its flat scores out as rows that are padded with 0."""
         policy = self.weights.policy
         lengths = torch.tensor([len(response) for group in groups for response in group.responses])

@@ -7,7 +7,7 @@ import torch
 
 from orarl.data.media.frames import MediaError, decode
 from orarl.errors import RunError
-from orarl.tasks.video.mask_metrics import Overlap, overlap
+from orarl.tasks.video.mask_metrics import MaskOverlap, overlap
 from orarl.tasks.video.masks import decode_mask, mask_at, mask_track, nearest
 from orarl.tasks.video.segmentation import Hints, kind_of
 from orarl.types import Media, Record
@@ -53,13 +53,13 @@ class Segmenter:
         self.processor = Sam2VideoProcessor.from_pretrained(folder)
         self.model: Any = Sam2VideoModel.from_pretrained(folder, dtype=torch.float32, use_kernels=False).to(device)
 
-    def __call__(self, hints: Hints | None, record: Record) -> Overlap:
+    def __call__(self, hints: Hints | None, record: Record) -> MaskOverlap:
         """Return the overlap of the predicted masks with the record's. A response without usable hints scores 0."""
         media, true_masks = labelled_frames(record)
         is_video = media.kind == "video"
         if hints is None or (is_video and hints.time is None):
             true_pixels = int(sum(mask.sum() for mask in true_masks))
-            return Overlap(is_video, 0, true_pixels, 0.0, 0.0)
+            return MaskOverlap(is_video, 0, true_pixels, 0.0, 0.0)
         try:
             frames = decode(media)
         except MediaError as error:

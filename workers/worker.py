@@ -10,34 +10,34 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from orarl import redaction
 from orarl.algorithm.objective import Objective
 from orarl.batch import Metrics
 from orarl.models import find_family
 from orarl.models.dialogue import Dialogue
 from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
-from orarl.runtime import redaction
 from orarl.runtime.heap import HeapTrimmer
-from orarl.tasks.video.mask_metrics import Overlap
+from orarl.tasks.video.mask_metrics import MaskOverlap
 from orarl.types import Media
 from orarl.workers.actor import Actor
 from orarl.workers.backends.device import choose_device, device_name
+from orarl.workers.collectives import Rendezvous
 from orarl.workers.dispatch import AllRanks, RankZeroResult, SharePerRank, Stream, StreamPerRank
-from orarl.workers.distributed.collectives import Rendezvous
 from orarl.workers.flops import FlopsCounter, Usage
 from orarl.workers.frozen import FrozenModel, FrozenSource
-from orarl.workers.memory.planning import plan_rank
 from orarl.workers.model.building import make_policy
 from orarl.workers.model.head import Distribution, Scores
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Policy
 from orarl.workers.model.probe import PROBE, check_is_causal
 from orarl.workers.model.vision import MediaStore, Vision
+from orarl.workers.planning import plan_rank
 from orarl.workers.prefills import PrefillCache
 from orarl.workers.rollout.engines import ENGINES
 from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.rollout.interface import Completion, EngineSetup, Request
-from orarl.workers.rollout.worker import RolloutWorker
+from orarl.workers.rollout_worker import RolloutWorker
 from orarl.workers.scorer import Scorer
 from orarl.workers.segmenter import SegmentationJob, Segmenter
 from orarl.workers.weights import Weights, load_weights
@@ -58,7 +58,7 @@ class Worker:
         Under Ray, the process group must exist already, and `node_ranks` is the number of ranks on this node.
         With `node_ranks=0`, the worker is alone and its weights are not sharded.
         """
-        redaction.remember(config.secrets)
+        redaction.register_secrets(config.secrets)
         self.config = config
         self.sharded = node_ranks > 0
         self.files = ModelFiles(config.folder, config.model)
@@ -109,7 +109,7 @@ class Worker:
         self.media.prefetch(media)
 
     @SharePerRank
-    def segment(self, jobs: Sequence[SegmentationJob], folder: str) -> list[Overlap]:
+    def segment(self, jobs: Sequence[SegmentationJob], folder: str) -> list[MaskOverlap]:
         """Load the SAM2 model in `folder`, and score each job's masks against its record's."""
         segmenter = Segmenter(folder, self.device)
         return [segmenter(hints, record) for hints, record in jobs]

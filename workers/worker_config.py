@@ -31,7 +31,7 @@ class WorkerConfig:
     media: MediaConfig
     workers: WorkersConfig
     memory: MemoryConfig
-    load: Workload
+    workload: Workload
     template_kwargs: dict[str, Any]
     seed: int
     max_tokens: int  # of the longest prompt with its response
@@ -51,6 +51,6 @@ class WorkerConfig:
             self,
             objective=None,
             frozen={},
-            load=replace(self.load, groups=0),
+            workload=replace(self.workload, groups=0),
             workers=replace(self.workers, shard_size=None),
         )

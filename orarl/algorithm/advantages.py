@@ -139,7 +139,7 @@ def get_strategy(name: str) -> Strategy:
     """Return a built-in estimator, or one made from the import path of `f(rewards [K], **arguments) -> [K]`."""
     if name in STRATEGIES:
         return STRATEGIES[name]
-    if not plugins.is_reference(name):
+    if not plugins.is_import_path(name):
         raise InputError(
             f"algorithm.estimator={name} is unknown. Use orarl, {', '.join(STRATEGIES)} or file.py:function."
             + suggest(name, STRATEGIES)

@@ -16,7 +16,7 @@ class PrefixGroup(NamedTuple):
     """Prompts that start with the same tokens. That prefix holds all of their media."""
 
     prompts: list[Prompt]
-    stem: int = 0  # the tokens of the shared prefix; 0 for a prompt that is alone
+    prefix_length: int = 0  # the tokens of the shared prefix; 0 for a prompt that is alone
 
 
 def common_prefix_length(sequences: Sequence[Any]) -> int:
@@ -34,7 +34,7 @@ def common_prefix_length(sequences: Sequence[Any]) -> int:
     return length
 
 
-def families(prompts: Iterable[Prompt], ignored: int = 0) -> list[PrefixGroup]:
+def find_prefix_groups(prompts: Iterable[Prompt], ignored: int = 0) -> list[PrefixGroup]:
     """Split the distinct prompts into prefix groups, in the order in which each group first appears.
 
     A shared prefix is at least half of every prompt of its group. The first `ignored_tokens` do not count toward
@@ -79,7 +79,7 @@ def _prefix_length_with(group: PrefixGroup, prompt: Prompt) -> int:
     length = common_prefix_length([neighbour.ids, prompt.ids])
     if len(group.prompts) == 1:
         return length
-    return min(length, group.stem)
+    return min(length, group.prefix_length)
 
 
 def _end_of_media(prompt: Prompt) -> int:

@@ -194,7 +194,7 @@ class AlgorithmConfig:
     def problems(self) -> Iterator[str]:
         """Yield a message for each combination of these settings that cannot work."""
         stages = [*self.collect, *self.stages]
-        custom_stages = {plugins.short_name(stage) for stage in stages if plugins.is_reference(stage)}
+        custom_stages = {plugins.short_name(stage) for stage in stages if plugins.is_import_path(stage)}
         if self.detached_oracle_match_best_min > self.detached_oracle_match_best_max:
             yield (
                 f"algorithm.detached_oracle_match_best_min={self.detached_oracle_match_best_min} is above the max, "
@@ -221,9 +221,9 @@ class AlgorithmConfig:
         for name in self.term_args:
             if name not in custom_terms:
                 yield f"algorithm.term_args.{name} is not one of your terms. Add it to algorithm.terms."
-        if self.estimator_args and not plugins.is_reference(self.estimator):
+        if self.estimator_args and not plugins.is_import_path(self.estimator):
             yield "algorithm.estimator_args is for your own estimator. Built-in ones have their own keys; see --help."
-        if self.loss_args and not plugins.is_reference(self.loss):
+        if self.loss_args and not plugins.is_import_path(self.loss):
             yield "algorithm.loss_args is for your own loss. Built-in ones have their own keys; see --help."
 
     @property

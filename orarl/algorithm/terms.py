@@ -18,7 +18,7 @@ DEFAULT_AGGREGATIONS = {
 }
 
 
-def built_in(function: Callable[..., Any], **arguments: Any) -> Term:
+def built_in_term(function: Callable[..., Any], **arguments: Any) -> Term:
     """Return the term for one of this package's loss functions."""
     return Term(
         import_path=f"{function.__module__}:{function.__name__}",
@@ -33,7 +33,7 @@ def chosen_terms(settings: AlgorithmConfig, token_limit: int, teacher_coef: floa
     builtin_losses = _build_builtin_losses(settings, token_limit, teacher_coef)
     if settings.loss in builtin_losses:
         loss = builtin_losses[settings.loss]
-    elif plugins.is_reference(settings.loss):
+    elif plugins.is_import_path(settings.loss):
         loss = Term(settings.loss, "algorithm.loss", settings.loss_args)
     else:
         raise InputError(
@@ -60,15 +60,15 @@ def _build_builtin_losses(settings: AlgorithmConfig, max_response_tokens: int, t
     clip_settings = {"clip_low": settings.clip_low, "clip_high": settings.clip_high}
     ppo_settings = {"aggregate": aggregate, "dual_clip": settings.dual_clip, **clip_settings}
     return {
-        "ppo": built_in(policy_losses.ppo_loss, **ppo_settings),
-        "dr_grpo": built_in(policy_losses.ppo_loss, **ppo_settings),
-        "gspo": built_in(policy_losses.gspo_loss, aggregate=aggregate, **clip_settings),
-        "cispo": built_in(policy_losses.cispo_loss, aggregate=aggregate, cap=settings.cispo_cap),
-        "luffy": built_in(policy_losses.luffy_loss, aggregate=aggregate, gamma=settings.luffy_gamma),
-        "distill": built_in(policy_losses.distillation_loss, coef=teacher_coef, **ppo_settings),
-        "cross_entropy": built_in(losses.cross_entropy_loss, aggregate=aggregate),
-        "likelihood": built_in(losses.likelihood_loss),
-        "listwise": built_in(
+        "ppo": built_in_term(policy_losses.ppo_loss, **ppo_settings),
+        "dr_grpo": built_in_term(policy_losses.ppo_loss, **ppo_settings),
+        "gspo": built_in_term(policy_losses.gspo_loss, aggregate=aggregate, **clip_settings),
+        "cispo": built_in_term(policy_losses.cispo_loss, aggregate=aggregate, cap=settings.cispo_cap),
+        "luffy": built_in_term(policy_losses.luffy_loss, aggregate=aggregate, gamma=settings.luffy_gamma),
+        "distill": built_in_term(policy_losses.distillation_loss, coef=teacher_coef, **ppo_settings),
+        "cross_entropy": built_in_term(losses.cross_entropy_loss, aggregate=aggregate),
+        "likelihood": built_in_term(losses.likelihood_loss),
+        "listwise": built_in_term(
             losses.listwise_loss,
             length_normalize_policy=settings.length_normalize_policy,
             clip_coef=settings.listwise_clip_coef if settings.listwise_clip else 0.0,

@@ -8,7 +8,7 @@ from orarl.config.schema import Config
 from orarl.config.unread import unread_key_warnings
 from orarl.errors import InputError
 from orarl.options import check_limits
-from orarl.runtime.redaction import HIDDEN, hide
+from orarl.redaction import HIDDEN, hide
 
 logger = logging.getLogger(__name__)
 

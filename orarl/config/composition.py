@@ -13,6 +13,7 @@ from hydra import compose, initialize_config_module
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from orarl import redaction
 from orarl.config.escapes import ESCAPED_KEYS, read_escapes
 from orarl.config.groups import SCHEMA, as_choices, group_settings, groups
 from orarl.config.normalisation import normalise
@@ -21,7 +22,6 @@ from orarl.config.schema import KEYS, MAPPING_KEYS, PART_KEYS, PART_LIST_KEYS, S
 from orarl.errors import InputError, brief, suggest
 from orarl.options import walk
 from orarl.plugins import Inline
-from orarl.runtime import redaction
 
 MAX_SUGGESTIONS = 3
 
@@ -115,17 +115,17 @@ def explain(error: OmegaConfBaseException) -> InputError:
 def remember_secret_variables(unresolved: Any) -> None:
     """Tell the redaction of each environment variable that these settings read with `${oc.env:NAME}`."""
     for variable in re.findall(r"\$\{oc\.env:(\w+)", str(unresolved)):
-        redaction.learn_variable(variable)
+        redaction.register_variable(variable)
 
 
 def _remember_secrets(composed: DictConfig) -> None:
     """Tell the redaction of the secrets in the environment and among the arguments, before any message shows one."""
-    redaction.learn_environment()
+    redaction.register_environment()
     for key in MAPPING_KEYS:
         arguments = OmegaConf.select(composed, key)
         if OmegaConf.is_dict(arguments):
             remember_secret_variables(OmegaConf.to_container(arguments))
-            redaction.learn(OmegaConf.to_container(arguments, resolve=True))
+            redaction.register_setting(OmegaConf.to_container(arguments, resolve=True))
 
 
 def _pop_choice(values: dict[str, Any], group: str) -> str:

@@ -69,7 +69,7 @@ def method_settings(method: str) -> dict[str, Any]:
     return settings
 
 
-def supervised(config: Config) -> Config:
+def sft_phase_config(config: Config) -> Config:
     """Return the config of a run's supervised first steps: `algorithm=sft`, without the method's other loss terms."""
     defaults = Config()
     method_sections = ("algorithm", "maxent", "entropy", "reference", "teacher", "sampler")

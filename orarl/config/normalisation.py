@@ -63,7 +63,7 @@ def _names(key: str, value: Any) -> list[str]:
 
 def _sources(key: str, value: Any) -> list[entries.Entry] | None:
     forms: Any = {"path": _source_path, "task": _task, "format_prompt": absolute_path, "reward": _rewards}
-    sources = [entries.checked(entry, key, forms) for entry in _as_list(value)]
+    sources = [entries.check_entry(entry, key, forms) for entry in _as_list(value)]
     return sources or None
 
 
@@ -73,7 +73,7 @@ def _source_path(name: str) -> str:
 
 
 def _task(name: str) -> str:
-    if plugins.is_reference(name):
+    if plugins.is_import_path(name):
         return plugins.absolute(name)
     task = find_task(name)
     if task is None:

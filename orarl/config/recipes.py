@@ -35,7 +35,7 @@ def find_recipe(folder: str | None, name: str | None) -> Path | None:
     return path
 
 
-def own_groups(folder: str | None, overrides: Sequence[str]) -> dict[str, set[str]]:
+def user_groups(folder: str | None, overrides: Sequence[str]) -> dict[str, set[str]]:
     """Map each override that chooses from a user's config group, such as `+experiment=small`, to the keys it sets."""
     if not folder:
         return {}

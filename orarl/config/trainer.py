@@ -96,7 +96,7 @@ class TrainerConfig:
         if self.patience and not self.val_every:
             yield f"trainer.patience={self.patience} counts validations. Set trainer.val_every."
         for name in self.trackers:
-            if plugins.is_reference(name):
+            if plugins.is_import_path(name):
                 continue
             if name not in ("tensorboard", "wandb", "mlflow"):
                 yield f"trainer.trackers: there is no tracker {name}. Use tensorboard, wandb, mlflow or file.py:Class."

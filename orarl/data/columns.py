@@ -72,7 +72,7 @@ class ClassIndex(int):
 
 
 @lru_cache(maxsize=4096)
-def folded(name: object) -> str:
+def fold_name(name: object) -> str:
     """Return a name in the form by which names are compared, so that `Ground Truth` becomes `ground_truth`."""
     text = unicodedata.normalize("NFKC", str(name))
     text = text.strip(_INVISIBLE_CHARACTERS).strip().casefold()
@@ -91,7 +91,7 @@ def by_folded_name(row: dict[str, Any]) -> dict[str, Any]:
 # This and the other cached functions of a row's names run once for a whole file, whose rows have the same names.
 @lru_cache(maxsize=256)
 def _fold_names(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(folded(name) for name in names)
+    return tuple(fold_name(name) for name in names)
 
 
 def first_value(row: Mapping[str, Any], keys: Iterable[str]) -> Any:
@@ -139,10 +139,10 @@ def mapped_names(columns: Mapping[str, Any]) -> set[str]:
     names = set()
     for column in columns.values():
         for path in column_paths(column):
-            names.add(folded(path))
+            names.add(fold_name(path))
             steps = split_path(path)
             if steps:
-                names.add(folded(steps[0]))
+                names.add(fold_name(steps[0]))
     return names
 
 
@@ -151,12 +151,12 @@ def cell_at(row: dict[str, Any], path: str) -> Any:
     if path in row:
         return row[path]
     cells = by_folded_name(row)
-    if folded(path) in cells:
-        return cells[folded(path)]
+    if fold_name(path) in cells:
+        return cells[fold_name(path)]
     steps = split_path(path)
     if not steps:
         return None
-    outer_cell = cells.get(folded(steps[0]))
+    outer_cell = cells.get(fold_name(steps[0]))
     return value_at(outer_cell, steps[1:])
 
 
@@ -172,10 +172,10 @@ def canonical_names(where: str, names: tuple[str, ...]) -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)
 def _respell_known_names(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(folded(name) if folded(name) in KNOWN else name.strip() for name in names)
+    return tuple(fold_name(name) if fold_name(name) in KNOWN else name.strip() for name in names)
 
 
-def renamed(where: str, row: dict[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
+def rename_columns(where: str, row: dict[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
     """Return the row with its known names in our spelling, and with the mapping `columns` applied.
 
     A mapped column also stays under its own name, and it replaces the field's aliases. So `{"prompt": "Text"}` turns
@@ -189,7 +189,7 @@ def renamed(where: str, row: dict[str, Any], columns: Mapping[str, Any]) -> dict
         return row
 
     replaced_names = _with_aliases(tuple(columns))
-    result = {name: value for name, value in row.items() if folded(name) not in replaced_names}
+    result = {name: value for name, value in row.items() if fold_name(name) not in replaced_names}
     for field, column in columns.items():
         cells = [cell_at(row, path) for path in column_paths(column)]
         if any(cell is not None for cell in cells):

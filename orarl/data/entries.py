@@ -22,7 +22,7 @@ CHOICES = {
 COLUMN_MAPPING_FORM = "one column or dotted path for each field, or null; only options take a list"
 
 
-def checked(entry: Any, key: str, normalizers: Mapping[str, Callable[[Any], Any]]) -> Entry:
+def check_entry(entry: Any, key: str, normalizers: Mapping[str, Callable[[Any], Any]]) -> Entry:
     """Check an entry of the setting `key`, and return it with its settings in a fixed order, and none that is null.
 
     `normalizers` maps a setting's name to a function that is applied to its value, as to make a path absolute.

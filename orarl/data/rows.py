@@ -14,8 +14,8 @@ from orarl.data.columns import (
     by_folded_name,
     cell_at,
     column_paths,
-    folded,
-    renamed,
+    fold_name,
+    rename_columns,
 )
 from orarl.data.readers.files import file_rows
 from orarl.data.readers.hub import HUB, dataset_rows
@@ -52,7 +52,7 @@ def _open_source(name: str, key: str, config: DataConfig, split: str) -> Iterato
 
 def mapped_row(where: str, row: dict[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
     """Return the row with our field names, and with None for the NaN that pandas writes for a missing value."""
-    row = renamed(where, row, columns)
+    row = rename_columns(where, row, columns)
     for value in row.values():
         if value != value:  # only NaN differs from itself
             return {name: None if cell != cell else cell for name, cell in row.items()}
@@ -99,7 +99,7 @@ def _find_missing_columns(
         file_columns |= dict.fromkeys(row)
         available = by_folded_name(file_columns)
         for field, path in list(missing):
-            if folded(path) in available or cell_at(row, path) is not None:
+            if fold_name(path) in available or cell_at(row, path) is not None:
                 missing.remove((field, path))
         if not missing:
             break

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
-from orarl.algorithm.prefix_groups import common_prefix_length, families
+from orarl.algorithm.prefix_groups import common_prefix_length, find_prefix_groups
 from orarl.data.bag import ShuffleBag, group_indices
 from orarl.data.curriculum import Mixture, Unlock, record_level
 from orarl.data.settings import DataConfig, SamplerConfig
@@ -233,7 +233,7 @@ def _indices_by_prefix_group(prompts: Sequence[Prompt]) -> list[list[int]]:
     ignored_tokens = 0 if has_media else common_prefix_length([prompt.ids for prompt in prompts])
 
     groups = []
-    for group in families(indices_by_prompt, ignored_tokens):
+    for group in find_prefix_groups(indices_by_prompt, ignored_tokens):
         indices: list[int] = []
         for prompt in group.prompts:
             indices += indices_by_prompt[prompt]

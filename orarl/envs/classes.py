@@ -14,7 +14,7 @@ import numpy as np
 from orarl import plugins
 from orarl.envs.base import EnvSpec, EpisodeEnd
 from orarl.errors import InputError
-from orarl.tools.functions import Result, raised, result_of
+from orarl.tools.functions import Result, exception_result, result_of
 from orarl.types import Call
 
 MAX_ATTRIBUTE_BYTES = 2**20
@@ -86,7 +86,7 @@ class ClassInstance:
             method = getattr(self.env, call.name)
             result = result_of(self._resolve(method(**call.arguments)), str)
         except Exception as error:
-            result = raised(error)
+            result = exception_result(error)
         done = getattr(self.env, "done", False)
         is_flag = isinstance(done, bool | np.bool_)  # It could also be a tool that is named `done`.
         return result._replace(done=is_flag and bool(done))

@@ -13,7 +13,7 @@ from orarl.envs.base import EnvFailure, EnvSpec, EpisodeEnd
 from orarl.envs.episode_return import episode_return
 from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError
-from orarl.runtime.redaction import redact_message
+from orarl.redaction import redact_message
 from orarl.tools.functions import Result, error_result, result_of
 from orarl.types import Call
 

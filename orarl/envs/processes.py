@@ -14,9 +14,9 @@ from typing import Any
 
 import psutil
 
+from orarl import redaction
 from orarl.envs.base import EnvFailure, EpisodeEnd
 from orarl.envs.classes import ClassInstance, load_factory
-from orarl.runtime import redaction
 from orarl.runtime.executor import process_context
 from orarl.runtime.subprocesses import kill_process_tree, outlast_stop_signals, serve_parent, stop_signals_held
 from orarl.tools.functions import Result
@@ -30,7 +30,7 @@ class ForkServer:
         self.lock = threading.Lock()
         self.connection, server_end = Pipe()
         self.process = process_context().Process(
-            target=_run_fork_server, args=(server_end, import_path, redaction.known())
+            target=_run_fork_server, args=(server_end, import_path, redaction.known_secrets())
         )
         self.process.daemon = True
         with stop_signals_held():
@@ -98,7 +98,7 @@ def _run_fork_server(rank: Connection, import_path: str, secrets: frozenset[str]
     os.setpgid(0, 0)
     outlast_stop_signals()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
-    redaction.remember(secrets)
+    redaction.register_secrets(secrets)
     with suppress(Exception):  # Each reset then fails instead, and reports why.
         load_factory(import_path)
     with suppress(EOFError, OSError):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.options import Feature, option
-from orarl.runtime.redaction import hide
+from orarl.redaction import hide
 
 REWARD = "env"  # the name of the environment's reward in `reward.function`
 SUM = "sum"  # the value of `env.unfinished_reward` with which an episode keeps what its steps earned

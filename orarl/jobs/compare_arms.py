@@ -12,10 +12,10 @@ from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from orarl import redaction
 from orarl.config.command_line import as_override, quoted
 from orarl.config.schema import Config
 from orarl.errors import InputError
-from orarl.runtime import redaction
 from orarl.runtime.digests import text_digest
 from orarl.trainer.run.settings import load_config
 

@@ -11,8 +11,8 @@ from orarl.errors import InputError, RunError
 from orarl.jobs.evaluate_masks import add_mask_overlaps, check_segmenter
 from orarl.jobs.inference_model import InferenceModel, open_model
 from orarl.prompts.records.schema import describe_schemas, source_schemas
+from orarl.redaction import hide
 from orarl.runtime import atomic
-from orarl.runtime.redaction import hide
 from orarl.trainer.inputs import load_model_files, make_example_builder, open_rewards, read_split, survey_records
 from orarl.trainer.predictions import Prediction, benchmark_metrics, by_source, split_by, summarise
 from orarl.trainer.validation import Validator, build_validation_set
@@ -107,7 +107,9 @@ def _recorded_settings(model: InferenceModel) -> dict[str, Any]:
 def _write_files(folder: Path, result: dict[str, Any], predictions: Sequence[Prediction]) -> dict[str, Any]:
     """Write both files, and return the result as a reader of its file would get it."""
     text = atomic.to_json(result, indent=1)
-    with atomic.writing(folder, "Free some space, or choose another trainer.output_dir, and evaluate again."):
+    with atomic.reporting_write_errors(
+        folder, "Free some space, or choose another trainer.output_dir, and evaluate again."
+    ):
         _keep_earlier_result(folder, text)
         atomic.write_lines(folder / PREDICTIONS_FILE, [prediction.as_json() for prediction in predictions])
         atomic.write_text(folder / RESULT_FILE, text)

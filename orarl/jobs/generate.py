@@ -65,7 +65,7 @@ class ResponseStream:
         self.record_count, self.prompts_digest, longest = self._scan_records()
 
         model.choose_default_limit([example.record for example in longest])
-        limits = model.protocol.reply_limits(longest)
+        limits = model.protocol.response_limits(longest)
         check_room(longest, limits, model.files.context)
         self.worst_case = ValidationSet(longest, limits, protocol=model.protocol)  # Memory is planned for these.
         self.token_limits = [limit_of(example, limits) for example in longest]
@@ -123,7 +123,9 @@ class ResponseStream:
             for chunk in self._read_chunks(generator.chunk_size, skip):
                 # A sample is seeded by its record's index in the file, so resuming does not change it.
                 examples = {index: example for index, example in enumerate(chunk, chunk_start) if example is not None}
-                generator.data = self.worst_case._replace(examples=list(examples.values()), numbers=list(examples))
+                generator.data = self.worst_case._replace(
+                    examples=list(examples.values()), record_indices=list(examples)
+                )
                 generated = generator(k=self.samples, greedy=not self.samples)
 
                 results = [empty_responses] * len(chunk)

@@ -19,7 +19,7 @@ from orarl.runtime import atomic
 from orarl.runtime.cache import cache_folder
 from orarl.tasks import TASKS
 from orarl.trainer.dataset.response_limits import default_limit
-from orarl.trainer.run import checkpoint_ref, exported
+from orarl.trainer.run import checkpoint_ref, protocol_config
 from orarl.trainer.run.protocol import Protocol
 from orarl.trainer.validation import ResponseGenerator, ValidationSet
 from orarl.trainer.worker_setup import generation_config, start_job_workers
@@ -53,7 +53,7 @@ class InferenceModel:
     def protocol(self) -> Protocol:
         """Return the protocol of this job. A token limit from the user replaces those of the export."""
         token_limits = {} if self.user_config.rollout.max_new_tokens else self.token_limits
-        return replace(exported.protocol_of(self.config), token_limits=token_limits)
+        return replace(protocol_config.protocol_of(self.config), token_limits=token_limits)
 
     def fingerprint(self, hash_weights: Callable[[Path], str]) -> object:
         """Identify the weights. A checkpoint has checksums, and any other model's folders are hashed."""
@@ -140,7 +140,9 @@ class InferenceModel:
         """Load the weights into workers whose memory is planned for these examples."""
         config = self.config
         if self.checkpoint:
-            with atomic.writing(cache_folder(), "Free some space, or set ORARL_CACHE to a folder with room for it."):
+            with atomic.reporting_write_errors(
+                cache_folder(), "Free some space, or set ORARL_CACHE to a folder with room for it."
+            ):
                 self.checkpoint.write_model(Path(config.model.path))
         worker_config = generation_config(config, self.files, data.examples, data.limits)
         with start_job_workers(config, worker_config) as workers:
@@ -197,7 +199,7 @@ def _adopt_protocol(
 ) -> InferenceModel:
     if protocol is None:
         return InferenceModel(user_config, user_config, name)
-    config = exported.adopted(user_config, protocol, ignored).with_environment(train=False)
+    config = protocol_config.with_protocol(user_config, protocol, ignored).with_environment(train=False)
     check(config, train=False)
 
     # If the run's records each named the same task, unlabelled prompts get it too, as they cannot name it.

@@ -28,7 +28,7 @@ def predict(config: Config, output: Path, column: str) -> int:
             finished_count = progress.resume(stream)
             if finished_count < stream.record_count:
                 _generate_remaining(stream, progress, finished_count)
-            with atomic.writing(output, DISK_FULL_REMEDY):
+            with atomic.reporting_write_errors(output, DISK_FULL_REMEDY):
                 table.write(progress.read_responses())
     return stream.record_count
 

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from orarl.data.columns import folded
+from orarl.data.columns import fold_name
 from orarl.data.readers.text_files import kind_of
 from orarl.data.rows import raw_rows
 from orarl.data.settings import DataConfig
@@ -43,13 +43,13 @@ class OutputTable:
         self._check_path()
 
         self.input_columns = self._read_input_columns()
-        taken = {folded(name) for name in self.input_columns}
+        taken = {fold_name(name) for name in self.input_columns}
         self.response_column = column
         self.truncated_column = "truncated"
-        if "truncated" in taken or folded(column) == "truncated":
+        if "truncated" in taken or fold_name(column) == "truncated":
             self.truncated_column = f"{column}_truncated"
         for name in (self.response_column, self.truncated_column):
-            if folded(name) in taken:
+            if fold_name(name) in taken:
                 raise InputError(f"The records already have a column {name}. Name the new one: --column prediction.")
         path.parent.mkdir(parents=True, exist_ok=True)
 

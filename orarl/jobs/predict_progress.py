@@ -18,9 +18,9 @@ from filelock import FileLock, Timeout
 
 from orarl.errors import InputError
 from orarl.jobs.generate import GeneratedResponse, ResponseStream
+from orarl.redaction import hide
 from orarl.runtime import atomic
 from orarl.runtime.digests import digest
-from orarl.runtime.redaction import hide
 from orarl.trainer.run.fingerprint import weights_fingerprint
 from orarl.trainer.run.migrations.fingerprints import sampled_weights_fingerprint
 from orarl.trainer.run.migrations.progress import format_1_job_digest, upgrade_progress_line
@@ -39,7 +39,7 @@ class ProgressFile:
 
     def resume(self, stream: ResponseStream) -> int:
         """Return the number of finished records. Raise `InputError` if they belong to another job."""
-        with atomic.writing(self.path, DISK_FULL_REMEDY):
+        with atomic.reporting_write_errors(self.path, DISK_FULL_REMEDY):
             self.path.touch()
         with self.path.open("rb") as file:
             header = file.readline()
@@ -65,7 +65,7 @@ class ProgressFile:
 
     def append(self, lines: Iterable[Any]) -> None:
         """Add these values as lines of JSON, and wait until they are on the disk."""
-        with atomic.writing(self.path, DISK_FULL_REMEDY), self.path.open("ab") as file:
+        with atomic.reporting_write_errors(self.path, DISK_FULL_REMEDY), self.path.open("ab") as file:
             file.writelines(json.dumps(line).encode() + b"\n" for line in lines)
             file.flush()
             os.fsync(file.fileno())

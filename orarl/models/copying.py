@@ -15,7 +15,7 @@ from orarl.errors import InputError
 from orarl.models import adapters
 from orarl.models.files import ModelFiles
 from orarl.models.hub import read_json
-from orarl.runtime.redaction import hide
+from orarl.redaction import hide
 
 logger = logging.getLogger(__name__)
 

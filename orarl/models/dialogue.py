@@ -12,7 +12,7 @@ from orarl.models.families.llama import BareCalls
 from orarl.models.families.python_calls import PythonCalls
 from orarl.models.families.qwen import XmlCalls
 from orarl.models.files import ModelFiles
-from orarl.models.template import PROBE_TEXT, QUESTION_MESSAGE, SYSTEM_ROLES, calling
+from orarl.models.template import PROBE_TEXT, QUESTION_MESSAGE, SYSTEM_ROLES, tool_call_message
 from orarl.models.tool_calls import CUT, CallFormat
 from orarl.models.turns import PROBE_RESPONSE, RESPONSE_MESSAGE, TurnFormat
 from orarl.types import MEDIA_MARK, Call, Media, Messages
@@ -46,7 +46,7 @@ class Dialogue:
         """The model's call format: its family's, or the one that reads what its template writes, or else Hermes'."""
         if not self.template_calls:
             return self.files.family.calls or CallFormat()
-        written = self.turns.write_message(calling([PROBE_CALL]))
+        written = self.turns.write_message(tool_call_message([PROBE_CALL]))
         as_sampled = self.text(self.tokenizer.encode(written, add_special_tokens=False))
         for call_format in CALL_FORMATS:
             if call_format.read(as_sampled, PROBE_PARAMETERS) == [PROBE_CALL]:
@@ -129,7 +129,7 @@ class Dialogue:
     def _call_instruction(self) -> str:
         if not self.template_calls:
             return self.calls.instruction
-        example = self.turns.write_message(calling([Call("NAME", {"KEY": "VALUE"})]))
+        example = self.turns.write_message(tool_call_message([Call("NAME", {"KEY": "VALUE"})]))
         example = example.removesuffix(self.turns.eos_token or "")
         return f"To use a tool, write: {self.files.codec.escape(example).strip()}"
 
@@ -146,14 +146,14 @@ class Dialogue:
             return before + "</tool_response><tool_response>".join(output for _, output in results) + after
 
         # The calls have the real names, since a template may repeat a call's name in its result.
-        call_message = calling([Call(name, {"word": PROBE_TEXT}) for name, _ in results])
+        call_message = tool_call_message([Call(name, {"word": PROBE_TEXT}) for name, _ in results])
         result_messages = [
             {"role": "tool", "name": name, "tool_call_id": call["id"], "content": output}
             for call, (name, output) in zip(call_message["tool_calls"], results, strict=True)
         ]
         conversation = template.probe([QUESTION_MESSAGE, call_message, *result_messages])
         if not conversation:  # Some templates take only one call in a turn.
-            conversation = template.probe([QUESTION_MESSAGE, calling([PROBE_CALL]), *result_messages])
+            conversation = template.probe([QUESTION_MESSAGE, tool_call_message([PROBE_CALL]), *result_messages])
 
         after_call = conversation.partition(PROBE_TEXT)[2]
         eos_positions = [after_call.index(token) for token in self.turns.eos_tokens if token in after_call]

@@ -42,7 +42,7 @@ class ModelConfig:
     )
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.", free=True)
 
-    def plain(self, path: str) -> "ModelConfig":
+    def for_frozen_model(self, path: str) -> "ModelConfig":
         """Return the settings of a frozen model, such as a teacher. It computes as this one does, with no adapters."""
         return ModelConfig(path, dtype=self.dtype, backend=self.backend, trust_remote_code=self.trust_remote_code)
 

@@ -99,7 +99,7 @@ class ChatTemplate:
     @cached_property
     def takes_calls(self) -> bool:
         """Whether the template writes an assistant message's `tool_calls`."""
-        messages = [QUESTION_MESSAGE, calling([Call(PROBE_TEXT, {})])]
+        messages = [QUESTION_MESSAGE, tool_call_message([Call(PROBE_TEXT, {})])]
         return PROBE_TEXT in self.probe(messages, add_generation_prompt=False)
 
     def _writes_opening_role(self, role: str) -> bool:
@@ -137,7 +137,7 @@ class ChatTemplate:
         return message
 
 
-def calling(calls: Sequence[Call], content: str = "") -> dict[str, Any]:
+def tool_call_message(calls: Sequence[Call], content: str = "") -> dict[str, Any]:
     """Return an assistant message that makes these calls."""
     tool_calls = []
     for index, call in enumerate(calls):

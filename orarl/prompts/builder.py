@@ -118,7 +118,7 @@ class PromptBuilder:
                 )
         return rows
 
-    def encode_replies(self, texts: Sequence[str], records: Sequence[Record]) -> list[np.ndarray]:
+    def encode_responses(self, texts: Sequence[str], records: Sequence[Record]) -> list[np.ndarray]:
         """Tokenise responses as they are tokenised after a prompt. Alone, some tokenizers put a space before each."""
         codec = self.files.codec
         (prompt_ids,) = codec.encode([self.turns.prompt])
@@ -142,7 +142,7 @@ class PromptBuilder:
         if self._is_preformatted(record):
             text = record.text
             response_start = text.rpartition(self.turns.header)[2] if self.turns.header else ""
-            return text, replace(record, added="", thinking=self.turns.thinking(response_start))
+            return text, replace(record, added_text="", thinking=self.turns.thinking(response_start))
 
         messages = self.messages(record)
         prefill = self._render_prefill(record)
@@ -152,7 +152,7 @@ class PromptBuilder:
             text = self._apply_template(messages, record) + prefill
         contents = unescaped("\n".join(message["content"] for message in messages))
         added = sys.intern(contents.replace(record.text, "", 1))  # Most records add the same instruction.
-        return text, replace(record, added=added, thinking=self.turns.thinking(self.turns.prompt + prefill))
+        return text, replace(record, added_text=added, thinking=self.turns.thinking(self.turns.prompt + prefill))
 
     def _apply_template(self, messages: Messages, record: Record) -> str:
         callable_tools = [*schemas_of(self.tools(record)), *self.described]
@@ -205,7 +205,8 @@ class PromptBuilder:
 
     def _with_env_reset(self, example: Example) -> Example:
         """Add to the prompt what a rollout worker needs to reset the environment and finish the user's turn."""
-        assert self.env and self.environment
+        assert self.env
+        assert self.environment
         record = example.record
         prompt = example.prompt
         user_text = record.problem if isinstance(record.problem, str) else message_text(record.problem[-1])
@@ -231,9 +232,9 @@ class PromptBuilder:
             schemas=self.environment.schemas,
             row=row,
             seed=_read_seed(record),
-            said=user_text,
-            gap=gap,
-            held=held,
+            user_text=user_text,
+            separator=gap,
+            last_token_text=held,
         )
         return Example(record, replace(prompt, env_reset=env_reset))
 

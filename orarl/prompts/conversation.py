@@ -3,7 +3,7 @@
 from typing import Any
 
 from orarl.data import limits
-from orarl.data.columns import OPTION_KEYS, folded
+from orarl.data.columns import OPTION_KEYS, fold_name
 from orarl.errors import InputError, brief
 from orarl.models.template import MEDIA_MARKERS, SYSTEM_ROLES
 from orarl.models.text import TextCodec
@@ -34,7 +34,7 @@ def build_conversation(
         messages = [{"role": "user", "content": record.problem}]
     else:
         messages = [_flatten(message) for message in record.problem]
-    if record.complete:
+    if record.is_whole_prompt:
         return codec.escape(messages, keep=media_markers)
 
     last_user = max(index for index, message in enumerate(messages) if message["role"] == "user")
@@ -115,10 +115,10 @@ def _flatten(message: dict[str, Any]) -> dict[str, Any]:
 
 def _fields_in_template(template: FormatPrompt, record: Record) -> set[str]:
     """Return the filled fields that the user's template names, directly or by the column that is mapped to them."""
-    names = {folded(name) for name in template.fields_of(record)}
+    names = {fold_name(name) for name in template.fields_of(record)}
     for field, source in record.schema.mapped:
         columns = source if isinstance(source, tuple) else [source]
-        if any(folded(column) in names for column in columns if column):
+        if any(fold_name(column) in names for column in columns if column):
             names.add(field)
     return names
 

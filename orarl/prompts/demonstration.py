@@ -22,13 +22,13 @@ def with_demonstration(record: Record, in_environment: bool) -> Record:
         return _with_episode(record, episode)
 
     messages = [] if isinstance(record.problem, str) else list(record.problem)
-    if record.ending.reply:
-        messages.append(record.ending.reply)
+    if record.ending.label_turn:
+        messages.append(record.ending.label_turn)
     prompt, episode = _split_after_prompt(messages)
     if not any(turn["role"] == "tool" or turn.get("tool_calls") for turn in episode):
         return record
     # Outside an environment, a chat that ends in a tool's result is a prompt to go on from.
-    is_finished = record.ending.reply and len(episode) > 1
+    is_finished = record.ending.label_turn and len(episode) > 1
     if not in_environment and not is_finished:
         return record
     if not isinstance(record.problem, str):

@@ -12,7 +12,7 @@ from orarl.prompts.messages import thought_of, without_thought
 from orarl.types import THINK, Example, Record, Thinking, message_text
 
 
-class ReplyWriter:
+class TurnWriter:
     """Writes the text of an oracle's turns. What it takes and what it returns is escaped text.
 
     Its methods raise `ValueError` if a turn cannot be written, as when the user must say what becomes of a thought.
@@ -25,7 +25,7 @@ class ReplyWriter:
         self.thinking_is_configured = "enable_thinking" in prompts.config.chat_template_kwargs
         self.thoughts_left_out = 0
 
-    def turn(self, example: Example, text: str, thought: str | None = None) -> str:
+    def write_turn(self, example: Example, text: str, thought: str | None = None) -> str:
         """Return a turn up to its EOS token. A thought may be given beside `text`, or in `<think>` tags inside it."""
         record = example.record
         turns = self.turns
@@ -44,7 +44,7 @@ class ReplyWriter:
             return turns.write(text, thought) + turns.ending
         return turns.write(final_text, self._keep_thought(inline_thought or thought)) + turns.ending
 
-    def acted(self, example: Example, message: dict[str, Any]) -> str:
+    def write_episode_turn(self, example: Example, message: dict[str, Any]) -> str:
         """Return a turn of an episode, with any calls in the model's call format."""
         calls = [as_call(call) for call in message.get("tool_calls", ())]
         if calls and self.dialogue.template_calls:
@@ -53,7 +53,7 @@ class ReplyWriter:
             except jinja2.TemplateError as error:
                 raise ValueError(f"the chat template refuses one of its turns: {error}") from error
         written_calls = "".join(map(self.dialogue.calls.write, calls))
-        return self.turn(example, message_text(message) + written_calls, thought_of(message))
+        return self.write_turn(example, message_text(message) + written_calls, thought_of(message))
 
     def call(self, message: dict[str, Any]) -> str:
         """Return a turn with calls as the chat template writes it, through its EOS token if it has one."""
@@ -71,7 +71,7 @@ class ReplyWriter:
         """Say whether the model writes `<think>` like any other text, since the template has no place for a thought."""
         if self.turns.around_thought:
             return False
-        prompt_asks_for_tags = example.prompt.is_multi_turn or THINK[0] in example.record.asked
+        prompt_asks_for_tags = example.prompt.is_multi_turn or THINK[0] in example.record.prompt_text
         return prompt_asks_for_tags or not self.turns.thinks_when_asked
 
     def _keep_thought(self, thought: str | None) -> str | None:

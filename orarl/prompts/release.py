@@ -12,7 +12,7 @@ from typing import Any
 
 from orarl.errors import InputError
 from orarl.tasks.choices import options_of
-from orarl.tasks.parsing import canonical
+from orarl.tasks.parsing import canonical_name
 from orarl.tasks.video.segmentation import kind_of
 from orarl.types import Messages, Record
 
@@ -44,11 +44,11 @@ def apply_release_prompt(record: Record, release: str, media_root: Path) -> Reco
     answer = record.answer
     if _find_benchmark(row) == "mindcube" and isinstance(answer, int) and 0 <= answer < len(ascii_uppercase):
         answer = ascii_uppercase[answer]  # MindCube's label is the index of an option.
-    return replace(record, problem=messages, answer=answer, complete=True)
+    return replace(record, problem=messages, answer=answer, is_whole_prompt=True)
 
 
 def _find_benchmark(row: dict[str, Any]) -> str | None:
-    names = " ".join(canonical(row.get(key)) for key in ("eval_task", "benchmark")).replace("_", "")
+    names = " ".join(canonical_name(row.get(key)) for key in ("eval_task", "benchmark")).replace("_", "")
     return next((benchmark for benchmark in BENCHMARKS if benchmark in names), None)
 
 
@@ -94,7 +94,8 @@ def _load_module(release: str, name: str) -> ModuleType:
     if not path.is_file():
         raise InputError(f"data.release={release} has no {CODE_FOLDER / name}. Name a clone of HVision-NKU/OraRL.")
     spec = importlib.util.spec_from_file_location(f"orarl_release_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
 
     # The authors' files put their own orarl and verl first on the path.

@@ -10,13 +10,14 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from orarl import redaction
 from orarl.errors import InputError
 from orarl.reporting import charts
 from orarl.reporting.arm_table import ArmTable
 from orarl.reporting.groups import sample_groups
 from orarl.reporting.outcome import describe_outcome, wrong_responses
 from orarl.reporting.runs import RunLog, differing_keys, find_runs, group_seeds, metric_names, setting_keys
-from orarl.runtime import atomic, redaction
+from orarl.runtime import atomic
 
 HEADLINE_METRICS = (
     "val/score",
@@ -40,7 +41,7 @@ def write_report(folders: Sequence[Path], output: Path, steps: int, groups: int)
 
 def render(runs: Sequence[RunLog], steps: int, groups: int, comparison: ArmTable | None = None) -> str:
     """Return the page. Its explorer holds `groups` groups of each of `steps` steps of every run."""
-    redaction.learn_environment()
+    redaction.register_environment()
     seed_groups = comparison.arms if comparison else group_seeds(runs)
     metrics = sorted(metric_names(runs))
 
@@ -69,7 +70,7 @@ def render(runs: Sequence[RunLog], steps: int, groups: int, comparison: ArmTable
     # Passing through `atomic` hides secrets, and makes NumPy's values and NaN fit for JSON.
     return templates.get_template("page.html").render(
         runs=runs,
-        outcomes={run.name: atomic.plain(describe_outcome(run)) for run in runs},
+        outcomes={run.name: atomic.to_plain(describe_outcome(run)) for run in runs},
         comparison=comparison,
         legend=legend,
         run_colours=run_colours,

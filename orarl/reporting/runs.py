@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
+from orarl import redaction
 from orarl.errors import InputError
-from orarl.runtime import redaction
 from orarl.trainer.run.folder import RunFolder
 
 SEED = "trainer.seed"
@@ -66,7 +66,9 @@ def read_run(path: Path, name: str) -> RunLog:
     config_file = path / "config.yaml"
     try:
         tree = yaml.safe_load(config_file.read_bytes())
-        redaction.learn(tree)  # An old run has its secrets in its config, and may have them in its samples too.
+        redaction.register_setting(
+            tree
+        )  # An old run has its secrets in its config, and may have them in its samples too.
         settings = _flatten(redaction.hide(tree))
     except (OSError, yaml.YAMLError, AttributeError) as error:
         raise InputError(f"{config_file} cannot be read: {error}. Restore it, or leave this run out.") from error

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from orarl.data.columns import renamed
+from orarl.data.columns import rename_columns
 from orarl.data.media.frames import decode
 from orarl.data.readers.hub import HUB, dataset_rows
 from orarl.data.readers.parquet import parquet_rows
 from orarl.errors import InputError
-from orarl.prompts.records.parsing import make_record
+from orarl.prompts.records.row_by_row import make_record
 from orarl.reporting.runs import RunLog
 from orarl.types import Media, Source
 
@@ -58,7 +58,7 @@ class EmbeddedMedia:
             self.rows_by_file[file] = dict(self._read_requested_rows(file))
         row = self.rows_by_file[file].get(where)
         if row:
-            record = make_record(where, renamed(where, row, self.columns), None, True, Path(file).parent)
+            record = make_record(where, rename_columns(where, row, self.columns), None, True, Path(file).parent)
             if media_index < len(record.media):
                 return record.media[media_index].source
         raise InputError(f"{where} is gone")

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from orarl.errors import RunError
+from orarl.redaction import redact
 from orarl.runtime.python_values import to_python
-from orarl.runtime.redaction import redact
 
 PARTIAL = ".partial"  # ends the name of anything that is not complete
 
@@ -20,20 +20,20 @@ def to_json(value: Any, indent: int | None = None, as_written: bool = False) -> 
     """Return a value as strict JSON. Secrets are hidden, unless `as_written` is set."""
 
     def as_text(unknown: Any) -> str:
-        return plain(str(unknown), as_written)
+        return to_plain(str(unknown), as_written)
 
-    return json.dumps(plain(value, as_written), indent=indent, ensure_ascii=False, default=as_text)
+    return json.dumps(to_plain(value, as_written), indent=indent, ensure_ascii=False, default=as_text)
 
 
-def plain(value: Any, as_written: bool = False) -> Any:
+def to_plain(value: Any, as_written: bool = False) -> Any:
     """Return a value with Python's types for NumPy's, and None for non-finite numbers. Secrets are as in `to_json`."""
     value = to_python(value)
     if isinstance(value, str):
         return value if as_written else redact(value)
     if isinstance(value, dict):
-        return {plain(str(key), as_written): plain(item, as_written) for key, item in value.items()}
+        return {to_plain(str(key), as_written): to_plain(item, as_written) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, as_written) for item in value]
+        return [to_plain(item, as_written) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value
@@ -51,7 +51,7 @@ def write_lines(path: Path, rows: Iterable[Any], as_written: bool = False) -> No
 
 
 @contextmanager
-def writing(path: Path, remedy: str) -> Iterator[None]:
+def reporting_write_errors(path: Path, remedy: str) -> Iterator[None]:
     """Turn a failed write, as on a full disk, into a `RunError` that names the file and the remedy."""
     try:
         yield

@@ -16,7 +16,7 @@ from orarl.tasks.json_fields import JsonFields
 from orarl.tasks.linear_algebra import LinearAlgebra
 from orarl.tasks.math.task import Math
 from orarl.tasks.multiple_choice import MultipleChoice
-from orarl.tasks.parsing import canonical
+from orarl.tasks.parsing import canonical_name
 from orarl.tasks.sql import Sql
 from orarl.tasks.video.segmentation import Segmentation
 from orarl.tasks.video.spatial_grounding import SpatialGrounding
@@ -54,7 +54,7 @@ TASKS: dict[str, Task] = {
 @lru_cache(maxsize=1024)
 def find_task(name: str) -> str | None:
     """Return the name of the built-in task that a name or an alias stands for, however it is spelled."""
-    key = canonical(name)
+    key = canonical_name(name)
     if find_subtype(key):
         return SpatialIntelligence.name
     for task in TASKS.values():
@@ -70,7 +70,7 @@ def task_of(record: Record) -> Task:
 
 def get_task(name: str) -> Task:
     """Return a built-in task by its name, or a user's task by its import path."""
-    if plugins.is_reference(name):
+    if plugins.is_import_path(name):
         return _load_user_task(name)
     if name == CUSTOM:
         return Task()
@@ -94,5 +94,5 @@ def _load_user_task(import_path: str) -> Task:
     task = task_class()
     if task_class.name in (*TASKS, CUSTOM):
         # The class has only inherited its name, so it is named after its import path.
-        task.name = canonical(plugins.short_name(import_path))
+        task.name = canonical_name(plugins.short_name(import_path))
     return task

@@ -23,7 +23,7 @@ _END_OF_THOUGHT = re.compile("</think>", re.IGNORECASE | re.ASCII)
 _FENCE = "```"
 
 
-def canonical(name: object) -> str:
+def canonical_name(name: object) -> str:
     """Return a name in lower case, with each run of separators as one underscore."""
     return re.sub(r"[^a-z0-9]+", "_", str(name).lower()).strip("_")
 

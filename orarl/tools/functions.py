@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema
 
 from orarl import plugins
-from orarl.data.media.images import shown
+from orarl.data.media.images import to_upright_rgb
 from orarl.errors import InputError
 from orarl.models.tool_calls import CUT
 from orarl.runtime.python_values import to_python
@@ -68,14 +68,14 @@ class Tool:
         try:
             return result_of(self.function(**arguments))
         except (Exception, SystemExit) as error:
-            return raised(error)
+            return exception_result(error)
 
     async def call_async(self, arguments: dict[str, Any]) -> Result:
         """Await an async tool. An exception becomes a failed result."""
         try:
             return result_of(await self.function(**arguments))
         except (Exception, SystemExit) as error:
-            return raised(error)
+            return exception_result(error)
 
 
 def _check_signature(function: Any, setting: str) -> None:
@@ -160,7 +160,7 @@ def error_result(reason: object) -> Result:
     return Result(_limit_text(f"Error: {reason}"), failed=True)
 
 
-def raised(error: BaseException) -> Result:
+def exception_result(error: BaseException) -> Result:
     """Return a failed result that tells the model of an exception."""
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
@@ -196,5 +196,5 @@ def _image_bytes(image: Any) -> bytes:
     if not _is_image(image):
         return Path(image).read_bytes()
     buffer = io.BytesIO()
-    shown(image).save(buffer, "PNG", compress_level=1)
+    to_upright_rgb(image).save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()

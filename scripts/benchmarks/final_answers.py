@@ -16,9 +16,9 @@ from typing import Any
 
 from orarl.runtime import atomic
 from orarl.runtime.process import prepare_process
-from orarl.trainer.build import train
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.settings import load_config
+from orarl.trainer.trainer import train
 
 SFT_STEPS = 8
 METHOD_STEPS = 20

@@ -25,7 +25,7 @@ from orarl.workers.backends.device import choose_device, compute_dtype
 from orarl.workers.model.building import make_policy
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.padded import PaddedPolicy
-from orarl.workers.model.policy import Policy, Replies, SharedPrefixPolicy
+from orarl.workers.model.policy import Policy, ResponseGroup, SharedPrefixPolicy
 from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.rollout.interface import Request, Sampling
 from orarl.workers.rollout.sampling import Sample, sample
@@ -188,7 +188,7 @@ def time_step(size: ModelSize, prompt: Prompt, share_prefix: bool) -> StepResult
         start = now()
         roll_out(policy, prompt)
         sampled = now()
-        policy.score([Replies(prompt, responses)], DISTRIBUTION).log_probs.mean().backward()
+        policy.score([ResponseGroup(prompt, responses)], DISTRIBUTION).log_probs.mean().backward()
         updated = now()
 
     first_layer = [master for name, master in weights.trainable.items() if ".layers.0." in name]

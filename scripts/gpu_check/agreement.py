@@ -21,10 +21,10 @@ from orarl.trainer.run.settings import load_config
 from orarl.trainer.stages.update import with_totals
 from orarl.trainer.trainer import Trainer
 from orarl.workers.backends.device import choose_device
-from orarl.workers.distributed.collectives import join_on_loopback
-from orarl.workers.model.policy import Replies
+from orarl.workers.collectives import join_on_loopback
+from orarl.workers.model.policy import ResponseGroup
 from orarl.workers.rollout.interface import Request
-from orarl.workers.weights.local import local
+from orarl.workers.weights.local import local_shard
 from orarl.workers.worker import Worker
 
 ALL_MODELS = "qwen3", "gemma3_text", "qwen3_vl", "qwen3_5", "qwen4_text", "gemma4_text", "lfm3"
@@ -85,7 +85,7 @@ def sample(worker: Worker, data: DataProto) -> float:
     """The largest gap between the log-probs of new samples and the actor's own of them. The prefill is kept."""
     requests = [Request(prompt, (row,)) for row, prompt in enumerate(data.non_tensor_batch["prompt"])]
     done = worker.replier.generate(requests, NEW_TOKENS, for_update=True)
-    groups = [Replies(request.prompt, [reply.ids]) for request, reply in zip(requests, done, strict=True)]
+    groups = [ResponseGroup(request.prompt, [reply.ids]) for request, reply in zip(requests, done, strict=True)]
     with torch.no_grad():
         again = worker.weights.policy.score(groups, worker.distribution).log_probs.cpu()
     worker.weights.release()
@@ -96,7 +96,7 @@ def update(worker: Worker, data: DataProto) -> Outcome:
     log_probs = worker.actor.log_probs(data).log_probs
     worker.actor.backward(data)
     trained = worker.weights.trainable.items()
-    return Outcome(log_probs, {name: local(p.grad).cpu() for name, p in trained if p.grad is not None})
+    return Outcome(log_probs, {name: local_shard(p.grad).cpu() for name, p in trained if p.grad is not None})
 
 
 def compare(fast: Outcome, truth: Outcome, padded: Outcome, sampler_gap: float, floor: float) -> list[str]:

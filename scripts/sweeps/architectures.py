@@ -206,7 +206,7 @@ def _check_export(config: Config, source: Path, export: Path, trained_tensors: d
     if not has_same_tensors or not has_all_files:
         return Verdict(Outcome.WRONG, "a tensor or a file is lost")
 
-    model_config = config.model.plain(str(source))
+    model_config = config.model.for_frozen_model(str(source))
     actor = load_model(str(source), model_config)
     untrained_logits = _logits(actor)
     actor.load_state_dict(trained_tensors, strict=False)

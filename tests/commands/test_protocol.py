@@ -14,7 +14,7 @@ from orarl.errors import InputError
 from orarl.jobs.evaluate import evaluate
 from orarl.serving import model_inputs
 from orarl.trainer.dataset.response_limits import default_limit
-from orarl.trainer.run import exported
+from orarl.trainer.run import protocol_config
 from orarl.trainer.run.protocol import JOB_KEYS, Protocol
 from orarl.trainer.run.settings import config_from
 from orarl.trainer.trainer import train
@@ -120,11 +120,11 @@ def test_every_setting_of_the_protocols_sections_travels_unless_it_is_the_jobs(t
     sections = tuple(f"{field.name}." for field in fields(Protocol) if is_dataclass(getattr(Protocol(), field.name)))
     keys = [key for key in KEYS if key.startswith(sections) and key not in JOB_KEYS and key != "data.format_prompt"]
     config = Config().with_settings({key: another_value(KEYS[key].default) for key in keys})
-    protocol = replace(exported.protocol_of(config), token_limits={"math": 8})
+    protocol = replace(protocol_config.protocol_of(config), token_limits={"math": 8})
     protocol.write(tmp_path)
     trusting = Config().with_settings({"model.trust_remote_code": True})
-    adopted = exported.adopted(trusting, Protocol.read(tmp_path))
-    assert exported.protocol_of(adopted).settings() == protocol.settings()
+    adopted = protocol_config.with_protocol(trusting, Protocol.read(tmp_path))
+    assert protocol_config.protocol_of(adopted).settings() == protocol.settings()
     assert set(JOB_KEYS) <= KEYS.keys()
 
 
@@ -136,7 +136,7 @@ def make_export(model_dir, tmp_path):
         folder = shutil.copytree(model_dir, tmp_path / "export", dirs_exist_ok=True)
         config = config_from({"model.path": model_dir, "data.task": "extractive_qa", **(settings or {})}, train=False)
         protocol_fields.setdefault("token_limits", {"extractive_qa": 3})
-        replace(exported.protocol_of(config), **protocol_fields).write(folder)
+        replace(protocol_config.protocol_of(config), **protocol_fields).write(folder)
         return folder
 
     return make
@@ -242,7 +242,7 @@ def test_format_2_opens_with_its_sources_and_templates(tmp_path):
     for name in ("orarl_prompt.jinja", "orarl_prompt_1.jinja"):
         (tmp_path / name).write_text("{{ content }}")
     config = config_from({"data.val_files": "new/chat.jsonl"}, train=False)
-    data = exported.adopted(config, Protocol.read(tmp_path)).data
+    data = protocol_config.with_protocol(config, Protocol.read(tmp_path)).data
     assert data.format_prompt == str(tmp_path / "orarl_prompt.jinja")
     assert data.val_files[0]["format_prompt"] == str(tmp_path / "orarl_prompt_1.jinja")
     assert data.val_files[0]["max_new_tokens"] == 2

@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from orarl import evaluate, plugins, report
-from orarl.runtime import redaction
-from orarl.tools.functions import raised, result_of
+from orarl import evaluate, plugins, redaction, report
+from orarl.tools.functions import exception_result, result_of
 from orarl.trainer.run.folder import RunFolder
 from tests.helpers import tiny_agent
 from tests.helpers.runs import series
@@ -152,7 +151,7 @@ def test_no_tracker_is_given_a_key(command, base, tmp_path, monkeypatch):
     ],
 )
 def test_ordinary_arguments_are_left_alone(settings):
-    redaction.learn(settings)
+    redaction.register_setting(settings)
     assert redaction.hide(settings) == settings
     assert redaction.redact(json.dumps(settings)) == json.dumps(settings)
 
@@ -165,21 +164,21 @@ def test_a_constant_in_a_tools_code_is_not_taken_for_a_secret(tmp_path):
 
 
 def test_the_model_reads_what_a_tool_gives_even_if_it_is_a_secret():
-    redaction.learn(KEY, "api_key")
+    redaction.register_setting(KEY, "api_key")
     assert result_of(KEY).text == KEY
-    assert raised(ValueError(KEY)).text == f"Error: {KEY}"
+    assert exception_result(ValueError(KEY)).text == f"Error: {KEY}"
 
 
 @pytest.mark.parametrize("text", ["Basic pay-as-you-go", "Never give out sk-1234567890abcdef", f"Say api_key: {KEY}"])
 def test_a_prompt_is_saved_as_written(text):
-    redaction.learn(KEY, "api_key")
+    redaction.register_setting(KEY, "api_key")
     assert redaction.hide(text) == text
     assert redaction.hide({"data.system_prompt": text}) == {"data.system_prompt": text}
 
 
 def test_a_fingerprint_follows_a_variable_under_a_plain_name_but_not_a_key(monkeypatch):
     monkeypatch.setenv("JUDGE", "judge-model-7b")
-    redaction.learn_variable("JUDGE")
+    redaction.register_variable("JUDGE")
     arguments = {"judge": "judge-model-7b", "api_key": KEY}
     assert redaction.hide_named(arguments) == {"judge": "judge-model-7b", "api_key": redaction.HIDDEN}
     assert redaction.hide(arguments) == {"judge": redaction.HIDDEN, "api_key": redaction.HIDDEN}

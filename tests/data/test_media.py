@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageCms
 from orarl.data import limits
 from orarl.data.media.fields import media_files
 from orarl.data.media.frames import MediaError, decode, image_size, video_index
-from orarl.data.media.plan import MediaPlanner, choose_frames, fit_size, plan
+from orarl.data.media.plan import MediaPlanner, choose_frames, fit_size, plan_media
 from orarl.data.settings import MediaLimits
 from orarl.errors import InputError
 from orarl.types import Media, MediaFile, Record
@@ -29,7 +29,7 @@ GREYS = np.tile(np.array([0, 64, 128, 255], dtype=np.uint8), (2, 1))
 def plan_file(source, kind="video", **record_limits):
     if isinstance(source, Path):
         source = str(source)
-    return plan(MediaFile(kind, source, record_limits), MediaLimits(), FACTOR, TEMPORAL_PATCH)
+    return plan_media(MediaFile(kind, source, record_limits), MediaLimits(), FACTOR, TEMPORAL_PATCH)
 
 
 def frame_numbers(frames):

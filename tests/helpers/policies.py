@@ -9,7 +9,7 @@ from orarl import versions
 from orarl.models import FAMILIES
 from orarl.types import Prompt
 from orarl.workers.model.head import Distribution, Entropy
-from orarl.workers.model.policy import Replies
+from orarl.workers.model.policy import ResponseGroup
 from tests.helpers import tiny
 
 MIXED_LAYERS = ["sliding_attention", "full_attention"]
@@ -69,15 +69,15 @@ def make_groups():
     groups = []
     for prompt_length, response_lengths in [(23, (6, 1, 11, 2)), (1, (3,)), (9, (1, 1)), (14, (4, 4))]:
         responses = [draw_tokens(length) for length in response_lengths]
-        groups.append(Replies(Prompt(np.array(draw_tokens(prompt_length))), [*responses, responses[0]]))
+        groups.append(ResponseGroup(Prompt(np.array(draw_tokens(prompt_length))), [*responses, responses[0]]))
 
     # Prompts that start alike or are equal, with responses that part after a while, once and then again.
     prompt_prefix = draw_tokens(70)
     trunk = draw_tokens(20)
     responses = [trunk[:9] + [3, 4, 5], trunk, trunk[:18] + [0, 1, 2, 3], trunk[:10], [7, *trunk]]
     for suffix in ([1, 2, 3], [4] * 9, [4] * 9):
-        groups.append(Replies(Prompt(np.array(prompt_prefix + suffix)), responses[1:]))
-    groups.append(Replies(Prompt(np.array(prompt_prefix)), responses))
+        groups.append(ResponseGroup(Prompt(np.array(prompt_prefix + suffix)), responses[1:]))
+    groups.append(ResponseGroup(Prompt(np.array(prompt_prefix)), responses))
     return groups
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from orarl.models.files import ModelFiles
 from orarl.prompts.builder import PromptBuilder
-from orarl.prompts.records.parsing import make_record
+from orarl.prompts.records.row_by_row import make_record
 from orarl.trainer.dataset.oracles import OracleWriter
 from orarl.trainer.run.settings import load_config
 from orarl.workers.rewards.functions import task_reward

@@ -10,7 +10,7 @@ from PIL import Image
 from orarl.errors import InputError
 from orarl.jobs.evaluate import evaluate
 from orarl.models.hub import locate
-from orarl.prompts.records.parsing import make_record
+from orarl.prompts.records.row_by_row import make_record
 from orarl.tasks.video.mask_metrics import boundary_f_measure, mask_metrics, overlap
 from orarl.tasks.video.segmentation import Hints
 from orarl.trainer import validation

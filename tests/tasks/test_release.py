@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from orarl.errors import InputError
-from orarl.prompts.records.parsing import make_record
+from orarl.prompts.records.row_by_row import make_record
 from orarl.tasks import task_of
 from orarl.tasks.video.masks import mask_at, mask_track
 from orarl.workers.segmenter import labelled_frames

@@ -217,4 +217,4 @@ def test_prompts_that_a_users_task_words_are_never_kept(base, writes, tmp_path):
     for instruction in ("red", "blue"):
         (tmp_path / "instruction.txt").write_text(instruction)
         training = training_set(*base, *settings, "algorithm=grpo")
-        assert instruction in training.examples[0].record.added
+        assert instruction in training.examples[0].record.added_text

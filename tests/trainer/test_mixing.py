@@ -32,7 +32,8 @@ def test_each_source_has_its_own_weight_task_reward_prompt_and_limit(model_dir, 
     run = orarl.train(model_dir, output_dir=tmp_path / "run", settings=settings)
     drawn = groups(RunFolder(run.path))
     of_chat = [row for group in drawn if "chat" in group["row"] for row in group["rows"]]
-    assert len(of_chat) == 16 and max(len(row["response"].split()) for row in of_chat) == 2
+    assert len(of_chat) == 16
+    assert max(len(row["response"].split()) for row in of_chat) == 2
     assert [row["reward"] for row in of_chat] == pytest.approx([row["response"].count("cat") / 6 for row in of_chat])
     last = run.metrics[-1]
     assert last["reward/mean"] == pytest.approx(0.75 * last["reward/mean/QUIZ"] + 0.25 * last["reward/mean/CHAT"])

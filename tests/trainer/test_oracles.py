@@ -12,7 +12,7 @@ from orarl.models.files import ModelFiles
 from orarl.models.text import TextCodec
 from orarl.runtime import refusals
 from orarl.trainer.build import prepare_run
-from orarl.trainer.dataset.oracle_checks import DRY_RUN_RECORDS, OracleChecker, Start
+from orarl.trainer.dataset.oracle_checks import DRY_RUN_RECORDS, CheckMode, OracleChecker
 from orarl.trainer.dataset.training_set import BARE_LABEL, NO_REWARD, NO_TOOL_CALLS, Problem
 from orarl.trainer.run.settings import load_config
 from orarl.trainer.schedule import default_lr
@@ -137,7 +137,7 @@ def test_a_resumed_run_of_an_earlier_release_keeps_the_oracles_that_it_had(prepa
     tiny.write_jsonl(tmp_path / "rows_without_oracle.jsonl", [entry])
     # With the default settings, checking these labels again would refuse the run.
     builder = prepared.builder
-    start = Start(recorded_in=tmp_path)
+    start = CheckMode(recorded_in=tmp_path)
     checker = OracleChecker(load_config().data, builder.writer, builder.rewards, samples=True, start=start)
     with refusals.waiving(True) as refused:
         problems = checker.check_training_set(examples, skip=(), max_new_tokens=None)

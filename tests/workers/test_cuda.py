@@ -10,11 +10,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from orarl.models.settings import ModelConfig
 from orarl.types import Prompt
-from orarl.workers import trial
+from orarl.workers import backend_check
 from orarl.workers.backends import Backend, CudaBackend, FlashBackend, backends_for
 from orarl.workers.backends.cuda import attention, head
 from orarl.workers.model.head import Distribution, Entropy, Head
-from orarl.workers.model.policy import Replies
+from orarl.workers.model.policy import ResponseGroup
 from tests.helpers import tiny
 from tests.helpers.operations import OperationLog
 from tests.helpers.policies import (
@@ -69,7 +69,7 @@ def test_blocks_are_compiled_once_for_all_layers_and_trees(kind, monkeypatch):
         groups = []
         for _ in range(n_prompts):
             responses = [generator.integers(0, 21, 5 + index).tolist() for index in range(n_responses)]
-            groups.append(Replies(Prompt(generator.integers(0, 21, 37)), responses))
+            groups.append(ResponseGroup(Prompt(generator.integers(0, 21, 37)), responses))
         log_probs = policy.score(groups, Distribution()).log_probs
         plain_log_probs, _ = row_by_row(plain, groups)
         assert_same_scores(log_probs, plain_log_probs)
@@ -142,7 +142,7 @@ def test_float32_does_not_use_flash_attention():
 def test_a_sound_backend_passes_its_check_on_a_model_with_several_layer_types(kind):
     config = tiny.make_model(kind, **SHARED[kind]).config
     backend = FlashOnCpu()
-    assert trial.first_that_agrees([backend, Backend()], config, ModelConfig(), CPU, torch.float32) is backend
+    assert backend_check.choose_backend([backend, Backend()], config, ModelConfig(), CPU, torch.float32) is backend
 
 
 class MissingKernel(FlashOnCpu):
@@ -166,13 +166,13 @@ class WrongGradients(FlashOnCpu):
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
 @pytest.mark.parametrize("settings", [ModelConfig(), ModelConfig(lora_rank=2, quantize="nf4")])
 def test_auto_says_why_a_backend_fails_its_check_and_takes_the_next(kind, settings, caplog, monkeypatch):
-    monkeypatch.setattr(trial, "release_memory", lambda: None)
+    monkeypatch.setattr(backend_check, "release_memory", lambda: None)
     config = tiny.make_model(kind, **SHARED[kind]).config
     rng_state = torch.get_rng_state()
     sound_backend = FlashOnCpu()
     candidates = [MissingKernel(), WrongValues(), WrongGradients(), sound_backend, Backend()]
 
-    assert trial.first_that_agrees(candidates, config, settings, CPU, torch.float32) is sound_backend
+    assert backend_check.choose_backend(candidates, config, settings, CPU, torch.float32) is sound_backend
     missing_kernel, wrong_values, wrong_gradients = caplog.messages
     assert "(RuntimeError: no kernel image is available)" in missing_kernel
     assert "log-probs" in wrong_values

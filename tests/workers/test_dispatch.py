@@ -106,7 +106,7 @@ def test_an_update_has_the_same_gradient_under_the_callers_no_grad(worker, keeps
     expected = ranks.update(batch(), lr=0.0)["actor/grad_norm"]
     with torch.no_grad():
         ranks.generate([Request(prompt, (0,)) for prompt in PROMPTS], [0] * 3, 2, for_update=keeps_prefill)
-        assert bool(worker.prefills.passes) == keeps_prefill
+        assert bool(worker.prefills.micro_batches) == keeps_prefill
         metrics = ranks.update(batch(), lr=0.0)
     assert expected > 0
     assert metrics["actor/grad_norm"] == pytest.approx(expected, rel=1e-4)

@@ -18,7 +18,7 @@ from orarl.tools.settings import ToolsConfig
 from orarl.trainer.inputs import read_split
 from orarl.trainer.run.settings import load_config
 from orarl.types import Prompt, Record
-from orarl.workers.model.policy import Replies
+from orarl.workers.model.policy import ResponseGroup
 from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.rollout.interface import Request
 from tests.helpers import tiny, tiny_agent
@@ -166,7 +166,9 @@ def test_episodes_have_the_plain_models_log_probs_and_no_token_is_computed_twice
 
     plain_model = type(worker.weights.policy.model).from_pretrained(model)
     pairs = zip(requests, completions, strict=True)
-    expected, _ = row_by_row(plain_model, [Replies(request.prompt, [completion.ids]) for request, completion in pairs])
+    expected, _ = row_by_row(
+        plain_model, [ResponseGroup(request.prompt, [completion.ids]) for request, completion in pairs]
+    )
     mask = [trained for completion in completions for trained in completion.mask]
     log_probs = [log_prob for completion in completions for log_prob in completion.log_probs]
     assert list(compress(log_probs, mask)) == pytest.approx(list(compress(expected.tolist(), mask)), abs=1e-4)

@@ -12,8 +12,8 @@ from orarl.errors import InputError
 from orarl.trainer.build import prepare_run
 from orarl.trainer.dry_run import describe_run
 from orarl.trainer.run.settings import load_config
+from orarl.workers import planning
 from orarl.workers.actor import Actor
-from orarl.workers.memory import planning
 from orarl.workers.memory.plan import USABLE_SHARE
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.policy import SharedPrefixPolicy
@@ -123,7 +123,13 @@ def test_every_plan_fits_and_keeps_what_the_user_set(qwen3_4b, monkeypatch):
         checkpointing = pick(None, True)
         case = replace(
             config,
-            load=replace(config.load, prompt=prompt, reply=response, answered=(prompt, response), groups=pick(8, 64)),
+            workload=replace(
+                config.workload,
+                prompt_tokens=prompt,
+                response_tokens=response,
+                longest_sampled=(prompt, response),
+                groups=pick(8, 64),
+            ),
             memory=replace(config.memory, device_gb=pick(8, 24, 48, 80, 141)),
             actor=replace(config.actor, micro_batch_tokens=tokens, gradient_checkpointing=checkpointing),
             rollout=replace(config.rollout, name=pick("vllm", "transformers")),

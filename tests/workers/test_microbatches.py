@@ -5,7 +5,7 @@ import random
 import pytest
 
 from orarl.workers.group import WorkerGroup
-from orarl.workers.microbatches import Budget, plan
+from orarl.workers.microbatches import Budget, plan_micro_batches
 
 GROUP_SIZE = 5
 
@@ -33,7 +33,7 @@ def test_every_row_runs_once_and_within_budget(packed, whole_groups):
     groups = {uid: list(range(uid * GROUP_SIZE, (uid + 1) * GROUP_SIZE)) for uid in range(30)}
     prompt_tokens = {uid: generator.randint(1, 40) for uid in groups}
     response_tokens = [generator.randint(1, 30) for _ in range(30 * GROUP_SIZE)]
-    micro_batches = plan(
+    micro_batches = plan_micro_batches(
         groups, prompt_tokens, response_tokens, budget=Budget(100, 100), shared=packed, whole_groups=whole_groups
     )
 
@@ -52,4 +52,7 @@ def test_every_row_runs_once_and_within_budget(packed, whole_groups):
 @pytest.mark.parametrize(("max_tokens", "expected"), [(1000, [{"a": [0, 1]}]), (510, [{"a": [0]}, {"a": [1]}])])
 def test_a_prompt_over_budget_is_repeated_only_past_the_hard_limit(max_tokens, expected):
     budget = Budget(100, max_tokens)
-    assert plan({"a": [0, 1]}, {"a": 500}, [9, 9], budget=budget, shared=True, whole_groups=False) == expected
+    assert (
+        plan_micro_batches({"a": [0, 1]}, {"a": 500}, [9, 9], budget=budget, shared=True, whole_groups=False)
+        == expected
+    )

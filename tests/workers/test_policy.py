@@ -18,7 +18,7 @@ from orarl.workers.backends import Backend, cpu
 from orarl.workers.backends.cpu import linear
 from orarl.workers.model import attention, building, head, indexed
 from orarl.workers.model.head import Distribution
-from orarl.workers.model.policy import Replies
+from orarl.workers.model.policy import ResponseGroup
 from orarl.workers.weights.loading import load_model
 from orarl.workers.weights.local import Weights
 from tests.helpers import tiny
@@ -213,7 +213,7 @@ def test_an_unusual_llama_keeps_its_stock_layers(settings):
 
 
 def test_a_prompt_and_equal_responses_are_computed_once():
-    group = Replies(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])
+    group = ResponseGroup(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])
     first_layer, last_layer, lm_head = count_tokens_per_layer([group])
     assert first_layer == 20 + 2 + 3
     assert last_layer == 1 + 2 + 3
@@ -222,7 +222,7 @@ def test_a_prompt_and_equal_responses_are_computed_once():
 
 def test_common_openings_of_prompts_and_of_responses_are_computed_once():
     responses = [[*range(9), 1, 0], [*range(9), 2, 0]]
-    groups = [Replies(Prompt(np.array([*range(12), last_token])), responses) for last_token in (1, 2)]
+    groups = [ResponseGroup(Prompt(np.array([*range(12), last_token])), responses) for last_token in (1, 2)]
     first_layer, last_layer, lm_head = count_tokens_per_layer(groups)
     assert first_layer == 12 + 2 * (1 + 9 + 2)
     assert last_layer == 1 + 2 * (1 + 9 + 2)
@@ -232,7 +232,7 @@ def test_common_openings_of_prompts_and_of_responses_are_computed_once():
 @pytest.mark.parametrize("backend", ["reference", "cuda"])
 def test_the_head_skips_the_tokens_outside_the_score_masks(backend, monkeypatch):
     policy = tiny.make_policy(tiny.make_model(), backend)
-    group = Replies(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])
+    group = ResponseGroup(Prompt(np.arange(20)), [[1, 2, 3], [4, 5, 6, 7], [1, 2, 3]])
     all_log_probs = policy.score([group], Distribution()).log_probs
 
     scored_counts = []

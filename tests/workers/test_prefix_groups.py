@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from orarl.algorithm.prefix_groups import PrefixGroup, common_prefix_length, families
+from orarl.algorithm.prefix_groups import PrefixGroup, common_prefix_length, find_prefix_groups
 from orarl.data.samplers import Together
 from orarl.types import Prompt
 from orarl.workers.group import WorkerGroup
@@ -66,7 +66,7 @@ def test_a_common_prefix_ends_with_the_shortest_sequence(convert):
 
 def test_prefix_groups_come_in_order_of_first_appearance(interleaved_questions):
     prefix_length = SYSTEM_TOKENS + DOCUMENT_TOKENS
-    assert families([*interleaved_questions, *make_questions(2, 1)]) == [
+    assert find_prefix_groups([*interleaved_questions, *make_questions(2, 1)]) == [
         PrefixGroup(make_questions(0, 3), prefix_length),
         PrefixGroup(make_questions(1, 3), prefix_length),
         PrefixGroup(make_questions(2, 1), 0),

@@ -12,7 +12,7 @@ from orarl.workers.backends import Backend
 from orarl.workers.backends.cpu import linear
 from orarl.workers.model import decoding
 from orarl.workers.model.head import Distribution
-from orarl.workers.model.policy import Replies
+from orarl.workers.model.policy import ResponseGroup
 from orarl.workers.rollout.interface import Request, Sampling
 from orarl.workers.rollout.sampling import draw_tokens
 from orarl.workers.rollout.settings import RolloutConfig
@@ -31,7 +31,7 @@ def flat_log_probs(completions):
 def assert_plain_log_probs(model, completions):
     """Check the log-probs of the responses to `requests()` against the plain model's, row by row."""
     pairs = zip(requests(), completions, strict=True)
-    rows = [Replies(request.prompt, [completion.ids]) for request, completion in pairs]
+    rows = [ResponseGroup(request.prompt, [completion.ids]) for request, completion in pairs]
     expected, _ = row_by_row(model, rows, SAMPLING.distribution.temperature)
     assert flat_log_probs(completions) == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -95,7 +95,7 @@ def test_greedy_rows_that_join_a_running_batch_get_the_same_responses_in_fewer_f
     mixed_lengths = []
     for index in range(24):
         prompt = Prompt(np.random.default_rng(index).integers(3, 21, 3 + index % 9))
-        mixed_lengths.append(Request(prompt, (), limit=40 if index % 5 == 0 else 4))
+        mixed_lengths.append(Request(prompt, (), max_new_tokens=40 if index % 5 == 0 else 4))
     greedy = replace(SAMPLING, greedy=True, eos_ids=(), max_batch_rows=8)
     model = tiny.make_model(kind, **SHARED[kind])
     subject = engine(model)

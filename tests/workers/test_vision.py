@@ -22,7 +22,7 @@ from orarl.trainer.run.settings import load_config
 from orarl.types import Media, Prompt
 from orarl.workers.actor import Actor
 from orarl.workers.model import vision
-from orarl.workers.model.policy import Replies
+from orarl.workers.model.policy import ResponseGroup
 from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.rollout.interface import Request
 from tests.helpers import tiny, tiny_vision
@@ -121,7 +121,7 @@ def test_ids_log_probs_and_gradients_are_the_stock_models(base, settings_for, ki
     completions = worker.replier.generate(requests, 5)
     groups = []
     for index, prompt in enumerate(prompts):
-        groups.append(Replies(prompt, [completions[2 * index].ids, completions[2 * index + 1].ids]))
+        groups.append(ResponseGroup(prompt, [completions[2 * index].ids, completions[2 * index + 1].ids]))
     log_probs = worker.weights.policy.score(groups, worker.distribution).log_probs
     rollout_log_probs = [value for completion in completions for value in completion.log_probs]
     assert rollout_log_probs == pytest.approx(log_probs.tolist(), abs=1e-4)

@@ -12,7 +12,7 @@ from orarl.workers.rollout.settings import RolloutConfig
 from orarl.workers.rollout.vllm_engine import check_request_lengths
 from tests.helpers.sampling import SAMPLING
 
-REQUEST = Request(Prompt(np.arange(30)), (), limit=10)
+REQUEST = Request(Prompt(np.arange(30)), (), max_new_tokens=10)
 
 
 def setup(max_tokens, context=1000, **engine_kwargs):

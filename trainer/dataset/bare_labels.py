@@ -76,7 +76,7 @@ class BareLabelFinder:
 
 
 def _asks_for_thought(record: Record) -> bool:
-    return record.thinking.opened or record.thinking.opening in record.added or THINK[0] in record.asked
+    return record.thinking.opened or record.thinking.opening in record.added_text or THINK[0] in record.prompt_text
 
 
 def _labels_call_for_working(source: Sequence[Example], limit: int, refuse_if_unclear: bool) -> bool:

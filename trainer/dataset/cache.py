@@ -148,7 +148,7 @@ def _cacheable_files(config: Config) -> list[str]:
     if data.release or config.tools.functions or config.env.name or config.model.trust_remote_code:
         return []
     source_tasks = [source.task for source in data.source_settings("train", "val")]
-    if any(name and plugins.is_reference(name) for name in (data.task, config.model.family, *source_tasks)):
+    if any(name and plugins.is_import_path(name) for name in (data.task, config.model.family, *source_tasks)):
         return []
 
     files: list[str] = []

@@ -21,7 +21,7 @@ from orarl.runtime.heap import collector_paused
 from orarl.runtime.refusals import refuse
 from orarl.tasks import task_of
 from orarl.tools.settings import ToolsConfig
-from orarl.trainer.dataset.oracle_checks import OracleChecker, Start
+from orarl.trainer.dataset.oracle_checks import CheckMode, OracleChecker
 from orarl.trainer.dataset.oracles import OracleWriter
 from orarl.trainer.dataset.response_limits import default_limit
 from orarl.trainer.dataset.training_set import (
@@ -40,7 +40,7 @@ from orarl.workers.rollout.episodes import Episodes
 logger = logging.getLogger(__name__)
 
 CHUNK_SIZE = 1024  # records that are tokenised together
-FIRST_START = Start()
+FIRST_START = CheckMode()
 
 # Each note follows a count in the report, as in "12 records end in ...".
 PREFILL_NOTE = "end in an assistant turn that the response continues"
@@ -67,7 +67,7 @@ class ExampleBuilder:
         files: ModelFiles,
         rewards: Rewards,
         supervises: bool = False,
-        start: Start = FIRST_START,
+        start: CheckMode = FIRST_START,
     ) -> None:
         self.data = data
         self.env = env
@@ -213,7 +213,7 @@ class ExampleBuilder:
                     labelled.append(record)
                     texts.append(turns.write(label) + turns.ending)
             # The token that ends the turn counts too.
-            lengths += [len(ids) + 1 for ids in self.prompts.encode_replies(texts, labelled)]
+            lengths += [len(ids) + 1 for ids in self.prompts.encode_responses(texts, labelled)]
         return lengths
 
     def _reason_to_drop(self, example: Example) -> Problem | None:

@@ -29,7 +29,7 @@ EXACT_MATCH_TASKS = ("extractive_qa", "classification", "multiple_choice")
 _RECORDED_ROW = re.compile(r"(?P<where>.*? (?:line|row) \d+): (?P<detail>.*)", re.DOTALL)
 
 
-class Start(NamedTuple):
+class CheckMode(NamedTuple):
     """How the oracles of a training set are checked."""
 
     dry_run: bool = False  # If set, a user's reward scores only a few oracles.
@@ -42,7 +42,9 @@ class OracleChecker:
     Both checks take the indices to `skip`, which have no usable oracle, and return the new problems by index.
     """
 
-    def __init__(self, data: DataConfig, writer: OracleWriter, rewards: Rewards, samples: bool, start: Start) -> None:
+    def __init__(
+        self, data: DataConfig, writer: OracleWriter, rewards: Rewards, samples: bool, start: CheckMode
+    ) -> None:
         self.data = data
         self.writer = writer
         self.rewards = rewards
@@ -73,7 +75,7 @@ class OracleChecker:
             problems = self._find_shortcuts(examples, indices, max_new_tokens, whole_set)
         if self.data.min_oracle_reward is None:
             return problems
-        for pool, positions in self.rewards.shares(examples[index].record for index in indices):
+        for pool, positions in self.rewards.split_by_pool(examples[index].record for index in indices):
             remaining = [indices[position] for position in positions if indices[position] not in problems]
             problems |= self._find_low_scores(examples, remaining, pool, whole_set)
         return problems
@@ -117,7 +119,7 @@ class OracleChecker:
         untagged = []
         for example in source:
             text = oracle_of(example).text
-            if "</answer>" in example.record.asked and "</answer>" not in text:
+            if "</answer>" in example.record.prompt_text and "</answer>" not in text:
                 untagged.append(text)
         if 2 * len(untagged) > len(source):
             refuse(

@@ -9,14 +9,14 @@ import numpy as np
 
 from orarl.data.teacher import teacher_calls
 from orarl.errors import InputError, brief
-from orarl.models.template import calling
+from orarl.models.template import tool_call_message
 from orarl.models.text import unescaped
 from orarl.models.turns import with_thought
 from orarl.prompts.builder import PromptBuilder
 from orarl.prompts.format_prompt import compile_template
-from orarl.prompts.label_turns import ReplyWriter
+from orarl.prompts.label_turns import TurnWriter
 from orarl.prompts.messages import thought_of
-from orarl.runtime.redaction import redact_message
+from orarl.redaction import redact_message
 from orarl.tasks import task_of
 from orarl.trainer.dataset.training_set import NO_LABEL, STALE_DEMONSTRATION, UNBUILDABLE, Problem
 from orarl.types import THINK, Call, Episode, Example, Oracle, Record, message_text
@@ -43,7 +43,7 @@ class OracleWriter:
         self.prompts = prompts
         self.episodes = episodes
         self.files = prompts.files
-        self.replies = ReplyWriter(prompts)
+        self.replies = TurnWriter(prompts)
         try:
             self.template = None if template is None else compile_template(template, keep_trailing_newline=True)
         except jinja2.TemplateError as error:
@@ -139,7 +139,7 @@ class OracleWriter:
         if len(recorded) > max_turns:
             raise ValueError(f"its demonstration has {len(recorded)} turns, more than tools.max_turns={max_turns}")
         if recorded:
-            return [self.replies.acted(example, turn) for turn in escape(recorded)]
+            return [self.replies.write_episode_turn(example, turn) for turn in escape(recorded)]
 
         calls = teacher_calls(record) or []
         if calls and not is_multi_turn:
@@ -148,11 +148,13 @@ class OracleWriter:
             raise ValueError(f"its {len(calls)} calls and its answer need more than tools.max_turns={max_turns}")
         if is_multi_turn and self.prompts.dialogue.calls.read(final_turn, {}):
             raise ValueError("its final turn holds a call; list calls under tool_calls")
-        turns = [self.replies.acted(example, escape(self._message_with_call(record, call))) for call in calls]
+        turns = [
+            self.replies.write_episode_turn(example, escape(self._message_with_call(record, call))) for call in calls
+        ]
 
-        closing_message = {} if self.is_user_written(record) else escape(record.ending.reply or {})
+        closing_message = {} if self.is_user_written(record) else escape(record.ending.label_turn or {})
         if not closing_message.get("tool_calls"):
-            return [*turns, self.replies.turn(example, final_turn, thought_of(closing_message))]
+            return [*turns, self.replies.write_turn(example, final_turn, thought_of(closing_message))]
         if is_multi_turn:
             raise ValueError("its closing turn is a call; list calls under tool_calls, and end with the answer")
         # The tools are only described to the model, so the call itself is the label.
@@ -162,11 +164,11 @@ class OracleWriter:
         """Return the assistant's message that makes a call, with a short thought where the model is asked for one."""
         thought = f"Call {call.name}."
         if self.prompts.turns.around_thought:
-            return with_thought(calling([call]), thought)
+            return with_thought(tool_call_message([call]), thought)
         opening, closing = THINK
-        if not self.prompts.dialogue.template_calls or opening in record.asked:
-            return calling([call], f"{opening}{thought}{closing}")
-        return calling([call], "")
+        if not self.prompts.dialogue.template_calls or opening in record.prompt_text:
+            return tool_call_message([call], f"{opening}{thought}{closing}")
+        return tool_call_message([call], "")
 
     def _encode_turns(self, examples: Sequence[Example], drafts: dict[int, _Draft]) -> dict[str, np.ndarray]:
         """Map each distinct turn to its token ids, end token included. Labels repeat, so each is encoded once."""
@@ -174,7 +176,7 @@ class OracleWriter:
         for index, draft in drafts.items():
             for text in draft.turns:
                 record_of_turn.setdefault(text, examples[index].record)
-        encoded = self.prompts.encode_replies(list(record_of_turn), list(record_of_turn.values()))
+        encoded = self.prompts.encode_responses(list(record_of_turn), list(record_of_turn.values()))
 
         ids_of_turn = {}
         for text, ids in zip(record_of_turn, encoded, strict=True):

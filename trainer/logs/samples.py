@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from orarl.algorithm.groups import row_means
 from orarl.errors import brief, printable
-from orarl.runtime.redaction import redact_message
+from orarl.redaction import redact_message
 from orarl.trainer.logs.trace import StageOutput
 from orarl.types import Media
 
@@ -129,7 +129,7 @@ def _row_values(data: DataProto) -> dict[str, list[float]]:
     return {name: column.tolist() for name, column in values.items()}
 
 
-def glimpse(group: dict[str, Any]) -> str:
+def describe_group(group: dict[str, Any]) -> str:
     """Return a group's prompt and its best and worst sample, as indented lines for the terminal."""
     rows = group["rows"]
     samples = [row for row in rows if not row["oracle"]]

@@ -70,7 +70,7 @@ class StepLog:
             return
         groups = samples.trace_groups(trace)
         if shows and groups:
-            self.responses_to_show = samples.glimpse(groups[0])
+            self.responses_to_show = samples.describe_group(groups[0])
         if writes:
             path = self.run.samples("train", global_step)
             with saving(path):

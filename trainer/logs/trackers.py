@@ -21,8 +21,8 @@ from orarl import plugins
 from orarl.batch import Metrics
 from orarl.config.trainer import TrainerConfig
 from orarl.errors import InputError
+from orarl.redaction import hide
 from orarl.runtime import atomic
-from orarl.runtime.redaction import hide
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from orarl import redaction
 from orarl.algorithm.settings import AlgorithmConfig
 from orarl.config.schema import KEYS, Config
 from orarl.data.sources import training_files
 from orarl.models.hub import locate
-from orarl.runtime import redaction
-from orarl.trainer.run import exported
+from orarl.trainer.run import protocol_config
 from orarl.trainer.run.changes import Part
 from orarl.trainer.run.fingerprint import RunContents, weights_fingerprint
 from orarl.workers.rewards import classifier
@@ -64,7 +64,7 @@ def contents_of(config: Config, files: ModelFiles, training: TrainingSet, valida
         other_settings=other_settings,
         reading=reading,
         sources=source_files,
-        templates=list(exported.templates(config).values()),
+        templates=list(protocol_config.template_paths(config).values()),
         weights=_weight_folders(config, files),
         code=_code_names(config),
         arguments=_arguments(config, must_match),

@@ -19,8 +19,8 @@ import xxhash
 from orarl import plugins
 from orarl.errors import brief
 from orarl.plugins import Inline
+from orarl.redaction import hide
 from orarl.runtime.digests import DIGEST_LENGTH, digest, files_digest
-from orarl.runtime.redaction import hide
 from orarl.trainer.run.changes import Change, ChangeKind, Part
 from orarl.trainer.run.file_digests import cached_file_digests
 from orarl.trainer.run.layout import RunFingerprint
@@ -159,7 +159,7 @@ def code_files(names: Iterable[str]) -> list[Path]:
     """Return the user's files that hold these parts, and the user's modules that they import."""
     files: list[Path] = []
     for name in names:
-        if plugins.is_reference(name) and not isinstance(name, Inline):
+        if plugins.is_import_path(name) and not isinstance(name, Inline):
             files += plugins.source_files(name).values()
     return files
 
@@ -251,7 +251,7 @@ def _text_fingerprint(examples: Sequence[Example], shared_fields: Mapping[str, A
                 fields["database"] = os.path.basename(database)
             media = [_described(item, media_digests) for item in example.prompt.media]
             oracle = example.oracle.written if example.oracle else None
-            rows.append((record.problem, record.added, record.answer, record.task, fields, media, oracle))
+            rows.append((record.problem, record.added_text, record.answer, record.task, fields, media, oracle))
         try:
             hasher.update(encode(rows).encode())
         except TypeError:  # a mapping whose keys JSON cannot sort or hold

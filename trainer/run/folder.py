@@ -17,8 +17,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orarl.errors import InputError, saving
+from orarl.redaction import hide, variable_holding
 from orarl.runtime import atomic
-from orarl.runtime.redaction import hide, variable_holding
 from orarl.trainer.run import layout
 from orarl.trainer.run.changes import Change
 from orarl.trainer.run.checkpoints import Checkpoints

@@ -13,13 +13,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from orarl import redaction
 from orarl.config.composition import remember_secret_variables
 from orarl.config.groups import GROUPS, groups, method_settings
 from orarl.config.normalisation import normalise
 from orarl.config.schema import KEYS, MAPPING_KEYS, Config
 from orarl.data.entries import path_of
 from orarl.errors import InputError
-from orarl.runtime import redaction
 from orarl.trainer.run import checkpoint_ref, trust
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.migrations.settings import pinned_defaults
@@ -83,7 +83,7 @@ def _with_stored(asked: Config, stored: dict[str, Any]) -> Config:
             settings[key] = value | settings[key]
         else:
             settings[key] = value
-    redaction.learn([settings[key] for key in stored if isinstance(settings[key], dict)])
+    redaction.register_setting([settings[key] for key in stored if isinstance(settings[key], dict)])
     return asked.with_settings(normalise(settings))
 
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
+from orarl import redaction
 from orarl.config.schema import KEYS, Config
 from orarl.options import walk
 from orarl.plugins import Inline
-from orarl.runtime import redaction
 from orarl.runtime.digests import text_digest
 from orarl.trainer.run import checkpoint_ref
 from orarl.trainer.run.folder import RunFolder

@@ -22,8 +22,8 @@ from orarl.models.copying import is_foreign_link
 from orarl.models.hub import PROTOCOL
 from orarl.models.settings import ModelConfig
 from orarl.options import changed, section, walk
+from orarl.redaction import hide
 from orarl.runtime import atomic
-from orarl.runtime.redaction import hide
 from orarl.tools.settings import ToolsConfig
 from orarl.trainer.run.layout import ADAPTER_FOLDER, MALFORMED, METADATA_FILE, MODEL_FOLDER
 from orarl.trainer.run.migrations.protocol import upgrade_protocol
@@ -111,7 +111,7 @@ class Protocol:
         """Return the values that travel with the model, by dotted key."""
         return {key: value for key, value, _ in walk(self) if key not in JOB_KEYS}
 
-    def reply_limits(self, examples: Sequence[Example]) -> dict[str, int]:
+    def response_limits(self, examples: Sequence[Example]) -> dict[str, int]:
         """Return the token limit of a response for each task of these examples."""
         tasks = sorted({example.record.task for example in examples})
         asked = self.validation.max_new_tokens

@@ -14,10 +14,10 @@ from typing import Any
 from orarl import plugins
 from orarl.config.schema import Config
 from orarl.errors import InputError, brief
+from orarl.redaction import hide
 from orarl.runtime import atomic
 from orarl.runtime.cache import cache_folder
 from orarl.runtime.digests import text_digest
-from orarl.runtime.redaction import hide
 from orarl.trainer.run.folder import RunFolder
 from orarl.workers.rewards.classifier import is_classifier
 
@@ -107,7 +107,7 @@ def _untrusted(run: RunFolder, key: str, value: str) -> InputError:
 
 def remember(import_path: str, arguments: Mapping[str, Any] | None = None) -> None:
     """Record that the user has named this code, as it is now, to be called with these arguments."""
-    if not plugins.is_reference(import_path) or import_path.startswith(plugins.INLINE):
+    if not plugins.is_import_path(import_path) or import_path.startswith(plugins.INLINE):
         return
     files = plugins.source_files(import_path)
     receipts = [_code_receipt(import_path, files, arguments)]
@@ -119,7 +119,7 @@ def remember(import_path: str, arguments: Mapping[str, Any] | None = None) -> No
 
 def is_trusted(import_path: str, arguments: Mapping[str, Any] | None = None) -> bool:
     """Tell whether a stored name may be loaded and called with these arguments. A built-in name always may."""
-    if not plugins.is_reference(import_path):
+    if not plugins.is_import_path(import_path):
         return True
     files = plugins.source_files(import_path)
     if not _code_receipt(import_path, files, arguments).exists():
@@ -152,7 +152,7 @@ def is_model_trusted(folder: str | Path) -> bool:
 def _code_receipt(import_path: str, files: Mapping[str, Path], arguments: Mapping[str, Any] | None) -> Path:
     name = plugins.short_name(import_path) if MAIN_FILE in files else import_path  # a file may move
     contents = {module: _content_digest(path) for module, path in files.items()}
-    return _receipt("code", name, contents, atomic.plain(hide(dict(arguments or {}))))
+    return _receipt("code", name, contents, atomic.to_plain(hide(dict(arguments or {}))))
 
 
 def _file_receipt(path: Path) -> Path:

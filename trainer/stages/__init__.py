@@ -87,7 +87,7 @@ def _build_stages(context: Context, names: Sequence[str], key: str, known: Mappi
         if name in known:
             stage = known[name](context)
             stage.name = name
-        elif plugins.is_reference(name):
+        elif plugins.is_import_path(name):
             stage = _load_users_stage(context, name, key)
         else:
             raise InputError(f"{key}: no stage {name!r}. Use {', '.join(known)} or file.py:name.{suggest(name, known)}")

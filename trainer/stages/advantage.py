@@ -34,7 +34,7 @@ class Advantage(Stage):
         if algorithm.estimator == "orarl":
             self.estimate = self._estimate_with_oracles
             return
-        if plugins.is_reference(algorithm.estimator):
+        if plugins.is_import_path(algorithm.estimator):
             estimator = plugins.load(algorithm.estimator, "algorithm.estimator")
             plugins.check_call(estimator, algorithm.estimator_args, "algorithm.estimator_args")
         strategy = bind_settings(get_strategy(algorithm.estimator), algorithm)

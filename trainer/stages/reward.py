@@ -79,7 +79,7 @@ class Reward(Stage):
     def _scores(self, outcomes: Sequence[Outcome], records: Sequence[Record]) -> np.ndarray:  # [B]
         scores = np.array([0.0 if isinstance(outcome, Failure) else outcome["overall"] for outcome in outcomes])
         if self.config.reward.on_failure == "last":
-            for _, rows in self.context.rewards.shares(records):  # rows that have the same reward functions
+            for _, rows in self.context.rewards.split_by_pool(records):  # rows that have the same reward functions
                 failed = [row for row in rows if isinstance(outcomes[row], Failure)]
                 scores[failed] = last_place_score([outcomes[row] for row in rows])
         return scores

@@ -90,7 +90,7 @@ class Rollout(Stage):
         def on_completion(index: int, completion: Completion) -> None:
             if self.scores_early:
                 record = columns["example"][index // n].record
-                context.rewards.begin(as_response(completion, record, context.files))
+                context.rewards.start_scoring(as_response(completion, record, context.files))
 
         ranks = np.repeat(columns["rank"], n).tolist()
         max_new_tokens = context.loader.longest_response
@@ -100,7 +100,9 @@ class Rollout(Stage):
         for example in groups.non_tensor_batch["example"]:
             oracle = example.oracle
             if oracle:
-                self.context.rewards.begin(Response(oracle.text, oracle.ids.tolist(), example.record, oracle.episode))
+                self.context.rewards.start_scoring(
+                    Response(oracle.text, oracle.ids.tolist(), example.record, oracle.episode)
+                )
 
     def _loss_mask(self, completion: Completion) -> Sequence[int]:
         if completion.truncated and self.config.rollout.mask_truncated:

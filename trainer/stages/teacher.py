@@ -96,12 +96,12 @@ class Teacher(Stage):
         last_user_turn = next(message for message in reversed(messages) if message["role"] == "user")
         last_user_turn["content"] += f"\n\n{hint}"
         problem = [message | {"content": unescaped(message["content"])} for message in messages]
-        return replace(record, problem=problem, complete=True)
+        return replace(record, problem=problem, is_whole_prompt=True)
 
     def _load_teacher_files(self, path: str) -> ModelFiles:
         """The teacher is given the student's token ids, so check that they mean the same to it."""
         folder = locate(path, "teacher.path", weights=not self.config.trainer.dry_run)
-        teacher = ModelFiles(folder, self.config.model.plain(path), "teacher.path")
+        teacher = ModelFiles(folder, self.config.model.for_frozen_model(path), "teacher.path")
         student = self.context.files
         if teacher.tokenizer.get_vocab() != student.tokenizer.get_vocab():
             raise InputError(f"teacher.path={path} has other token ids than model.path. Use a model of its family.")

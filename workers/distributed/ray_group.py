@@ -16,8 +16,8 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from orarl.errors import InputError, RunError
 from orarl.runtime.process import library_settings, prepare_process
 from orarl.runtime.subprocesses import outlast_stop_signals
+from orarl.workers.collectives import Rendezvous, backend, join_on_loopback
 from orarl.workers.dispatch import Call, Result, Stream
-from orarl.workers.distributed.collectives import Rendezvous, backend, join_on_loopback
 from orarl.workers.distributed.ray_cluster import Placement
 from orarl.workers.group import WorkerGroup
 from orarl.workers.worker import Worker

@@ -16,7 +16,7 @@ from orarl.workers.memory.plan import (
     fastest_plan,
     min_peak,
 )
-from orarl.workers.memory.shape import Shape
+from orarl.workers.memory.shape import ModelShape
 
 SUGGESTED_WORLD_SIZES = (2, 4, 8, 16, 32, 64)
 SUGGESTED_LORA_RANK = 16
@@ -41,9 +41,9 @@ def does_not_fit_error(job: Job, hardware: Hardware, given: Choices) -> InputErr
     )
     needed = min_peak(job, hardware, given)
     return InputError(
-        f"With prompts of {job.workload.prompt} tokens and responses of {job.workload.reply}, a rank needs about "
-        f"{needed / 1e9:.1f} GB, and can use {hardware.usable / 1e9:.1f} of its {hardware.memory / 1e9:.1f}. "
-        f"{advice}. To try anyway, set memory.device_gb={needed / USABLE_SHARE / 1e9 + 1:.0f}."
+        f"With prompts of {job.workload.prompt_tokens} tokens and responses of {job.workload.response_tokens}, "
+        f"a rank needs about {needed / 1e9:.1f} GB, and can use {hardware.usable / 1e9:.1f} of its "
+        f"{hardware.memory / 1e9:.1f}. {advice}. To try anyway, set memory.device_gb={needed / USABLE_SHARE / 1e9 + 1:.0f}."
     )
 
 
@@ -70,7 +70,7 @@ def _changes(job: Job, given: Choices) -> Iterator[_Change]:
             yield _Change(overrides, replace(changed, vllm_ranks=0), Choices())
 
 
-def _model_changes(job: Job) -> Iterator[tuple[list[str], Shape]]:
+def _model_changes(job: Job) -> Iterator[tuple[list[str], ModelShape]]:
     """Yield the model as it is, then with LoRA, and then with LoRA on 4-bit weights."""
     yield [], job.shape
     if not job.workload.groups:
@@ -82,7 +82,7 @@ def _model_changes(job: Job) -> Iterator[tuple[list[str], Shape]]:
     yield [*add_lora, "model.quantize=nf4"], job.shape.with_lora(SUGGESTED_LORA_RANK, quantized=True)
 
 
-def _with_shape(job: Job, shape: Shape) -> Job:
+def _with_shape(job: Job, shape: ModelShape) -> Job:
     """Return the job with another shape for the actor, and for the frozen models that are copies of the actor."""
     frozen = []
     for model in job.frozen:

@@ -10,7 +10,7 @@ from math import ceil
 from typing import NamedTuple
 
 from orarl.workers.backends import Backend
-from orarl.workers.memory.shape import Shape
+from orarl.workers.memory.shape import ModelShape
 from orarl.workers.microbatches import Budget
 from orarl.workers.weights.quantized import BYTES_PER_VALUE as NF4_BYTES
 
@@ -27,9 +27,9 @@ VLLM_ASLEEP_BYTES = 1e9
 class Workload:
     """What one step asks of all ranks together. Lengths are in tokens."""
 
-    prompt: int  # the longest that is trained on
-    reply: int  # the longest that is trained on
-    answered: tuple[int, int]  # the longest prompt and response of all, including those of validation
+    prompt_tokens: int  # the longest that is trained on
+    response_tokens: int  # the longest that is trained on
+    longest_sampled: tuple[int, int]  # the longest prompt and response of all, including those of validation
     groups: int = 0  # 0 means that nothing is trained
     samples: int = 1  # the responses that are sampled for a group
     rows: int = 1  # the rows of a group that are trained on
@@ -41,7 +41,7 @@ class Workload:
 class FrozenShape(NamedTuple):
     """A frozen model that has separate weights."""
 
-    shape: Shape
+    shape: ModelShape
     has_masters: bool  # a model that moves by EMA holds its trainable weights in float32
 
 
@@ -49,7 +49,7 @@ class FrozenShape(NamedTuple):
 class Job:
     """A model and its workload, on one of `ranks` equal devices."""
 
-    shape: Shape
+    shape: ModelShape
     workload: Workload
     backend: Backend
     dtype_bytes: int  # of the compute dtype
@@ -88,7 +88,7 @@ class Estimate:
         """Return the tokens of one prompt with this many responses."""
         workload = self.job.workload
         prompt_copies = 1 if self.job.shape.shares_prefix else rows
-        return workload.prompt * prompt_copies + rows * workload.reply
+        return workload.prompt_tokens * prompt_copies + rows * workload.response_tokens
 
     @property
     def step_tokens(self) -> int:
@@ -104,7 +104,7 @@ class Estimate:
     def one_group_micro_batch_tokens(self, budget: Budget) -> int:
         """Return the tokens of the largest micro-batch that the scorer cuts from a single group."""
         workload = self.job.workload
-        limit = budget.limit_for(workload.prompt)
+        limit = budget.limit_for(workload.prompt_tokens)
         return max(self.min_micro_batch_tokens, min(limit, self.group_tokens(workload.rows)))
 
     # Bytes in each phase of a step
@@ -131,7 +131,7 @@ class Estimate:
     def min_vllm(self) -> float:
         """The bytes that vLLM needs while it is awake, with a KV cache for one row."""
         job = self.job
-        kv_cache = sum(job.workload.answered) * self._kv_per_token
+        kv_cache = sum(job.workload.longest_sampled) * self._kv_per_token
         return (job.dtype_bytes * job.shape.parameters + kv_cache) / job.vllm_ranks + VLLM_WORKSPACE_BYTES
 
     def sampling(
@@ -167,7 +167,7 @@ class Estimate:
     def updating(self, budget: Budget, kept_tokens: int) -> float:
         """Return the peak of the update, whose largest micro-batch has either many short prompts or one long one."""
         workload = self.job.workload
-        group_responses = workload.rows * workload.reply
+        group_responses = workload.rows * workload.response_tokens
         many_prompts = min(budget.tokens, self.step_tokens)
         one_prompt = self.one_group_micro_batch_tokens(budget)
         return max(
@@ -223,7 +223,7 @@ class Estimate:
     def _usable_kept_tokens(self, kept_tokens: int) -> int:
         if not self.job.keeps_prefill:
             return 0
-        return min(kept_tokens, self.groups * self.job.workload.prompt)
+        return min(kept_tokens, self.groups * self.job.workload.prompt_tokens)
 
     # Bytes of weights and of the optimiser's state
 
@@ -239,7 +239,7 @@ class Estimate:
             frozen += self._model_weights(shape, shape.trainable if has_masters else 0, FLOAT32_BYTES)
         return actor + frozen
 
-    def _model_weights(self, shape: Shape, masters: int, bytes_per_master: int) -> float:
+    def _model_weights(self, shape: ModelShape, masters: int, bytes_per_master: int) -> float:
         """Return the bytes of one model, of whose parameters `masters` are held in float32."""
         job = self.job
         total: float = (shape.parameters - shape.quantized - masters) * job.dtype_bytes + masters * bytes_per_master
@@ -311,8 +311,8 @@ class Estimate:
             return 1
         calls = workload.rows
         if self.job.backend.bundles_responses:
-            calls = min(calls, ceil(workload.rows * workload.reply / BUNDLE_TOKENS))
-        return 1 + calls * workload.prompt / self.group_tokens(workload.rows)
+            calls = min(calls, ceil(workload.rows * workload.response_tokens / BUNDLE_TOKENS))
+        return 1 + calls * workload.prompt_tokens / self.group_tokens(workload.rows)
 
     @property
     def _recurrent_block_per_token(self) -> float:

@@ -62,14 +62,14 @@ class MemoryPlan:
     max_micro_batch_tokens: int  # a micro-batch may grow to this, so that a long prompt is computed only once
     kept_tokens: int  # the prompt tokens whose prefill is kept for the update
     vllm_share: float  # its `gpu_memory_utilization`
-    most_kept_tokens: int = 0  # the kept tokens may grow to this, for prompts that share a kept prefix
+    max_kept_tokens: int = 0  # the kept tokens may grow to this, for prompts that share a kept prefix
 
     @property
     def budget(self) -> Budget:
         """The limits by which rows are cut into micro-batches."""
         return Budget(self.micro_batch_tokens, self.max_micro_batch_tokens, self.estimate.shared_prefix_cost)
 
-    def decodes(self, prompts: int, rows: int, lengths: tuple[int, int]) -> bool:
+    def can_decode(self, prompts: int, rows: int, lengths: tuple[int, int]) -> bool:
         """Say whether the transformers engine has room for `rows` rows on each of `prompts` prompts.
 
         `lengths` are those of a prompt and of a response.
@@ -92,7 +92,7 @@ class MemoryPlan:
             peaks += f", and {self.estimate.on_host / 1e9:.1f} GB on the host"
         settings = " ".join(f"{CONFIG_KEYS[name]}={value}".lower() for name, value in self._settings().items())
         text = f"{subject}, of {self.hardware.memory / 1e9:.1f} GB: about {peaks}. That is with {settings}."
-        samples_long_responses = job.workload.samples > 0 and job.workload.reply >= LONG_RESPONSE_TOKENS
+        samples_long_responses = job.workload.samples > 0 and job.workload.response_tokens >= LONG_RESPONSE_TOKENS
         if job.on_gpu and not job.vllm_ranks and samples_long_responses:
             text += " Responses this long are faster with rollout=vllm, where it has room."
         return text
@@ -124,10 +124,10 @@ class MemoryPlan:
             vllm = self.vllm_share * self.hardware.total if estimate.job.on_gpu else 0
             return estimate.at_rest + vllm
         # The engine decodes as many rows, and then as many prompts, as fit. One row of validation may need more.
-        lengths = (workload.prompt, workload.reply)
-        rows = _largest(workload.samples, lambda rows: self.decodes(1, rows, lengths))
-        prompts = _largest(estimate.groups, lambda prompts: self.decodes(prompts, rows, lengths))
-        return max(self._sampling(prompts, rows, lengths), self._sampling(1, 1, workload.answered))
+        lengths = (workload.prompt_tokens, workload.response_tokens)
+        rows = _largest(workload.samples, lambda rows: self.can_decode(1, rows, lengths))
+        prompts = _largest(estimate.groups, lambda prompts: self.can_decode(prompts, rows, lengths))
+        return max(self._sampling(prompts, rows, lengths), self._sampling(1, 1, workload.longest_sampled))
 
 
 def fastest_plan(job: Job, hardware: Hardware, given: Choices) -> MemoryPlan | None:
@@ -170,7 +170,7 @@ def _min_peak(estimate: Estimate, hardware: Hardware, given: Choices) -> float:
     tokens = given.micro_batch_tokens or 1
     kept_tokens = given.keep_prefill_tokens or 0
     if not job.vllm_ranks:
-        sampling = estimate.sampling(tokens, kept_tokens, prompts=1, rows=1, lengths=job.workload.answered)
+        sampling = estimate.sampling(tokens, kept_tokens, prompts=1, rows=1, lengths=job.workload.longest_sampled)
     elif job.on_gpu:
         requested = (given.gpu_memory_utilization or 0) * hardware.total
         sampling = estimate.at_rest + max(estimate.min_vllm, requested)
@@ -209,20 +209,22 @@ def _choose_budgets(estimate: Estimate, hardware: Hardware, given: Choices) -> M
         group_tokens = estimate.group_tokens(workload.rows)
         if group_tokens < tokens < preferred_tokens:  # memory is short, so round down to whole groups, for a margin
             tokens -= tokens % group_tokens
-    max_tokens = max(tokens, _largest(2 * workload.prompt, lambda size: update_fits(Budget(tokens, size), given_kept)))
+    max_tokens = max(
+        tokens, _largest(2 * workload.prompt_tokens, lambda size: update_fits(Budget(tokens, size), given_kept))
+    )
 
     def can_keep(kept_tokens: int) -> bool:
         """Kept prefills must leave room to decode all of a step's samples in one batch."""
-        lengths = (workload.prompt, workload.reply)
+        lengths = (workload.prompt_tokens, workload.response_tokens)
         training = estimate.sampling(tokens, kept_tokens, estimate.groups, workload.samples, lengths)
-        validation = estimate.sampling(tokens, kept_tokens, 1, 1, workload.answered)
+        validation = estimate.sampling(tokens, kept_tokens, 1, 1, workload.longest_sampled)
         return update_fits(Budget(tokens, max_tokens), kept_tokens) and max(training, validation) <= hardware.usable
 
     if not job.keeps_prefill:
         max_kept = 0
         kept = 0
     elif given.keep_prefill_tokens is None:
-        max_kept = _largest(max(preferred_tokens, 2 * workload.prompt), can_keep)
+        max_kept = _largest(max(preferred_tokens, 2 * workload.prompt_tokens), can_keep)
         kept = min(preferred_tokens, max_kept)
     else:
         max_kept = given_kept
@@ -236,7 +238,7 @@ def _choose_budgets(estimate: Estimate, hardware: Hardware, given: Choices) -> M
         max_micro_batch_tokens=max_tokens,
         kept_tokens=kept,
         vllm_share=given.gpu_memory_utilization or min(MAX_VLLM_SHARE, free_share),
-        most_kept_tokens=max_kept,
+        max_kept_tokens=max_kept,
     )
 
 

@@ -16,7 +16,7 @@ from orarl.workers.weights.quantized import quantizable
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """A model's counts of parameters, and the widths of its activations."""
 
     config: Any  # of the language model
@@ -59,7 +59,7 @@ class Shape:
         """The number of blocks."""
         return self.attention_layers + self.recurrent_layers
 
-    def with_lora(self, rank: int, quantized: bool) -> Shape:
+    def with_lora(self, rank: int, quantized: bool) -> ModelShape:
         """Return the shape with adapters on every linear layer. A model that has adapters keeps those."""
         added = 0 if self.lora else rank * self.per_lora_rank
         return replace(
@@ -73,7 +73,7 @@ class Shape:
         )
 
 
-def shape_of(model: Any, settings: ModelConfig, share_prefix: bool) -> Shape:
+def shape_of(model: Any, settings: ModelConfig, share_prefix: bool) -> ModelShape:
     """Measure a model that has its adapters. It may be on the meta device."""
     config = model.config.get_text_config()
     family = find_family(model.config, settings.family)
@@ -100,7 +100,7 @@ def shape_of(model: Any, settings: ModelConfig, share_prefix: bool) -> Shape:
     patches_per_token = _size(tower, "spatial_merge_size", default=_size(model.config, "scale_factor")) ** 2
     patch_width = 12 * _size(tower, "hidden_size") + 2 * _size(tower, "intermediate_size")
 
-    return Shape(
+    return ModelShape(
         config=config,
         family=family,
         shares_prefix=share_prefix and family.can_share_prefix(model.config),

@@ -11,7 +11,7 @@ from orarl import versions
 from orarl.types import Prompt
 from orarl.workers.model.head import Distribution, Entropy, Scores, score_tokens
 from orarl.workers.model.packing import Segment
-from orarl.workers.model.policy import Decoder, Policy, Replies, response_tokens
+from orarl.workers.model.policy import Decoder, Policy, ResponseGroup, response_tokens
 
 
 class PaddedPolicy(Policy):
@@ -23,7 +23,7 @@ class PaddedPolicy(Policy):
         """Start to generate `rows` rows from one prompt. Several would need padding, which not every layer can skip."""
         return _PaddedDecoder(self, self._prompt_segment(prompt), rows)
 
-    def _score(self, groups: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
+    def _score(self, groups: Sequence[ResponseGroup], distribution: Distribution, entropy: Entropy) -> Scores:
         rows = []
         first_predictors = []  # of each row: the position whose logits predict its first response token
         response_lengths = []
@@ -84,7 +84,7 @@ class _PaddedDecoder(Decoder):
         self.prompts = [prompt] * rows
         self.ids = prompt.ids.to(policy.device).repeat(rows, 1)  # of all rows, finished or not
         self.active_rows = torch.arange(rows, device=policy.device)
-        self.twins = range(rows)  # all differ, since a row cannot fork
+        self.shares_rows = range(rows)  # all differ, since a row cannot fork
         self.cache: dict[str, Any] = {}  # the model's cache, under the keyword by which the model takes it
         self._compute_logits()
 

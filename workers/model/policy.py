@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orarl.algorithm.prefix_groups import MAX_SUFFIX_TOKENS, PrefixGroup, families
+from orarl.algorithm.prefix_groups import MAX_SUFFIX_TOKENS, PrefixGroup, find_prefix_groups
 from orarl.errors import InputError
 from orarl.models import Family
 from orarl.types import Media, Prompt
@@ -51,7 +51,7 @@ MIN_SHARED_TOKENS = 8  # a shorter common prefix does not pay for a segment of i
 MIN_SHARED_DIVISOR = 16  # nor, for prompts, does one below 1/16 of their length, as what follows it needs masks
 
 
-class Replies(NamedTuple):
+class ResponseGroup(NamedTuple):
     """A prompt, and its responses in a micro-batch."""
 
     prompt: Prompt
@@ -71,7 +71,7 @@ class Decoder(Protocol):
 
     logits: Tensor  # [B, V], for each row's next token
     # One key for each row at the start. Of the rows with equal keys, one may stand for all, and fork when they differ.
-    twins: Sequence[Hashable]
+    shares_rows: Sequence[Hashable]
 
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
         """Keep only `rows`, if given, and then append one token [B] to each. A row that is listed twice forks."""
@@ -101,7 +101,9 @@ class Policy(nn.Module):
         """Run `operation`. Every use of a weight goes through `policy(operation)`, where FSDP2's hooks gather it."""
         return operation()
 
-    def score(self, groups: Sequence[Replies], distribution: Distribution, entropy: Entropy = Entropy.SAMPLE) -> Scores:
+    def score(
+        self, groups: Sequence[ResponseGroup], distribution: Distribution, entropy: Entropy = Entropy.SAMPLE
+    ) -> Scores:
         """Score every response token. Each result is flat, [N], in the order of groups, responses and tokens."""
 
         def operation() -> Scores:
@@ -112,7 +114,7 @@ class Policy(nn.Module):
 
         return self(operation)
 
-    def _score(self, groups: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
+    def _score(self, groups: Sequence[ResponseGroup], distribution: Distribution, entropy: Entropy) -> Scores:
         raise NotImplementedError
 
     def _prompt_segment(self, prompt: Prompt) -> Segment:
@@ -161,7 +163,7 @@ class SharedPrefixPolicy(Policy):
 
     # Scoring
 
-    def _score(self, groups: Sequence[Replies], distribution: Distribution, entropy: Entropy) -> Scores:
+    def _score(self, groups: Sequence[ResponseGroup], distribution: Distribution, entropy: Entropy) -> Scores:
         # Build the tree. A prompt that was prefilled is not packed again: its responses hang from its kept state.
         prompt_paths = self._build_prompt_paths([group.prompt for group in groups if group.prefill is None])
         prompt_ends = (path[-1] for path in prompt_paths)
@@ -184,7 +186,7 @@ class SharedPrefixPolicy(Policy):
         """Return each prompt's path in a tree where a common opening, such as a document, is one segment."""
         paths: dict[Prompt, list[Segment]] = {}
         text_prompts_by_size: dict[int, list[Prompt]] = {}
-        for group in families(prompts):
+        for group in find_prefix_groups(prompts):
             first = group.prompts[0]
             longest = max(prompt.length for prompt in group.prompts)
             if not first.media and longest <= MAX_SUFFIX_TOKENS:
@@ -202,13 +204,13 @@ class SharedPrefixPolicy(Policy):
     def _build_prefix_group_paths(self, group: PrefixGroup) -> dict[Prompt, list[Segment]]:
         """Make the group's shared prefix, which holds all its media, the root of a tree of what follows it."""
         first = self._prompt_segment(group.prompts[0])
-        prefix = slice(0, group.stem)
+        prefix = slice(0, group.prefix_length)
         root = Segment(first.ids[prefix], media=first.media, positions=first.slice_positions(prefix))
         suffixes = {prompt: tuple(prompt.ids[prefix.stop :].tolist()) for prompt in group.prompts}
         suffix_paths = build_tree(suffixes.values(), root, MIN_SHARED_TOKENS)
         return {prompt: [root, *suffix_paths[suffix]] for prompt, suffix in suffixes.items()}
 
-    def _build_response_paths(self, group: Replies, prompt_end: Segment) -> list[list[Segment]]:
+    def _build_response_paths(self, group: ResponseGroup, prompt_end: Segment) -> list[list[Segment]]:
         """Return the path below `prompt_end` of each response that has any tokens."""
         inputs = [
             self._response_input(group.prompt, response, media)
@@ -276,7 +278,7 @@ class SharedPrefixPolicy(Policy):
 
     def _run_head(
         self,
-        groups: Sequence[Replies],
+        groups: Sequence[ResponseGroup],
         hidden: Tensor,
         predictors: Sequence[int],  # for each response token, the row of `hidden` that predicts it
         distribution: Distribution,
@@ -343,7 +345,7 @@ class SharedPrefixPolicy(Policy):
         return _SharedPrefixDecoder(self, DecodeBatch(starts, self.device, self.backend, new_tokens, spent))
 
 
-def response_tokens(groups: Sequence[Replies]) -> list[int]:
+def response_tokens(groups: Sequence[ResponseGroup]) -> list[int]:
     """List the tokens of all responses, in the order of `Policy.score`."""
     tokens: list[int] = []
     for group in groups:
@@ -352,7 +354,7 @@ def response_tokens(groups: Sequence[Replies]) -> list[int]:
     return tokens
 
 
-def _score_mask(groups: Sequence[Replies]) -> list[int]:
+def _score_mask(groups: Sequence[ResponseGroup]) -> list[int]:
     """List, in the order of `response_tokens`, whether each token needs a score."""
     flags: list[int] = []
     for group in groups:
@@ -416,7 +418,7 @@ class _SharedPrefixDecoder(Decoder):
         self.batch = batch
         self.step_context = policy.backend.prepare_decoding(policy.model.get_decoder(), policy.head.layer)
         # A row can fork only within its cache block.
-        self.twins = list(zip(batch.row_blocks, batch.starts, strict=True))
+        self.shares_rows = list(zip(batch.row_blocks, batch.starts, strict=True))
 
         # The first logits come from the prefill's last hidden state, and are computed once for each distinct start.
         start_indices = {start: index for index, start in enumerate(dict.fromkeys(batch.starts))}

@@ -8,7 +8,7 @@ from orarl.errors import InputError, brief
 from orarl.types import Prompt
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.padded import PaddedPolicy
-from orarl.workers.model.policy import Replies
+from orarl.workers.model.policy import ResponseGroup
 
 PROBE = "one red cat, two green dogs, three blue birds"
 MAX_MEAN_GAP = {torch.float32: 5e-3, torch.bfloat16: 1.0}  # in log-probs
@@ -40,7 +40,7 @@ def check_is_causal(policy: PaddedPolicy, ids: list[int], dtype: torch.dtype, na
 
 def _score_beside_longer_row(policy: PaddedPolicy, prompt: Prompt, response: list[int]) -> Tensor:
     longer_response = response[::-1] * 2  # so that the first row is padded
-    scores = policy.score([Replies(prompt, [response, longer_response])], Distribution())
+    scores = policy.score([ResponseGroup(prompt, [response, longer_response])], Distribution())
     return scores.log_probs[: len(response)]
 
 

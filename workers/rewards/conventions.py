@@ -10,8 +10,8 @@ from typing import Any
 
 from orarl import plugins
 from orarl.errors import InputError, brief
+from orarl.redaction import redact_message
 from orarl.runtime.python_values import to_python
-from orarl.runtime.redaction import redact_message
 from orarl.runtime.refusals import refuse
 from orarl.types import Record
 from orarl.workers.rewards.arguments import easyr1_input, trl_arguments, verl_arguments, verl_batch_arguments

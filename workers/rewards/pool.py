@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
+from orarl import redaction
 from orarl.envs.settings import REWARD as ENV_REWARD
 from orarl.errors import InputError, suggest
 from orarl.plugins import Inline
-from orarl.runtime import redaction
 from orarl.runtime.executor import CallTimeout, Executor, ProcessDied
 from orarl.tasks import task_of
 from orarl.types import Record
@@ -57,7 +57,7 @@ class RewardPool:
             processes=config.processes,
             concurrency=config.concurrency,
             timeout_s=config.timeout_s,
-            initializer=partial(process.initialize, in_processes, config.kwargs, self.tasks, redaction.known()),
+            initializer=partial(process.initialize, in_processes, config.kwargs, self.tasks, redaction.known_secrets()),
         )
 
     def check(self, records: Sequence[Record]) -> None:

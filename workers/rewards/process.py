@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from orarl.runtime import redaction
+from orarl import redaction
 from orarl.tasks import get_task
 from orarl.workers.rewards.conventions import RewardFunction
 from orarl.workers.rewards.functions import ERROR, Failure, Outcome, Response
@@ -16,7 +16,7 @@ def initialize(
     import_paths: Sequence[str], kwargs: Mapping[str, Any], tasks: Iterable[str], secrets: frozenset[str]
 ) -> None:
     """Import the functions and tasks, so that it does not count against the first call's time limit."""
-    redaction.remember(secrets)
+    redaction.register_secrets(secrets)
     with suppress(Exception):  # Each call then fails instead, and reports why.
         for task in tasks:
             get_task(task).require()

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from orarl import redaction
 from orarl.errors import InputError
-from orarl.runtime import redaction
 from orarl.types import Episode, Record
 from orarl.workers.rewards.conventions import RewardFunction
 from orarl.workers.rewards.functions import BROKEN, RESET_FAILED, Failure, Outcome, Response
@@ -40,7 +40,7 @@ class Rewards:
         """Tell whether a record's task is among its rewards."""
         return "task" in self.of(record).config.function
 
-    def shares(self, records: Iterable[Record]) -> list[tuple[RewardPool, list[int]]]:
+    def split_by_pool(self, records: Iterable[Record]) -> list[tuple[RewardPool, list[int]]]:
         """Return each pool that scores some of these records, with the indices of those records."""
         indices: dict[RewardPool, list[int]] = {}
         for index, record in enumerate(records):
@@ -49,10 +49,10 @@ class Rewards:
 
     def check(self, records: Sequence[Record]) -> None:
         """Check that each record's reward functions can be called on it."""
-        for pool, indices in self.shares(records):
+        for pool, indices in self.split_by_pool(records):
             pool.check([records[index] for index in indices])
 
-    def begin(self, response: Response) -> None:
+    def start_scoring(self, response: Response) -> None:
         """Start to score a response that the next `score` will get, while others are still being sampled."""
         if _environment_failure(response.episode) is None:
             self.of(response.record).start_scoring(response)
@@ -66,7 +66,7 @@ class Rewards:
             failure = _environment_failure(response.episode)
             if failure is not None:
                 outcomes[index] = failure
-        for pool, indices in self.shares(response.record for response in responses):
+        for pool, indices in self.split_by_pool(response.record for response in responses):
             pending = [index for index in indices if index not in outcomes]
             scored = pool.score([responses[index] for index in pending], retry)
             outcomes.update(zip(pending, scored, strict=True))
@@ -74,7 +74,7 @@ class Rewards:
 
     def is_down(self, records: Iterable[Record]) -> bool:
         """Tell whether a reward of these records fails whatever the response is."""
-        return any(pool.is_down() for pool, _ in self.shares(records))
+        return any(pool.is_down() for pool, _ in self.split_by_pool(records))
 
     def close(self) -> None:
         """End the processes and event loops of all pools."""
@@ -94,4 +94,4 @@ def _learn_secrets(episode: Episode) -> None:
     """Note the keys that the tools' errors name. The model reads those errors as they are, but `samples/` must not."""
     for call in episode.calls:
         if call.failed and call.result:
-            redaction.learn_from_message(call.result)
+            redaction.register_message(call.result)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orarl.options import option
-from orarl.runtime.redaction import exposed_keys
+from orarl.redaction import exposed_keys
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orarl.data.media.frames import MediaError
-from orarl.data.media.plan import plan
+from orarl.data.media.plan import plan_media
 from orarl.data.settings import MediaLimits
 from orarl.envs.base import EnvFailure, EpisodeEnd
 from orarl.envs.pool import EnvPool, EnvSession
@@ -105,7 +105,7 @@ class Episodes:
 
     def play(self, requests: Sequence[Request], max_tokens: int, engine: RolloutEngine) -> Iterator[Ended]:
         """Yield the responses as they end. `max_tokens` limits each response whose request has no limit."""
-        trajectories = [Trajectory(request, request.limit or max_tokens) for request in requests]
+        trajectories = [Trajectory(request, request.max_new_tokens or max_tokens) for request in requests]
         return self._run(trajectories, engine)
 
     def replay(
@@ -150,10 +150,10 @@ class Episodes:
         """Complete the user's turn, in which the prompt breaks off, with the environment's first observation."""
         observation, media = self._plan_images(observation)
         trajectory.opening = _printable(observation.text)
-        text = env_reset.held
-        already_in_prompt = env_reset.said.rstrip().endswith(observation.text.strip())  # as in a recorded chat
+        text = env_reset.last_token_text
+        already_in_prompt = env_reset.user_text.rstrip().endswith(observation.text.strip())  # as in a recorded chat
         if not already_in_prompt:
-            text += env_reset.gap + observation.text
+            text += env_reset.separator + observation.text
         ids = self.dialogue.opening(text, media)
         if len(ids) >= trajectory.max_tokens:
             raise RunError(
@@ -203,7 +203,7 @@ class Episodes:
             seed=seed,
             response_ids=tuple(trajectory.ids),
             state=trajectory.engine_state,
-            limit=limit,
+            max_new_tokens=limit,
             media=trajectory.media,
         )
 
@@ -260,7 +260,9 @@ class Episodes:
             raise RunError("A tool returned an image, and model.path takes none. Use a vision model, or return text.")
         files = [MediaFile("image", source) for source in result.images]
         try:
-            return result, tuple(plan(file, self.media_limits, vision.factor, vision.temporal_patch) for file in files)
+            return result, tuple(
+                plan_media(file, self.media_limits, vision.factor, vision.temporal_patch) for file in files
+            )
         except MediaError as error:
             return error_result(error), ()
 

@@ -37,7 +37,7 @@ class Request:
     seed: tuple[int, ...]
     response_ids: tuple[int, ...] = ()  # the response so far, which this turn continues
     state: Any = None  # `Completion.state` of the previous turn
-    limit: int | None = None  # overrides `Sampling.max_new_tokens`
+    max_new_tokens: int | None = None  # overrides `Sampling.max_new_tokens`
     media: tuple[Media, ...] = ()  # what the placeholder tokens in `response_ids` stand for
 
     @property
@@ -50,7 +50,7 @@ class Request:
 
     def token_limit(self, sampling: Sampling) -> int:
         """Return the most tokens that may be generated for this request."""
-        return self.limit or sampling.max_new_tokens
+        return self.max_new_tokens or sampling.max_new_tokens
 
 
 @dataclass

@@ -84,7 +84,7 @@ class Sample:
     def pause(self, state: Any) -> None:
         """Rewrite the request, so that a later batch continues this turn from the KV cache `state`."""
         ids = tuple(self.completion.ids)
-        self.request = replace(self.request, response_ids=ids, state=state, limit=self.max_tokens - len(ids))
+        self.request = replace(self.request, response_ids=ids, state=state, max_new_tokens=self.max_tokens - len(ids))
 
 
 def sample(
@@ -104,7 +104,9 @@ def sample(
     Once no more than `pause_at` samples are left, those are paused, so that the caller can batch them with new ones.
     """
     live = list(range(len(samples)))  # A sample's index in this list is its `position`.
-    histories: Sequence[Hashable] = decoder.twins if check_every == 1 else live  # equal for samples that agree so far
+    histories: Sequence[Hashable] = (
+        decoder.shares_rows if check_every == 1 else live
+    )  # equal for samples that agree so far
     rows = live  # for each position, its row of the decoder
     unread_tokens: list[Tensor] = []
     unread_log_probs: list[Tensor] = []

@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 import torch
 
 from orarl.algorithm.groups import group_rows
-from orarl.algorithm.prefix_groups import families
+from orarl.algorithm.prefix_groups import find_prefix_groups
 from orarl.types import Prompt
-from orarl.workers.microbatches import plan, savings
+from orarl.workers.microbatches import plan_micro_batches, prefix_savings
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import Decoder, SharedPrefixPolicy
@@ -85,9 +85,9 @@ class TransformersEngine(Engine):
         if not isinstance(policy, SharedPrefixPolicy):
             return
         cache = self.setup.prefills
-        chosen = cache.choose(prompts, self.setup.budgets.budget, self.setup.budgets.most_kept_tokens)
+        chosen = cache.choose(prompts, self.setup.budgets.budget, self.setup.budgets.max_kept_tokens)
         with torch.enable_grad():
-            cache.passes.extend(self._prefill(policy, chosen))
+            cache.micro_batches.extend(self._prefill(policy, chosen))
 
     @torch.no_grad()
     def _generate(self, requests: dict[int, Request]) -> Iterator[list[tuple[int, Completion]]]:
@@ -152,7 +152,7 @@ class TransformersEngine(Engine):
         shares_prefix = self.weights.policy.shares_prefix
         prompts = (request.prompt if shares_prefix else request.context for request in requests)
         rows_by_prompt = group_rows(prompts, [not paused for paused in is_paused])
-        prefix_groups = families(cast(Iterable[Prompt], rows_by_prompt))
+        prefix_groups = find_prefix_groups(cast(Iterable[Prompt], rows_by_prompt))
         for prefix_group in sorted(prefix_groups, key=lambda group: group.prompts[0].length):
             groups += [rows_by_prompt[prompt] for prompt in prefix_group.prompts]
         return groups
@@ -174,7 +174,7 @@ class TransformersEngine(Engine):
         prompt_tokens = max(request.prompt.length for request in batch)
         response_tokens = max(len(request.response_ids) + request.token_limit(self.sampling) for request in batch)
         largest_group = max(len(group) for group in groups)
-        return self.setup.budgets.decodes(len(groups), largest_group, (prompt_tokens, response_tokens))
+        return self.setup.budgets.can_decode(len(groups), largest_group, (prompt_tokens, response_tokens))
 
     def _make_decoder(self, requests: Sequence[Request]) -> Decoder:
         """Compute what the requests' KV caches lack, and return a decoder with one row for each request."""
@@ -217,14 +217,16 @@ class TransformersEngine(Engine):
 
     def _prefill(self, policy: SharedPrefixPolicy, prompts: Sequence[Prompt]) -> Iterator[dict[Prompt, Segment]]:
         """Compute each distinct prompt's KV cache, and yield them a micro-batch at a time."""
-        prefix_savings = savings(prompts, self.setup.budgets.budget)
-        lengths = {prompt: prompt.length for prompt in prefix_savings}
-        for micro_batch in self._micro_batches(lengths, prefix_savings):
+        savings = prefix_savings(prompts, self.setup.budgets.budget)
+        lengths = {prompt: prompt.length for prompt in savings}
+        for micro_batch in self._micro_batches(lengths, savings):
             yield dict(zip(micro_batch, policy.encode(micro_batch), strict=True))
 
-    def _micro_batches(self, lengths: dict[Any, int], prefix_savings: Any = None) -> list[list[Any]]:
+    def _micro_batches(self, lengths: dict[Any, int], savings: Any = None) -> list[list[Any]]:
         """Split the keys of `lengths` into micro-batches, as the update would split prompts with empty responses."""
         groups = {key: [0] for key in lengths}  # Every group has only row 0, whose response has 0 tokens.
         budget = self.setup.budgets.budget
-        planned = plan(groups, lengths, [0], budget=budget, shared=True, whole_groups=True, kin=prefix_savings)
+        planned = plan_micro_batches(
+            groups, lengths, [0], budget=budget, shared=True, whole_groups=True, savings_by_uid=savings
+        )
         return [list(micro_batch) for micro_batch in planned]

@@ -14,7 +14,7 @@ from torch import Tensor
 from orarl import versions
 from orarl.errors import InputError
 from orarl.types import Media
-from orarl.workers.distributed.collectives import join_on_loopback
+from orarl.workers.collectives import join_on_loopback
 from orarl.workers.model.vision import Vision
 from orarl.workers.rollout.interface import Completion, Engine, EngineSetup, Request, Sampling
 from orarl.workers.rollout.vllm_media import media_inputs

@@ -95,7 +95,7 @@ class Weights:
             parameter.grad = None
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a tensor, detached but sharing its memory. An unsharded tensor is its only shard."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from orarl.workers.settings import ActorConfig
-from orarl.workers.weights.local import Weights, local
+from orarl.workers.weights.local import Weights, local_shard
 
 ADAM_EPSILON = 1e-8
 
@@ -55,8 +55,8 @@ class Optimizer:
     def reset(self) -> None:
         """Zero the moments and the count of steps."""
         for name in self.parameters:
-            local(self.exp_avg[name]).zero_()
-            local(self.exp_avg_sq[name]).zero_()
+            local_shard(self.exp_avg[name]).zero_()
+            local_shard(self.exp_avg_sq[name]).zero_()
         self.steps.zero_()
 
     def state_dict(self) -> dict[str, Any]:
@@ -70,10 +70,10 @@ class Optimizer:
 
     def _shard(self, name: str) -> _Shard:
         parameter = self.parameters[name]
-        master = local(parameter)
+        master = local_shard(parameter)
         # A weight that no row used gets a zero gradient, as it does under FSDP2.
-        grad = torch.zeros_like(master) if parameter.grad is None else local(parameter.grad)
-        return _Shard(master, grad, local(self.exp_avg[name]), local(self.exp_avg_sq[name]))
+        grad = torch.zeros_like(master) if parameter.grad is None else local_shard(parameter.grad)
+        return _Shard(master, grad, local_shard(self.exp_avg[name]), local_shard(self.exp_avg_sq[name]))
 
     def _grad_norm(self, shards: list[_Shard]) -> float:
         """Return the norm of the whole gradient, over all ranks."""

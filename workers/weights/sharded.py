@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from orarl.workers.model.building import decoder_layers
 from orarl.workers.model.policy import Policy
-from orarl.workers.weights.local import Weights, local
+from orarl.workers.weights.local import Weights, local_shard
 
 
 class ShardedWeights(Weights):
@@ -80,7 +80,7 @@ class ShardedWeights(Weights):
         master = self.masters[name]
         assert isinstance(master, DTensor)
         sharded = distribute_tensor(whole, master.device_mesh, master.placements, src_data_rank=None)
-        local(master).copy_(local(sharded))
+        local_shard(master).copy_(local_shard(sharded))
 
     def _make_mesh(self, shards: int) -> DeviceMesh:
         device_type = self.policy.device.type

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from orarl.workers.distributed.collectives import Rendezvous, side_group
+from orarl.workers.collectives import Rendezvous, side_group
 from orarl.workers.weights.local import Weights
 from orarl.workers.weights.sharded import ShardedWeights
 

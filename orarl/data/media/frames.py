@@ -10,7 +10,7 @@ import numpy as np
 
 from orarl import versions
 from orarl.data import limits
-from orarl.data.media.images import is_sideways, shown
+from orarl.data.media.images import is_sideways, to_upright_rgb
 from orarl.errors import InputError
 from orarl.types import Media
 
@@ -142,7 +142,7 @@ def _open_video(source: str | bytes) -> Iterator[tuple[Any, Any]]:
 
 def _decode_image(source: str | bytes) -> Any:
     with _open_image(source) as image:
-        return shown(image)
+        return to_upright_rgb(image)
 
 
 def _decode_frames(source: str | bytes, times: Sequence[float]) -> Iterator[Any]:

@@ -21,7 +21,7 @@ def is_sideways(image: Any) -> bool:
     return exif.get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS
 
 
-def shown(image: Any) -> Any:
+def to_upright_rgb(image: Any) -> Any:
     """Return the image as an upright RGB image, as a viewer would show it."""
     from PIL import Image, ImageOps
 

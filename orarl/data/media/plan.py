@@ -51,7 +51,7 @@ def choose_frames(times: np.ndarray, duration: float, fps: float, max_frames: in
     return np.rint(fractional_indices).astype(int).tolist()
 
 
-def plan(file: MediaFile, limits: MediaLimits, factor: int, temporal_patch: int) -> Media:
+def plan_media(file: MediaFile, limits: MediaLimits, factor: int, temporal_patch: int) -> Media:
     """Return the frames and the size at which the model sees a file. Raise `MediaError` if it cannot be read.
 
     Each side is a multiple of `factor`, and a video's number of frames is a multiple of `temporal_patch`. A record
@@ -146,7 +146,7 @@ class MediaPlanner:
     def _plan_use(self, use: tuple[Record, MediaFile]) -> Media:
         record, file = use
         try:
-            return plan(file, self.limits, self.factor, self.temporal_patch)
+            return plan_media(file, self.limits, self.factor, self.temporal_patch)
         except MediaError as error:
             raise InputError(f"{record.where}: {error}. Check the file, and data.media_root.") from error
 

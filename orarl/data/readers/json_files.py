@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orarl.data import limits
-from orarl.data.columns import folded
+from orarl.data.columns import fold_name
 from orarl.data.readers.tables import known_header_names
 from orarl.data.readers.text_files import open_text, unpacked_size
 from orarl.data.saved_values import value_at
@@ -93,14 +93,14 @@ def _pandas_rows(document: Any, config: DataConfig) -> list[Any] | None:
 
     known_names = known_header_names(config)
     inner_keys = next(iter(document.values())).keys()
-    if any(folded(key) in known_names for key in document):
+    if any(fold_name(key) in known_names for key in document):
         if any(column.keys() != inner_keys for column in document.values()):
             return None
         rows = []
         for index in inner_keys:
             rows.append({name: column[index] for name, column in document.items()})
         return rows
-    if any(folded(key) in known_names for key in inner_keys):
+    if any(fold_name(key) in known_names for key in inner_keys):
         return list(document.values())
     return None
 

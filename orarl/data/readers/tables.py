@@ -17,7 +17,7 @@ from orarl.data.columns import (
     TEXT_KEYS,
     TableRow,
     canonical_names,
-    folded,
+    fold_name,
     mapped_names,
 )
 from orarl.data.saved_values import parse_saved
@@ -63,7 +63,7 @@ def find_header(candidates: Sequence[SplitLine], config: DataConfig) -> SplitLin
     best: SplitLine | None = None
     best_num_known = 0
     for candidate in candidates:
-        num_known = len(known_names.intersection(folded(cell.strip()) for cell in candidate.cells))
+        num_known = len(known_names.intersection(fold_name(cell.strip()) for cell in candidate.cells))
         if num_known <= best_num_known:
             continue
         # A later line replaces an earlier one only if it is wider. Otherwise it is a row that holds some of our words.
@@ -120,8 +120,8 @@ def named_rows(
     """
     written_names = tuple(name for name in header.cells if name)
     names = canonical_names(f"{where_prefix} {header.line_number}", written_names)
-    field_by_column = {folded(column): field for field, column in config.columns.items() if isinstance(column, str)}
-    fields = [field_by_column.get(folded(name), folded(name)) for name in header.cells]
+    field_by_column = {fold_name(column): field for field, column in config.columns.items() if isinstance(column, str)}
+    fields = [field_by_column.get(fold_name(name), fold_name(name)) for name in header.cells]
 
     for line_number, cells in lines:
         where = f"{where_prefix} {line_number}"

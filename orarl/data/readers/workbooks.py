@@ -19,7 +19,7 @@ from orarl.data.columns import (
     PROBLEM_KEYS,
     TEXT_KEYS,
     TableRow,
-    folded,
+    fold_name,
     mapped_names,
 )
 from orarl.data.readers.tables import HEADER_SEARCH_LINES, SplitLine, find_header, missing_header_error, named_rows
@@ -81,7 +81,7 @@ def _choose_sheet(path: Path, headers: dict[str, SplitLine], config: DataConfig)
     mapped_prompt_names = mapped_names({field: config.columns.get(field) for field in PROBLEM_KEYS})
     prompt_names = {*PROBLEM_KEYS, *TEXT_KEYS, "instruction", "input", *mapped_prompt_names}
     label_names = {*ANSWER_KEYS, *CLASS_KEYS, *LAYOUT_KEYS, *mapped_names(config.columns)} - prompt_names
-    columns = {title: set(map(folded, header.cells)) for title, header in headers.items()}
+    columns = {title: set(map(fold_name, header.cells)) for title, header in headers.items()}
 
     titles = [title for title in columns if columns[title] & prompt_names]
     if not titles:

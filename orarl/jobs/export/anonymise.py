@@ -9,7 +9,7 @@ from typing import Any
 from orarl.models.copying import CONFIGS
 from orarl.models.hub import ADAPTER_CONFIG
 from orarl.options import changed
-from orarl.runtime.redaction import HIDDEN
+from orarl.redaction import HIDDEN
 from orarl.trainer.run.protocol import Protocol, names_code
 
 

@@ -11,8 +11,8 @@ from orarl.config.schema import Config
 from orarl.data import generated
 from orarl.data.readers.hub import HUB, dataset_name
 from orarl.jobs.export.checkpoint import Checkpoint
+from orarl.redaction import redact
 from orarl.runtime.digests import text_digest
-from orarl.runtime.redaction import redact
 
 CARD_FILE = "README.md"
 # A card ends with this comment and a digest of its text. Uploaded cards have it, so it must not change.

@@ -9,7 +9,7 @@ from orarl.models.copying import copy_small_files
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
 from orarl.tasks import CUSTOM, TASKS
-from orarl.trainer.run import export, exported, trust
+from orarl.trainer.run import export, protocol_config, trust
 from orarl.trainer.run.checkpoint_ref import CheckpointRef
 from orarl.trainer.run.checkpoints import TENSORS
 from orarl.trainer.run.folder import RunFolder
@@ -97,4 +97,4 @@ def _read_protocol(run: RunFolder) -> Protocol:
         return stored
     config = Config().with_settings(saved_settings(run, list(KEYS)))
     limit = config.validation.max_new_tokens or config.rollout.token_limit
-    return replace(exported.protocol_of(config), token_limits=dict.fromkeys([*TASKS, CUSTOM], limit))
+    return replace(protocol_config.protocol_of(config), token_limits=dict.fromkeys([*TASKS, CUSTOM], limit))

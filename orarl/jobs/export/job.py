@@ -51,7 +51,7 @@ def export_checkpoint(options: ExportOptions) -> None:
             )
         # A refusal from the hub should come before the slow part.
         repository = prepare_repository(options.upload, options.public) if options.upload else None
-        with atomic.writing(target, DISK_FULL_REMEDY), atomic.new_files(target) as folder:
+        with atomic.reporting_write_errors(target, DISK_FULL_REMEDY), atomic.new_files(target) as folder:
             _write_files(checkpoint, folder, options)
     print(f"Step {ref.step} is in {target}")
 
@@ -85,7 +85,7 @@ def _claim_empty_folder(folder: Path, option: str) -> Iterator[None]:
     """Lock an empty folder for this export. If the export fails, a folder that was made for it is removed."""
     is_new = not folder.exists()
     _check_empty(folder, option)
-    with atomic.writing(folder, DISK_FULL_REMEDY):
+    with atomic.reporting_write_errors(folder, DISK_FULL_REMEDY):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(folder / LOCK_FILE, timeout=0).acquire()

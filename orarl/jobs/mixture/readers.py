@@ -19,7 +19,7 @@ def read_annotations(reader: str, path: Path, folder: Path) -> Rows:
     """
     if not path.is_file():
         raise InputError(f"There is no file {path}. Paths start at the manifest's folder.")
-    if reader not in READERS and not plugins.is_reference(reader):
+    if reader not in READERS and not plugins.is_import_path(reader):
         raise InputError(f"reader={reader} is not one of {', '.join(READERS)}, or file.py:function.")
     try:
         if reader in READERS:

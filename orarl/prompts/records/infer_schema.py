@@ -7,7 +7,7 @@ from string import ascii_lowercase
 from typing import Any
 
 from orarl.data import columns
-from orarl.data.columns import by_folded_name, folded
+from orarl.data.columns import by_folded_name, fold_name
 from orarl.errors import brief
 from orarl.prompts.records.label_kinds import infer_choice_kind, infer_closing_turn, infer_value_kind
 from orarl.prompts.records.layouts import Rows, ends_in_response, prompt_turns, read_label, read_problem
@@ -59,8 +59,8 @@ class SchemaInference:
             task_names.add(row_task(row, settings.task))
 
         self.mapped = {field: column for field, column in settings.mapped if column is not None}
-        self.present = {*map(folded, present), *self.mapped}  # all columns, blank ones included
-        self.filled = {*map(folded, filled), *self.mapped}  # the columns that have a value in some row
+        self.present = {*map(fold_name, present), *self.mapped}  # all columns, blank ones included
+        self.filled = {*map(fold_name, filled), *self.mapped}  # the columns that have a value in some row
         self.has_rows_without_task = None in task_names
         self.tasks = [get_task(task) for task in sorted(filter(None, task_names))]
         self.has_choice_task = any(isinstance(task, VideoQA) for task in self.tasks)
@@ -231,7 +231,7 @@ class SchemaInference:
         if "desirable" in self.mapped:
             return "desirable"
         if answer in self.mapped:
-            answer = folded(self.mapped[answer])
+            answer = fold_name(self.mapped[answer])
         labels_are_responses = answer in RESPONSE_COLUMNS if answer else chat is not None
         if self.settings.ignores_labels or not labels_are_responses:
             return None

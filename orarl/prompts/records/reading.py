@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from orarl.data import generated
-from orarl.data.columns import folded, with_metadata
+from orarl.data.columns import fold_name, with_metadata
 from orarl.data.entries import column_pairs
 from orarl.data.readers import hub
 from orarl.data.readers.memory import in_memory
@@ -19,8 +19,8 @@ from orarl.data.sources import expand, training_files
 from orarl.prompts.format_prompt import FormatPrompt
 from orarl.prompts.records.infer_schema import ReadingSettings
 from orarl.prompts.records.layouts import Rows
-from orarl.prompts.records.parsing import RowByRowMaker
 from orarl.prompts.records.record_maker import NO_SOURCE_SETTINGS, BlankPrompt, RecordMaker
+from orarl.prompts.records.row_by_row import RowByRowMaker
 from orarl.prompts.release import apply_release_prompt
 from orarl.runtime.heap import collector_paused
 from orarl.types import Record, Schema, SourceSettings
@@ -177,7 +177,7 @@ class _SplitReader:
         template = source.format_prompt or data.format_prompt
         template_names: set[str] = set()
         if template:
-            template_names = {folded(name) for name in FormatPrompt(template).names} - {"content"}
+            template_names = {fold_name(name) for name in FormatPrompt(template).names} - {"content"}
         settings = ReadingSettings(
             task=source.task or data.task,
             mapped=column_pairs(columns),

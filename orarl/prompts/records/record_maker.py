@@ -74,7 +74,7 @@ class RecordMaker:
             fields=fields,
             media=media_files(where, fields, problem, self.media_root),
             file=self.source_index,
-            custom_task=task_name if plugins.is_reference(task_name) else None,
+            custom_task=task_name if plugins.is_import_path(task_name) else None,
             ending=ending,
             source_settings=self.source_settings,
             schema=schema,

@@ -8,7 +8,7 @@ from orarl.data.columns import TASK_KEYS
 from orarl.data.media.fields import ALL_KEYS as MEDIA_KEYS
 from orarl.tasks import TASKS, find_task
 from orarl.tasks.multiple_choice import MultipleChoice
-from orarl.tasks.parsing import canonical
+from orarl.tasks.parsing import canonical_name
 from orarl.tasks.video.video_qa import VideoQA
 
 # These are aliases of tasks, but benchmarks also use them as the categories of their questions.
@@ -45,7 +45,7 @@ def _beats_default(key: str, name: str, default: str | None) -> bool:
     """Say whether the task `name`, in the column `key`, takes precedence over `data.task`."""
     if not default or key == "task":
         return True
-    if plugins.is_reference(default):
+    if plugins.is_import_path(default):
         return False
-    may_be_a_category = key == "question_type" or canonical(name) in BENCHMARK_CATEGORIES
+    may_be_a_category = key == "question_type" or canonical_name(name) in BENCHMARK_CATEGORIES
     return not may_be_a_category

@@ -19,7 +19,7 @@ def unread_columns(records: Sequence[Record], data: DataConfig, read_by_rewards:
     template_paths = [data.format_prompt, *(source.format_prompt for source in data.source_settings("train"))]
     for path in filter(None, template_paths):
         named |= FormatPrompt(path).names
-    read = _ALWAYS_READ | {columns.folded(name) for name in named}
+    read = _ALWAYS_READ | {columns.fold_name(name) for name in named}
 
     one_of_each_layout = {(record.task, record.schema, tuple(record.fields)): record for record in records}
     filled: list[str] = []
@@ -30,4 +30,4 @@ def unread_columns(records: Sequence[Record], data: DataConfig, read_by_rewards:
         read.update(columns.mapped_names(dict(schema.mapped)))
         read.update(task_of(record).reads)
         filled += [name for name, value in record.fields.items() if value is not None]
-    return [name for name in dict.fromkeys(filled) if columns.folded(name) not in read]
+    return [name for name in dict.fromkeys(filled) if columns.fold_name(name) not in read]

@@ -75,7 +75,7 @@ class Math(Task):
             return solution
 
         solution = _unbox_last(solution)
-        if marker == "<answer>" and "<think>" in record.asked and not thought:
+        if marker == "<answer>" and "<think>" in record.prompt_text and not thought:
             solution = f"<think>{solution}</think>"
         return f"{solution}\n{ANSWER_FORMATS[marker].format(answer)}".strip()
 
@@ -107,7 +107,7 @@ def _worked_solution(record: Record, accepted: list[str]) -> str:
         extra_info.get("answer") if isinstance(extra_info, dict) else None,
         record.fields.get("solution"),
         record.answer,
-        message_text(record.ending.reply or {}),
+        message_text(record.ending.label_turn or {}),
     ]
     for text in candidates:
         if isinstance(text, str) and to_plain_text(text).strip() not in accepted:
@@ -117,7 +117,7 @@ def _worked_solution(record: Record, accepted: list[str]) -> str:
 
 def _requested_marker(record: Record) -> str:
     """Return the marker that the prompt asks for. What was added to the question, such as an instruction, is first."""
-    for text in (record.added, record.text):
+    for text in (record.added_text, record.text):
         for marker in ANSWER_FORMATS:
             if marker in text:
                 return marker

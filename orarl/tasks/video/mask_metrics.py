@@ -11,7 +11,7 @@ from orarl.tasks.metrics import mean
 BOUNDARY_TOLERANCE = 0.008  # as a share of the image's diagonal
 
 
-class Overlap(NamedTuple):
+class MaskOverlap(NamedTuple):
     """How well the predicted mask of an image, or the masks of a video, match the true ones."""
 
     video: bool
@@ -21,7 +21,7 @@ class Overlap(NamedTuple):
     f: float  # the F-measure of the boundaries, averaged over the frames
 
 
-def overlap(masks: Sequence[np.ndarray], truths: Sequence[np.ndarray], video: bool) -> Overlap:
+def overlap(masks: Sequence[np.ndarray], truths: Sequence[np.ndarray], video: bool) -> MaskOverlap:
     """Compare predicted masks with the true ones, frame by frame. Two empty masks agree fully."""
     total_intersection = 0
     total_union = 0
@@ -34,7 +34,9 @@ def overlap(masks: Sequence[np.ndarray], truths: Sequence[np.ndarray], video: bo
         total_union += union
         ious.append(intersection / union if union else 1.0)
         f_measures.append(boundary_f_measure(mask, truth))
-    return Overlap(video=video, intersection=total_intersection, union=total_union, j=mean(ious), f=mean(f_measures))
+    return MaskOverlap(
+        video=video, intersection=total_intersection, union=total_union, j=mean(ious), f=mean(f_measures)
+    )
 
 
 def boundary_f_measure(mask: np.ndarray, truth: np.ndarray) -> float:
@@ -64,7 +66,7 @@ def _boundary(mask: np.ndarray) -> np.ndarray:  # [h, w] bool
     return (mask != right) | (mask != below) | (mask != diagonal)
 
 
-def mask_metrics(overlaps: Sequence[Overlap]) -> dict[str, float]:
+def mask_metrics(overlaps: Sequence[MaskOverlap]) -> dict[str, float]:
     """Return `ciou` and `giou` over the images, and `j`, `f` and `j&f` over the videos."""
     images = [item for item in overlaps if not item.video]
     videos = [item for item in overlaps if item.video]

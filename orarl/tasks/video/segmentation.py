@@ -11,7 +11,7 @@ from orarl.errors import InputError, brief
 from orarl.tasks.base import Task
 from orarl.tasks.metrics import mean
 from orarl.tasks.parsing import (
-    canonical,
+    canonical_name,
     in_answer_tags,
     payload_or_text,
     read_lenient_json,
@@ -164,7 +164,7 @@ class Segmentation(Task):
 
 def kind_of(record: Record) -> str:
     """Return "image" or "video": as the record's `data_type` says, or else as its label or its media show."""
-    stated = canonical(record.fields.get("data_type"))
+    stated = canonical_name(record.fields.get("data_type"))
     if stated in WEIGHTS:
         return stated
     label = _read_label(record)

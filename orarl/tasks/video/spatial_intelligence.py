@@ -12,7 +12,7 @@ from orarl.tasks.choices import INSTRUCTION, find_letters, letter_of_label, stri
 from orarl.tasks.metrics import mean, mean_by_key
 from orarl.tasks.parsing import (
     NUMBER_PATTERN,
-    canonical,
+    canonical_name,
     format_number,
     in_answer_tags,
     payload_or_text,
@@ -121,7 +121,7 @@ def find_subtype(name: str) -> str | None:
 
 def _kind_of(record: Record) -> str:
     """Return the most specific name of a subtype in a record's columns, or "" if there is none."""
-    names = [canonical(record.fields.get(column)) for column in SUBTYPE_COLUMNS]
+    names = [canonical_name(record.fields.get(column)) for column in SUBTYPE_COLUMNS]
     kind = max((name for name in names if find_subtype(name)), key=len, default="")
     return "object_rel_direction" if kind in POOLED_KINDS else kind
 

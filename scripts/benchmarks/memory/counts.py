@@ -61,7 +61,7 @@ def count_on_gpu(case: Case) -> tuple[MemoryPlan, dict[str, int]]:
     with tempfile.TemporaryDirectory() as folder:
         config = make_worker_config(case, Path(folder))
         ranks = config.workers.world_size or 0
-        groups = 2 if ranks else config.load.groups  # a third micro-batch would be like the second
+        groups = 2 if ranks else config.workload.groups  # a third micro-batch would be like the second
         with hollow_gpu(ranks) as tally:
             worker = Worker(config, ranks)
             return worker.memory, count_peaks(worker, tally, groups)
@@ -95,7 +95,7 @@ def count_on_cpu(config: WorkerConfig) -> list[float]:
         for tensors in (worker.weights.masters, optimizer.exp_avg, optimizer.exp_avg_sq):
             for tensor in tensors.values():
                 tally.track(tensor.untyped_storage())
-        counted = count_peaks(worker, tally, config.load.groups)
+        counted = count_peaks(worker, tally, config.workload.groups)
     return [max(worker.memory.peaks.values()), max(counted.values()), worker.end_step().peak_bytes]
 
 

@@ -18,7 +18,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.runtime.jit import KernelInterface
 
-from orarl.workers.memory.planning import plan_dry_run
+from orarl.workers.planning import plan_dry_run
 from orarl.workers.weights.loading import load_model
 
 aten = torch.ops.aten

@@ -69,9 +69,12 @@ def random_batch(*, groups: int, rows_per_group: int, prompt_tokens: int, respon
 
 def count_peaks(worker: Worker, tally: Tally, groups: int) -> dict[str, int]:
     """Run one step with this many groups, and return each phase's peak bytes. What vLLM holds cannot be counted."""
-    workload = worker.config.load
+    workload = worker.config.workload
     data = random_batch(
-        groups=groups, rows_per_group=workload.rows, prompt_tokens=workload.prompt, response_tokens=workload.reply
+        groups=groups,
+        rows_per_group=workload.rows,
+        prompt_tokens=workload.prompt_tokens,
+        response_tokens=workload.response_tokens,
     )
     gc.collect()
     tally.take_peak()  # that of loading
@@ -79,7 +82,7 @@ def count_peaks(worker: Worker, tally: Tally, groups: int) -> dict[str, int]:
     if worker.config.rollout.name != "vllm":
         prompts = dict.fromkeys(data.non_tensor_batch["prompt"])
         requests = [Request(prompt, (sample,)) for prompt in prompts for sample in range(workload.samples)]
-        worker.replier.generate(requests, workload.reply, for_update=True)
+        worker.replier.generate(requests, workload.response_tokens, for_update=True)
         peaks["sampling"] = tally.take_peak()
     worker.update(data, 1e-6)
     peaks["updating"] = tally.take_peak()

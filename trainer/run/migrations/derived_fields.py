@@ -84,7 +84,7 @@ def _reading_config(parent: RunFolder) -> Config:
 def _runs_no_other_code(parent_config: Config, branch: Config) -> bool:
     """Tell whether reading the parent's records runs only code that the branch runs too, and so is trusted."""
     tasks = [parent_config.data.task, *(source.task for source in parent_config.data.source_settings("train"))]
-    parent_code = {task for task in tasks if task and plugins.is_reference(task)}
+    parent_code = {task for task in tasks if task and plugins.is_import_path(task)}
     branch_code = {name for _, name in branch.parts()}
     return parent_code <= branch_code and parent_config.data.release in (None, branch.data.release)
 

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 
 from orarl.data.entries import path_of
 from orarl.data.sources import expand
+from orarl.redaction import HIDDEN
 from orarl.runtime.digests import DIGEST_LENGTH, digest
-from orarl.runtime.redaction import HIDDEN
 from orarl.trainer.run.changes import Change, ChangeKind, Part
 from orarl.trainer.run.fingerprint import (
     OBJECT_PARTS,

@@ -107,12 +107,12 @@ def _is_prompted_anew(record: Record) -> bool:
     """Format 1 added the task's instruction to a text prompt, and nothing to a list of plain messages."""
     if isinstance(record.problem, str):
         instruction = task_of(record).instruct(record)
-        if record.added:
-            return record.added != f"\n{instruction}"
+        if record.added_text:
+            return record.added_text != f"\n{instruction}"
         return bool(instruction) and record.task != "math"
 
-    closing_turn = record.ending.reply
+    closing_turn = record.ending.label_turn
     turns = [*record.problem, closing_turn] if closing_turn else record.problem
     has_rich_turn = any(len(turn) > 2 or not isinstance(turn["content"], str) for turn in turns)  # beyond role and text
     has_other_label = bool(closing_turn and closing_turn["content"] != record.answer)
-    return bool(record.added or record.ending.assistant_prefill) or has_rich_turn or has_other_label
+    return bool(record.added_text or record.ending.assistant_prefill) or has_rich_turn or has_other_label

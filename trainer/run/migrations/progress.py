@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from orarl.redaction import hide
 from orarl.runtime.digests import digest
-from orarl.runtime.redaction import hide
 
 DIGESTED_KEYS = (
     "model.dtype",

@@ -1,8 +1,8 @@
 """Keep keys and passwords out of what we write, print and send. What the model reads is never changed.
 
 A secret is recognised by its name: that of a setting, of an environment variable, or of a part of a URL. An argument
-that comes from `${oc.env:...}` counts as one too. The `learn` functions add secrets to a set that this process keeps,
-and `redact` and `hide` then replace them wherever they occur.
+that comes from `${oc.env:...}` counts as one too. The `register_*` functions add secrets to a set that this process
+keeps, and `redact` and `hide` then replace them wherever they occur.
 """
 
 import os
@@ -38,57 +38,57 @@ _VENDOR_KEY = re.compile(r"(Bearer )?(?=.*\d)[\w.~+=-]{16,}")
 _known: set[str] = set()
 
 
-def learn(value: Any, name: str = "") -> None:
+def register_setting(value: Any, name: str = "") -> None:
     """Remember the secrets in a setting, which may be nested."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            learn(item, str(key))
+            register_setting(item, str(key))
     elif isinstance(value, list | tuple):
         for item in value:
-            learn(item, name)
+            register_setting(item, name)
     elif _is_secret(name, value):
         text = str(value).strip()
         _add(text)
         _add(re.sub(r"^(Bearer|Basic) ", "", text))
     elif isinstance(value, str) and not _is_prompt(name):
-        learn_from_message(value)
+        register_message(value)
 
 
-def learn_from_message(text: str) -> None:
+def register_message(text: str) -> None:
     """Remember the secrets that a text names, as in `?key=...`."""
     for pattern in _NAMED_SECRETS:
         for match in pattern.finditer(text):
             _add(match[1])
 
 
-def learn_variable(variable: str) -> None:
+def register_variable(variable: str) -> None:
     """Remember the value of an environment variable that an argument reads, if it looks like a key."""
-    learn(os.environ.get(variable), "key")
+    register_setting(os.environ.get(variable), "key")
 
 
-def learn_arguments(words: Iterable[str]) -> None:
+def register_arguments(words: Iterable[str]) -> None:
     """Remember the secrets in a command line before it is parsed, since a parser's error may quote it."""
     for word in words:
         for name, value in _ASSIGNMENT.findall(word):
             if "oc.env" not in name + value:
-                learn(value, name)
+                register_setting(value, name)
 
 
-def learn_environment() -> None:
+def register_environment() -> None:
     """Remember the secrets among the environment variables."""
     for name, value in os.environ.items():
         # A short plain word, such as a database's default password, occurs in ordinary text too.
         is_plain_word = value.isalpha() and len(value) < MIN_KEY_LENGTH
         if not is_plain_word:
-            learn(value, name)
+            register_setting(value, name)
 
 
-def known() -> frozenset[str]:
-    """Return the secrets that this process has learned, for another process to `remember`."""
+def known_secrets() -> frozenset[str]:
+    """Return the secrets that this process has learned, for another process to `register_secrets`."""
     return frozenset(_known)
 
 
-def remember(secrets: Iterable[str]) -> None:
+def register_secrets(secrets: Iterable[str]) -> None:
     """Add the secrets that another process has learned."""
     _known.update(secrets)
 

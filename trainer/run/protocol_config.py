@@ -12,7 +12,7 @@ from orarl.data import entries
 from orarl.data.settings import MediaLimits
 from orarl.errors import InputError, brief
 from orarl.options import changed
-from orarl.runtime.redaction import HIDDEN
+from orarl.redaction import HIDDEN
 from orarl.trainer.run import trust
 from orarl.trainer.run.protocol import Protocol, names_code
 from orarl.workers.rewards.classifier import is_classifier
@@ -61,7 +61,7 @@ def _exported_sources(config: Config) -> dict[str, dict[str, Any]]:
     return sources
 
 
-def templates(config: Config) -> dict[str, str]:
+def template_paths(config: Config) -> dict[str, str]:
     """Return the path of each prompt template, by the setting that names it."""
     paths = {}
     for index, source in enumerate(config.data.source_settings("train", "val")):
@@ -72,7 +72,7 @@ def templates(config: Config) -> dict[str, str]:
     return paths
 
 
-def adopted(config: Config, protocol: Protocol, without: tuple[str, ...] = ()) -> Config:
+def with_protocol(config: Config, protocol: Protocol, without: tuple[str, ...] = ()) -> Config:
     """Return `config` with the export's settings, except those that the user set and those that start with `without`.
 
     Code that only the export names is refused, unless this user has named the same code before.
@@ -159,7 +159,7 @@ class _Adoption:
             return entry
         for name, value in added.items():
             self._check_stored(_job_keys(name)[0], value)
-        return entries.checked(added | given, "data.val_files", {})
+        return entries.check_entry(added | given, "data.val_files", {})
 
     # Trust
 

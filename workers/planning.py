@@ -9,13 +9,13 @@ import torch.distributed as dist
 
 from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
+from orarl.workers.backend_check import choose_backend
 from orarl.workers.backends import Backend, FlashBackend, backends_for
 from orarl.workers.backends.device import choose_device, compute_dtype
 from orarl.workers.memory.advice import does_not_fit_error
 from orarl.workers.memory.estimate import FrozenShape, Job
 from orarl.workers.memory.plan import ASSUMED_NODE_RANKS, USABLE_SHARE, Choices, Hardware, MemoryPlan, fastest_plan
-from orarl.workers.memory.shape import Shape, shape_of
-from orarl.workers.trial import first_that_agrees
+from orarl.workers.memory.shape import ModelShape, shape_of
 from orarl.workers.weights.loading import load_model
 from orarl.workers.worker_config import WorkerConfig
 
@@ -30,7 +30,7 @@ def plan_rank(config: WorkerConfig, files: ModelFiles, node_ranks: int = 0) -> M
     device = choose_device()
     dtype = compute_dtype(config.model.dtype)
     candidates = backends_for(config.model.backend, device.type, dtype)
-    backend = first_that_agrees(candidates, files.config, config.model, device, dtype)
+    backend = choose_backend(candidates, files.config, config.model, device, dtype)
     if files.family.recurrent_layer and isinstance(backend, FlashBackend) and not backend.packs_sequences:
         logger.warning('Linear attention runs without its fused kernels. In the checkout: pip install ".[hybrid]"')
     hardware = _measure_hardware(config, device, node_ranks or 1)
@@ -95,12 +95,12 @@ def _plan(
 ) -> MemoryPlan:
     """Plan for FSDP2 over `sharded_ranks` ranks or, if that is 0, for one process."""
 
-    def measure(folder: str, settings: ModelConfig) -> Shape:
+    def measure(folder: str, settings: ModelConfig) -> ModelShape:
         return shape_of(load_model(folder, settings, weights=False), settings, config.actor.share_prefix)
 
     job = Job(
         shape=measure(config.folder, config.model),
-        workload=config.load,
+        workload=config.workload,
         backend=backend,
         dtype_bytes=dtype.itemsize,
         on_gpu=on_gpu,

@@ -18,7 +18,7 @@ from orarl.types import Prompt
 from orarl.workers.backends.reference import Backend
 from orarl.workers.model.building import make_policy
 from orarl.workers.model.head import Distribution
-from orarl.workers.model.policy import Replies
+from orarl.workers.model.policy import ResponseGroup
 from orarl.workers.weights.lora import add_adapters
 from orarl.workers.weights.quantized import quantize
 
@@ -38,7 +38,7 @@ class _TrialResult(NamedTuple):
     gradients: dict[str, Tensor]  # of each weight matrix, by name
 
 
-def first_that_agrees(
+def choose_backend(
     backends: list[Backend], config: Any, settings: ModelConfig, device: torch.device, dtype: torch.dtype
 ) -> Backend:
     """Return the first backend whose log-probs and gradients match the reference's. The last is not checked."""
@@ -110,7 +110,7 @@ def _run_trial(model: Any, family: Family, backend: Backend, device: torch.devic
     for prompt_length, response_lengths in RESPONSE_LENGTHS_BY_PROMPT_LENGTH.items():
         prompt = Prompt(generator.integers(1, VOCABULARY, prompt_length))
         responses = [generator.integers(1, VOCABULARY, length).tolist() for length in response_lengths]
-        groups.append(Replies(prompt, responses))
+        groups.append(ResponseGroup(prompt, responses))
 
     log_probs = policy.score(groups, Distribution(temperature=0.9, banned=(0,))).log_probs
     advantages = torch.linspace(-1, 2, len(log_probs), device=device)
