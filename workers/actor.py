@@ -92,8 +92,12 @@ class Actor(Scorer):
 
         is_sampled = sampled_tokens(data)  # [B, R]
         sums: Counter[str] = Counter()
-        micro_batches = self._passes(
-            data, self.entropy, encoded=detached, whole=self.objective.whole_groups, masked=self.objective.masked
+        micro_batches = self.score_micro_batches(
+            data,
+            self.entropy,
+            prefilled=detached,
+            whole_groups=self.objective.whole_groups,
+            masked=self.objective.masked,
         )
         for rows, scores in micro_batches:
             if not rows:  # a filler, which keeps this rank in step with FSDP2's collectives on the others

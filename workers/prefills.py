@@ -30,7 +30,7 @@ from orarl.workers.microbatches import Budget, prefix_savings
 from orarl.workers.model.packing import Segment
 from orarl.workers.weights import Weights
 
-Pass = dict[Prompt, Segment]  # the prompts of one prefill micro-batch, which share one graph
+PrefillBatch = dict[Prompt, Segment]  # the prompts of one prefill micro-batch, which share one graph
 
 
 class PrefillCache:
@@ -45,13 +45,13 @@ class PrefillCache:
         self.clear()
 
     @property
-    def micro_batches(self) -> list[Pass]:
+    def micro_batches(self) -> list[PrefillBatch]:
         """The prefill micro-batches of the current weights. The engine appends to this list."""
         if self._weights_version != self.weights.version:
             self.clear()
         return self._micro_batches
 
-    def choose(self, prompts: Iterable[Prompt], budget: Budget, most: int) -> list[Prompt]:
+    def choose(self, prompts: Iterable[Prompt], budget: Budget, max_prefix_group_tokens: int) -> list[Prompt]:
         """Reserve room for as many of the prompts as fit, and return those. Cached ones are left out.
 
         While the chosen prompts are all of one prefix group, they may fill `max_prefix_group_tokens`: a long
@@ -67,7 +67,7 @@ class PrefillCache:
                 cost -= saving.tokens
             limit = self.budget_tokens
             if chosen_groups == {saving.prefix_group}:
-                limit = max(limit, most)
+                limit = max(limit, max_prefix_group_tokens)
             if self._reserved_tokens + cost <= limit:
                 chosen.append(prompt)
                 chosen_groups.add(saving.prefix_group)
@@ -81,7 +81,7 @@ class PrefillCache:
             segments |= micro_batch
         return segments
 
-    def take(self) -> list[Pass]:
+    def take(self) -> list[PrefillBatch]:
         """Return the prefills and empty the cache, since a graph serves only one backward pass."""
         micro_batches = self.micro_batches
         self.clear()
@@ -89,6 +89,6 @@ class PrefillCache:
 
     def clear(self) -> None:
         """Drop all prefills and reservations."""
-        self._micro_batches: list[Pass] = []
+        self._micro_batches: list[PrefillBatch] = []
         self._weights_version = self.weights.version
         self._reserved_tokens = 0

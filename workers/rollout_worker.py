@@ -21,7 +21,7 @@ class RolloutWorker:
         distribution: Distribution,
         eos_ids: tuple[int, ...],
         stop: Sequence[str],
-        meter: FlopsCounter,
+        flops_counter: FlopsCounter,
     ) -> None:
         self.engine = engine
         self.episodes = episodes
@@ -29,7 +29,7 @@ class RolloutWorker:
         self.distribution = distribution
         self.eos_ids = eos_ids
         self.stop = tuple(stop)
-        self.flops_counter = meter
+        self.flops_counter = flops_counter
 
     def generate(
         self,
@@ -63,7 +63,7 @@ class RolloutWorker:
             max_batch_rows=max_rows,
         )
         response_lengths: dict[int, int] = {}
-        self.flops_counter.note_peak(self.engine.unmapped)
+        self.flops_counter.note_peak(self.engine.released_bytes)
         with self.engine.awake(sampling, requests, for_update):
             for ended in self.episodes.play(requests, max_new_tokens, self.engine):
                 for index, completion in ended:

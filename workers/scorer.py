@@ -37,31 +37,31 @@ class Scorer:
     def log_probs(self, data: DataProto, entropy: bool = False) -> Scores:  # each [B, R], on the host
         """Score all rows without gradients. The entropy is exact if it is asked for, and else the sample estimate."""
         result = Scores._make(torch.zeros(data.batch["responses"].shape) for _ in Scores._fields)
-        for rows, scores in self._passes(data, Entropy.EXACT if entropy else Entropy.SAMPLE):
+        for rows, scores in self.score_micro_batches(data, Entropy.EXACT if entropy else Entropy.SAMPLE):
             for column, values in zip(result, scores, strict=True):
                 column[rows, : values.shape[1]] = values[: len(rows)].cpu()
         self.weights.release()
         return result
 
-    def _passes(
+    def score_micro_batches(
         self,
         data: DataProto,
         entropy: Entropy,
-        encoded: Mapping[Prompt, Segment] | None = None,  # the prompts that are already prefilled
-        whole: bool = False,  # whether every group must stay in one micro-batch
+        prefilled: Mapping[Prompt, Segment] | None = None,  # the prompts that are already prefilled
+        whole_groups: bool = False,  # whether every group must stay in one micro-batch
         masked: bool = False,  # whether the scores of tokens outside `response_mask` may be left at 0
     ) -> Iterator[tuple[list[int], Scores]]:
         """Yield each micro-batch's rows, and their scores as [rows, longest response].
 
         All ranks yield equally often. A micro-batch that only keeps this rank in step has no rows, and dummy scores.
         """
-        prefilled = encoded or {}
+        prefilled = prefilled or {}
         prompts = data.non_tensor_batch["prompt"]
         responses = token_lists(data)
         response_media = data.non_tensor_batch.get("response_media", [()] * len(data))
         score_masks = data.batch["response_mask" if masked else "attention_mask"].tolist()
 
-        for micro_batch in self._plan_micro_batches(data, responses, prefilled, whole):
+        for micro_batch in self._plan_micro_batches(data, responses, prefilled, whole_groups):
             # A group says which rows are compared. What rows share is up to their prompts, whatever their groups.
             rows_by_prompt: dict[Prompt, list[int]] = {}
             for rows in micro_batch.values():

@@ -85,7 +85,7 @@ class Worker:
         if config.objective is not None:
             self.actor = self._build_actor(config.objective)
             self.storage = self._build_storage()
-        self.replier = self._build_rollout_worker()
+        self.rollout = self._build_rollout_worker()
 
     # Rollout
 
@@ -94,7 +94,7 @@ class Worker:
         self, requests: Sequence[Request], max_new_tokens: int, *, greedy: bool, for_update: bool, max_rows: int | None
     ) -> Stream[list[tuple[int, Completion]]]:
         """Yield the completions as they end, each with the index of its request."""
-        yield from self.replier.stream(
+        yield from self.rollout.stream(
             requests, max_new_tokens, greedy=greedy, for_update=for_update, max_rows=max_rows
         )
 
@@ -152,7 +152,7 @@ class Worker:
         for store in self.media_stores:
             store.end_step()
         self.prefills.clear()
-        self.flops.note_peak(self.replier.engine.unmapped)
+        self.flops.note_peak(self.rollout.engine.released_bytes)
         self.heap.end_step()
         return self.flops.take()
 
@@ -228,7 +228,7 @@ class Worker:
 
     def close(self) -> None:
         """Stop the engine, and the processes of tools and environments."""
-        self.replier.close()
+        self.rollout.close()
 
     # Construction
 
@@ -310,7 +310,7 @@ class Worker:
             prefills=self.prefills,
             files=self.files,
             settings=config.rollout,
-            budgets=self.memory,
+            memory=self.memory,
             max_tokens=config.max_tokens,
             seed=config.seed,
             trust_remote_code=config.model.trust_remote_code,
@@ -324,5 +324,5 @@ class Worker:
             distribution=self.distribution,
             eos_ids=self.files.eos_ids,
             stop=config.rollout.stop,
-            meter=self.flops,
+            flops_counter=self.flops,
         )

@@ -34,7 +34,7 @@ def common_prefix_length(sequences: Sequence[Any]) -> int:
     return length
 
 
-def find_prefix_groups(prompts: Iterable[Prompt], ignored: int = 0) -> list[PrefixGroup]:
+def find_prefix_groups(prompts: Iterable[Prompt], ignored_tokens: int = 0) -> list[PrefixGroup]:
     """Split the distinct prompts into prefix groups, in the order in which each group first appears.
 
     A shared prefix is at least half of every prompt of its group. The first `ignored_tokens` do not count toward
@@ -49,7 +49,7 @@ def find_prefix_groups(prompts: Iterable[Prompt], ignored: int = 0) -> list[Pref
         longest = max(longest, prompt.length)
         suffix_length = longest - prefix_length
         if (
-            prefix_length - ignored >= max(MIN_PREFIX_TOKENS, suffix_length)
+            prefix_length - ignored_tokens >= max(MIN_PREFIX_TOKENS, suffix_length)
             and suffix_length <= MAX_SUFFIX_TOKENS
             and prefix_length >= _end_of_media(prompt)
         ):

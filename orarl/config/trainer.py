@@ -12,22 +12,28 @@ from orarl.options import Feature, option
 
 @dataclass(frozen=True)
 class ValidationConfig:
-    """How the validation records are answered."""
+    """How responses to the validation records are generated."""
 
-    before_training: bool = option(True, "Validate before step 1, logged as step 0.", free=True)
-    greedy_only: bool = option(True, "False also samples k answers, for pass@k and mean@k.", free=True)
-    k: int = option(8, "Samples per record for those.", ge=1, free=True, needs=Feature.SAMPLED_VALIDATION)
-    max_new_tokens: int | None = option(None, "Token limit of an answer; unset is the rollout's.", ge=1, free=True)
-    max_frames: int | None = option(None, "In place of media.max_frames.", ge=1, free=True)
-    fps: float | None = option(None, "In place of media.fps.", gt=0, free=True)
-    min_pixels: int | None = option(None, "In place of media.min_pixels.", ge=1, free=True)
-    max_pixels: int | None = option(None, "In place of media.max_pixels.", ge=1, free=True)
-    total_pixels: int | None = option(None, "In place of media.total_pixels.", ge=1, free=True)
-    segmenter: str | None = option(None, "orarl.evaluate: a SAM2 model, for cIoU, gIoU and J&F.", free=True)
-    batch_size: int = option(64, "Records that a rank answers at a time.", ge=1, free=True)
+    before_training: bool = option(True, "Validate before step 1. The result is logged as step 0.", free=True)
+    greedy_only: bool = option(True, "With false, k responses are also sampled, for pass@k and mean@k.", free=True)
+    k: int = option(
+        8, "The number of those samples for each record.", ge=1, free=True, needs=Feature.SAMPLED_VALIDATION
+    )
+    max_new_tokens: int | None = option(
+        None, "The token limit of a response. Unset, it is the rollout's.", ge=1, free=True
+    )
+    max_frames: int | None = option(None, "In validation, this replaces media.max_frames.", ge=1, free=True)
+    fps: float | None = option(None, "In validation, this replaces media.fps.", gt=0, free=True)
+    min_pixels: int | None = option(None, "In validation, this replaces media.min_pixels.", ge=1, free=True)
+    max_pixels: int | None = option(None, "In validation, this replaces media.max_pixels.", ge=1, free=True)
+    total_pixels: int | None = option(None, "In validation, this replaces media.total_pixels.", ge=1, free=True)
+    segmenter: str | None = option(
+        None, "A SAM2 model, with which orarl.evaluate computes cIoU, gIoU and J&F.", free=True
+    )
+    batch_size: int = option(64, "The records that a rank generates for at a time.", ge=1, free=True)
 
     def media_limits(self, training: MediaLimits) -> MediaLimits:
-        """Those of training, except where these settings have their own."""
+        """Return the media limits of training, with those that are set here in their place."""
         names = [field.name for field in fields(MediaLimits)]
         return MediaLimits(**{name: getattr(self, name, None) or getattr(training, name) for name in names})
 
@@ -37,56 +43,59 @@ class TrainerConfig:
     """How long the run is, and what it saves and logs."""
 
     steps: int | None = option(
-        None, "Length of the run. With neither this nor epochs it is one epoch.", ge=1, free=True
+        None, "The length of the run. With neither this nor epochs it is one epoch.", ge=1, free=True
     )
     epochs: float | None = option(
-        None, "Length of the run after any supervised steps, in passes over the data.", gt=0, free=True
+        None, "The length of the run after any supervised steps, in passes over the data.", gt=0, free=True
     )
     sft_steps: Any = option(
-        0, "So many first steps are supervised, on the records that have an oracle; auto follows their number."
+        0, "The first steps, which are SFT on the records that have an oracle. auto follows their number."
     )
     sft_lr: float | None = option(
-        None, "Their learning rate; unset is that of algorithm=sft.", ge=0, needs=Feature.SFT_STEPS
+        None, "The learning rate of those steps. Unset, it is that of algorithm=sft.", ge=0, needs=Feature.SFT_STEPS
     )
-    seed: int = option(42, "Seeds the draws, the samples and new weights.", ge=0)
-    output_dir: str | None = option(None, "The run folder; unset names one in runs/ after the settings.", free=True)
+    seed: int = option(42, "The seed of the records' order, the samples and new weights.", ge=0)
+    output_dir: str | None = option(None, "The run folder. Unset, one in runs/ is named after the settings.", free=True)
     start_from: str | None = option(
-        None, "RUN:STEP: a new run from that checkpoint, with its settings where you give no others.", free=True
+        None, "Start a new run from the checkpoint RUN:STEP, with its settings where you give no others.", free=True
     )
-    save_every: int = option(50, "Steps between checkpoints; 0 saves only at the end.", ge=0, free=True)
+    save_every: int = option(50, "The steps between checkpoints. 0 saves only at the end.", ge=0, free=True)
     save_minutes: float = option(
-        30.0, "Also save after so long, which is all that a kill can cost; 0 is off.", ge=0, free=True
+        30.0, "Also save after this many minutes, which is all that a kill can cost. 0 is off.", ge=0, free=True
     )
-    val_every: int = option(0, "Steps between validations; 0 is only at the start and end.", ge=0, free=True)
+    val_every: int = option(0, "The steps between validations. 0 validates only at the start and end.", ge=0, free=True)
     patience: int = option(
-        0, "End the run after so many validations in a row without a gain; 0 never does.", ge=0, free=True
+        0, "Early stopping: end the run after this many validations in a row without a gain. 0 is off.", ge=0, free=True
     )
     min_gain: float = option(
         0.0, "A gain is more than this over the best val/score.", ge=0, free=True, needs=Feature.PATIENCE
     )
-    keep_last: int = option(2, "Newest checkpoints that are kept.", ge=1, free=True)
+    keep_last: int = option(2, "The number of newest checkpoints that are kept.", ge=1, free=True)
     keep_best: bool = option(True, "Also save and keep the checkpoint with the best val/score.", free=True)
     export: str = option("last", "Which checkpoint model/ holds: last, best or a step number.", free=True)
-    samples_every: int = option(1, "Steps between files in samples/; 0 writes none for training.", ge=0, free=True)
-    show_every: int = option(10, "Steps between a few replies in the terminal; 0 shows none.", ge=0, free=True)
-    dry_run: bool = option(False, "Check everything and print the plan; load no weights, write no run.", free=True)
+    samples_every: int = option(1, "The steps between files in samples/. 0 writes none for training.", ge=0, free=True)
+    show_every: int = option(10, "The steps between a few responses in the terminal. 0 shows none.", ge=0, free=True)
+    dry_run: bool = option(
+        False, "Check everything and print the plan, without loading weights or writing a run.", free=True
+    )
     trackers: list[str] = option(
         [], "Also log metrics to any of tensorboard, wandb, mlflow and file.py:Class.", free=True
     )
     track_samples: bool = option(
         False,
-        "Also send the trackers those replies, with their prompt and label. Otherwise they get no text.",
+        "Also send the trackers those responses, with their prompt and label. Otherwise they get no text.",
         free=True,
     )
     project: str | None = option(
         None,
-        "The W&B project, and the MLflow experiment; unset is their own variable, or orarl.",
+        "The W&B project, and the MLflow experiment. Unset, it is their environment variable, or orarl.",
         free=True,
         needs=Feature.HOSTED_TRACKER,
     )
     sidecar: bool = option(False, "Also write each step's rows as a table in rich_completions/.", free=True)
 
     def problems(self) -> Iterator[str]:
+        """Yield a message for each value, or pair of values, that cannot be used."""
         if self.steps is not None and self.epochs is not None:
             yield f"trainer.steps={self.steps} and trainer.epochs={self.epochs:g} both set the length. Make one null."
         if self.sft_steps != "auto" and (type(self.sft_steps) is not int or self.sft_steps < 0):

@@ -84,7 +84,7 @@ def one_rank(wanted: bool) -> Iterator[None]:
 def sample(worker: Worker, data: DataProto) -> float:
     """The largest gap between the log-probs of new samples and the actor's own of them. The prefill is kept."""
     requests = [Request(prompt, (row,)) for row, prompt in enumerate(data.non_tensor_batch["prompt"])]
-    done = worker.replier.generate(requests, NEW_TOKENS, for_update=True)
+    done = worker.rollout.generate(requests, NEW_TOKENS, for_update=True)
     groups = [ResponseGroup(request.prompt, [reply.ids]) for request, reply in zip(requests, done, strict=True)]
     with torch.no_grad():
         again = worker.weights.policy.score(groups, worker.distribution).log_probs.cpu()

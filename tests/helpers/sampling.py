@@ -35,7 +35,7 @@ def requests(seed=0):
 class engine(TransformersEngine):
     """An engine on a copy of `model`, with a call that waits for all its responses."""
 
-    def __init__(self, model, settings=None, pass_tokens=2048, memory=1e9, **options):
+    def __init__(self, model, settings=None, micro_batch_tokens=2048, memory=1e9, **options):
         policy = tiny.make_policy(copy.deepcopy(model), **options)
         weights = Weights(policy, torch.device("cpu"), torch.float32)
         shape = shape_of(model, ModelConfig(), policy.shares_prefix)
@@ -46,7 +46,7 @@ class engine(TransformersEngine):
             prefills=PrefillCache(weights, 0),
             files=SimpleNamespace(tokenizer=tiny.make_tokenizer()),
             settings=settings or RolloutConfig(),
-            budgets=MemoryPlan(estimate, Hardware(memory, memory, 0), pass_tokens, pass_tokens, 0, 0),
+            memory=MemoryPlan(estimate, Hardware(memory, memory, 0), micro_batch_tokens, micro_batch_tokens, 0, 0),
             max_tokens=1024,
             seed=0,
             trust_remote_code=False,

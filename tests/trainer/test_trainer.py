@@ -3,7 +3,9 @@
 import gc
 import os
 import random
+import runpy
 import signal
+import sys
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import orarl
 from orarl import InputError
 from orarl.trainer.run.folder import RunFolder
 from tests.helpers import tiny
-from tests.helpers.runs import assert_same_weights, groups, series, untimed, weights
+from tests.helpers.runs import ROOT, assert_same_weights, groups, series, untimed, weights
 
 RECORDS = tiny.rows()
 CHUNKS = [RECORDS[0:4], RECORDS[4:8], RECORDS[8:12]]
@@ -70,6 +72,15 @@ def test_a_loop_that_lets_the_sampler_draw_equals_fit_under_dynamic_sampling(mak
         trainer.save()
     assert_same_weights(trainer.run, fitted)
     assert groups(trainer.run) == groups(fitted)
+
+
+def test_the_example_of_a_whole_loop_trains_and_exports(model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["own_loop.py", str(model_dir), "2"])
+    runpy.run_path(str(ROOT / "examples" / "own_loop.py"), run_name="__main__")
+    run = RunFolder(tmp_path / "runs" / "own_loop")
+    assert series(run, "step") == [0, 1, 2]
+    assert (run.path / "model" / "config.json").is_file()
 
 
 def test_each_call_adds_its_columns(make):

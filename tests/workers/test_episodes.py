@@ -156,7 +156,7 @@ def test_episodes_have_the_plain_models_log_probs_and_no_token_is_computed_twice
     embeddings = worker.weights.policy.model.get_input_embeddings()
     embeddings.register_forward_hook(lambda module, inputs, output: computed_tokens.append(inputs[0].numel()))
 
-    completions = worker.replier.generate(requests, 400)
+    completions = worker.rollout.generate(requests, 400)
 
     assert {1, 3} <= {len(completion.episode.turns) for completion in completions}
     if share_prefix:
@@ -173,7 +173,7 @@ def test_episodes_have_the_plain_models_log_probs_and_no_token_is_computed_twice
     log_probs = [log_prob for completion in completions for log_prob in completion.log_probs]
     assert list(compress(log_probs, mask)) == pytest.approx(list(compress(expected.tolist(), mask)), abs=1e-4)
 
-    (alone,) = worker.replier.generate(requests[7:8], 400)
+    (alone,) = worker.rollout.generate(requests[7:8], 400)
     assert alone.ids == completions[7].ids
 
 

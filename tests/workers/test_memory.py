@@ -234,7 +234,7 @@ def test_the_transformers_engine_holds_a_prompt_once_and_batches_by_memory(kind,
     assert not any(segment.state for block in batches[0].first_slots for segment in block)
 
     batches.clear()
-    estimate = roomy.setup.budgets.estimate
+    estimate = roomy.setup.memory.estimate
     lengths = (PROMPTS[0].length, SAMPLING.max_new_tokens)
     room_for_five_rows = estimate.sampling(2048, kept_tokens=0, prompts=1, rows=5, lengths=lengths) + 1
     tight = engine(model, memory=room_for_five_rows / USABLE_SHARE)

@@ -75,7 +75,7 @@ def test_the_seed_alone_decides_a_sample_that_is_requested_alone(model, samples)
 
 
 def test_the_seed_alone_decides_a_sample_in_batches_of_one_row(model, samples):
-    one_by_one = engine(model, RolloutConfig(max_batch_rows=1), pass_tokens=1)
+    one_by_one = engine(model, RolloutConfig(max_batch_rows=1), micro_batch_tokens=1)
     assert ids(one_by_one.generate(requests(), SAMPLING)) == samples
 
 
@@ -137,7 +137,7 @@ def test_small_kv_cache_blocks_that_grow_often_give_the_padded_paths_samples(kin
 def test_packed_weights_serve_any_number_of_rows_and_end_with_their_rollout(kind, monkeypatch):
     monkeypatch.setattr(linear, "ONEDNN", False)
     monkeypatch.setattr(linear, "PACK_AFTER", 2)
-    monkeypatch.setattr(linear, "LEAST_PACKED_SIDE", 20)
+    monkeypatch.setattr(linear, "MIN_PACKED_SIDE", 20)
     mkl_linear = torch.ops.mkl._mkl_linear
     row_counts = set()
 

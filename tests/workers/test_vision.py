@@ -118,7 +118,7 @@ def test_ids_log_probs_and_gradients_are_the_stock_models(base, settings_for, ki
     requests = []
     for index, prompt in enumerate(prompts):
         requests += [Request(prompt, (index, 0)), Request(prompt, (index, 1))]
-    completions = worker.replier.generate(requests, 5)
+    completions = worker.rollout.generate(requests, 5)
     groups = []
     for index, prompt in enumerate(prompts):
         groups.append(ResponseGroup(prompt, [completions[2 * index].ids, completions[2 * index + 1].ids]))
@@ -271,7 +271,7 @@ def test_placeholders_are_never_sampled(base, settings_for):
     worker = make_worker(config)
     worker.weights.policy.model.lm_head.register_forward_hook(favour_placeholders)
     prompts = PromptBuilder(worker.files, config.data).build(read_split(config, "train"), config.media)
-    (completion,) = worker.replier.generate([Request(prompts[0], (0,))], 8)
+    (completion,) = worker.rollout.generate([Request(prompts[0], (0,))], 8)
     assert min(completion.ids) >= n_placeholder_ids
 
 

@@ -115,7 +115,7 @@ class ExampleBuilder:
                 training.problems[len(training.written) + index] = problem
             training.written += written
         self._check_most_labels_give_oracles(training)
-        training.notes[LOST_REASONING_NOTE] = self.writer.replies.thoughts_left_out
+        training.notes[LOST_REASONING_NOTE] = self.writer.turn_writer.thoughts_left_out
         return training
 
     @collector_paused()

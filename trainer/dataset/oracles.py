@@ -43,7 +43,7 @@ class OracleWriter:
         self.prompts = prompts
         self.episodes = episodes
         self.files = prompts.files
-        self.replies = TurnWriter(prompts)
+        self.turn_writer = TurnWriter(prompts)
         try:
             self.template = None if template is None else compile_template(template, keep_trailing_newline=True)
         except jinja2.TemplateError as error:
@@ -139,7 +139,7 @@ class OracleWriter:
         if len(recorded) > max_turns:
             raise ValueError(f"its demonstration has {len(recorded)} turns, more than tools.max_turns={max_turns}")
         if recorded:
-            return [self.replies.write_episode_turn(example, turn) for turn in escape(recorded)]
+            return [self.turn_writer.write_episode_turn(example, turn) for turn in escape(recorded)]
 
         calls = teacher_calls(record) or []
         if calls and not is_multi_turn:
@@ -149,16 +149,17 @@ class OracleWriter:
         if is_multi_turn and self.prompts.dialogue.calls.read(final_turn, {}):
             raise ValueError("its final turn holds a call; list calls under tool_calls")
         turns = [
-            self.replies.write_episode_turn(example, escape(self._message_with_call(record, call))) for call in calls
+            self.turn_writer.write_episode_turn(example, escape(self._message_with_call(record, call)))
+            for call in calls
         ]
 
         closing_message = {} if self.is_user_written(record) else escape(record.ending.label_turn or {})
         if not closing_message.get("tool_calls"):
-            return [*turns, self.replies.write_turn(example, final_turn, thought_of(closing_message))]
+            return [*turns, self.turn_writer.write_turn(example, final_turn, thought_of(closing_message))]
         if is_multi_turn:
             raise ValueError("its closing turn is a call; list calls under tool_calls, and end with the answer")
         # The tools are only described to the model, so the call itself is the label.
-        return [self.replies.call(closing_message)]
+        return [self.turn_writer.call(closing_message)]
 
     def _message_with_call(self, record: Record, call: Call) -> dict[str, Any]:
         """Return the assistant's message that makes a call, with a short thought where the model is asked for one."""

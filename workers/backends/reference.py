@@ -34,7 +34,7 @@ class Backend:
     # The rows that decode against one copy of their prompt's KV cache.
     lane_rows = 8
     # The size of a micro-batch past which a larger one is no faster.
-    pass_tokens = 2048
+    preferred_micro_batch_tokens = 2048
     # Whether attention repeats the keys and values for each query head. The memory estimate reads this.
     copies_keys_per_head = False
 

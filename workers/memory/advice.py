@@ -43,7 +43,8 @@ def does_not_fit_error(job: Job, hardware: Hardware, given: Choices) -> InputErr
     return InputError(
         f"With prompts of {job.workload.prompt_tokens} tokens and responses of {job.workload.response_tokens}, "
         f"a rank needs about {needed / 1e9:.1f} GB, and can use {hardware.usable / 1e9:.1f} of its "
-        f"{hardware.memory / 1e9:.1f}. {advice}. To try anyway, set memory.device_gb={needed / USABLE_SHARE / 1e9 + 1:.0f}."
+        f"{hardware.memory / 1e9:.1f}. {advice}. "
+        f"To try anyway, set memory.device_gb={needed / USABLE_SHARE / 1e9 + 1:.0f}."
     )
 
 

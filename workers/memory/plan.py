@@ -188,7 +188,7 @@ def _is_cramped(plan: MemoryPlan) -> bool:
     """
     estimate = plan.estimate
     unsplit_group = estimate.one_group_micro_batch_tokens(Budget(1, estimate.step_tokens))
-    enough = max(estimate.job.backend.pass_tokens // 4, unsplit_group)
+    enough = max(estimate.job.backend.preferred_micro_batch_tokens // 4, unsplit_group)
     available = max(plan.max_micro_batch_tokens, estimate.min_micro_batch_tokens)
     return available < min(enough, estimate.step_tokens)
 
@@ -197,7 +197,7 @@ def _choose_budgets(estimate: Estimate, hardware: Hardware, given: Choices) -> M
     """Give the memory that a strategy leaves to micro-batches first, and then to kept prefills."""
     job = estimate.job
     workload = job.workload
-    preferred_tokens = job.backend.pass_tokens  # larger micro-batches are no faster
+    preferred_tokens = job.backend.preferred_micro_batch_tokens  # larger micro-batches are no faster
     given_kept = given.keep_prefill_tokens or 0
 
     def update_fits(budget: Budget, kept_tokens: int) -> bool:

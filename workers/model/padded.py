@@ -96,7 +96,7 @@ class _PaddedDecoder(Decoder):
         self.ids = torch.cat([self.ids, new_ids], dim=1)
         self._compute_logits()
 
-    def state(self, row: int, ids: Sequence[int], whole: bool = False) -> None:
+    def state(self, row: int, ids: Sequence[int], with_prompt: bool = False) -> None:
         return None
 
     def _compute_logits(self) -> None:

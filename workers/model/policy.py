@@ -76,7 +76,7 @@ class Decoder(Protocol):
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
         """Keep only `rows`, if given, and then append one token [B] to each. A row that is listed twice forks."""
 
-    def state(self, row: int, ids: Sequence[int], whole: bool = False) -> Segment | None:
+    def state(self, row: int, ids: Sequence[int], with_prompt: bool = False) -> Segment | None:
         """Return what a later decoder needs to continue a row that was fed `ids`, or None if it must start again.
 
         The result refers to the row's prompt as its parent, unless `with_prompt` asks for a copy of the prompt too.
@@ -340,9 +340,9 @@ class SharedPrefixPolicy(Policy):
         positions = row.slice_positions(rest) if media else None
         return Segment(row.ids[rest], parent, media=media, positions=positions)
 
-    def decoder(self, starts: Sequence[Segment], new_tokens: int, spent: Collection[Segment] = ()) -> Decoder:
+    def decoder(self, starts: Sequence[Segment], max_new_tokens: int, consumed: Collection[Segment] = ()) -> Decoder:
         """Start to generate one row from each prefilled segment of `starts`. See `DecodeBatch` for the arguments."""
-        return _SharedPrefixDecoder(self, DecodeBatch(starts, self.device, self.backend, new_tokens, spent))
+        return _SharedPrefixDecoder(self, DecodeBatch(starts, self.device, self.backend, max_new_tokens, consumed))
 
 
 def response_tokens(groups: Sequence[ResponseGroup]) -> list[int]:
@@ -434,8 +434,8 @@ class _SharedPrefixDecoder(Decoder):
             self.batch.select_rows(rows)
         self.logits = self.policy(lambda: self._next_logits(tokens))
 
-    def state(self, row: int, ids: Sequence[int], whole: bool = False) -> Segment:
-        return self.batch.extract_segment(row, ids, whole)
+    def state(self, row: int, ids: Sequence[int], with_prompt: bool = False) -> Segment:
+        return self.batch.extract_segment(row, ids, with_prompt)
 
     @torch.inference_mode()  # a decode step is thousands of small operations, and this makes each cheaper
     def _next_logits(self, tokens: Tensor) -> Tensor:

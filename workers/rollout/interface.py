@@ -93,7 +93,7 @@ class EngineSetup:
     prefills: PrefillCache
     files: ModelFiles
     settings: RolloutConfig
-    budgets: MemoryPlan
+    memory: MemoryPlan
     max_tokens: int  # of the longest prompt together with its response
     seed: int
     trust_remote_code: bool
@@ -103,7 +103,7 @@ class Engine(RolloutEngine):
     """A rollout engine that generates with the actor's current weights."""
 
     is_actor: bool  # whether it runs the actor's module, so that both give a token the same probability
-    unmapped = 0  # the bytes of GPU memory that it releases while it sleeps
+    released_bytes = 0  # the bytes of GPU memory that it releases while it sleeps
 
     def __init__(self, setup: EngineSetup) -> None:
         self.setup = setup

@@ -149,7 +149,7 @@ def sample(
             for position in running:
                 index = live[position]
                 fed_ids = samples[index].completion.ids[start_lengths[index] : -1]
-                samples[index].pause(decoder.state(rows[position], fed_ids, whole=True))
+                samples[index].pause(decoder.state(rows[position], fed_ids, with_prompt=True))
             return
 
         next_rows, leaders = _assign_rows(running, histories, new_ids)

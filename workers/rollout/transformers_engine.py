@@ -85,7 +85,7 @@ class TransformersEngine(Engine):
         if not isinstance(policy, SharedPrefixPolicy):
             return
         cache = self.setup.prefills
-        chosen = cache.choose(prompts, self.setup.budgets.budget, self.setup.budgets.max_kept_tokens)
+        chosen = cache.choose(prompts, self.setup.memory.budget, self.setup.memory.max_kept_tokens)
         with torch.enable_grad():
             cache.micro_batches.extend(self._prefill(policy, chosen))
 
@@ -174,7 +174,7 @@ class TransformersEngine(Engine):
         prompt_tokens = max(request.prompt.length for request in batch)
         response_tokens = max(len(request.response_ids) + request.token_limit(self.sampling) for request in batch)
         largest_group = max(len(group) for group in groups)
-        return self.setup.budgets.can_decode(len(groups), largest_group, (prompt_tokens, response_tokens))
+        return self.setup.memory.can_decode(len(groups), largest_group, (prompt_tokens, response_tokens))
 
     def _make_decoder(self, requests: Sequence[Request]) -> Decoder:
         """Compute what the requests' KV caches lack, and return a decoder with one row for each request."""
@@ -217,7 +217,7 @@ class TransformersEngine(Engine):
 
     def _prefill(self, policy: SharedPrefixPolicy, prompts: Sequence[Prompt]) -> Iterator[dict[Prompt, Segment]]:
         """Compute each distinct prompt's KV cache, and yield them a micro-batch at a time."""
-        savings = prefix_savings(prompts, self.setup.budgets.budget)
+        savings = prefix_savings(prompts, self.setup.memory.budget)
         lengths = {prompt: prompt.length for prompt in savings}
         for micro_batch in self._micro_batches(lengths, savings):
             yield dict(zip(micro_batch, policy.encode(micro_batch), strict=True))
@@ -225,7 +225,7 @@ class TransformersEngine(Engine):
     def _micro_batches(self, lengths: dict[Any, int], savings: Any = None) -> list[list[Any]]:
         """Split the keys of `lengths` into micro-batches, as the update would split prompts with empty responses."""
         groups = {key: [0] for key in lengths}  # Every group has only row 0, whose response has 0 tokens.
-        budget = self.setup.budgets.budget
+        budget = self.setup.memory.budget
         planned = plan_micro_batches(
             groups, lengths, [0], budget=budget, shared=True, whole_groups=True, savings_by_uid=savings
         )

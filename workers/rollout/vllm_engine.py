@@ -162,7 +162,7 @@ class VllmEngine(Engine):
             options["mamba_ssm_cache_dtype"] = "float32"  # The actor keeps its recurrent state in float32 too.
         if self.cuda:
             options["enable_sleep_mode"] = True
-            options["gpu_memory_utilization"] = setup.budgets.vllm_share
+            options["gpu_memory_utilization"] = setup.memory.vllm_share
             options["max_num_seqs"] = setup.settings.max_batch_rows
         else:
             options["enforce_eager"] = True
@@ -277,7 +277,7 @@ class VllmEngine(Engine):
         free_before, _ = torch.cuda.mem_get_info()
         self.llm.sleep(level=1)  # This keeps the weights on the host, as a refill or validation may need them again.
         free_after, _ = torch.cuda.mem_get_info()
-        self.unmapped = free_after - free_before
+        self.released_bytes = free_after - free_before
         self.sleeping_tags = ["weights", "kv_cache"]
 
     def _wake(self, tag: str) -> None:

@@ -82,7 +82,7 @@ def count_peaks(worker: Worker, tally: Tally, groups: int) -> dict[str, int]:
     if worker.config.rollout.name != "vllm":
         prompts = dict.fromkeys(data.non_tensor_batch["prompt"])
         requests = [Request(prompt, (sample,)) for prompt in prompts for sample in range(workload.samples)]
-        worker.replier.generate(requests, workload.response_tokens, for_update=True)
+        worker.rollout.generate(requests, workload.response_tokens, for_update=True)
         peaks["sampling"] = tally.take_peak()
     worker.update(data, 1e-6)
     peaks["updating"] = tally.take_peak()

@@ -15,7 +15,7 @@ MIN_WIDE_OUTPUTS = 1536
 # Copies of the weights for decoding are made only after so many steps, so that short responses go without.
 JOIN_AFTER = 2
 PACK_AFTER = 32  # packing costs about as much as it saves in 16 steps
-LEAST_PACKED_SIDE = 512  # MKL reserves 8 MB or more beside each packed weight, however small it is
+MIN_PACKED_SIDE = 512  # MKL reserves 8 MB or more beside each packed weight, however small it is
 
 
 def _prefers_onednn() -> bool:
@@ -161,5 +161,5 @@ class DecodeWeights:
 
     def _pack(self, rows: int) -> None:
         for weight in self.weights:
-            if min(weight.shape) >= LEAST_PACKED_SIDE:
+            if min(weight.shape) >= MIN_PACKED_SIDE:
                 self.packed[weight] = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)

@@ -24,7 +24,7 @@ class CudaBackend(Backend):
     bundles_responses = False  # a fused kernel needs no mask to continue a prompt
     check_every = 8
     lane_rows = 64  # decoding waits for the keys to be read, not for the scores to be computed
-    pass_tokens = 16384
+    preferred_micro_batch_tokens = 16384
     copies_keys_per_head = True
 
     def __init__(self, compiles: bool = False) -> None:
