@@ -81,6 +81,8 @@ class PreparedRun:
         generation = generation_config(self.config, self.files, examples, self.token_limits)
         if Path(self.files.folder) == self.start.run.path / "base":  # an exported adapter names its base by this
             generation = replace(generation, model=replace(generation.model, path=self.files.folder))
+        if generation.model.dtype == "auto" and self.start.began_in_float32():
+            generation = replace(generation, model=replace(generation.model, dtype="float32"))
         return training_config(generation, self.phases[-1])
 
 

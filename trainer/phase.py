@@ -4,7 +4,7 @@ Each phase has its own stages, objective, order of prompts and learning-rate sch
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from orarl.algorithm import losses
 from orarl.algorithm.objective import Objective
@@ -22,7 +22,6 @@ from orarl.trainer.schedule import lr_scale, post_sft_warmup
 from orarl.trainer.stage import REFERENCE, Context, Stage
 from orarl.trainer.stages import Pipeline, build_pipeline
 from orarl.types import Example
-from orarl.workers.group import WorkerGroup
 from orarl.workers.rewards.routing import Rewards
 
 
@@ -34,7 +33,6 @@ class Phase:
     pipeline: Pipeline
     steps_before: int
     last_step: int
-    async_rollout: AsyncRollout = field(default_factory=AsyncRollout)
 
     @property
     def config(self) -> Config:
@@ -43,6 +41,10 @@ class Phase:
     @property
     def loader(self) -> PromptLoader:
         return self.context.loader
+
+    @property
+    def async_rollout(self) -> AsyncRollout:
+        return self.context.async_rollout
 
     @property
     def stages(self) -> list[Stage]:
@@ -63,27 +65,13 @@ class Phase:
             scale *= post_sft_warmup(actor, step_in_phase)
         return scale
 
-    def prepare_next_step(self, samplers: WorkerGroup | None) -> None:
-        """Let the workers start on the next step: decode its media and, if there are `samplers`, generate for it."""
+    def prefetch_media(self) -> None:
+        """Let the workers decode the next step's media during this step's update."""
         step = self.context.current
-        loader = self.loader
-        if not self.config.workers.sampler_ranks:
-            samplers = None
-        # Samplers also work ahead in the last step, as the run may be extended.
-        decodes_media = loader.has_media and step.global_step != self.last_step
-        if not step.uses_loader or not (samplers or decodes_media):
-            return
-
-        next_step = step.global_step + 1
-        examples = loader.peek(next_step)
-        prompts = [example.prompt for example in examples]
-        step.workers.prefetch_media(prompts, step.workers.assign_ranks(prompts))
-        if samplers:
-            groups = {
-                loader.group_uid(next_step, draw): loader.requests(next_step, draw, example.prompt, example)
-                for draw, example in enumerate(examples)
-            }
-            self.async_rollout.start(step.workers, samplers, groups, loader.longest_response)
+        if step.uses_loader and self.loader.has_media and step.global_step != self.last_step:
+            (examples,) = self.loader.peek(step.global_step, 1)
+            prompts = [example.prompt for example in examples]
+            step.workers.prefetch_media(prompts, step.workers.assign_ranks(prompts))
 
 
 def phase_at(phases: Sequence[Phase], global_step: int) -> Phase:
@@ -109,7 +97,8 @@ def build_phases(
     def build(config: Config, examples: Sequence[Example], steps_before: int, last_step: int) -> Phase:
         loader = _build_loader(config, examples, steps_before, last_step)
         objective = _build_objective(config, files, loader.longest_response)
-        context = Context(config, files, rewards, oracle_writer, loader, objective)
+        async_rollout = AsyncRollout(loader, config.max_staleness, files, config.rollout.stop)
+        context = Context(config, files, rewards, oracle_writer, loader, async_rollout, objective)
         return Phase(context, build_pipeline(context), steps_before, last_step)
 
     labelled = [example for example in training.examples if example.oracle]
@@ -160,9 +149,10 @@ def _build_objective(config: Config, files: ModelFiles, token_limit: int) -> Obj
     if (cap or config.actor.importance_bounds) and not objective.importance_weighted:
         key = "actor.importance_cap" if cap else "actor.importance_bounds"
         raise InputError(f"algorithm.loss={config.algorithm.loss} takes no importance weights. Unset {key}.")
-    if config.workers.sampler_ranks and (cap == 0 or not objective.importance_weighted):
+    if config.max_staleness and (cap == 0 or not objective.importance_weighted):
+        key = "workers.sampler_ranks" if config.workers.sampler_ranks else "rollout.max_staleness"
         raise InputError(
-            "workers.sampler_ranks samples with older weights, which needs importance weights. Unset "
-            "actor.importance_cap, and use a method that has advantages."
+            f"{key} samples with older weights, which needs importance weights. Unset actor.importance_cap, and use a "
+            "method that has advantages."
         )
     return objective

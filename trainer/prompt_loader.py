@@ -15,7 +15,7 @@ from orarl.workers.rollout.interface import Request
 
 
 class PromptLoader:
-    """Draws a phase's examples with its sampler. One batch may be drawn before its step."""
+    """Draws a phase's examples with its sampler. Batches may be drawn before their steps."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class PromptLoader:
         self.max_new_tokens = max_new_tokens
         self.seed = seed
         self.steps_before = steps_before
-        self.drawn_ahead: list[int] = []
+        self.drawn_ahead: list[int] = []  # the first batch of each of the next steps, end to end
         self.times_drawn: Counter[str] = Counter()  # by content, for a branch that has other records
         self.coverage = CurriculumCoverage(sampler) if isinstance(sampler, Curriculum) else None
 
@@ -53,21 +53,28 @@ class PromptLoader:
         """Return the most tokens that a response to this example may have."""
         return example.record.source_settings.max_new_tokens or self.max_new_tokens
 
-    def next_examples(self, global_step: int) -> list[Example]:
-        """Draw one batch of examples."""
-        indices = self.drawn_ahead or self._draw(global_step)
-        self.drawn_ahead = []
+    def next_examples(self, global_step: int, is_first: bool = True) -> list[Example]:
+        """Draw one batch of examples. A step's first may have been drawn ahead, and a further one has not."""
+        if is_first and self.drawn_ahead:
+            indices = self.drawn_ahead[: self.prompts_per_step]
+            self.drawn_ahead = self.drawn_ahead[self.prompts_per_step :]
+        else:
+            indices = self._draw(global_step)
         if self.coverage:
             self.coverage.add(indices)
         examples = [self.examples[index] for index in indices]
         self.times_drawn.update(map(_content_key, examples))
         return examples
 
-    def peek(self, global_step: int) -> list[Example]:
-        """Return the first batch of a step early. After the last draw of the step before, this changes no draw."""
-        if not self.drawn_ahead:
-            self.drawn_ahead = self._draw(global_step)
-        return [self.examples[index] for index in self.drawn_ahead]
+    def peek(self, global_step: int, steps: int) -> list[list[Example]]:
+        """Return the first batch of each of the `steps` steps after this one. Each is drawn only once."""
+        size = self.prompts_per_step
+        batches = []
+        for ahead in range(steps):
+            if len(self.drawn_ahead) == ahead * size:
+                self.drawn_ahead = self.drawn_ahead + self._draw(global_step + 1 + ahead)
+            batches.append([self.examples[index] for index in self.drawn_ahead[ahead * size : (ahead + 1) * size]])
+        return batches
 
     def _draw(self, global_step: int) -> list[int]:
         return self.sampler.draw(self.prompts_per_step, self._steps_done(global_step))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from orarl.algorithm.objective import Objective
     from orarl.config.schema import Config
     from orarl.models.files import ModelFiles
+    from orarl.trainer.async_rollout import AsyncRollout
     from orarl.trainer.dataset.oracles import OracleWriter
     from orarl.trainer.prompt_loader import PromptLoader
     from orarl.types import Example
     from orarl.workers.group import WorkerGroup
     from orarl.workers.rewards.routing import Rewards
-    from orarl.workers.rollout.interface import Completion
 
 REFERENCE = "reference"  # the frozen model that the method started from
 TEACHER = "teacher"  # the frozen model at `teacher.path`
@@ -84,7 +84,7 @@ class StepState:
     global_step: int  # counted from 1
     lr_scale: float  # the schedule's factor on `actor.lr`
     workers: WorkerGroup
-    sampled_ahead: Mapping[str, list[Completion]] = field(default_factory=dict)  # by group, during the last update
+    samplers: WorkerGroup | None = None  # the ranks that only sample
     groups_drawn: int = 0
     last_draw_size: int = 0
     uses_loader: bool = False  # whether any of its prompts came from the loader, and not from the user's loop
@@ -118,6 +118,7 @@ class Context:
     rewards: Rewards
     oracle_writer: OracleWriter
     loader: PromptLoader
+    async_rollout: AsyncRollout
     objective: Objective
     # Stages are built before the workers start, so that a bad one fails before a model loads.
     current: StepState = field(init=False)
@@ -135,10 +136,10 @@ class Context:
         """Start a group for each example, by default the loader's next ones. Each is one row, with no response yet."""
         step = self.current
         if examples is None:
-            examples = self.loader.next_examples(step.global_step)
+            examples = self.loader.next_examples(step.global_step, is_first=not step.uses_loader)
             step.uses_loader = True
-        else:
-            step.sampled_ahead = {}  # those responses are to the loader's prompts
+        elif not step.uses_loader:  # the loader's batches no longer go to the groups that they were sampled for
+            self.async_rollout.responses.clear()
         draws = range(step.groups_drawn, step.groups_drawn + len(examples))
         step.groups_drawn += len(examples)
         step.last_draw_size = len(examples)

@@ -123,10 +123,10 @@ class Trainer:
         with self._saving_on_error():
             step.metrics |= phase.loader.end_step(step.global_step)
             with step.timed("look_ahead"):
-                phase.prepare_next_step(self._samplers)
+                phase.prefetch_media()
             self._run(phase.pipeline.update, batch)
             with step.timed("look_ahead"):
-                phase.async_rollout.wait()
+                phase.async_rollout.end_step(step.global_step)
             self._end_step(step)
         return dict(self.metrics)
 
@@ -202,7 +202,7 @@ class Trainer:
             )
         if phase is not self._objective_phase:
             self._enter_phase(phase)
-        self._step = StepState(global_step, lr_scale, self.workers, phase.async_rollout.ready)
+        self._step = StepState(global_step, lr_scale, self.workers, self._samplers)
         phase.context.current = self._step
         return self._step
 

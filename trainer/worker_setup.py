@@ -65,6 +65,7 @@ def training_config(generation: WorkerConfig, phase: Phase) -> WorkerConfig:
         generation,
         workload=_training_workload(generation.workload, phase),
         objective=phase.context.objective,
+        max_staleness=phase.config.max_staleness,
         frozen=_frozen_models(generation, phase),
     )
 

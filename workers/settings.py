@@ -35,7 +35,7 @@ class ActorConfig:
     importance_cap: float | None = option(
         None,
         "Tokens are weighted by actor / engine probability, up to this cap. 0 is off. Unset, it is 2 where the two can "
-        "differ: with vLLM, in bfloat16, or with workers.sampler_ranks.",
+        "differ: with vLLM, in bfloat16, or with rollout.max_staleness.",
         ge=0,
     )
     importance_bounds: list[float] = option(
@@ -86,7 +86,7 @@ class WorkersConfig:
     )
     sampler_ranks: int = option(
         0,
-        "Under Ray, this many ranks only sample. They make the next batch during the update, one step off-policy.",
+        "Under Ray, this many ranks only sample. They work on the next batches during the update, which is off-policy.",
         ge=0,
     )
     address: str | None = option(None, "The Ray cluster to join. Unset, a private one is started.", free=True)

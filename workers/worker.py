@@ -290,7 +290,7 @@ class Worker:
             flops=self.flops,
             memory=self.memory,
             exact_entropy=config.exact_entropy,
-            samples_itself=ENGINES[config.rollout.name].is_actor and not config.workers.sampler_ranks,
+            samples_itself=ENGINES[config.rollout.name].is_actor and not config.max_staleness,
         )
 
     def _build_storage(self) -> Storage:

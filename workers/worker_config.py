@@ -36,6 +36,7 @@ class WorkerConfig:
     seed: int
     max_tokens: int  # of the longest prompt with its response
     objective: Objective | None = None  # None on a rank that only generates
+    max_staleness: int = 0
     exact_entropy: bool = True
     frozen: Mapping[str, FrozenSource] = field(default_factory=dict)
     secrets: frozenset[str] = field(default=frozenset(), repr=False)  # which the rank must hide in its messages

@@ -109,6 +109,8 @@ def _method_problems(config: Config) -> Iterator[str]:
         yield "algorithm=distill with teacher.coef=0 would learn nothing. Raise it."
     if config.trainer.sft_steps and not algorithm.samples:
         yield f"{method} is supervised throughout. Unset trainer.sft_steps, or name the next method."
+    if config.workers.sampler_ranks and config.max_staleness == 0:
+        yield "workers.sampler_ranks sample during the update, so rollout.max_staleness=0 cannot hold. Use 1 or more."
     if maxent.active and maxent.q_epsilon * config.rollout.n >= 1:
         yield f"maxent.q_epsilon={maxent.q_epsilon} must be below 1 / rollout.n, {1 / config.rollout.n:g}."
 

@@ -85,6 +85,7 @@ def sft_phase_config(config: Config) -> Config:
         "data.train_files": config.data.paths("train") or None,  # without the sources' weights
         "data.file_weights": [],
         "data.group_by_task": False,
+        "rollout.max_staleness": None,
         "workers.sampler_ranks": 0,
     }
     return config.with_settings(settings)

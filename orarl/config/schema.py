@@ -63,6 +63,13 @@ class Config:
         """Return a copy with these values, which are given by dotted key."""
         return changed(self, settings)
 
+    @property
+    def max_staleness(self) -> int:
+        """How many steps old a sampled token may be. Separate sampling ranks are at least one step behind."""
+        if self.rollout.max_staleness is None:
+            return 1 if self.workers.sampler_ranks else 0
+        return self.rollout.max_staleness
+
     def rewards(self) -> list[str]:
         """Return the run's reward functions, followed by those of single sources."""
         names = list(self.reward.function)

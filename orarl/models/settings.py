@@ -20,7 +20,7 @@ class ModelConfig:
     adapter: str | None = option(None, "A folder with a LoRA adapter of that model, from which training goes on.")
     dtype: str = option(
         "auto",
-        "The compute dtype. auto is bfloat16 on a GPU that has it, else float32. Master weights are always float32.",
+        "The compute dtype. auto is bfloat16 where the GPU or CPU has it. Master weights are always float32.",
         choices=("auto", "float32", "bfloat16"),
     )
     lora_rank: int = option(0, "The LoRA rank. 0 is full fine-tuning.", ge=0)

@@ -159,7 +159,7 @@ def now() -> float:
 def roll_out(policy: Policy, prompt: Prompt) -> None:
     """Sample the group. The prefill is not kept, so the update computes the prompt again."""
     if isinstance(policy, SharedPrefixPolicy):
-        decoder = policy.decoder(policy.encode([prompt]) * SAMPLES, RESPONSE_TOKENS)
+        decoder = policy.decoder(policy.encode([prompt]) * SAMPLES, RESPONSE_TOKENS, policy.prepare_decoding())
     else:
         assert isinstance(policy, PaddedPolicy)
         decoder = policy.decoder(prompt, SAMPLES)

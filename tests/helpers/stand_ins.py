@@ -54,9 +54,19 @@ def _flash_backward(
         return torch.autograd.grad(output, inputs, grad)
 
 
+def _efficient_attention(query, key, value, bias, compute_log_sumexp, *, scale):
+    assert compute_log_sumexp
+    if bias is not None:
+        assert bias.shape == (*query.shape[:3], key.shape[2])
+        assert all(stride % 16 == 0 for stride in bias.stride()[:3])
+    output, log_sum_exp = Backend().attend_with_lse(query, key, value, bias, scale)
+    return output, F.pad(log_sum_exp, (0, -query.shape[2] % 32)), torch.empty(0), torch.empty(0)
+
+
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_flash_attention_forward", _flash_forward, "CPU")
 _library.impl("_flash_attention_backward", _flash_backward, "CPU")
+_library.impl("_scaled_dot_product_efficient_attention", _efficient_attention, "CPU")
 
 
 class FlashOnCpu(FlashBackend):

@@ -9,7 +9,7 @@ import torch
 
 from orarl.types import Prompt
 from orarl.workers.backends import Backend
-from orarl.workers.backends.cpu import linear
+from orarl.workers.backends.cpu import decode_weights, linear
 from orarl.workers.model import decoding
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.policy import ResponseGroup
@@ -111,6 +111,34 @@ def test_greedy_rows_that_join_a_running_batch_get_the_same_responses_in_fewer_f
     assert len(forward_passes) < 80
 
 
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_responses_that_continue_from_different_lengths_have_the_plain_models_log_probs(kind):
+    model = tiny.make_model(kind, **ALL_KINDS[kind]).eval()
+    begun = [replace(request, response_ids=(5, 6, 7, 8)[: index % 5]) for index, request in enumerate(requests())]
+    completions = engine(model).generate(begun, SAMPLING)
+    rows = [ResponseGroup(request.context, [done.ids]) for request, done in zip(begun, completions, strict=True)]
+    expected, _ = row_by_row(model, rows, SAMPLING.distribution.temperature)
+    assert flat_log_probs(completions) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_decode_step_reads_each_prompt_once_and_no_row_that_has_ended(monkeypatch):
+    subject = engine(tiny.make_model(num_hidden_layers=1))
+    backend = subject.weights.policy.backend
+    attend = backend.attend_with_lse
+    key_shapes = []
+
+    def recording(query, key, *others):
+        key_shapes.append((key.shape[0], key.shape[2]))
+        return attend(query, key, *others)
+
+    monkeypatch.setattr(backend, "attend_with_lse", recording)
+    one_long = [Request(PROMPTS[0], (sample,), max_new_tokens=30 if sample == 3 else 5) for sample in range(8)]
+    subject.generate(one_long, replace(SAMPLING, eos_ids=()))
+    *_, suffixes, prefixes = key_shapes
+    assert suffixes == (1, 29)
+    assert prefixes == (1, PROMPTS[0].length)
+
+
 def test_responses_are_collected_as_they_end():
     lengths = []
     for ended in engine(tiny.make_model()).stream(requests(), SAMPLING):
@@ -122,8 +150,9 @@ def test_responses_are_collected_as_they_end():
 
 
 @pytest.mark.parametrize("kind", ATTENTION_KINDS)
-def test_small_kv_cache_blocks_that_grow_often_give_the_padded_paths_samples(kind, monkeypatch):
-    monkeypatch.setattr(Backend, "lane_rows", 3)
+@pytest.mark.parametrize("width_multiple", [1, 4])
+def test_a_kv_cache_that_grows_often_gives_the_padded_paths_samples(kind, width_multiple, monkeypatch):
+    monkeypatch.setattr(Backend, "decode_width_multiple", width_multiple)
     monkeypatch.setattr(decoding, "GROWTH", 1)
     model = tiny.make_model(kind, **SHARED[kind])
     shared = engine(model, share_prefix=True).generate(requests(), SAMPLING)
@@ -132,20 +161,23 @@ def test_small_kv_cache_blocks_that_grow_often_give_the_padded_paths_samples(kin
     assert flat_log_probs(shared) == pytest.approx(flat_log_probs(padded), abs=1e-4)
 
 
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+@pytest.mark.parametrize("library", ["mkl", "onednn"])
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "starcoder2", "qwen3_5_text"])
-def test_packed_weights_serve_any_number_of_rows_and_end_with_their_rollout(kind, monkeypatch):
-    monkeypatch.setattr(linear, "ONEDNN", False)
-    monkeypatch.setattr(linear, "PACK_AFTER", 2)
-    monkeypatch.setattr(linear, "MIN_PACKED_SIDE", 20)
-    mkl_linear = torch.ops.mkl._mkl_linear
+def test_packed_weights_serve_any_number_of_rows_and_end_with_their_rollout(kind, library, monkeypatch):
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        pytest.skip("needs MKL and oneDNN")
+    monkeypatch.setattr(linear, "packing_library", lambda dtype: library)
+    monkeypatch.setattr(decode_weights, "PACK_AFTER", {library: 2})
+    monkeypatch.setattr(decode_weights, "MIN_PACKED_SIDE", 20)
+    product = decode_weights.JoinedLinear._product
     row_counts = set()
 
-    def counting_linear(inputs, *rest):
-        row_counts.add(len(inputs))
-        return mkl_linear(inputs, *rest)
+    def counting_product(joined, inputs):
+        if joined.packed_for:
+            row_counts.add(len(inputs))
+        return product(joined, inputs)
 
-    monkeypatch.setattr(torch.ops.mkl, "_mkl_linear", counting_linear)
+    monkeypatch.setattr(decode_weights.JoinedLinear, "_product", counting_product)
     before = tiny.make_model(kind, **SHARED[kind]).eval()
     after = tiny.make_model(kind, **SHARED[kind]).eval()
     for parameter in after.parameters():
@@ -164,7 +196,7 @@ def test_a_decode_step_never_waits_for_the_device(kind):
     policy = tiny.make_policy(tiny.make_model(kind, **SHARED[kind])).to("meta", torch.bfloat16)
     policy.device = torch.device("meta")
     with torch.no_grad():
-        decoder = policy.decoder(policy.encode(PROMPTS) * 2, 4)
+        decoder = policy.decoder(policy.encode(PROMPTS) * 2, 4, policy.prepare_decoding())
         for kept_rows in (None, None, [0, 3], None):
             generators = [np.random.default_rng(0)] * len(decoder.logits)
             tokens, _ = draw_tokens(decoder.logits, SAMPLING, generators)

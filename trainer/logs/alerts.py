@@ -159,7 +159,7 @@ def _check_logprob_gap(monitor: HealthMonitor) -> str | None:
     if recent > max(HARMLESS_LOGPROB_GAP, 3 * initial):
         return (
             f"The sampler's gap grows: its log-probs differ from the trained model's by {recent:.3f}, up from "
-            f"{initial:.3f}. Lower actor.lr, set workers.sampler_ranks=0, or use model.dtype=float32."
+            f"{initial:.3f}. Lower actor.lr or rollout.max_staleness, or use model.dtype=float32."
         )
     return None
 

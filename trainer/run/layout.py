@@ -147,7 +147,7 @@ class PhaseState:
     """Where a phase of a run stands: its supervised steps, or its method's."""
 
     draws: dict[str, Any] | None  # the sampler's state; None if the order of draws starts anew
-    sampled_ahead: dict[str, Any]  # responses that were generated for the next step
+    sampled_ahead: dict[str, Any]  # responses that were generated for later steps
     times_drawn: dict[str, int]  # by a digest of each record, so that a new order begins with the least drawn
     stages: dict[str, Any]  # each stage's `state_dict`, by its name
 

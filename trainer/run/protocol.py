@@ -60,6 +60,7 @@ JOB_KEYS = (
     "media.max_failures",
     "validation.batch_size",
     "rollout.name",
+    "rollout.max_staleness",
     "rollout.max_batch_rows",
     "rollout.tensor_parallel",
     "rollout.gpu_memory_utilization",

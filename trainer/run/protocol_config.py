@@ -87,6 +87,8 @@ class _Adoption:
         self.asked = asked
         self.protocol = protocol
         self.stored: dict[str, Any] = protocol.settings() | {"trainer.seed": protocol.seed}
+        if protocol.compute_dtype == "float32":  # `auto` may mean another type on this machine
+            self.stored["model.dtype"] = "float32"
         if protocol.merged_adapter:  # bfloat16 would round most of the adapter away
             self.stored |= {"model.dtype": "float32", "model.quantize": None}
         self.skipped_prefixes = (*without, *self._replaced_keys(uses_reward=not "reward.function".startswith(without)))

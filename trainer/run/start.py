@@ -12,10 +12,12 @@ from orarl.trainer.dataset.training_set import TrainingSet
 from orarl.trainer.run import checkpoint_ref
 from orarl.trainer.run.branch import Branch
 from orarl.trainer.run.changes import Change, ChangeKind
+from orarl.trainer.run.export import DESCRIPTION
 from orarl.trainer.run.fingerprint import RunContents
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.layout import CheckpointState, Length, PinnedDefault, RunFingerprint, RunMetadata
 from orarl.trainer.run.migrations.settings import pinned_defaults, stored_length, stored_sft_setting
+from orarl.trainer.run.protocol import Protocol
 from orarl.trainer.run.resume import state_to_resume
 
 if TYPE_CHECKING:
@@ -58,6 +60,11 @@ class RunStart:
         if self.parent.step >= stored.supervised_steps:
             return length._replace(supervised_steps=stored.supervised_steps)
         return length
+
+    def began_in_float32(self) -> bool:
+        """Tell whether the folder holds a run that computes in float32. With `model.dtype=auto`, it goes on so."""
+        protocol = Protocol.read(self.run.path / DESCRIPTION) if self.run.checkpoints.steps() else None
+        return protocol is not None and protocol.compute_dtype == "float32"
 
     def plan_branch(self, contents: RunContents, fingerprint: RunFingerprint, phases: Sequence[Phase]) -> Branch | None:
         """Check that the parent's checkpoint fits this run, and return the branch. Without a parent, return None."""

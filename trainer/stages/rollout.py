@@ -5,8 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,10 +17,11 @@ from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.tasks.math.answers import boxed_spans
 from orarl.tasks.metrics import mean
+from orarl.trainer.async_rollout import Group
 from orarl.trainer.stage import Stage
 from orarl.types import Episode, Example, Oracle, Prompt, Record
 from orarl.workers.rewards.functions import Response
-from orarl.workers.rollout.interface import Completion, Request
+from orarl.workers.rollout.interface import Completion
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -39,18 +39,16 @@ class Rollout(Stage):
 
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         n = self.config.rollout.n
-        uids = data.non_tensor_batch["uid"]
-        sampled_ahead = self.context.current.sampled_ahead
-        is_stale = np.array([uid in sampled_ahead for uid in uids])
+        ahead = self.context.async_rollout
+        self._drop_responses_to_changed_prompts(data)
+        is_stale = np.array([uid in ahead.responses for uid in data.non_tensor_batch["uid"]])
         if self.scores_early and self.config.algorithm.oracle:
             self._start_scoring_oracles(data)
 
-        fresh = iter(self._generate(take(data, ~is_stale)))
-        completions: list[Completion] = []
-        for uid in uids:
-            completions += sampled_ahead.get(uid) or islice(fresh, n)
-
-        policy_version = self.context.step - 2 if is_stale.any() else self.context.step - 1
+        completions = self._generate(data)
+        policy_version = self.context.step - 1
+        if is_stale.any():
+            policy_version = max(0, policy_version - ahead.max_staleness)
         repeated = take(data, np.repeat(np.arange(len(data)), n))
         rows = with_rows(
             with_meta(repeated, policy_version=policy_version),
@@ -76,25 +74,40 @@ class Rollout(Stage):
             "rollout/stale_share": float(is_stale.mean()),
         }
 
-    def _generate(self, groups: DataProto) -> list[Completion]:
+    def state_dict(self) -> dict[str, Any]:
+        ahead = self.context.async_rollout
+        return {"expected_longest": ahead.expected_longest} if ahead.max_staleness else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "expected_longest" in state:
+            self.context.async_rollout.expected_longest = state["expected_longest"]
+
+    def _drop_responses_to_changed_prompts(self, data: DataProto) -> None:
+        """Responses that were sampled ahead are to the record's prompt, which an earlier stage may have replaced."""
+        columns = data.non_tensor_batch
+        for uid, prompt, example in zip(columns["uid"], columns["prompt"], columns["example"], strict=True):
+            if prompt != example.prompt:
+                self.context.async_rollout.responses.pop(uid, None)
+
+    def _generate(self, data: DataProto) -> list[Completion]:
         """Return the samples of these groups, in order."""
-        if not len(groups):
-            return []
         context = self.context
-        columns = groups.non_tensor_batch
-        n = self.config.rollout.n
-        requests: list[Request] = []
-        for draw, prompt, example in zip(columns["draw"].tolist(), columns["prompt"], columns["example"], strict=True):
-            requests += context.loader.requests(context.step, draw, prompt, example)
+        step = context.current
+        columns = data.non_tensor_batch
+        examples = dict(zip(columns["uid"], columns["example"], strict=True))
+        groups = []
+        for row, uid in enumerate(columns["uid"]):
+            draw = int(columns["draw"][row])
+            requests = context.loader.requests(step.global_step, draw, columns["prompt"][row], examples[uid])
+            groups.append(Group(uid, requests, int(columns["rank"][row])))
 
-        def on_completion(index: int, completion: Completion) -> None:
+        def on_finished(uid: str, completion: Completion) -> None:
             if self.scores_early:
-                record = columns["example"][index // n].record
-                context.rewards.start_scoring(as_response(completion, record, context.files))
+                context.rewards.start_scoring(as_response(completion, examples[uid].record, context.files))
 
-        ranks = np.repeat(columns["rank"], n).tolist()
-        max_new_tokens = context.loader.longest_response
-        return context.workers.generate(requests, ranks, max_new_tokens, for_update=True, on_completion=on_completion)
+        return context.async_rollout.generate(
+            step.global_step, groups, step.workers, step.samplers, looks_ahead=step.uses_loader, on_finished=on_finished
+        )
 
     def _start_scoring_oracles(self, groups: DataProto) -> None:
         for example in groups.non_tensor_batch["example"]:

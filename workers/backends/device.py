@@ -46,11 +46,19 @@ def choose_device() -> torch.device:
 
 
 def compute_dtype(name: str) -> torch.dtype:
-    """Return the dtype for a value of `model.dtype`. `auto` is bfloat16 on a GPU that has it natively, else float32."""
+    """Return the dtype for a value of `model.dtype`. `auto` is bfloat16 where the device has it, else float32."""
     if name != "auto":
         return getattr(torch, name)
-    has_bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    if torch.cuda.is_available():
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bfloat16 = cpu_has_bfloat16()
     return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+def cpu_has_bfloat16() -> bool:
+    """Return whether the processor multiplies in bfloat16, as AMD's do from Zen 4 and Xeons from Sapphire Rapids."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.backends.mkldnn.is_available()
 
 
 def device_name(device: torch.device) -> str:

@@ -31,8 +31,8 @@ class Backend:
     packs_sequences = False
     # The decode steps between two looks of the host at the new tokens.
     check_every = 1
-    # The rows that decode against one copy of their prompt's KV cache.
-    lane_rows = 8
+    # A decode step reads a multiple of this many slots of the KV cache, so that its shapes seldom change.
+    decode_width_multiple = 1
     # The size of a micro-batch past which a larger one is no faster.
     preferred_micro_batch_tokens = 2048
     # Whether attention repeats the keys and values for each query head. The memory estimate reads this.
@@ -50,7 +50,7 @@ class Backend:
         """Replace the forward functions of the decoder layers. Only a model that shares prefixes gets this call."""
 
     def has_lean_blocks(self, config: Any, family: Family) -> bool:
-        """Return whether those layers save less for the backward pass than stock ones, in float32 and without LoRA."""
+        """Return whether those layers save less for the backward pass than stock ones, unless they are quantised."""
         return False
 
     def prepare_unsharded(self, model: Any) -> None:
@@ -82,6 +82,18 @@ class Backend:
         if query.shape[2] != key.shape[2]:
             return None
         return self.attend(query, key, value, scale, is_causal=True)
+
+    def attend_with_lse(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+    ) -> tuple[Tensor, Tensor]:  # [B, heads, T, D], and [B, heads, T] in float32
+        """Compute attention for a decode step, and the log-sum-exp of each query's scores.
+
+        Here queries and keys have a batch axis and equally many heads, and `mask` is added to the scores.
+        """
+        scores = query.float() @ key.float().mT * scale
+        if mask is not None:
+            scores += mask
+        return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
 
     def delta_rule(self, module: nn.Module, decoding: bool) -> DeltaRule:
         """Return the kernel of a linear-attention layer."""

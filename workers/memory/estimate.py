@@ -145,9 +145,7 @@ class Estimate:
         shape = job.shape
         prompt_length, response_length = lengths
         if shape.shares_prefix:
-            prompt_copies = ceil(rows / job.backend.lane_rows)
-            if job.workload.tools:  # one more copy waits for the next turn
-                prompt_copies += 1
+            prompt_copies = 2 if job.workload.tools else 1  # with tools, one more copy waits for the next turn
             prompt_tokens = prompts * prompt_length
             prefill_tokens = max(prompt_length, min(micro_batch_tokens, prompt_tokens))
         else:
@@ -295,9 +293,9 @@ class Estimate:
         if shape.has_qk_norm:
             total += (FLOAT32_BYTES + size) * (shape.query_width + shape.key_width)
 
-        can_be_lean = size == FLOAT32_BYTES and not shape.lora and shape.shares_prefix
+        can_be_lean = shape.shares_prefix and not shape.quantized
         if can_be_lean and job.backend.has_lean_blocks(shape.config, shape.family):
-            return total + 2 * FLOAT32_BYTES * (shape.hidden + shape.intermediate)
+            return total + 2 * size * (shape.hidden + shape.intermediate)
         total += self._mlp_per_token
         if shape.recurrent_layers:  # the attention of these hybrid models has an output gate
             total += 2 * size * shape.query_width

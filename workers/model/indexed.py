@@ -1,8 +1,7 @@
 """Qwen4's sparse attention on a `Pack` or a `DecodeBatch`.
 
 An indexer cuts a sequence into blocks of a few tokens, and gives each block a key. A query attends to the blocks whose
-keys score highest, up to a budget, and to the unfinished block at its end. The choice has no gradient. In this module,
-a block is always the indexer's, and never a block of the KV cache.
+keys score highest, up to a budget, and to the unfinished block at its end. The choice has no gradient.
 
 A block may begin in a prompt and end in a response. So every token gets the key of the block that would end with it,
 which depends only on the tokens before it, and is cached beside its key and value. Those at a block's end are read.
@@ -187,35 +186,38 @@ def _attend_chosen_blocks(
 def _attend_decode_step(
     module: Any, batch: DecodeBatch, query: Tensor, new: KeyValues, index: _IndexerOutput
 ) -> Tensor:
-    (cached_keys,) = batch.append((module.layer_idx, "index"), IndexerKeys(index.keys))
+    key = (module.layer_idx, "index")
+    (suffix_keys,) = batch.append(key, IndexerKeys(index.keys))
     chosen_slots = None
-    if not _is_dense(module.indexer, batch.length):
-        chosen_slots = _choose_slots(module.indexer, batch, index.queries, cached_keys[:, 0])
+    if not _is_dense(module.indexer, batch.prefix_width + batch.suffix_width):
+        prefix_keys = batch.prefix_caches[key][0]
+        prefix_scores = _score_blocks(index.queries[batch.rows_of_prefix], prefix_keys[:, 0])
+        suffix_scores = _score_blocks(index.queries[:, None], suffix_keys[:, 0])
+        slot_scores = torch.cat([prefix_scores[batch.prefix_of_row, batch.index_in_prefix], suffix_scores[:, 0]], dim=1)
+        chosen_slots = _choose_slots(module.indexer, batch.visible_slots(), slot_scores)
     return batch.attend(
         module.layer_idx, query, new.keys, new.values, scale=module.scaling, window=None, chosen_slots=chosen_slots
     )
 
 
-def _choose_slots(indexer: Any, batch: DecodeBatch, queries: Tensor, cached_keys: Tensor) -> Tensor:  # [B, slots]
-    """Return the slots of the KV cache that each row attends to. `cached_keys` is [cache blocks, slots, D].
+def _choose_slots(indexer: Any, visible: Tensor, slot_scores: Tensor) -> Tensor:  # all [B, slots]
+    """Return the slots of the KV cache that each row attends to, given the score of each slot's indexer key.
 
-    A row's slots are in the order of its tokens, with those of other rows between them. So counting the slots that it
-    sees tells which of its tokens each one holds. With blocks of 2 tokens:
+    A row's slots are in the order of its tokens, with padding between its prefix and its suffix. So counting the slots
+    that it sees tells which of its tokens each one holds. With blocks of 2 tokens:
 
-        visible         1 1 1 1 0 1 0
-        counts          1 2 3 4 4 5 5
+        visible         1 1 1 0 1 1 0
+        counts          1 2 3 3 4 5 5
         block_of_slot   0 0 1 1 1 2 2
-        ends_block      0 1 0 1 0 0 0      the slots whose indexer key is a block's key
+        ends_block      0 1 0 0 1 0 0      the slots whose indexer key is a block's key
     """
     block_size = indexer.compress_ratio
-    visible = batch.visible[:, : batch.length]
+    rows, slots = visible.shape
     counts = visible.cumsum(dim=1)
     block_of_slot = (counts - 1).clamp(min=0) // block_size
     ends_block = visible & (counts % block_size == 0)
 
-    slot_scores = _score_blocks(queries[batch.rows_of_block], cached_keys)
-    slot_scores = slot_scores[batch.block_of_row, batch.index_in_block]  # [B, slots]
-    block_scores = slot_scores.new_zeros(len(visible), batch.length // block_size + 1)
+    block_scores = slot_scores.new_zeros(rows, slots // block_size + 1)
     block_scores.scatter_add_(1, block_of_slot, slot_scores * ends_block)
     chosen = _choose_blocks(indexer, block_scores, lengths=counts[:, -1])
     return visible & chosen.gather(1, block_of_slot)

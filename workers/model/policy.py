@@ -45,7 +45,7 @@ from orarl.workers.model.recurrent import delta_net_forward
 from orarl.workers.model.vision import Vision
 
 if TYPE_CHECKING:
-    from orarl.workers.backends import Backend
+    from orarl.workers.backends.reference import Backend, StepContext
 
 MIN_SHARED_TOKENS = 8  # a shorter common prefix does not pay for a segment of its own
 MIN_SHARED_DIVISOR = 16  # nor, for prompts, does one below 1/16 of their length, as what follows it needs masks
@@ -74,7 +74,10 @@ class Decoder(Protocol):
     shares_rows: Sequence[Hashable]
 
     def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
-        """Keep only `rows`, if given, and then append one token [B] to each. A row that is listed twice forks."""
+        """Keep only `rows`, if given, and then append one token [B] to each.
+
+        A row that is listed twice forks. It is cheapest if as many rows as possible keep their index.
+        """
 
     def state(self, row: int, ids: Sequence[int], with_prompt: bool = False) -> Segment | None:
         """Return what a later decoder needs to continue a row that was fed `ids`, or None if it must start again.
@@ -340,9 +343,20 @@ class SharedPrefixPolicy(Policy):
         positions = row.slice_positions(rest) if media else None
         return Segment(row.ids[rest], parent, media=media, positions=positions)
 
-    def decoder(self, starts: Sequence[Segment], max_new_tokens: int, consumed: Collection[Segment] = ()) -> Decoder:
+    def prepare_decoding(self) -> StepContext:
+        """Return the backend's preparations for decode steps. Decoders can share them until the weights change."""
+        return self.backend.prepare_decoding(self.model.get_decoder(), self.head.layer)
+
+    def decoder(
+        self,
+        starts: Sequence[Segment],
+        max_new_tokens: int,
+        step_context: StepContext,
+        consumed: Collection[Segment] = (),
+    ) -> Decoder:
         """Start to generate one row from each prefilled segment of `starts`. See `DecodeBatch` for the arguments."""
-        return _SharedPrefixDecoder(self, DecodeBatch(starts, self.device, self.backend, max_new_tokens, consumed))
+        batch = DecodeBatch(starts, self.device, self.backend, max_new_tokens, consumed)
+        return _SharedPrefixDecoder(self, batch, step_context)
 
 
 def response_tokens(groups: Sequence[ResponseGroup]) -> list[int]:
@@ -413,12 +427,11 @@ def _replace_token_mixers(decoder: nn.Module, family: Family) -> bool:
 class _SharedPrefixDecoder(Decoder):
     """A `Decoder` whose rows share the KV cache of their prompt."""
 
-    def __init__(self, policy: SharedPrefixPolicy, batch: DecodeBatch) -> None:
+    def __init__(self, policy: SharedPrefixPolicy, batch: DecodeBatch, step_context: StepContext) -> None:
         self.policy = policy
         self.batch = batch
-        self.step_context = policy.backend.prepare_decoding(policy.model.get_decoder(), policy.head.layer)
-        # A row can fork only within its cache block.
-        self.shares_rows = list(zip(batch.row_blocks, batch.starts, strict=True))
+        self.step_context = step_context
+        self.shares_rows = list(batch.starts)
 
         # The first logits come from the prefill's last hidden state, and are computed once for each distinct start.
         start_indices = {start: index for index, start in enumerate(dict.fromkeys(batch.starts))}

@@ -104,7 +104,10 @@ class Episodes:
         self.env_pool = EnvPool(env)
 
     def play(self, requests: Sequence[Request], max_tokens: int, engine: RolloutEngine) -> Iterator[Ended]:
-        """Yield the responses as they end. `max_tokens` limits each response whose request has no limit."""
+        """Yield the responses as they end. `max_tokens` limits each response whose request has no limit.
+
+        A request with `response_ids` continues them, and its completion has only the new tokens.
+        """
         trajectories = [Trajectory(request, request.max_new_tokens or max_tokens) for request in requests]
         return self._run(trajectories, engine)
 
@@ -201,7 +204,7 @@ class Episodes:
         return replace(
             request,
             seed=seed,
-            response_ids=tuple(trajectory.ids),
+            response_ids=(*request.response_ids, *trajectory.ids),
             state=trajectory.engine_state,
             max_new_tokens=limit,
             media=trajectory.media,

@@ -39,6 +39,7 @@ class Request:
     state: Any = None  # `Completion.state` of the previous turn
     max_new_tokens: int | None = None  # overrides `Sampling.max_new_tokens`
     media: tuple[Media, ...] = ()  # what the placeholder tokens in `response_ids` stand for
+    trains_next: bool = True  # false for a later step's sample, whose prefill the next update has no use for
 
     @property
     def context(self) -> Prompt:
@@ -61,10 +62,11 @@ class Completion:
     log_probs: list[float] = field(default_factory=list)
     truncated: bool = False
     state: Any = None  # the KV cache from which a next turn continues. It never leaves its rank.
-    # Only a whole response has these three.
+    # Only a whole response has the rest.
     mask: list[int] = field(default_factory=list)  # 0 on the tokens that tools and the chat template wrote
     episode: Episode | None = None
     media: tuple[Media, ...] = ()  # what its tools returned
+    paused: bool = False  # whether a later step goes on with it, under `rollout.max_staleness`
 
 
 class RolloutEngine(Protocol):

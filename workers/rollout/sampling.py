@@ -17,33 +17,45 @@ from orarl.workers.rollout.interface import Completion, Request, Sampling
 def draw_tokens(
     logits: Tensor,  # [B, V]
     sampling: Sampling,
-    generators: Sequence[np.random.Generator],  # one for each row
-) -> tuple[Tensor, Tensor]:  # [B], [B]
-    """Return a token for each row, and its log-prob.
+    generators: Sequence[np.random.Generator],  # one for each sample
+    rows: Tensor | None = None,  # each sample's row of `logits`, where some share one
+) -> tuple[Tensor, Tensor]:  # each [samples]
+    """Return a token for each sample, and its log-prob.
 
     This is the Gumbel-max trick in two levels. The vocabulary is laid out as a square, one of its lines is drawn by
     its total probability, and then a token within that line. That takes 2 * sqrt(V) random numbers and not V. Unlike a
     search in the cumulative sum, it picks the same token when batching changes the last digits of the logits.
     """
+    if rows is None:
+        rows = torch.arange(len(logits), device=logits.device)
     log_probs = sampling.distribution.log_softmax(logits)
     if sampling.greedy:
         best = log_probs.max(-1)
-        return best.indices, best.values
+        return best.indices[rows], best.values[rows]
     if sampling.distribution.cuts:
         log_probs = sampling.distribution.nucleus(log_probs).log_softmax(-1)
 
-    rows, vocabulary = log_probs.shape
+    vocabulary = log_probs.shape[1]
     side = math.isqrt(vocabulary - 1) + 1
-    square = F.pad(log_probs, (0, side * side - vocabulary), value=-torch.inf).view(rows, side, side)
-    gumbel = np.stack([generator.gumbel(size=(2, side)) for generator in generators])  # [B, 2, side]
+    square = F.pad(log_probs, (0, side * side - vocabulary), value=-torch.inf).view(-1, side, side)
+    gumbel = np.stack([generator.gumbel(size=(2, side)) for generator in generators])  # [samples, 2, side]
     noise = torch.from_numpy(gumbel).float().to(logits.device, non_blocking=True)
 
     line_log_probs = square.exp().sum(-1).log()  # [B, side]
-    line = (line_log_probs + noise[:, 0]).argmax(-1)  # [B]
-    within_line = square[torch.arange(rows, device=logits.device), line]  # [B, side]
-    column = (within_line + noise[:, 1]).argmax(-1)  # [B]
+    line = (line_log_probs[rows] + noise[:, 0]).argmax(-1)
+    column = (square[rows, line] + noise[:, 1]).argmax(-1)
     tokens = line * side + column
-    return tokens, log_probs.gather(-1, tokens[:, None])[:, 0]
+    return tokens, log_probs[rows, tokens]
+
+
+def ends_in_stop(ids: Sequence[int], stop: Sequence[str], decode: Callable[[list[int]], str]) -> bool:
+    """Tell whether the last of these tokens, which held no stop string without it, completes one."""
+    if not stop:
+        return False
+    # A token has at least one byte, so a stop string lies within this many of the last tokens.
+    window = max(len(text.encode()) for text in stop) + 1
+    tail = decode(list(ids[-window:]))
+    return any(text in tail for text in stop)
 
 
 @dataclass
@@ -65,17 +77,11 @@ class Sample:
     ) -> bool:
         """Append tokens up to the one that ends the turn, and tell whether one did."""
         completion = self.completion
-        # A token has at least one byte, so a stop string lies within this many of the last tokens.
-        window = max((len(text.encode()) for text in sampling.stop), default=0) + 1
         for token, log_prob in zip(ids, log_probs, strict=True):
             completion.ids.append(token)
             completion.log_probs.append(log_prob)
-            if token in sampling.eos_ids:
+            if token in sampling.eos_ids or ends_in_stop(completion.ids, sampling.stop, decode):
                 return True
-            if sampling.stop:
-                tail = decode(completion.ids[-window:])
-                if any(text in tail for text in sampling.stop):
-                    return True
             if len(completion.ids) >= self.max_tokens:
                 completion.truncated = True
                 return True
@@ -104,9 +110,8 @@ def sample(
     Once no more than `pause_at` samples are left, those are paused, so that the caller can batch them with new ones.
     """
     live = list(range(len(samples)))  # A sample's index in this list is its `position`.
-    histories: Sequence[Hashable] = (
-        decoder.shares_rows if check_every == 1 else live
-    )  # equal for samples that agree so far
+    # These are equal for samples that agree so far.
+    histories: Sequence[Hashable] = decoder.shares_rows if check_every == 1 else live
     rows = live  # for each position, its row of the decoder
     unread_tokens: list[Tensor] = []
     unread_log_probs: list[Tensor] = []
@@ -114,9 +119,9 @@ def sample(
     max_steps = max(item.max_tokens - len(item.completion.ids) for item in samples)
 
     for step in range(1, max_steps + 1):
-        shares_rows = len(decoder.logits) < len(live)
-        logits = decoder.logits[rows] if shares_rows else decoder.logits
-        tokens, log_probs = draw_tokens(logits, sampling, [samples[index].generator for index in live])
+        shared_rows = torch.tensor(rows, device=decoder.logits.device) if len(decoder.logits) < len(live) else None
+        generators = [samples[index].generator for index in live]
+        tokens, log_probs = draw_tokens(decoder.logits, sampling, generators, shared_rows)
         unread_tokens.append(tokens)
         unread_log_probs.append(log_probs)
         if step % check_every != 0 and step < max_steps:
@@ -152,31 +157,37 @@ def sample(
                 samples[index].pause(decoder.state(rows[position], fed_ids, with_prompt=True))
             return
 
-        next_rows, leaders = _assign_rows(running, histories, new_ids)
+        branches = _assign_rows(running, histories, new_ids, rows)
+        leaders = [positions[0] for positions in branches]
         parent_rows = [rows[position] for position in leaders]
         keeps_all_rows = parent_rows == list(range(len(decoder.logits)))
         decoder.feed(tokens[leaders], None if keeps_all_rows else parent_rows)
-        live = [live[position] for position in running]
-        rows = next_rows
-        histories = next_rows
+        live = [live[position] for positions in branches for position in positions]
+        rows = [row for row, positions in enumerate(branches) for _ in positions]
+        histories = rows
 
 
 def _assign_rows(
-    running: list[int], histories: Sequence[Hashable], new_ids: list[list[int]]
-) -> tuple[list[int], list[int]]:
-    """Give one row of the decoder to all the samples that still agree.
+    running: list[int], histories: Sequence[Hashable], new_ids: list[list[int]], rows: list[int]
+) -> list[list[int]]:
+    """Give one row of the decoder to all the samples that still agree, and return the positions of each row's samples.
 
-    Return the new row of each running sample, and for each new row the position of its first sample. For example, four
-    samples with the histories `a a a b` draw the tokens `5 7 5 5`. They get the rows `0 1 0 2`, whose first samples
-    are at the positions `0 1 3`.
+    A row keeps its index if it can, so that its KV cache stays where it is. For example, four samples in the rows
+    `0 0 2 3` draw the tokens `5 7 5 5`, and the sample of row 1 has ended. The second sample forks into the free row,
+    and the result is `[0] [1] [2] [3]`. Had it drawn 5 too, the last would fill the gap: `[0 1] [3] [2]`.
     """
-    row_of_branch: dict[tuple[Hashable, int], int] = {}
-    rows = []
-    leaders: list[int] = []
+    positions_by_branch: dict[tuple[Hashable, int], list[int]] = {}
     for position in running:
         branch = (histories[position], new_ids[position][0])
-        if branch not in row_of_branch:
-            row_of_branch[branch] = len(leaders)
-            leaders.append(position)
-        rows.append(row_of_branch[branch])
-    return rows, leaders
+        positions_by_branch.setdefault(branch, []).append(position)
+
+    n_rows = len(positions_by_branch)
+    staying: dict[int, list[int]] = {}
+    moving = []
+    for positions in positions_by_branch.values():
+        row = rows[positions[0]]
+        if row < n_rows and row not in staying:
+            staying[row] = positions
+        else:
+            moving.append(positions)
+    return [staying[row] if row in staying else moving.pop() for row in range(n_rows)]

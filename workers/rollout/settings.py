@@ -8,6 +8,7 @@ from typing import Any
 from orarl.options import Feature, option
 
 VLLM_MIN_TEMPERATURE = 0.01
+MAX_STALENESS = 64
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class RolloutConfig:
         False, "Samples that hit the token limit carry no loss.", needs=Feature.SAMPLING_METHOD
     )
     answer_cut: bool = option(False, "End each sample after its first boxed answer.")
+    max_staleness: int | None = option(
+        None,
+        "How many steps old a sampled token may be. 0 is on-policy. With more, a long response is paused and goes on "
+        "after the update. Unset, it is 0, or 1 with workers.sampler_ranks.",
+        ge=0,
+        le=MAX_STALENESS,
+        needs=Feature.SAMPLING_METHOD,
+    )
     max_batch_rows: int = option(256, "The most samples that a rank decodes at once.", ge=1, free=True)
     tensor_parallel: int = option(1, "The ranks per vLLM engine.", ge=1, free=True)
     gpu_memory_utilization: float | None = option(

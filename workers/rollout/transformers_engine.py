@@ -12,6 +12,7 @@ import torch
 from orarl.algorithm.groups import group_rows
 from orarl.algorithm.prefix_groups import find_prefix_groups
 from orarl.types import Prompt
+from orarl.workers.backends.reference import StepContext
 from orarl.workers.microbatches import plan_micro_batches, prefix_savings
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.padded import PaddedPolicy
@@ -41,14 +42,16 @@ class TransformersEngine(Engine):
         self.batching_delay_s = MIN_BATCHING_DELAY_S
         # A prompt's KV cache stays here for as long as the state of some episode refers to it.
         self.episode_prompts = WeakValueDictionary[Prompt, Segment]()
+        self.step_context: StepContext | None = None  # it may hold copies of the weights
         if for_update:
-            self._prefill_for_update([request.prompt for request in requests])
+            self._prefill_for_update([request.prompt for request in requests if request.trains_next])
         try:
             with self.weights.gathered():
                 yield
         finally:
             self.waiting = {}
             self.round = None
+            self.step_context = None
 
     @property
     def poll_timeout_s(self) -> float | None:
@@ -196,7 +199,9 @@ class TransformersEngine(Engine):
 
         states = [prefilled[request.prompt] if request.state is None else request.state for request in requests]
         max_new_tokens = max(request.token_limit(self.sampling) for request in requests)
-        return policy.decoder(self._extend_states(policy, requests, states), max_new_tokens, disposable)
+        starts = self._extend_states(policy, requests, states)
+        self.step_context = self.step_context or policy.prepare_decoding()
+        return policy.decoder(starts, max_new_tokens, self.step_context, disposable)
 
     def _extend_states(
         self, policy: SharedPrefixPolicy, requests: Sequence[Request], states: list[Segment]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from orarl.errors import InputError
 from orarl.models.hub import ADAPTER_CONFIG, ADAPTER_TENSORS
 from orarl.models.settings import ModelConfig
+from orarl.workers.weights.hub_kernels import import_bitsandbytes_offline
 
 ADAPTER = "default"  # the adapter's name, which is part of its tensors' names in the model but not in its file
 FILE_PREFIX = "base_model.model."  # which peft puts before each name in an adapter's file
@@ -23,6 +24,7 @@ def add_adapters(model: Any, settings: ModelConfig, vision: bool = False) -> Non
 
     They start from `settings.adapter` if that is set. `vision` says that the model's class also takes images.
     """
+    import_bitsandbytes_offline()
     from peft import LoraConfig, inject_adapter_in_model
     from transformers.pytorch_utils import Conv1D
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from orarl.errors import InputError
 from orarl.workers.model.building import decoder_layers
+from orarl.workers.weights.hub_kernels import import_bitsandbytes_offline
 from orarl.workers.weights.lora import is_adapter_tensor
 
 BLOCK_SIZE = 64  # values that share one float32 scale
@@ -25,6 +26,7 @@ class Nf4Linear(nn.Module):
     scales: Tensor  # [values / BLOCK_SIZE]
 
     def __init__(self, linear: nn.Linear, device: torch.device) -> None:
+        import_bitsandbytes_offline()
         from bitsandbytes.functional import quantize_4bit
 
         super().__init__()

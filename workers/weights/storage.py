@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from orarl import versions
 from orarl.errors import InputError
@@ -32,7 +33,6 @@ INDEX_TYPES = {
         "StorageMeta",
         "TensorStorageMetadata",
         "ChunkStorageMetadata",
-        "TensorProperties",
         "_MEM_FORMAT_ENCODING",
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
@@ -108,12 +108,21 @@ def load_tensors(state: dict[str, Any], folder: Path, sharded: bool) -> None:
         dcp.load(state, storage_reader=_SafeReader(folder), no_dist=not sharded)
 
 
+class _PortableTensorProperties(TensorProperties):
+    """Reads only the dtype, as each torch pickles as many fields as it has, and fails on a later one's."""
+
+    def __setstate__(self, state: Any) -> None:
+        super().__init__(dtype=state[0])
+
+
 class _IndexUnpickler(pickle.Unpickler):
     """Loads only what an index of tensors needs. An ordinary unpickler would call any function that the file names."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module in versions.PATHLIB_MODULES and name == "PosixPath":
             return PosixPath
+        if (module, name) == (TensorProperties.__module__, TensorProperties.__name__):
+            return _PortableTensorProperties
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or name in INDEX_TYPES.get(module, ()):
             return super().find_class(module, name)

@@ -1,4 +1,4 @@
-"""`model.backend=cpu`: faster linear layers, decoder layers and attention for float32 on a CPU.
+"""`model.backend=cpu`: faster linear layers, decoder layers and attention on a CPU.
 
 Its layers add their weights' gradients to `.grad` in place. So `backward` is right, and `torch.autograd.grad` is not.
 """
@@ -6,11 +6,13 @@ Its layers add their weights' gradients to `.grad` in place. So `backward` is ri
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orarl.models import Family
 from orarl.workers.backends.cpu import block, linear
+from orarl.workers.backends.cpu.decode_weights import DecodeWeights
 from orarl.workers.backends.reference import Backend, StepContext
 
 LONG_PROMPT_TOKENS = 256  # past this, a prompt's attention is spread over the query heads
@@ -38,7 +40,12 @@ class CpuBackend(Backend):
             embedding.sparse = True
 
     def prepare_decoding(self, *modules: nn.Module) -> StepContext:
-        return linear.DecodeWeights(modules).step
+        return DecodeWeights(modules).step
+
+    def attend_with_lse(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
 
     def attend_causally(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
         n_queries = query.shape[2]

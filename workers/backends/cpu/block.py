@@ -1,16 +1,16 @@
-"""Llama's decoder layer for float32 on a CPU: the stock layer's mathematics, in fewer operations and less memory.
+"""Llama's decoder layer on a CPU: the stock layer's mathematics, in fewer operations and less memory.
 
 Its backward pass recomputes the norms and the MLP's gate, so it saves fewer activations. In the model's last layer, it
-skips the MLP at the prompt positions whose output nothing reads.
+skips the MLP at the prompt positions whose output nothing reads. The same code serves float32 and bfloat16, and LoRA.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from orarl.workers.backends.cpu import linear
 from orarl.workers.model.attention import attention
@@ -18,14 +18,19 @@ from orarl.workers.model.packing import Pack
 
 
 def use_lean_blocks(layers: Sequence[Any]) -> None:
-    """Give our forward function to each decoder layer whose projections have no adapters and are not quantised."""
+    """Give our forward function to each decoder layer whose projections are not quantised."""
     for layer in layers:
         projections = [module for name, module in layer.named_modules() if name.endswith("_proj")]
-        if not all(isinstance(module, linear.CpuLinear) for module in projections):
+        if not all(isinstance(getattr(module, "base_layer", module), linear.CpuLinear) for module in projections):
             continue
         is_last = layer is layers[-1]
         layer.forward = partial(_forward, layer, is_last)
-        layer.joinable_layers = (_qkv_projections(layer.self_attn), (layer.mlp.gate_proj, layer.mlp.up_proj))
+        layer.joinable_layers = (
+            _qkv_projections(layer.self_attn),
+            (layer.self_attn.o_proj,),
+            (layer.mlp.gate_proj, layer.mlp.up_proj),
+            (layer.mlp.down_proj,),
+        )
 
 
 def _qkv_projections(self_attn: Any) -> tuple[Any, Any, Any]:
@@ -38,10 +43,10 @@ def _forward(layer: Any, is_last: bool, hidden_states: Tensor, **options: Any) -
     x = hidden_states[0]
     layout = options["layout"]
     cos, sin = options["position_embeddings"]
-    mlp = layer.mlp
-    if mlp.gate_proj.weight in linear.joined_weights and layer.self_attn.q_proj.weight in linear.joined_weights:
+    if linear.decode_linears:
         return _decode_step(layer, x, layout, cos, sin)
 
+    mlp = layer.mlp
     attended = _self_attention(layer, x, layout, cos, sin)
     output_indices = layout.output_indices if is_last and isinstance(layout, Pack) else None
     if output_indices is not None:
@@ -50,8 +55,9 @@ def _forward(layer: Any, is_last: bool, hidden_states: Tensor, **options: Any) -
     x = x + layer.self_attn.o_proj(attended)
 
     gate, up = _norm_and_project(x, layer.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj))
-    gated_linear = _GatedLinear.apply if torch.is_grad_enabled() else _gated_linear
-    x = x + gated_linear(gate, up, mlp.down_proj.weight)
+    gated_linears = _GatedLinears.apply if torch.is_grad_enabled() else _gated_linears
+    (mlp_output,) = _apply_layers(partial(gated_linears, gate, up), [mlp.down_proj])
+    x = x + mlp_output
     if output_indices is None:
         return x[None]
     return torch.zeros_like(hidden_states).index_copy(1, output_indices, x[None])
@@ -64,7 +70,7 @@ def _self_attention(layer: Any, x: Tensor, layout: Any, cos: Tensor, sin: Tensor
     if hasattr(self_attn, "q_norm"):
         query = self_attn.q_norm(query)
         key = self_attn.k_norm(key)
-    signed_sin = sin * _rope_signs(self_attn.head_dim)
+    signed_sin = sin * _rope_signs(self_attn.head_dim, sin.dtype)
     query = _apply_rope(query, cos, signed_sin)
     key = _apply_rope(key, cos, signed_sin)
     output, _ = attention(self_attn, query, key, value, None, layout=layout, scaling=self_attn.scaling)
@@ -72,42 +78,34 @@ def _self_attention(layer: Any, x: Tensor, layout: Any, cos: Tensor, sin: Tensor
 
 
 def _project_qkv(layer: Any, x: Tensor) -> list[Tensor]:  # each [1, heads, T, D]
-    projections = _qkv_projections(layer.self_attn)
-    outputs = _norm_and_project(x, layer.input_layernorm, projections)
-    heads = []
-    for projection, output in zip(projections, outputs, strict=True):
-        if projection.bias is not None:
-            output = output + projection.bias
-        heads.append(output.contiguous().view(1, len(x), -1, layer.self_attn.head_dim).transpose(1, 2))
-    return heads
+    outputs = _norm_and_project(x, layer.input_layernorm, _qkv_projections(layer.self_attn))
+    return [output.contiguous().view(1, len(x), -1, layer.self_attn.head_dim).transpose(1, 2) for output in outputs]
 
 
 def _decode_step(layer: Any, x: Tensor, layout: Any, cos: Tensor, sin: Tensor) -> Tensor:  # [1, B, H]
     """Compute the layer for one token per row, on joined weights. An operation costs more to start than to run."""
+    qkv_proj, o_proj, gate_up_proj, down_proj = (linear.decode_linears[group] for group in layer.joinable_layers)
     self_attn = layer.self_attn
     rows = len(x)
     head_size = self_attn.head_dim
     n_heads = self_attn.q_proj.out_features // head_size
     n_kv_heads = self_attn.k_proj.out_features // head_size
 
-    qkv = _norm_and_project_joined(x, layer.input_layernorm, self_attn.q_proj).contiguous()
-    if self_attn.q_proj.bias is not None:
-        qkv += torch.cat([projection.bias for projection in _qkv_projections(self_attn)])
+    qkv = qkv_proj(_norm(x, layer.input_layernorm))
     # Queries and keys stay in one tensor until both are rotated.
-    query_key, value = qkv.view(rows, -1, head_size).split([n_heads + n_kv_heads, n_kv_heads], dim=1)
+    query_key, value = qkv.view(rows, -1, head_size).split_with_sizes([n_heads + n_kv_heads, n_kv_heads], dim=1)
     if hasattr(self_attn, "q_norm"):
-        normed = [self_attn.q_norm(query_key[:, :n_heads]), self_attn.k_norm(query_key[:, n_heads:])]
+        normed = [_norm(query_key[:, :n_heads], self_attn.q_norm), _norm(query_key[:, n_heads:], self_attn.k_norm)]
         query_key = torch.cat(normed, dim=1)
-    signed_sin = sin.view(rows, 1, head_size) * _rope_signs(head_size)
+    signed_sin = sin.view(rows, 1, head_size) * _rope_signs(head_size, sin.dtype)
     query_key = _apply_rope(query_key, cos.view(rows, 1, head_size), signed_sin)
-    query, key = query_key.transpose(0, 1)[None].split([n_heads, n_kv_heads], dim=1)
+    query, key = query_key.transpose(0, 1)[None].split_with_sizes([n_heads, n_kv_heads], dim=1)
     value = value.transpose(0, 1)[None]
     attended, _ = attention(self_attn, query, key, value, None, layout=layout, scaling=self_attn.scaling)
-    x = x + self_attn.o_proj(attended.view(rows, -1))
+    x = x + o_proj(attended.view(rows, -1))
 
-    gate, up = _norm_and_project_joined(x, layer.post_attention_layernorm, layer.mlp.gate_proj).chunk(2, dim=1)
-    activated = F.silu(gate, inplace=True).mul_(up)
-    return x.add_(linear.project(activated, layer.mlp.down_proj.weight))[None]
+    gate, up = gate_up_proj(_norm(x, layer.post_attention_layernorm)).chunk(2, dim=1)
+    return x.add_(down_proj(F.silu(gate).mul_(up)))[None]
 
 
 def _apply_rope(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
@@ -117,22 +115,39 @@ def _apply_rope(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 @cache
 @torch.inference_mode(False)  # a decode step may fill the cache, and training then uses the same tensor
-def _rope_signs(head_size: int) -> Tensor:
+def _rope_signs(head_size: int, dtype: torch.dtype) -> Tensor:
     half = head_size // 2
-    return torch.tensor([-1.0] * half + [1.0] * half)
+    return torch.tensor([-1.0] * half + [1.0] * half, dtype=dtype)
 
 
-def _norm_and_project_joined(x: Tensor, norm: Any, first_layer: Any) -> Tensor:
-    """Apply an RMS norm, and then the joined weight that starts with `first_layer`'s, without any bias."""
-    normed = torch.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
-    return linear.project(normed, linear.joined_weights[first_layer.weight])
+def _norm(x: Tensor, norm: Any) -> Tensor:
+    weight = norm.weight
+    return torch.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
 
 
-def _norm_and_project(x: Tensor, norm: Any, layers: Sequence[nn.Linear]) -> Sequence[Tensor]:
-    """Apply an RMS norm, and then each of the linear layers without its bias."""
-    weights = [layer.weight for layer in layers]
+def _norm_and_project(x: Tensor, norm: Any, layers: Sequence[Any]) -> list[Tensor]:
+    """Apply an RMS norm, and then each of the linear layers."""
     normed_linears = _NormedLinears.apply if torch.is_grad_enabled() else _normed_linears
-    return normed_linears(x, norm.weight, norm.variance_epsilon, *weights)
+    return _apply_layers(partial(normed_linears, x, norm.weight, norm.variance_epsilon), layers)
+
+
+def _apply_layers(multiply: Callable[..., Sequence[Tensor]], layers: Sequence[Any]) -> list[Tensor]:
+    """Return the outputs of layers that read one input. `multiply(*weights)` returns that input times each weight.
+
+    The first matrix of a LoRA adapter is one more weight on the same input.
+    """
+    adapters = [linear.adapter_of(layer) for layer in layers]
+    downs = [adapter.down for adapter in adapters if adapter]
+    products = multiply(*(layer.weight for layer in layers), *downs)
+    low_rank_products = iter(products[len(layers) :])
+    outputs = []
+    for layer, adapter, output in zip(layers, adapters, products, strict=False):
+        if layer.bias is not None:
+            output = output + layer.bias
+        if adapter:
+            output = torch.addmm(output, next(low_rank_products), adapter.up.T, alpha=adapter.scaling)
+        outputs.append(output)
+    return outputs
 
 
 def _normed_linears(x: Tensor, scale: Tensor, epsilon: float, *weights: Tensor) -> tuple[Tensor, ...]:
@@ -152,48 +167,55 @@ class _NormedLinears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, *weights = ctx.saved_tensors
-        inverse_rms = x.square().mean(-1, keepdim=True).add_(ctx.epsilon).rsqrt_()
-        unit = x * inverse_rms
-        normed = unit * scale
-
-        grad_normed = None
-        grad_weights = []
-        for grad_output, weight in zip(grad_outputs, weights, strict=True):
-            grad_normed = linear.product(grad_output, weight.t(), grad_normed)
-            grad_weights.append(linear.weight_gradient(weight, grad_output, normed))
-        assert grad_normed is not None
+        inverse_rms = x.float().square().mean(-1, keepdim=True).add_(ctx.epsilon).rsqrt_()
+        unit = x * inverse_rms  # float32, as is all of the norm's gradient
+        normed = (unit * scale).to(x.dtype)
+        grad_normed, grad_weights = _linears_backward(grad_outputs, weights, normed)
 
         # With grad_unit = grad_normed * scale, grad_x = (grad_unit - unit * mean(grad_unit * unit)) / rms.
-        # The memory of `normed` and of `grad_normed` is used again.
-        grad_scale_by_token = torch.mul(grad_normed, unit, out=normed)
-        dot = grad_scale_by_token.mv(scale)[:, None]  # the sum of grad_unit * unit
-        grad_unit = grad_normed.mul_(scale)
+        grad_normed = grad_normed.float()
+        grad_scale_by_token = grad_normed * unit
+        dot = grad_scale_by_token.mv(scale.float())[:, None]  # the sum of grad_unit * unit
+        grad_unit = grad_normed.mul_(scale.float())
         grad_x = grad_unit.addcmul_(unit, dot, value=-1 / len(scale)).mul_(inverse_rms)
-        return grad_x, grad_scale_by_token.sum(0), None, *grad_weights
+        return grad_x.to(x.dtype), grad_scale_by_token.sum(0).to(scale.dtype), None, *grad_weights
 
 
-def _gated_linear(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-    return linear.project(F.silu(gate).mul_(up), weight)
+def _linears_backward(
+    grad_outputs: Sequence[Tensor], weights: Sequence[Tensor], x: Tensor
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Return the gradient of the input that these weights share, and what autograd should get for each weight."""
+    grad_x = None
+    grad_weights = []
+    for grad_output, weight in zip(grad_outputs, weights, strict=True):
+        grad_x = linear.product(grad_output, weight.t(), grad_x)
+        grad_weights.append(linear.weight_gradient(weight, grad_output, x))
+    assert grad_x is not None
+    return grad_x, grad_weights
 
 
-class _GatedLinear(torch.autograd.Function):
-    """linear(silu(gate) * up, weight). It saves two of the four wide tensors that autograd would save."""
+def _gated_linears(gate: Tensor, up: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    activated = F.silu(gate).mul_(up)
+    return tuple(linear.project(activated, weight) for weight in weights)
+
+
+class _GatedLinears(torch.autograd.Function):
+    """Linear layers on silu(gate) * up. It saves two of the four wide tensors that autograd would save."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        return _gated_linear(gate, up, weight)
+    def forward(ctx: Any, gate: Tensor, up: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(gate, up, *weights)
+        return _gated_linears(gate, up, *weights)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        gate, up, weight = ctx.saved_tensors
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, *weights = ctx.saved_tensors
         silu = F.silu(gate)
         activated = silu * up
-        grad_weight = linear.weight_gradient(weight, grad_output, activated)
-        grad_activated = linear.product(grad_output, weight.t())
+        grad_activated, grad_weights = _linears_backward(grad_outputs, weights, activated)
 
         # The memory of `activated` and of `silu` is used again.
         grad_silu = torch.mul(grad_activated, up, out=activated)
         grad_gate = torch.ops.aten.silu_backward(grad_silu, gate, grad_input=grad_silu)
         grad_up = silu.mul_(grad_activated)
-        return grad_gate, grad_up, grad_weight
+        return grad_gate, grad_up, *grad_weights

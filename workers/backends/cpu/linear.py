@@ -1,21 +1,21 @@
-"""Float32 linear layers on a CPU, through the faster of MKL and oneDNN, and with the operands in the faster order."""
+"""Linear layers on a CPU, through the faster of MKL and oneDNN, and with the operands in the faster order.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+torch already sends bfloat16 to oneDNN, so those choices are about float32.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from orarl.workers.backends.device import cpu_has_bfloat16
+
 # Both libraries repack their second operand on every call. For these numbers of input rows it is faster to put the
 # input there, and not the weight. This was measured: with fewer rows they do not repack, and with more it is amortised.
 FEW_ROWS = range(6, 97)
 MIN_WIDE_OUTPUTS = 1536
-# Copies of the weights for decoding are made only after so many steps, so that short responses go without.
-JOIN_AFTER = 2
-PACK_AFTER = 32  # packing costs about as much as it saves in 16 steps
-MIN_PACKED_SIDE = 512  # MKL reserves 8 MB or more beside each packed weight, however small it is
 
 
 def _prefers_onednn() -> bool:
@@ -28,35 +28,43 @@ ONEDNN = _prefers_onednn()
 # Before Zen 5, which this CPU flag marks, MKL is as fast except for a few rows on a wide weight, and it adds in place.
 MKL_KEEPS_UP = torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_vp2intersect")
 
-# The copies of `DecodeWeights`. Both dicts are empty except during one of its steps.
-_packed_weights: dict[Tensor, Tensor] = {}  # in MKL's own layout, by the plain weight
-joined_weights: dict[Tensor, Tensor] = {}  # the weights that read one input as one matrix, by the first of them
+# What stands in for each group of layers during a step of `DecodeWeights`. At all other times it is empty.
+decode_linears: dict[tuple[nn.Module, ...], Callable[[Tensor], Tensor]] = {}
 
 
-def can_pack() -> bool:
-    """Return whether weights can be packed ahead of time, which only MKL does."""
-    return not ONEDNN and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+def packing_library(dtype: torch.dtype) -> str | None:
+    """Return the library into whose layout it pays to pack weights ahead of time, if there is one."""
+    if not torch.backends.mkldnn.is_available():
+        return None
+    if dtype == torch.bfloat16:
+        return "onednn" if cpu_has_bfloat16() else None
+    if ONEDNN:
+        return None if MKL_KEEPS_UP else "onednn"
+    return "mkl" if torch.backends.mkl.is_available() else None
 
 
 def is_supported(x: Tensor) -> bool:
     """Return whether this module's kernels can take the tensor."""
-    return x.dtype == torch.float32 and x.is_cpu and x.numel() > 0
+    return x.dtype in (torch.float32, torch.bfloat16) and x.is_cpu and x.numel() > 0
 
 
 def _uses_onednn(a: Tensor, b: Tensor, gradient: bool) -> bool:
-    if not ONEDNN:
+    if not ONEDNN or a.dtype != torch.float32:
         return False
     if not MKL_KEEPS_UP:
         return True
     return not gradient and len(a) >= MIN_WIDE_OUTPUTS and len(b) in FEW_ROWS
 
 
+def onednn_product(a: Tensor, b: Tensor) -> Tensor:
+    """Return a @ b.T. `b` may be packed."""
+    return torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
+
+
 def product(a: Tensor, b: Tensor, onto: Tensor | None = None, gradient: bool = False) -> Tensor:
     """Return a @ b.T, added in place to `onto` if that is given. `gradient` says that it is a weight's gradient."""
-    if onto is None and b in _packed_weights:
-        return torch.ops.mkl._mkl_linear(a, _packed_weights[b], b, None, a.shape[0])
     if _uses_onednn(a, b, gradient):
-        result = torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+        result = onednn_product(a, b)
         return result if onto is None else onto.add_(result)
     return F.linear(a, b) if onto is None else onto.addmm_(a, b.t())
 
@@ -64,7 +72,7 @@ def product(a: Tensor, b: Tensor, onto: Tensor | None = None, gradient: bool = F
 def project(x: Tensor, weight: Tensor) -> Tensor:  # [N, in], [out, in] -> [N, out]
     """Return x @ weight.T, which may not be contiguous."""
     min_rows = 2 if ONEDNN and MKL_KEEPS_UP else FEW_ROWS.start
-    if min_rows <= len(x) < FEW_ROWS.stop and weight not in _packed_weights:
+    if x.dtype == torch.float32 and min_rows <= len(x) < FEW_ROWS.stop:
         return product(weight, x).t()
     return product(x, weight)
 
@@ -100,10 +108,28 @@ class CpuLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not is_supported(input):
             return F.linear(input, self.weight, self.bias)
+        if (self,) in decode_linears:
+            return decode_linears[self,](input.reshape(-1, input.shape[-1])).view(*input.shape[:-1], -1)
         linear = _Linear.apply if torch.is_grad_enabled() else project
         output = linear(input.reshape(-1, input.shape[-1]), self.weight)
         output = output.contiguous().view(*input.shape[:-1], -1)
         return output if self.bias is None else output + self.bias
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter, which adds `scaling * x @ down.T @ up.T` to its layer's output."""
+
+    down: Tensor  # A, [rank, in]
+    up: Tensor  # B, [out, rank]
+    scaling: float
+
+
+def adapter_of(layer: Any) -> Adapter | None:
+    """Return the adapter of a layer that peft has wrapped, unless it is switched off."""
+    if isinstance(layer, nn.Linear) or layer.disable_adapters:
+        return None
+    (name,) = layer.lora_A
+    return Adapter(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
 
 
 def use_cpu_linears(model: nn.Module) -> None:
@@ -111,55 +137,3 @@ def use_cpu_linears(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = CpuLinear
-
-
-class DecodeWeights:
-    """Faster copies of the weights, for a run of decode steps during which the weights do not change.
-
-    Weights that read one input are joined into one matrix, and with MKL they are later packed into its own layout.
-    Only trainable weights are copied, since the copies take the memory that their gradients have left.
-    """
-
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self.weights: list[Tensor] = []  # those that may be packed
-        self.joinable: list[Sequence[nn.Linear]] = []
-        for root in modules:
-            for module in root.modules():
-                if isinstance(module, CpuLinear) and is_supported(module.weight) and module.weight.requires_grad:
-                    self.weights.append(module.weight)
-                self.joinable.extend(getattr(module, "joinable_layers", ()))  # set by `block.use_lean_blocks`
-        self.n_steps = 0
-        self.joined: dict[Tensor, Tensor] = {}
-        self.packed: dict[Tensor, Tensor] = {}
-
-    @contextmanager
-    def step(self, rows: int) -> Iterator[None]:
-        """Let the layers find the copies during one decode step of `rows` rows."""
-        if self.n_steps == JOIN_AFTER:
-            self._join()
-        if self.n_steps == PACK_AFTER and can_pack():
-            self._pack(rows)
-        self.n_steps += 1
-        _packed_weights.update(self.packed)
-        joined_weights.update(self.joined)
-        try:
-            yield
-        finally:
-            _packed_weights.clear()
-            joined_weights.clear()
-
-    def _join(self) -> None:
-        weights = set(self.weights)  # in a list, `in` would compare the tensors' values
-        for layers in self.joinable:
-            parts: list[Tensor] = [layer.weight for layer in layers]
-            if weights.issuperset(parts):
-                joined = torch.cat(parts)
-                self.joined[parts[0]] = joined
-                weights.difference_update(parts)
-                weights.add(joined)
-        self.weights = list(weights)
-
-    def _pack(self, rows: int) -> None:
-        for weight in self.weights:
-            if min(weight.shape) >= MIN_PACKED_SIDE:
-                self.packed[weight] = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)

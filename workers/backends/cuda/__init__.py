@@ -16,6 +16,8 @@ from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 from orarl.workers.model.packing import Pack
 from orarl.workers.model.recurrent import DeltaRule
 
+HEAD_SIZE_MULTIPLE = 8  # what the memory-efficient attention kernel needs
+
 
 class CudaBackend(Backend):
     """The backend for any GPU and any dtype. Its attention makes one call for each segment."""
@@ -23,7 +25,7 @@ class CudaBackend(Backend):
     name = "cuda"
     bundles_responses = False  # a fused kernel needs no mask to continue a prompt
     check_every = 8
-    lane_rows = 64  # decoding waits for the keys to be read, not for the scores to be computed
+    decode_width_multiple = 64  # which also aligns the rows of a mask, as the kernel needs
     preferred_micro_batch_tokens = 16384
     copies_keys_per_head = True
 
@@ -53,6 +55,19 @@ class CudaBackend(Backend):
         if query.shape[2] == key.shape[2]:
             return super().attend_causally(query, key, value, scale)
         return self.attend(query, key, value, scale, attn_mask=causal_lower_right(query.shape[2], key.shape[2]))
+
+    def attend_with_lse(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        *batch_and_heads, n_queries, head_size = query.shape
+        if head_size % HEAD_SIZE_MULTIPLE:
+            return super().attend_with_lse(query, key, value, mask, scale)
+        if mask is not None:
+            mask = mask.expand(*batch_and_heads, n_queries, -1)
+        output, log_sum_exp, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention(
+            query, key, value, mask, compute_log_sumexp=True, scale=scale
+        )
+        return output, log_sum_exp[:, :, :n_queries]  # the kernel pads it
 
     def head_rows(self, rows: int, vocabulary: int) -> int:
         return head.chunk_rows(rows)
