@@ -101,14 +101,14 @@ class Actor(Scorer):
         )
         for rows, scores in micro_batches:
             if not rows:  # a filler, which keeps this rank in step with FSDP2's collectives on the others
-                (scores.log_probs.sum() * 0).backward()
+                self.weights.backward([scores.log_probs.sum() * 0])
                 continue
             loss, metrics = self._loss(data, rows, scores, is_sampled)
-            loss.backward()
+            self.weights.backward([loss])
             sums.update({name: torch.as_tensor(value).detach() for name, value in metrics.items()})
 
         for prefill in prefills:
-            _backward_through_prefill(prefill, detached)
+            _backward_through_prefill(self.weights, prefill, detached)
         self._count_flops(data, detached)
         return {name: float(value) for name, value in sums.items()}
 
@@ -219,7 +219,9 @@ def _choose_importance(settings: ActorConfig, objective: Objective, matches_samp
     return None
 
 
-def _backward_through_prefill(prefill: Mapping[Prompt, Segment], detached: Mapping[Prompt, Segment]) -> None:
+def _backward_through_prefill(
+    weights: Weights, prefill: Mapping[Prompt, Segment], detached: Mapping[Prompt, Segment]
+) -> None:
     """Send the gradients that the detached copies have collected through the graph of one prefill."""
     outputs = []
     gradients = []
@@ -229,4 +231,4 @@ def _backward_through_prefill(prefill: Mapping[Prompt, Segment], detached: Mappi
                 outputs.append(output)
                 gradients.append(copy.grad)
     if outputs:
-        torch.autograd.backward(outputs, gradients)
+        weights.backward(outputs, gradients)

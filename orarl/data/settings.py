@@ -95,6 +95,12 @@ class DataConfig:
     instruction: str | None = option(
         None, "The line after each question, in place of the task's. An empty text leaves the line out."
     )
+    instruction_position: str = option(
+        "auto",
+        "Whether the task's instruction comes before or after the question. auto is before for classification, so "
+        "that its list of classes is computed once, and else after.",
+        choices=("auto", "before", "after"),
+    )
     system_prompt: str | None = option(None, "The system prompt of records that have none.")
     fields: dict[str, Any] = option({}, "Fields for every record that lacks them, such as classes, schema or database.")
     format_prompt: str | None = option(None, "A Jinja file that replaces the task's instruction.")

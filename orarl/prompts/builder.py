@@ -68,7 +68,7 @@ class PromptBuilder:
             raise InputError(f"model.path cannot be trained, as {self.turns.defect}. Mend its chat_template.jinja.")
 
     def examples(self, records: Sequence[Record], media_limits: MediaLimits) -> list[Example]:
-        """Return each record with its prompt. The records gain `added` and `thinking`, which depend on the prompt."""
+        """Return each record with its prompt. It gains `added_text` and `thinking`, which depend on that."""
         rendered = [self._render(record) for record in records]
         prompts = self._tokenise(records, [text for text, _ in rendered], media_limits)
         examples = [Example(record, prompt) for (_, record), prompt in zip(rendered, prompts, strict=True)]
@@ -93,6 +93,7 @@ class PromptBuilder:
             self.files.codec,
             template=self.format_prompts[path] if path else None,
             instruction=self.config.instruction,
+            instruction_position=self.config.instruction_position,
             system_prompt=self.config.system_prompt,
         )
 

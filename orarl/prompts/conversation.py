@@ -23,11 +23,12 @@ def build_conversation(
     template: FormatPrompt | None = None,
     instruction: str | None = None,
     system_prompt: str | None = None,
+    instruction_position: str = "auto",
 ) -> Messages:
     """Return messages whose content is escaped text, with a marker for each image or video.
 
-    The last user turn becomes the context, the question, the options and the instruction, in that order. A field that
-    the messages or `template` already show is not added again.
+    The last user turn becomes the context, the question, the options and the instruction, in that order, unless the
+    instruction comes first. A field that the messages or `template` already show is not added again.
     """
     media_markers = MEDIA_MARKERS if record.media else ()
     if isinstance(record.problem, str):
@@ -67,10 +68,14 @@ def build_conversation(
         option_texts = [option.text for option in options]
         template.check_complete(record, content, question=question, context=context, options=option_texts)
     else:
+        comes_first = instruction_position == "before"
         if instruction is None:
             task = task_of(record)
             instruction = "" if task.is_instructed(f"{system}\n{chat_text}", record) else task.instruct(record)
-        content = "\n".join(filter(None, [content, instruction]))
+            if instruction_position == "auto":
+                comes_first = task.instruction_first and not record.media  # a clip is the longer prefix to share
+        lines = [instruction, content] if comes_first else [content, instruction]
+        content = "\n".join(filter(None, lines))
         content = codec.escape(content, keep=media_markers)
     limits.check_text(record.where, "prompt", content)
 

@@ -28,6 +28,8 @@ class Task:
     aliases: tuple[str, ...] = ()
     # The line that follows each question.
     instruction = ""
+    # Whether that line precedes the question instead. Prompts then share it as a prefix, which pays if it is long.
+    instruction_first = False
     # The default token limit of a response.
     max_new_tokens = 256
     # Whether a response works its way to the answer, so that a label is only one of many right responses.

@@ -33,6 +33,7 @@ class Classification(Task):
 
     name = "classification"
     aliases = ("text_classification",)
+    instruction_first = True
     max_new_tokens = 8
     logged = ("macro_f1",)
     reads = ("classes",)

@@ -188,11 +188,11 @@ def time_step(size: ModelSize, prompt: Prompt, share_prefix: bool) -> StepResult
         start = now()
         roll_out(policy, prompt)
         sampled = now()
-        policy.score([ResponseGroup(prompt, responses)], DISTRIBUTION).log_probs.mean().backward()
+        weights.backward([policy.score([ResponseGroup(prompt, responses)], DISTRIBUTION).log_probs.mean()])
         updated = now()
 
-    first_layer = [master for name, master in weights.trainable.items() if ".layers.0." in name]
-    gradient = torch.cat([master.grad.cpu().flatten() for master in first_layer if master.grad is not None])
+    first_layer = [weights.gradient(name) for name in weights.trainable if ".layers.0." in name]
+    gradient = torch.cat([part.float().cpu().flatten() for part in first_layer if part is not None])
     return StepResult(sampled - start, updated - sampled, gradient)
 
 

@@ -14,23 +14,22 @@ Steps = list[dict[str, float]]
 
 
 class _Sampled(Exception):
-    pass
+    """Ends a run of TRL's once it has sampled."""
 
 
 def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps:
-    """`name` is an algorithm, or `padded`: OraRL with each row computing its own prompt and media."""
-    from meter import Meter
-
+    """Time a method, as in `grpo` or `grpo:float32`. `padded` is OraRL with each row computing its prompt and media."""
     from orarl.trainer.checkpointer import Checkpointer
     from orarl.trainer.run.settings import load_config
     from orarl.trainer.trainer import Trainer
     from orarl.workers.model.vision import Vision
 
+    method, _, dtype = name.partition(":")
     settings = {
-        "algorithm": "orarl" if name == "padded" else name,
-        "actor.share_prefix": name != "padded",
+        "algorithm": "orarl" if method == "padded" else method,
+        "actor.share_prefix": method != "padded",
         "model.path": work.model,
-        "model.dtype": "float32",
+        "model.dtype": dtype or "auto",
         "data.train_files": f"'{rows}'",
         "data.shuffle": False,
         "data.prompts_per_step": work.prompts,
@@ -42,29 +41,17 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
         "trainer.steps": steps,
         "trainer.output_dir": folder,
     }
-    meter = Meter()
-    changes: dict[tuple[Any, str], Any] = {
-        **meter.replacements(),
-        (Checkpointer, "save"): lambda *_: None,  # neither trainer saves
-    }
-    if name == "padded":
-        changes[Vision, "features"] = lambda self, wanted: [self._encode(media) for media in wanted]
-    for (owner, attribute), value in changes.items():
-        setattr(owner, attribute, value)
-    results = []
+    Checkpointer.save = lambda _: None  # type: ignore[method-assign,assignment]  # neither trainer saves
+    if method == "padded":
+        Vision.features = lambda self, wanted: list(map(self._encode, wanted))  # type: ignore[method-assign,assignment]
     with Trainer(load_config([f"{key}={value}" for key, value in settings.items()])) as trainer:
-        for _ in range(steps):
-            meter.next_step()
-            results.append(trainer.step() | meter.steps[-1])
-    return results
+        return [trainer.step() for _ in range(steps)]
 
 
 def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps:
-    """`name` is trl:ROWS, the rows of a micro-batch, and then perhaps :vllm, :continuous or :checkpointing.
-
-    With 0 `steps`, it samples for one step and stops.
-    """
+    """Time TRL in the setting that `name` gives, as in `trl:4:vllm`. With 0 `steps`, it samples once and stops."""
     _, micro_batch, *modes = name.split(":")
+    dtype = "bfloat16" if "bfloat16" in modes else "float32"  # bfloat16 weights are faster than autocast
     os.environ.update(
         VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind"
     )
@@ -77,7 +64,9 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
     from orarl.types import Record
 
     records = [json.loads(line) for line in rows.read_bytes().splitlines()]
-    task, marks, sampling = get_task(records[0]["task"]), [], []
+    task = get_task(records[0]["task"])
+    marks = []  # the start and the end of each step
+    sampling = []  # the seconds from each start to the reward
     task.require()
 
     class Clock(TrainerCallback):
@@ -100,7 +89,7 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
         output_dir=folder,
         use_cpu=True,
         bf16=False,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": dtype},
         gradient_checkpointing="checkpointing" in modes,
         use_transformers_continuous_batching="continuous" in modes,
         use_vllm="vllm" in modes,
@@ -120,7 +109,7 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
         report_to="none",
     )
     if "vllm" in modes:
-        _fit_vllm_to_the_cpu()
+        _fit_vllm_to_the_cpu(dtype)
     data = Dataset.from_list([{"prompt": chat(r["prompt"]), "answer": r["answer"]} for r in records])
     try:
         GRPOTrainer(locate(work.model), reward, args=arguments, train_dataset=data, callbacks=[Clock()]).train()
@@ -132,15 +121,15 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
     ]
 
 
-def _fit_vllm_to_the_cpu() -> None:
-    """TRL would run vLLM in the checkpoint's bfloat16, and its weight sync fails on the CPU build's packed layers."""
+def _fit_vllm_to_the_cpu(dtype: str) -> None:
+    """Set vLLM's dtype, which TRL does not, and replace TRL's weight sync, which fails on the CPU build."""
     from trl.generation import vllm_generation
 
     def sync_weights(self: Any) -> None:  # a tied head would keep its old values
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(self.model.state_dict().items())})
         self.llm.reset_prefix_cache()
 
-    options = {"dtype": "float32", "load_format": "dummy", "hf_overrides": {"tie_word_embeddings": False}}
+    options = {"dtype": dtype, "load_format": "dummy", "hf_overrides": {"tie_word_embeddings": False}}
     vllm_generation.LLM = partial(vllm_generation.LLM, enforce_eager=True, **options)
     vllm_generation.VLLMGeneration.sync_weights = sync_weights
     torch.compiler.set_stance("force_eager")

@@ -95,8 +95,12 @@ def sample(worker: Worker, data: DataProto) -> float:
 def update(worker: Worker, data: DataProto) -> Outcome:
     log_probs = worker.actor.log_probs(data).log_probs
     worker.actor.backward(data)
-    trained = worker.weights.trainable.items()
-    return Outcome(log_probs, {name: local_shard(p.grad).cpu() for name, p in trained if p.grad is not None})
+    gradients = {}
+    for name in worker.weights.trainable:
+        gradient = worker.weights.gradient(name)
+        if gradient is not None:
+            gradients[name] = local_shard(gradient).float().cpu()
+    return Outcome(log_probs, gradients)
 
 
 def compare(fast: Outcome, truth: Outcome, padded: Outcome, sampler_gap: float, floor: float) -> list[str]:

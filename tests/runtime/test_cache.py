@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from orarl.runtime.cache import cache_folder, private_folder
-from orarl.trainer.run.file_digests import cached_file_digests
+from orarl.trainer.run import file_digests
 
 
 def test_a_folder_that_others_could_write_to_becomes_private(tmp_path):
@@ -26,7 +26,8 @@ def test_another_users_folder_is_refused(tmp_path, monkeypatch):
         private_folder(tmp_path)
 
 
-def test_the_digests_of_media_are_cached_in_a_private_folder():
-    cached_file_digests([__file__])
+def test_the_digests_of_media_are_cached_in_a_private_folder(monkeypatch):
+    monkeypatch.setattr(file_digests, "MIN_CACHED_BYTES", 0)
+    file_digests.cached_file_digests([__file__])
     (folder,) = cache_folder().glob("digests-*")
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700

@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from orarl.errors import InputError
 from orarl.trainer.logs.summary import run_summary
@@ -142,6 +143,14 @@ def test_the_step_to_export_is_saved_and_kept(train):
     run = train("trainer.export=2", "trainer.steps=5", "trainer.keep_last=1", "trainer.keep_best=false")
     assert run.checkpoints.steps() == [2, 5]
     assert_same_weights(run, train("trainer.steps=2"))
+
+
+def test_a_checkpoint_of_a_later_torch_with_more_properties_for_each_tensor_resumes(train, monkeypatch):
+    with monkeypatch.context() as later_torch:
+        pickled_fields = TensorProperties.__getstate__
+        later_torch.setattr(TensorProperties, "__getstate__", lambda self: (*pickled_fields(self), None))
+        train("trainer.steps=1", folder="run")
+    assert_same_weights(train(folder="run"), train())
 
 
 def test_a_checkpoints_index_runs_no_code(train, tmp_path):

@@ -121,6 +121,22 @@ def test_responses_that_continue_from_different_lengths_have_the_plain_models_lo
     assert flat_log_probs(completions) == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("kind", [*ATTENTION_KINDS, "qwen4_text"])
+def test_greedy_rows_that_share_an_instruction_get_the_padded_paths_responses_across_refills(kind):
+    generator = np.random.default_rng(0)
+    instruction = generator.integers(3, 21, 40)
+    questions = []
+    for index in range(12):
+        prompt = Prompt(np.concatenate([instruction, generator.integers(3, 21, 2 + index)]))
+        questions.append(Request(prompt, (), max_new_tokens=20 if index % 4 == 0 else 3))
+    greedy = replace(SAMPLING, greedy=True, eos_ids=(), max_batch_rows=6)
+    model = tiny.make_model(kind, **SHARED[kind])
+    shared = engine(model).generate(questions, greedy)
+    padded = engine(model, share_prefix=False).generate(questions, greedy)
+    assert ids(shared) == ids(padded)
+    assert flat_log_probs(shared) == pytest.approx(flat_log_probs(padded), abs=1e-4)
+
+
 def test_a_decode_step_reads_each_prompt_once_and_no_row_that_has_ended(monkeypatch):
     subject = engine(tiny.make_model(num_hidden_layers=1))
     backend = subject.weights.policy.backend

@@ -14,13 +14,14 @@ from orarl.runtime.cache import cache_folder, private_folder
 from orarl.runtime.digests import file_digest
 
 logger = logging.getLogger(__name__)
+MIN_CACHED_BYTES = 2**26  # less is hashed sooner than it is looked up
 
 
 def cached_file_digests(paths: Collection[str]) -> dict[str, str]:
     """Return the digest of each of these files that exists. A file is read again once anything has written to it."""
     cache_keys = {path: _cache_key(path) for path in paths if os.path.isfile(path)}
-    if not cache_keys:
-        return {}
+    if sum(map(os.path.getsize, cache_keys)) < MIN_CACHED_BYTES:
+        return {path: file_digest(path) for path in cache_keys}
     with _open_cache() as cache, ThreadPoolExecutor() as threads:
         digests = {path: cache.get(key) for path, key in cache_keys.items()}
         missing = [path for path, digest in digests.items() if digest is None]

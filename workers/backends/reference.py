@@ -35,6 +35,8 @@ class Backend:
     decode_width_multiple = 1
     # The size of a micro-batch past which a larger one is no faster.
     preferred_micro_batch_tokens = 2048
+    # The backward passes of an update whose gradients may add up in bfloat16. Later ones add up in float32.
+    rounded_backward_passes = 0
     # Whether attention repeats the keys and values for each query head. The memory estimate reads this.
     copies_keys_per_head = False
 

@@ -3,6 +3,7 @@
 The logits of a whole micro-batch, [N, V], would often be the largest tensor of the update, so it is never made.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -74,6 +75,11 @@ class Distribution:
             return mass_before < torch.inf
         total = sorted_probs.sum(-1, keepdim=True) if self.top_k else 1
         return mass_before < self.top_p * total
+
+
+def probabilities(log_probs: Tensor) -> Tensor:
+    """Return `log_probs.exp()`, without a gradient. On AMD's processors this takes a third of the time."""
+    return (log_probs.detach() * math.log2(math.e)).exp2_()
 
 
 def _likeliest(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:

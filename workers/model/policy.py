@@ -312,9 +312,13 @@ class SharedPrefixPolicy(Policy):
 
         With gradients enabled, the segments keep their autograd graph, and can also serve the update.
         """
+        return [merge_path(leaf.path) for leaf in self.encode_as_tree(prompts)]
+
+    def encode_as_tree(self, prompts: Sequence[Prompt]) -> list[Segment]:
+        """Prefill the prompts, and return the last segment of each. A shared prefix's KV cache stays one copy."""
         paths = self._build_prompt_paths(prompts)
         self.extend(distinct_segments(paths))
-        return [merge_path(path) for path in paths]
+        return [path[-1] for path in paths]
 
     def extend(self, segments: Sequence[Segment]) -> None:
         """Prefill segments in place. Each one's parent is already prefilled, or comes before it in the list."""

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from orarl.workers.model.head import probabilities
 from orarl.workers.model.policy import Decoder
 from orarl.workers.rollout.interface import Completion, Request, Sampling
 
@@ -41,7 +42,7 @@ def draw_tokens(
     gumbel = np.stack([generator.gumbel(size=(2, side)) for generator in generators])  # [samples, 2, side]
     noise = torch.from_numpy(gumbel).float().to(logits.device, non_blocking=True)
 
-    line_log_probs = square.exp().sum(-1).log()  # [B, side]
+    line_log_probs = probabilities(square).sum(-1).log()  # [B, side]
     line = (line_log_probs[rows] + noise[:, 0]).argmax(-1)
     column = (square[rows, line] + noise[:, 1]).argmax(-1)
     tokens = line * side + column

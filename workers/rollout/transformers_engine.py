@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -90,7 +90,7 @@ class TransformersEngine(Engine):
         cache = self.setup.prefills
         chosen = cache.choose(prompts, self.setup.memory.budget, self.setup.memory.max_kept_tokens)
         with torch.enable_grad():
-            cache.micro_batches.extend(self._prefill(policy, chosen))
+            cache.micro_batches.extend(self._prefill(policy.encode, chosen))
 
     @torch.no_grad()
     def _generate(self, requests: dict[int, Request]) -> Iterator[list[tuple[int, Completion]]]:
@@ -189,13 +189,15 @@ class TransformersEngine(Engine):
         prefilled = {**self.episode_prompts, **self.setup.prefills.segments()}
         missing = [request.prompt for request in requests if request.state is None and request.prompt not in prefilled]
         disposable = set()  # No later turn continues from these, so the decoder may free them once it has a copy.
-        for segments in self._prefill(policy, missing):
+        # A row holds all that follows the prefix which it shares. So a prompt with several rows is made that prefix.
+        has_single_rows = len(set(missing)) == len(missing) and not any(prompt.is_multi_turn for prompt in missing)
+        for segments in self._prefill(policy.encode_as_tree if has_single_rows else policy.encode, missing):
             for prompt, segment in segments.items():
                 prefilled[prompt] = segment
                 if prompt.is_multi_turn:
                     self.episode_prompts[prompt] = segment
                 else:
-                    disposable.add(segment)
+                    disposable.update(segment.path)
 
         states = [prefilled[request.prompt] if request.state is None else request.state for request in requests]
         max_new_tokens = max(request.token_limit(self.sampling) for request in requests)
@@ -220,12 +222,14 @@ class TransformersEngine(Engine):
             policy.extend([continuations[key] for key in micro_batch])
         return [continuations.get(key, state) for key, state in zip(keys, states, strict=True)]
 
-    def _prefill(self, policy: SharedPrefixPolicy, prompts: Sequence[Prompt]) -> Iterator[dict[Prompt, Segment]]:
+    def _prefill(
+        self, encode: Callable[[Sequence[Prompt]], list[Segment]], prompts: Sequence[Prompt]
+    ) -> Iterator[dict[Prompt, Segment]]:
         """Compute each distinct prompt's KV cache, and yield them a micro-batch at a time."""
         savings = prefix_savings(prompts, self.setup.memory.budget)
         lengths = {prompt: prompt.length for prompt in savings}
         for micro_batch in self._micro_batches(lengths, savings):
-            yield dict(zip(micro_batch, policy.encode(micro_batch), strict=True))
+            yield dict(zip(micro_batch, encode(micro_batch), strict=True))
 
     def _micro_batches(self, lengths: dict[Any, int], savings: Any = None) -> list[list[Any]]:
         """Split the keys of `lengths` into micro-batches, as the update would split prompts with empty responses."""

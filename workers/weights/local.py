@@ -1,7 +1,7 @@
 """Weights that one process holds whole. `sharded.py` has the same interface under FSDP2."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,25 +19,26 @@ class Weights:
     """A policy's weights on one device.
 
     The masters are the tensors that the optimiser and checkpoints see. In float32 they are the model's parameters.
-    In bfloat16, each trainable parameter is a rounded copy of a float32 master, which also accumulates its gradient.
+    In bfloat16, each trainable parameter is a rounded copy of a float32 master. The gradients of an update's first few
+    backward passes add up in the parameter, and those of a longer update in the master.
     """
 
     sharded = False
     rank = 0
     replicas = 1  # how many copies of the weights all ranks hold together
     version = 0  # grows whenever the masters begin to change
+    _backward_passes = 0  # since the gradients were cleared
 
     def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
         self.policy = policy
         self.dtype = dtype
         self.masters: dict[str, Tensor] = {}
-        self._rounded_copies: list[tuple[Tensor, Tensor]] = []  # each parameter that has a separate master, with it
+        self._rounded_copies: dict[Tensor, Tensor] = {}  # the parameter of each master that is not one itself
         policy.device = device
         for name, parameter in policy.model.named_parameters():
             if dtype != torch.float32 and parameter.requires_grad:
                 master = parameter.detach().to(device).requires_grad_()
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-                self._rounded_copies.append((parameter, master))
+                self._rounded_copies[master] = parameter
                 self.masters[name] = master
             else:
                 self.masters[name] = parameter
@@ -56,7 +57,7 @@ class Weights:
         self.version += 1
         yield
         with torch.no_grad():
-            for parameter, master in self._rounded_copies:
+            for master, parameter in self._rounded_copies.items():
                 parameter.copy_(master)
 
     @contextmanager
@@ -87,11 +88,29 @@ class Weights:
         """Return the LoRA tensors, whole and on the host. All ranks must call this."""
         return {name: self.full(name).cpu() for name in self.masters if lora.is_adapter_tensor(name)}
 
+    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor] | None = None) -> None:
+        """Run a backward pass, which adds to the weights' gradients."""
+        self._backward_passes += 1
+        with ExitStack() as hooks:
+            if self._backward_passes > self.policy.backend.rounded_backward_passes:
+                for master, parameter in self._rounded_copies.items():
+                    _move_gradient(master, parameter)
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master)))
+            torch.autograd.backward(outputs, gradients)
+
+    def gradient(self, name: str) -> Tensor | None:
+        """Return a master's gradient, which may be in bfloat16, or None if no row has used that weight."""
+        master = self.masters[name]
+        if master.grad is None and master in self._rounded_copies:
+            return self._rounded_copies[master].grad
+        return master.grad
+
     def clear_gradients(self) -> None:
         """Free all gradients."""
+        self._backward_passes = 0
         for master in self.masters.values():
             master.grad = None
-        for parameter, _ in self._rounded_copies:
+        for parameter in self._rounded_copies.values():
             parameter.grad = None
 
 
@@ -120,7 +139,8 @@ def plain_tensors(
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     """Add a bfloat16 gradient to its master's, so that micro-batches accumulate in float32."""
-    assert parameter.grad is not None
+    if parameter.grad is None:
+        return
     if master.grad is None:
         master.grad = parameter.grad.float()
     else:

@@ -11,6 +11,7 @@ from orarl.workers.settings import ActorConfig
 from orarl.workers.weights.local import Weights, local_shard
 
 ADAM_EPSILON = 1e-8
+PIECE_VALUES = 2**20  # of a bfloat16 gradient that is turned into float32 at a time, which then stays in the cache
 
 
 class _Shard(NamedTuple):
@@ -20,6 +21,14 @@ class _Shard(NamedTuple):
     grad: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
+
+
+def _in_pieces(shard: _Shard) -> list[_Shard]:
+    """Split a shard whose gradient is in bfloat16, so that no float32 copy of all of that is made."""
+    if shard.grad.dtype == torch.float32:
+        return [shard]
+    pieces = math.ceil(shard.grad.numel() / PIECE_VALUES)
+    return [_Shard._make(parts) for parts in zip(*(tensor.chunk(pieces) for tensor in shard), strict=True)]
 
 
 class Optimizer:
@@ -38,7 +47,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Apply the gradients and clear them. Return their norm before clipping; if it is not finite, nothing moves."""
-        shards = [self._shard(name) for name in self.parameters]
+        shards = [piece for name in self.parameters for piece in _in_pieces(self._shard(name))]
         grad_norm = self._grad_norm(shards)
         if math.isfinite(grad_norm):
             grad_scale = max(1.0, grad_norm / self.config.max_grad_norm)  # the kernel divides the gradients by this
@@ -46,6 +55,9 @@ class Optimizer:
                 if self.on_host:
                     for shard in shards:
                         self._adamw_from_host(shard, lr, grad_scale)
+                elif any(shard.grad.dtype != torch.float32 for shard in shards):
+                    for shard in shards:
+                        self._adamw([shard], lr, grad_scale)
                 else:
                     self._adamw(shards, lr, grad_scale)
                 self.steps += 1
@@ -69,16 +81,16 @@ class Optimizer:
         return torch.zeros_like(parameter.detach())
 
     def _shard(self, name: str) -> _Shard:
-        parameter = self.parameters[name]
-        master = local_shard(parameter)
+        master = local_shard(self.parameters[name])
+        gradient = self.weights.gradient(name)
         # A weight that no row used gets a zero gradient, as it does under FSDP2.
-        grad = torch.zeros_like(master) if parameter.grad is None else local_shard(parameter.grad)
+        grad = torch.zeros_like(master) if gradient is None else local_shard(gradient)
         return _Shard(master, grad, local_shard(self.exp_avg[name]), local_shard(self.exp_avg_sq[name]))
 
     def _grad_norm(self, shards: list[_Shard]) -> float:
         """Return the norm of the whole gradient, over all ranks."""
         # Each row's norm is taken first, because one float32 sum over a whole embedding loses digits on CPU.
-        squares = [torch.linalg.vector_norm(shard.grad, dim=-1).double().square().sum() for shard in shards]
+        squares = [torch.linalg.vector_norm(shard.grad.float(), dim=-1).double().square().sum() for shard in shards]
         total = self.weights.reduce(torch.stack(squares).sum().item())
         return math.sqrt(total / self.weights.replicas)
 
@@ -97,7 +109,7 @@ class Optimizer:
         beta1, beta2 = self.config.betas
         adamw(
             params=[shard.master for shard in shards],
-            grads=[shard.grad for shard in shards],
+            grads=[shard.grad.float() for shard in shards],
             exp_avgs=[shard.exp_avg for shard in shards],
             exp_avg_sqs=[shard.exp_avg_sq for shard in shards],
             max_exp_avg_sqs=[],

@@ -32,7 +32,7 @@ class ShardedWeights(Weights):
         self.dtype = dtype
         self.rank = dist.get_rank()
         self.replicas = dist.get_world_size() // shards
-        self._rounded_copies = []
+        self._rounded_copies = {}
         policy.device = device
         model = policy.model
 

@@ -167,7 +167,7 @@ class _Upgrade:
 
     def _note_pinned(self, pinned: PinnedDefaults) -> None:
         """Name the settings that the run keeps only because this release would choose others."""
-        known = {"data.legacy_reading", *self.run.metadata.pinned_defaults}
+        known = {"data.legacy_reading", "data.instruction_position", *self.run.metadata.pinned_defaults}
         words = [f"{key}={json.dumps(pinned[key].used)}" for key in sorted(pinned) if key not in known]
         if words:
             self.changes.append(Change.of(ChangeKind.SETTINGS_PINNED, settings=", ".join(words)))

@@ -36,6 +36,7 @@ def _to_format_3(saved: dict[str, Any], folder: Path) -> dict[str, Any]:
         settings[f"media.{name}"] = value
     settings["data.chat_template_kwargs"] = saved["chat_template_kwargs"]
     settings["data.legacy_reading"] = True  # read records as its validation did
+    settings["data.instruction_position"] = "after"
     if (folder / FORMAT_2_TEMPLATE).is_file():
         settings["data.format_prompt"] = FORMAT_2_TEMPLATE
 

@@ -45,6 +45,7 @@ def pinned_defaults(run: RunFolder) -> dict[str, PinnedDefault]:
     if metadata.format == 1:
         pinned = _pinned_by_format_1(saved)
     pinned["data.legacy_reading"] = PinnedDefault(asked=False, used=True)
+    pinned["data.instruction_position"] = PinnedDefault(asked="auto", used="after")
     for key in ESCAPED_KEYS:  # a typed backslash and n stayed two characters
         if key in saved:
             pinned[key] = PinnedDefault(asked=read_escapes(saved[key]), used=saved[key])

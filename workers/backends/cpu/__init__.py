@@ -1,4 +1,4 @@
-"""`model.backend=cpu`: faster linear layers, decoder layers and attention on a CPU.
+"""`model.backend=cpu`: faster linear layers, decoder layers, attention and head on a CPU.
 
 Its layers add their weights' gradients to `.grad` in place. So `backward` is right, and `torch.autograd.grad` is not.
 """
@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orarl.models import Family
-from orarl.workers.backends.cpu import block, linear
+from orarl.workers.backends.cpu import attention, block, head, linear
 from orarl.workers.backends.cpu.decode_weights import DecodeWeights
 from orarl.workers.backends.reference import Backend, StepContext
+from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 
 LONG_PROMPT_TOKENS = 256  # past this, a prompt's attention is spread over the query heads
 
@@ -22,6 +23,7 @@ class CpuBackend(Backend):
     """The backend for a CPU."""
 
     name = "cpu"
+    rounded_backward_passes = 8  # so most updates make no float32 copy of the gradient, at little more rounding
 
     def prepare(self, model: nn.Module) -> None:
         linear.use_cpu_linears(model)
@@ -47,9 +49,15 @@ class CpuBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **masking: Any) -> Tensor:
+        mask = masking.get("attn_mask")
+        if _has_faster_backward(query) and (mask is None or mask.is_floating_point()):
+            return attention.attend(query, key, value, scale, mask)
+        return super().attend(query, key, value, scale, **masking)
+
     def attend_causally(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
         n_queries = query.shape[2]
-        if n_queries <= LONG_PROMPT_TOKENS or n_queries != key.shape[2]:
+        if n_queries <= LONG_PROMPT_TOKENS or n_queries != key.shape[2] or _has_faster_backward(query):
             return super().attend_causally(query, key, value, scale)
 
         # The kernel's backward pass uses one thread per kv head. So each query head gets its own view of its kv head.
@@ -58,3 +66,15 @@ class CpuBackend(Backend):
         value = value.transpose(0, 1).expand(-1, query.shape[1], -1, -1)
         output = F.scaled_dot_product_attention(query, key, value, scale=scale, is_causal=True)
         return output.flatten(0, 1).transpose(0, 1)[None]
+
+    def score_tokens(
+        self, lm_head: Head, hidden: Tensor, targets: Tensor, distribution: Distribution, entropy: Entropy
+    ) -> Scores:
+        is_plain = lm_head.layer.bias is None and lm_head.softcap is None
+        if not is_plain or entropy is Entropy.TRAINED or not linear.is_supported(hidden):
+            return super().score_tokens(lm_head, hidden, targets, distribution, entropy)
+        return head.score_tokens(lm_head.layer.weight, hidden, targets, distribution, entropy is Entropy.EXACT)
+
+
+def _has_faster_backward(query: Tensor) -> bool:
+    return query.dtype == torch.bfloat16 and query.requires_grad and linear.ONEDNN_BFLOAT16

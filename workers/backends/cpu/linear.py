@@ -25,6 +25,7 @@ def _prefers_onednn() -> bool:
 
 
 ONEDNN = _prefers_onednn()
+ONEDNN_BFLOAT16 = ONEDNN and cpu_has_bfloat16()  # where only oneDNN, and not MKL, uses the bfloat16 instructions
 # Before Zen 5, which this CPU flag marks, MKL is as fast except for a few rows on a wide weight, and it adds in place.
 MKL_KEEPS_UP = torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_vp2intersect")
 
