@@ -97,8 +97,8 @@ class DataConfig:
     )
     instruction_position: str = option(
         "auto",
-        "Whether the task's instruction comes before or after the question. auto is before for classification, so "
-        "that its list of classes is computed once, and else after.",
+        "Whether the task's instruction comes before or after the question. auto is before for more than 10 classes, "
+        "so that their list is computed once, and else after.",
         choices=("auto", "before", "after"),
     )
     system_prompt: str | None = option(None, "The system prompt of records that have none.")

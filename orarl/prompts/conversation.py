@@ -73,7 +73,7 @@ def build_conversation(
             task = task_of(record)
             instruction = "" if task.is_instructed(f"{system}\n{chat_text}", record) else task.instruct(record)
             if instruction_position == "auto":
-                comes_first = task.instruction_first and not record.media  # a clip is the longer prefix to share
+                comes_first = task.instructs_first(record)
         lines = [instruction, content] if comes_first else [content, instruction]
         content = "\n".join(filter(None, lines))
         content = codec.escape(content, keep=media_markers)

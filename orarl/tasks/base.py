@@ -28,8 +28,6 @@ class Task:
     aliases: tuple[str, ...] = ()
     # The line that follows each question.
     instruction = ""
-    # Whether that line precedes the question instead. Prompts then share it as a prefix, which pays if it is long.
-    instruction_first = False
     # The default token limit of a response.
     max_new_tokens = 256
     # Whether a response works its way to the answer, so that a label is only one of many right responses.
@@ -60,6 +58,10 @@ class Task:
     def instruct(self, record: Record) -> str:
         """Return the line that follows the record's question."""
         return self.instruction
+
+    def instructs_first(self, record: Record) -> bool:
+        """Return whether that line precedes the question instead. Prompts then share it, which pays if it is long."""
+        return False
 
     def is_instructed(self, text: str, record: Record) -> bool:
         """Return whether a conversation already asks for the response's form, and so needs no instruction."""

@@ -20,6 +20,7 @@ from orarl.tasks.parsing import payload_or_text
 from orarl.types import Record
 
 MAX_CLASSES = 200
+MAX_CLASSES_AFTER_TEXT = 10
 NUM_CONFUSIONS = 3  # The benchmark reports this many of the commonest confusions.
 # A class is rare beside another if it has up to this many labels, or up to this share of the other's.
 RARE_COUNT = 2
@@ -33,7 +34,6 @@ class Classification(Task):
 
     name = "classification"
     aliases = ("text_classification",)
-    instruction_first = True
     max_new_tokens = 8
     logged = ("macro_f1",)
     reads = ("classes",)
@@ -65,6 +65,10 @@ class Classification(Task):
         classes = _classes_of(record).values()
         separator = "; " if any("," in name for name in classes) else ", "
         return f"Classify this as one of: {separator.join(classes)}. Reply with the class alone."
+
+    def instructs_first(self, record: Record) -> bool:
+        # A clip or an image is a longer prefix to share.
+        return len(_classes_of(record)) > MAX_CLASSES_AFTER_TEXT and not record.media
 
     def truth(self, record: Record) -> str:
         name = _classes_of(record).get(_fold(_class_name(record.answer)))

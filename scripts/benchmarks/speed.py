@@ -26,6 +26,7 @@ from pathlib import Path
 from statistics import mean, median
 
 from commits import ROOT, checkout
+from trainers import fastest_dtype, run_orarl, run_trl
 from works import WORKS, Work
 
 Figures = dict[str, float]
@@ -37,8 +38,6 @@ def measure(name: str, work: Work, steps: int) -> Figures:
     from orarl.runtime.process import prepare_process
 
     prepare_process()  # TRL gets our allocator settings too
-    from trainers import run_orarl, run_trl
-
     run = run_trl if name.startswith("trl") else run_orarl
     with tempfile.TemporaryDirectory() as folder:
         rows = Path(folder, "rows.jsonl")
@@ -67,17 +66,10 @@ def measure_in_child(name: str, work: str, steps: int, prompts: int) -> Figures 
     return figures
 
 
-def trl_precision() -> str:
-    """Return the end of a name of TRL's that picks the faster dtype on this processor."""
-    from orarl.workers.backends.device import cpu_has_bfloat16
-
-    return ":bfloat16" if cpu_has_bfloat16() else ""
-
-
 def search_trl(label: str) -> str:
     """Find TRL's fastest way to sample the whole batch, and then its fastest micro-batch for one prompt's update."""
     work = WORKS[label]
-    precision = trl_precision()
+    precision = f":{fastest_dtype()}"
 
     def seconds(name: str, stage: str, steps: int, prompts: int) -> float:
         figures = measure_in_child(name + precision, label, steps, prompts)
@@ -91,7 +83,7 @@ def search_trl(label: str) -> str:
 def print_work(label: str, turns: list[str], steps: int, prompts: int) -> bool:
     """Run the trainers in this order, print a row for each, and tell whether all of them worked."""
     results: dict[str, list[Figures | None]] = {}
-    full_names = {"trl": WORKS[label].trl + trl_precision()}
+    full_names = {"trl": f"{WORKS[label].trl}:{fastest_dtype()}"}
     if "trl:search" in turns:
         full_names["trl:search"] = search_trl(label)
     for turn in turns:

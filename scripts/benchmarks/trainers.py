@@ -11,6 +11,12 @@ import torch
 from works import LR, SAMPLES, Work
 
 Steps = list[dict[str, float]]
+os.environ.update(
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    VLLM_CPU_KVCACHE_SPACE="1",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    VLLM_NO_USAGE_STATS="1",
+)
 
 
 class _Sampled(Exception):
@@ -52,9 +58,6 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
     """Time TRL in the setting that `name` gives, as in `trl:4:vllm`. With 0 `steps`, it samples once and stops."""
     _, micro_batch, *modes = name.split(":")
     dtype = "bfloat16" if "bfloat16" in modes else "float32"  # bfloat16 weights are faster than autocast
-    os.environ.update(
-        VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind"
-    )
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -119,6 +122,23 @@ def run_trl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Steps
         {"time/step_s": end - start, "time/rollout_s": sampled, "time/update_s": end - start - sampled}
         for start, end, sampled in zip(marks[::2], marks[1::2], sampling, strict=True)
     ]
+
+
+def fastest_dtype() -> str:
+    """Return the dtype in which this processor is fastest."""
+    from orarl.workers.backends.device import cpu_has_bfloat16
+
+    return "bfloat16" if cpu_has_bfloat16() else "float32"
+
+
+def start_vllm(model: str) -> Any:
+    """Start vLLM's CPU build by itself. It is not compiled, which would take minutes."""
+    from vllm import LLM
+
+    from orarl.models.hub import locate
+
+    torch.compiler.set_stance("force_eager")
+    return LLM(locate(model), dtype=fastest_dtype(), enforce_eager=True, max_model_len=1024, generation_config="vllm")
 
 
 def _fit_vllm_to_the_cpu(dtype: str) -> None:
