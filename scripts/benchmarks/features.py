@@ -123,7 +123,9 @@ def command_of(job: str, settings: Settings, folder: Path) -> list[str]:
         words += [TEXT_MODEL, settings.pop("data.val_files"), str(folder / "responses.jsonl")]
     else:
         settings["trainer.output_dir"] = str(folder)
-    return words + [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+    return words + [
+        f"{key}={json.dumps(value) if isinstance(value, list) else value}" for key, value in settings.items()
+    ]
 
 
 def call_of(job: str, settings: Settings, folder: Path) -> list[str]:

@@ -175,6 +175,7 @@ def verdict(model_type: str, *overrides: str) -> Verdict:
         records = tiny.write_jsonl(Path(folder, "records.jsonl"), tiny.rows(2))
         settings = [
             f"model.path={source}",
+            "model.dtype=float32",
             f"data.train_files={records}",
             f"trainer.output_dir={output_dir}",
             "trainer.steps=1",

@@ -91,6 +91,17 @@ def test_sampler_ranks_are_exactly_one_step_off_policy_and_a_resume_is_the_unbro
     assert untimed(train(*with_sampler, folder="resumed")) == untimed(run)
 
 
+def test_sampler_ranks_run_several_steps_ahead_and_a_resume_is_the_unbroken_run(train):
+    settings = [*TWO_RANKS, "workers.sampler_ranks=1", "rollout.max_staleness=3", "rollout.max_new_tokens=24"]
+    settings += ["algorithm=grpo", "data.val_files=null"]
+    run = train(*settings, "trainer.steps=6")
+    assert series(run, "rollout/stale_share") == [0, 1, 1, 1, 1, 1]
+    stopped = train(*settings, "trainer.steps=3", folder="resumed")
+    waiting = stopped.checkpoints.state(3).phases[-1].sampled_ahead
+    assert {uid.partition("-")[0] for uid in waiting} == {"4", "5", "6"}
+    assert untimed(train(*settings, "trainer.steps=6", folder="resumed")) == untimed(run)
+
+
 def test_a_sampler_that_falls_behind_a_rising_learning_rate_is_reported_once(train, caplog):
     rising = ["algorithm=grpo", "trainer.steps=12", "actor.warmup_steps=12", "actor.lr=0.03", "data.val_files=null"]
     train(*rising, *TWO_RANKS, "workers.sampler_ranks=1")

@@ -1,8 +1,12 @@
 """The tasks whose response picks one of a few: `classification` and `multiple_choice`."""
 
+from dataclasses import replace
+
 import pytest
 
 import orarl
+from orarl.models.text import TextCodec
+from orarl.prompts.conversation import build_conversation
 from orarl.tasks import get_task, survey
 from tests.helpers import tiny
 from tests.helpers.reading import read_with_overrides
@@ -30,6 +34,19 @@ def test_a_plain_csv_needs_only_its_task_and_the_score_rises(train, tmp_path):
     assert macro_f1[0] < 0.2
     assert macro_f1[-1] > 0.9
     assert orarl.generate(run.path / "model", ["dog one", "cat two"]) == ["blue", "red"]
+
+
+@pytest.mark.parametrize(
+    ("classes", "position", "comes_first"),
+    [(10, "auto", False), (11, "auto", True), (11, "after", False), (2, "before", True)],
+)
+def test_a_long_list_of_classes_comes_before_the_text(classes, position, comes_first):
+    record = replace(task_record("classification", "c0"), problem="the text")
+    record = replace(record, fields={"classes": [f"c{index}" for index in range(classes)]})
+    (message,) = build_conversation(record, TextCodec(tiny.make_tokenizer()), instruction_position=position)
+    lines = message["content"].splitlines()
+    assert lines.index("the text") == int(comes_first)
+    assert len(lines) == 2
 
 
 def test_each_task_surveys_its_own_records():

@@ -20,6 +20,7 @@ from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.layout import FORMAT, Length, PinnedDefault
 from orarl.trainer.run.migrations.fingerprints import is_same_comparison_run
 from orarl.trainer.run.migrations.settings import pinned_defaults, stored_length
+from orarl.trainer.run.protocol import Protocol
 from orarl.trainer.run.settings import load_config
 from tests.helpers import tiny
 from tests.helpers.runs import ROOT, responses, series
@@ -199,6 +200,11 @@ def test_an_old_run_keeps_the_backslash_that_its_command_then_meant(format_2, ru
 def test_an_old_run_on_a_server_keeps_the_sum_as_an_unfinished_episodes_reward(run):
     edit_config(run, {"env.url": "http://game.invalid"})
     assert pinned_defaults(run)["env.unfinished_reward"] == PinnedDefault(asked=None, used="sum")
+
+
+def test_an_old_run_and_its_export_keep_the_instruction_after_the_question(run):
+    assert pinned_defaults(run)["data.instruction_position"].used == "after"
+    assert Protocol.read(run.path / "model").data.instruction_position == "after"
 
 
 def test_an_old_auto_run_keeps_the_supervised_steps_that_it_took(run):

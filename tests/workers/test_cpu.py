@@ -71,6 +71,22 @@ def test_attention_has_the_plain_gradients_even_where_scores_are_large(monkeypat
         assert relative_gap(actual.grad[..., 1:], wanted.grad[..., 1:]) < tolerance
 
 
+@pytest.mark.parametrize("offset", [0, 16])
+def test_a_decode_steps_attention_equals_the_plain_one_even_where_scores_are_large(offset):
+    torch.manual_seed(0)
+    query = torch.randn(5, 2, 3, 16).bfloat16()
+    key, value = torch.randn(2, 5, 2, 40, 16).bfloat16()[:, :, :, :30]
+    query[..., 0] = offset
+    key[..., 0] = offset
+    mask = torch.full((5, 1, 1, 30), -3e4).bfloat16()
+    for row in range(5):
+        mask[row, :, :, : 6 * row + 1] = 0
+    output, log_sum_exp = attention.attend_with_lse(query, key, value, mask, 0.25)
+    expected_output, expected_log_sum_exp = Backend().attend_with_lse(query, key, value.float(), mask, 0.25)
+    assert relative_gap(output, expected_output) < 0.01
+    torch.testing.assert_close(log_sum_exp, expected_log_sum_exp, atol=0.02, rtol=0)
+
+
 def model_with_adapters(kind, targets):
     model = tiny.make_model(kind).eval()
     add_adapters(model, ModelConfig(lora_rank=3, lora_targets=targets))
@@ -123,7 +139,7 @@ def flat_gradient(weights):
     return torch.cat([weights.gradient(name).float().flatten() for name in weights.trainable])
 
 
-@pytest.mark.parametrize("passes", [1, 8, 24])
+@pytest.mark.parametrize("passes", [1, 4, 24])
 @pytest.mark.parametrize("kind", LEAN_KINDS)
 def test_bfloat16_gradients_are_as_near_to_float32s_as_plain_autograds(monkeypatch, kind, passes):
     monkeypatch.setattr(linear, "ONEDNN_BFLOAT16", True)
@@ -133,7 +149,7 @@ def test_bfloat16_gradients_are_as_near_to_float32s_as_plain_autograds(monkeypat
     assert relative_gap(flat_gradient(gradients_of(model, "cpu", torch.bfloat16, passes)), exact) < 1.3 * plain_gap
 
 
-@pytest.mark.parametrize(("passes", "dtype"), [(8, torch.bfloat16), (9, torch.float32)])
+@pytest.mark.parametrize(("passes", "dtype"), [(4, torch.bfloat16), (5, torch.float32)])
 def test_only_a_long_update_makes_a_float32_gradient(passes, dtype):
     weights = gradients_of(tiny.make_model(), "cpu", torch.bfloat16, passes)
     assert {weights.gradient(name).dtype for name in weights.trainable} == {dtype}
@@ -174,10 +190,14 @@ def test_auto_follows_the_processor_and_a_run_that_began_in_float32_stays(
 
 
 def test_bitsandbytes_is_imported_without_the_hubs_kernels():
-    program = (
-        "from orarl.workers.weights.hub_kernels import import_bitsandbytes_offline as load; import sys; load(); "
-        "print('bitsandbytes' in sys.modules, 'kernels' in sys.modules)"
-    )
+    program = """
+import os, sys, kernels
+from orarl.workers.weights.hub_kernels import import_bitsandbytes_offline
+kernels.get_kernel = lambda *args, **kwargs: os._exit(1)
+import_bitsandbytes_offline()
+print("bitsandbytes" in sys.modules, sys.modules["kernels"] is kernels)
+"""
+    pytest.importorskip("kernels")
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert result.stdout.split() == ["True", "False"]
+    assert result.stdout.split() == ["True", "True"]
     assert "kernels" not in result.stderr

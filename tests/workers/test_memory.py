@@ -230,8 +230,9 @@ def test_the_transformers_engine_holds_a_prompt_once_and_batches_by_memory(kind,
     roomy = engine(model)
     expected = ids(roomy.generate(requests(), SAMPLING))
     assert len(batches) == 1
+    assert len(batches[0].consumed) == len(PROMPTS)
     # The batch has copied the prompts' KV cache, so the prompts must have let go of it.
-    assert not any(segment.state for block in batches[0].first_slots for segment in block)
+    assert not any(segment.state for segment in batches[0].consumed)
 
     batches.clear()
     estimate = roomy.setup.memory.estimate
@@ -241,7 +242,8 @@ def test_the_transformers_engine_holds_a_prompt_once_and_batches_by_memory(kind,
     assert ids(tight.generate(requests(), SAMPLING)) == expected
     assert len(batches) >= 3
     for batch in batches:
-        cache_bytes = sum(tensor.nbytes for cache in batch.caches.values() for tensor in cache)
+        caches = [*batch.prefix_caches.values(), *batch.suffix_caches.values()]
+        cache_bytes = sum(tensor.nbytes for cache in caches for tensor in cache)
         assert cache_bytes <= room_for_five_rows - estimate.at_rest
 
 

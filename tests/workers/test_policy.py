@@ -53,11 +53,16 @@ def with_indexer_budget(budget):
 def count_tokens_per_layer(groups):
     """Return how many tokens reach the attention output of each of two layers, and then the LM head."""
     policy = tiny.make_policy(tiny.make_model())
-    modules = [layer.self_attn.o_proj for layer in policy.model.model.layers]
-    modules.append(policy.model.lm_head)
     counts = []
-    for module in modules:
-        module.register_forward_hook(lambda module, inputs, output: counts.append(inputs[0].shape[-2]))
+    for layer in policy.model.model.layers:
+        layer.self_attn.o_proj.register_forward_hook(lambda module, inputs, output: counts.append(len(inputs[0])))
+    score_tokens = policy.backend.score_tokens
+
+    def counting_score_tokens(lm_head, hidden, *others):
+        counts.append(len(hidden))
+        return score_tokens(lm_head, hidden, *others)
+
+    policy.backend.score_tokens = counting_score_tokens
     policy.score(groups, Distribution())
     return counts
 

@@ -74,18 +74,23 @@ def test_the_index_tensors_of_a_short_convolution():
     assert indices.last_inputs.tolist() == [3, 4, 4, 5, 6, 7]
 
 
-def test_the_rows_of_a_cache_block_take_its_slots_in_turn():
-    prompt = make_segment(3)
-    batch = DecodeBatch([prompt, prompt], CPU, Backend(), max_new_tokens=2, consumed=())
+def test_a_row_sees_its_prefix_and_its_suffix_without_their_padding():
+    first = make_segment(3)
+    batch = DecodeBatch([first, make_segment(2), first], CPU, Backend(), max_new_tokens=2, consumed=())
     batch.advance()
     batch.advance()
-    assert batch.visible.int().tolist() == [[1, 1, 1, 1, 0, 1, 0], [1, 1, 1, 0, 1, 0, 1]]
+    assert batch.visible_slots().int().tolist() == [[1, 1, 1, 1, 1], [1, 1, 0, 1, 1], [1, 1, 1, 1, 1]]
 
 
-def test_the_index_tensors_between_rows_and_cache_blocks():
+def test_the_index_tensors_between_rows_and_prefixes():
     first = make_segment(3)
     batch = DecodeBatch([first, make_segment(2), first], CPU, Backend(), max_new_tokens=1, consumed=())
-    assert batch.block_of_row.tolist() == [0, 1, 0]
-    assert batch.index_in_block.tolist() == [0, 0, 1]
-    assert batch.slot_stride.tolist() == [2, 1, 2]
-    assert batch.rows_of_block.tolist() == [[0, 2], [1, 0]]
+    assert batch.prefix_of_row.tolist() == [0, 1, 0]
+    assert batch.index_in_prefix.tolist() == [0, 0, 1]
+    assert batch.rows_of_prefix.tolist() == [[0, 2], [1, 0]]
+
+
+def test_prompts_with_one_row_each_need_no_prefix():
+    batch = DecodeBatch([make_segment(3), make_segment(2)], CPU, Backend(), max_new_tokens=1, consumed=())
+    assert batch.prefix_width == 0
+    assert batch.suffix_lengths == [3, 2]

@@ -17,13 +17,14 @@ from orarl.workers.backends.reference import Backend, StepContext
 from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 
 LONG_PROMPT_TOKENS = 256  # past this, a prompt's attention is spread over the query heads
+MANY_KEYS = 4096  # of a decode step, over all rows and heads. With fewer, torch's single call is faster
 
 
 class CpuBackend(Backend):
     """The backend for a CPU."""
 
     name = "cpu"
-    rounded_backward_passes = 8  # so most updates make no float32 copy of the gradient, at little more rounding
+    rounded_backward_passes = 4  # so most updates make no float32 copy of the gradient, at little more rounding
 
     def prepare(self, model: nn.Module) -> None:
         linear.use_cpu_linears(model)
@@ -47,17 +48,19 @@ class CpuBackend(Backend):
     def attend_with_lse(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
+        if _prefers_onednn(query) and key.shape[:-1].numel() >= MANY_KEYS:
+            return attention.attend_with_lse(query, key, value, mask, scale)
         return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **masking: Any) -> Tensor:
         mask = masking.get("attn_mask")
-        if _has_faster_backward(query) and (mask is None or mask.is_floating_point()):
+        if _prefers_onednn(query) and (mask is None or mask.is_floating_point()):
             return attention.attend(query, key, value, scale, mask)
         return super().attend(query, key, value, scale, **masking)
 
     def attend_causally(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
         n_queries = query.shape[2]
-        if n_queries <= LONG_PROMPT_TOKENS or n_queries != key.shape[2] or _has_faster_backward(query):
+        if n_queries <= LONG_PROMPT_TOKENS or n_queries != key.shape[2] or _prefers_onednn(query):
             return super().attend_causally(query, key, value, scale)
 
         # The kernel's backward pass uses one thread per kv head. So each query head gets its own view of its kv head.
@@ -76,5 +79,5 @@ class CpuBackend(Backend):
         return head.score_tokens(lm_head.layer.weight, hidden, targets, distribution, entropy is Entropy.EXACT)
 
 
-def _has_faster_backward(query: Tensor) -> bool:
-    return query.dtype == torch.bfloat16 and query.requires_grad and linear.ONEDNN_BFLOAT16
+def _prefers_onednn(query: Tensor) -> bool:
+    return query.dtype == torch.bfloat16 and query.is_cpu and linear.ONEDNN_BFLOAT16
