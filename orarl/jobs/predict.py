@@ -12,6 +12,7 @@ from orarl.jobs.inference_model import REWARD_SETTINGS, open_model
 from orarl.jobs.predict_output import OutputTable
 from orarl.jobs.predict_progress import DISK_FULL_REMEDY, ProgressFile, open_progress
 from orarl.runtime import atomic
+from orarl.trainer.run.migrations.progress import pinned_settings
 
 logger = logging.getLogger(__name__)
 
@@ -21,10 +22,12 @@ def predict(config: Config, output: Path, column: str) -> int:
 
     Until then the responses are kept in a file beside `output`, from which the same call resumes.
     """
+    progress_file = output.with_name(f"{output.name}.progress")
+    config = config.with_settings(pinned_settings(progress_file))
     with open_model(config, ignored=(REWARD_SETTINGS,)) as model:
         table = OutputTable(model.config.data, output, column)
         stream = ResponseStream(model)
-        with open_progress(output.with_name(f"{output.name}.progress")) as progress:
+        with open_progress(progress_file) as progress:
             finished_count = progress.resume(stream)
             if finished_count < stream.record_count:
                 _generate_remaining(stream, progress, finished_count)

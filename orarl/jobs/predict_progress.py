@@ -117,4 +117,5 @@ def _job_digest(stream: ResponseStream) -> str:
 def _job_digest_in_format_1(stream: ResponseStream) -> str:
     weights = stream.model.fingerprint(sampled_weights_fingerprint)
     prompts = [stream.prompts_digest, stream.token_limits]
-    return format_1_job_digest(weights, prompts, stream.model.config.settings())
+    dtype = stream.model.user_config.model.dtype  # format 1 did not take it from an export
+    return format_1_job_digest(weights, prompts, stream.model.config.settings() | {"model.dtype": dtype})

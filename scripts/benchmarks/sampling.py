@@ -83,7 +83,7 @@ def make_lengths_uneven() -> None:
     def uneven_requests(*args: Any) -> Any:
         return [limited(request, "max_new_tokens") for request in make_requests(*args)]
 
-    PromptLoader.requests = uneven_requests  # type: ignore[method-assign,assignment]
+    PromptLoader.requests = uneven_requests  # type: ignore[method-assign]
 
 
 def prompts_of(part: str) -> list[Any]:

@@ -108,6 +108,12 @@ def test_a_tied_head_is_synced_and_its_export_scores_the_same_in_transformers(la
     assert evaluation["score"] == series(run, "val/score")[-1]
 
 
+def test_a_paused_response_goes_on_with_the_log_probs_of_its_whole_context(launch, tmp_path):
+    run, _ = launch(VLLM, *text_settings(tmp_path, tied=True), "rollout.max_staleness=2", "actor.lr=0")
+    assert series(run, "rollout/stale_share") == [0, 1, 1]
+    assert max(series(run, "rollout/logprob_gap")) < 1e-3
+
+
 def test_lora_is_applied_once_also_after_a_resume_on_other_workers(launch, tmp_path):
     settings = [VLLM, *text_settings(tmp_path, tied=True), "model.lora_rank=4", "actor.lr=1e-2"]
     launch(*settings, "trainer.steps=2")

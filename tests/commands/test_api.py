@@ -25,6 +25,7 @@ from tests.helpers import tiny, tiny_agent, tiny_vision
 from tests.helpers.runs import ROOT, assert_same_weights, responses, rewards, series, untimed
 
 SETTINGS = {"rollout.max_new_tokens": 6, "reward.processes": 0, "actor.lr": 1e-2, "trainer.steps": 3}
+SETTINGS["model.dtype"] = "float32"
 
 
 @pytest.fixture

@@ -316,8 +316,10 @@ def is_saving_another_checkpoint(run):
 
 
 @pytest.mark.slow
-def test_a_kill_during_a_save_resumes_from_the_last_whole_checkpoint(base, train, tmp_path):
+@pytest.mark.parametrize("max_staleness", [0, 2])
+def test_a_kill_during_a_save_resumes_from_the_last_whole_checkpoint(base, train, tmp_path, max_staleness):
     settings = ["trainer.steps=30", "trainer.save_every=1", "trainer.keep_last=1", "data.val_files=null"]
+    settings.append(f"rollout.max_staleness={max_staleness}")
     run = RunFolder(tmp_path / "run")
     arguments = [sys.executable, "-m", "orarl.main", *base, *settings, f"trainer.output_dir={run.path}"]
     process = subprocess.Popen(arguments, env=os.environ | {"OMP_NUM_THREADS": "1"})

@@ -67,7 +67,7 @@ def test_without_an_output_dir_the_same_call_finds_its_run(fit, model, tmp_path,
 
 def test_frozen_parameters_stay_frozen(fit, model):
     model.model.layers[0].requires_grad_(False)
-    trained = weights(fit(model))
+    trained = weights(fit(model, "run", {"model.dtype": "float32"}))
     moved = {name for name, tensor in trained.items() if not torch.equal(tensor, model.state_dict()[name])}
     assert moved == {name for name in trained if not name.startswith("model.layers.0.")}
 

@@ -66,7 +66,8 @@ def saved_settings(run: RunFolder, keys: Collection[str]) -> dict[str, Any]:
     if method in groups()["algorithm"]:  # a key that the run's release lacked has the method's value
         of_method = {key: value for key, value in method_settings(method).items() if key in keys}
         saved = of_method | saved
-    return saved | _pinned_values(run, saved)
+    of_release = {key: pin.used for key, pin in pinned_defaults(run).items() if key in keys and key not in saved}
+    return of_release | saved | _pinned_values(run, saved)
 
 
 def _pinned_values(run: RunFolder, settings: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from orarl.redaction import hide
@@ -18,6 +19,15 @@ DIGESTED_KEYS = (
     "tools.max_turn_tokens",
     "tools.max_output_tokens",
 )
+
+
+def pinned_settings(progress_file: Path) -> dict[str, Any]:
+    """Return the settings that keep a prediction's prompts as they were when it began."""
+    if not progress_file.is_file():
+        return {}
+    with progress_file.open("rb") as file:
+        is_format_1 = file.readline().startswith(b'{"format": 1,')
+    return {"data.instruction_position": "after", "data.legacy_reading": True} if is_format_1 else {}
 
 
 def format_1_job_digest(weights: object, prompts: object, settings: Mapping[str, Any]) -> str:
