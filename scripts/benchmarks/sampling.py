@@ -73,7 +73,7 @@ def make_lengths_uneven() -> None:
         def generate_unevenly(self: Any, requests: Any, *args: Any, **options: Any) -> Any:
             return generate(self, [limited(request, "limit") for request in requests], *args, **options)
 
-        WorkerGroup.generate = generate_unevenly  # type: ignore[method-assign,assignment]
+        WorkerGroup.generate = generate_unevenly  # type: ignore[method-assign]
         return
 
     from orarl.trainer.prompt_loader import PromptLoader
@@ -83,7 +83,7 @@ def make_lengths_uneven() -> None:
     def uneven_requests(*args: Any) -> Any:
         return [limited(request, "max_new_tokens") for request in make_requests(*args)]
 
-    PromptLoader.requests = uneven_requests  # type: ignore[method-assign]
+    PromptLoader.requests = uneven_requests  # type: ignore[method-assign,assignment]
 
 
 def prompts_of(part: str) -> list[Any]:

@@ -185,7 +185,6 @@ def test_importing_it_loads_nothing_heavy():
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_the_manuals_example_as_a_plain_script_runs_once_and_equals_the_commands_run(model_dir, train, tmp_path):
     (example,) = re.findall(r"```python\n(import orarl\n.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
     for name in ("val", "test"):
@@ -207,7 +206,9 @@ def test_the_manuals_example_as_a_plain_script_runs_once_and_equals_the_commands
     )
     assert result.returncode == 0
     assert result.stdout.count("started") == 1
-    same = train(rewards("spread"), "trainer.steps=20", "actor.lr=2e-5", "rollout.max_new_tokens=null")
+    same = train(
+        rewards("spread"), "trainer.steps=20", "actor.lr=2e-5", "rollout.max_new_tokens=null", "model.dtype=auto"
+    )
     assert_same(orarl.Run(tmp_path / "run"), same)
 
 
