@@ -53,6 +53,8 @@ setup(
         "httpx",
         "websockets>=15",
         "jsonschema>=4.18",
+        "rapidfuzz>=3",
+        "sacrebleu>=2.4",
     ],
     extras_require={
         "vllm": [f"{VLLM}; sys_platform == 'linux'"],

@@ -1,4 +1,4 @@
-# TRL's usual script for GSM8K. Run it from the checkout. Remove `algorithm: grpo` to train with OraRL.
+# TRL's usual script for GSM8K. Run it from the checkout. With `algorithm=orarl` it trains with OraRL.
 algorithm: grpo
 model: {path: Qwen/Qwen2.5-1.5B-Instruct}
 data:

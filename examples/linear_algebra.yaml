@@ -2,6 +2,7 @@
 #   python -m orarl.main --config-dir examples --config-name linear_algebra
 defaults:
   - config
+  - override algorithm: orarl
   - override sampler: mixture
   - _self_
 

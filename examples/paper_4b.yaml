@@ -3,6 +3,7 @@
 #   sbatch examples/slurm/paper_4b.sbatch data.train_files=data/train.jsonl trainer.output_dir=runs/paper_4b
 defaults:
   - config
+  - override algorithm: orarl
   - override rollout: vllm
   - override workers: ray
   - _self_

@@ -2,6 +2,7 @@
 #   python -m orarl.main --config-dir examples --config-name video
 defaults:
   - config
+  - override algorithm: orarl
   - _self_
 
 model:

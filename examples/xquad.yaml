@@ -2,6 +2,7 @@
 #   ORARL_DATA=/path/to/data python -m orarl.main --config-dir examples --config-name xquad
 defaults:
   - config
+  - override algorithm: orarl
   - _self_
 
 data:

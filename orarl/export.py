@@ -11,7 +11,9 @@ def main() -> None:
     parser = CommandParser("export", __doc__)
     parser.add_argument("run", metavar="RUN", help="Export from this run folder, or from RUN:STEP.")
     parser.add_argument("--to", required=True, type=Path, metavar="FOLDER", help="Write into this new or empty folder.")
-    parser.add_argument("--step", help="Export this step: a number, last or best (default: last).")
+    parser.add_argument(
+        "--step", help="Export this step: a number, last or best (default: the one in RUN/model, or else last)."
+    )
     parser.add_argument("--adapter", action="store_true", help="Write only the LoRA adapter, in peft's layout.")
     parser.add_argument(
         "--dtype",

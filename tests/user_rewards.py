@@ -1,6 +1,7 @@
 """Rewards in every convention, and ones that misbehave. No torch here: reward processes import this."""
 
 import asyncio
+import json
 import os
 import re
 import signal
@@ -237,3 +238,12 @@ def prompt_first(prompt: list[dict], completion, answer):
 
 def only_argument(reply):
     return float(reply == "yes")
+
+
+def scripted(response, is_validation):
+    """In validation, give the score that SCRIPTED_SCORES has for the step which SCRIPTED_RUN is at."""
+    if not is_validation:
+        return spread(response, None)
+    step = len(Path(os.environ["SCRIPTED_RUN"], "metrics.jsonl").read_text().splitlines())
+    scores = {int(first_step): score for first_step, score in json.loads(os.environ["SCRIPTED_SCORES"]).items()}
+    return scores[max(first_step for first_step in scores if first_step <= step)]

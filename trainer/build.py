@@ -13,6 +13,7 @@ from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.runtime import refusals
 from orarl.trainer.dataset.examples import ExampleBuilder
+from orarl.trainer.dataset.holdout import without_trained_prompts
 from orarl.trainer.dataset.training_set import TrainingSet
 from orarl.trainer.inputs import TrainingInputs, open_training_inputs
 from orarl.trainer.logs.trackers import Log, tracking
@@ -23,7 +24,7 @@ from orarl.trainer.run.fingerprint import RunContents, run_fingerprint
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.layout import CheckpointState, Length, RunFingerprint
 from orarl.trainer.run.start import RunStart
-from orarl.trainer.schedule import automatic_sft_steps, default_lr, planned_steps
+from orarl.trainer.schedule import MIN_BATCH, default_batch, default_lr, is_automatic, new_length, planned_steps
 from orarl.trainer.validation import ResponseGenerator, ValidationSet, Validator, build_validation_set
 from orarl.trainer.worker_setup import generation_config, start_job_workers, training_config
 from orarl.types import Record
@@ -71,6 +72,12 @@ class PreparedRun:
             by_origin.setdefault(example.record.origin, example.record)
         return list(by_origin.values())
 
+    def method_phase(self, length: Length) -> Phase:
+        """Build the method's phase as it is if the supervised steps have another length."""
+        steps = planned_steps(self.start.requested.trainer, self.config.data, length)
+        config = self.config.with_settings({"trainer.steps": steps})
+        return build_phases(config, self.files, self.builder.rewards, self.builder.writer, self.training, length)[-1]
+
     def contents(self) -> RunContents:
         """Return all that decides whether another command is the same run."""
         return contents_of(self.stored_config, self.files, self.training, self.validation)
@@ -94,15 +101,15 @@ def prepare_run(requested: Config) -> Iterator[PreparedRun]:
         with refusals.waiving(start.began_earlier) as waived:
             inputs = stack.enter_context(open_training_inputs(requested, start, waived))
             training = inputs.training
-            length = start.choose_length(training, _count_sft_steps(requested, training))
-            config = resolve_config(requested, inputs, length)
+            config, length = resolve_config(requested, inputs, start)
             protocol = protocol_config.protocol_of(config)
             validation = build_validation_set(protocol, inputs.builder, inputs.val_records)
+        if not config.validation.allow_overlap:
+            validation = validation._replace(examples=without_trained_prompts(validation.examples, training.examples))
+        _check_run_can_end_as_asked(config, validation)
         inputs.builder.close()  # its tools' processes start again if a user's loop brings further records
         logger.info(training.report())
-        phases = build_phases(
-            config, inputs.files, inputs.rewards, inputs.builder.writer, training, length.supervised_steps
-        )
+        phases = build_phases(config, inputs.files, inputs.rewards, inputs.builder.writer, training, length)
         yield PreparedRun(
             config=config,
             start=start,
@@ -117,34 +124,45 @@ def prepare_run(requested: Config) -> Iterator[PreparedRun]:
         )
 
 
-def resolve_config(requested: Config, inputs: TrainingInputs, length: Length) -> Config:
+def resolve_config(requested: Config, inputs: TrainingInputs, start: RunStart) -> tuple[Config, Length]:
     """Choose every setting that depends on the data or the model. This is the one place where that happens."""
-    chosen: dict[str, Any] = {
-        "data.fields": inputs.fields,
-        "data.date": inputs.date,
-        "rollout.max_new_tokens": inputs.training.max_new_tokens,
-        "trainer.steps": planned_steps(requested.trainer, requested.data, length.records, length.supervised_steps),
-    }
+    training = inputs.training
+    records = len(training.examples)
+    labelled_records = sum(example.oracle is not None for example in training.examples)
+    config = requested.with_settings(
+        {
+            "data.fields": inputs.fields,
+            "data.date": inputs.date,
+            "data.prompts_per_step": requested.data.prompts_per_step or default_batch(requested, records),
+            "rollout.max_new_tokens": training.max_new_tokens,
+        }
+    )
+    length = new_length(config, records, labelled_records, validates=bool(inputs.val_records))
+    length = start.choose_length(training, length)
+    chosen: dict[str, Any] = {"trainer.steps": planned_steps(config.trainer, config.data, length)}
+
     has_sft_phase = length.supervised_steps > 0
-    needs_lr = requested.actor.lr is None
-    needs_sft_lr = has_sft_phase and requested.trainer.sft_lr is None
+    needs_lr = config.actor.lr is None
+    needs_sft_lr = has_sft_phase and config.trainer.sft_lr is None
     if needs_lr or needs_sft_lr:
-        parameters = load_model(inputs.files.folder, requested.model, weights=False).num_parameters()
-        lora = requested.model.lora_rank > 0
+        parameters = load_model(inputs.files.folder, config.model, weights=False).num_parameters()
+        lora = config.model.lora_rank > 0
+        batch = config.data.batch_size if is_automatic(config) else MIN_BATCH
     if needs_lr:
-        is_supervised = not requested.algorithm.samples
-        chosen["actor.lr"] = default_lr(parameters, lora, supervised=is_supervised, after_sft=has_sft_phase)
+        is_supervised = not config.algorithm.samples
+        chosen["actor.lr"] = default_lr(parameters, lora, is_supervised, after_sft=has_sft_phase, batch=batch)
     if needs_sft_lr:
-        chosen["trainer.sft_lr"] = default_lr(parameters, lora, supervised=True)
-    return requested.with_settings(chosen)
+        chosen["trainer.sft_lr"] = default_lr(parameters, lora, supervised=True, batch=batch)
+    return config.with_settings(chosen), length
 
 
-def _count_sft_steps(config: Config, training: TrainingSet) -> int:
-    """Count the supervised steps that precede the method's. With `auto` and no oracle there are none."""
-    if config.trainer.sft_steps != "auto":
-        return config.trainer.sft_steps
-    labelled = sum(example.oracle is not None for example in training.examples)
-    return automatic_sft_steps(labelled, config.data.prompts_per_step)
+def _check_run_can_end_as_asked(config: Config, validation: ValidationSet) -> None:
+    trainer = config.trainer
+    if trainer.export.isdigit() and int(trainer.export) > (trainer.steps or 0):
+        raise InputError(f"trainer.export={trainer.export} is past the run's {trainer.steps} steps. Lower it.")
+    if not validation.examples and (trainer.export == "best" or trainer.patience):
+        setting = "trainer.patience" if trainer.patience else "trainer.export=best"
+        raise InputError(f"{setting} needs data.val_files or data.val_share, as the run has no validation records.")
 
 
 @dataclass(frozen=True)
@@ -215,12 +233,18 @@ def _describe_in_folder(run: RunFolder, prepared: PreparedRun, contents: RunCont
 
 def _announce(prepared: PreparedRun, workers: Workers) -> None:
     config = prepared.config
-    logger.info("Training on %s. The learning rate is %g.", workers.actors.describe(), config.actor.lr)
+    logger.info("Training on %s.", workers.actors.describe())
+    logger.info("A step has %d prompts. The learning rate is %g.", config.data.batch_size, config.actor.lr)
     logger.info(workers.actors.describe_memory())
-    if len(prepared.phases) > 1:
-        logger.info(
-            "%d of the %d steps are supervised, at a rate of %g.",
-            prepared.phases[0].last_step,
-            prepared.total_steps,
-            config.trainer.sft_lr,
-        )
+    if not prepared.validation.examples:
+        logger.info("The run has no validation, and exports its last step. Set data.val_files or data.val_share.")
+    if len(prepared.phases) == 1:
+        return
+    sft_steps = prepared.phases[0].last_step
+    if prepared.length.adaptive:
+        steps = f"Until val/score levels off, up to {sft_steps} steps"
+    elif config.trainer.minutes:
+        steps = f"The first {sft_steps} steps"
+    else:
+        steps = f"{sft_steps} of the {prepared.total_steps} steps"
+    logger.info("%s are supervised, at a rate of %g.", steps, config.trainer.sft_lr)

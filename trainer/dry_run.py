@@ -12,15 +12,14 @@ from orarl.errors import printable
 from orarl.models.files import ModelFiles
 from orarl.prompts.records.unread_columns import unread_columns
 from orarl.trainer.build import PreparedRun, prepare_run
-from orarl.trainer.dataset.oracle_checks import DRY_RUN_RECORDS
+from orarl.trainer.pacing import validation_interval
 from orarl.trainer.phase import Phase
+from orarl.trainer.reward_probe import describe_reward
 from orarl.trainer.run.fingerprint import run_fingerprint
 from orarl.trainer.stage import Context
-from orarl.types import Episode, Example, Turn
+from orarl.types import Example
 from orarl.workers.planning import plan_dry_run
-from orarl.workers.rewards.functions import Failure, Response
 
-WRONG_RESPONSE = "I do not know."
 PERCENTILES = 0, 50, 95, 100
 
 
@@ -39,7 +38,7 @@ def describe_run(config: Config) -> str:
         lines += _describe_plan(prepared)
         lines.append(str(memory or "Memory: set memory.device_gb to the size of the ranks' cards, and it is planned."))
         lines += _describe_unread_columns(context)
-        lines += _describe_wrong_response(context)
+        lines += describe_reward(context)
         lines += _show_first_example(prepared.training.examples, prepared.files)
         lines += ["", "Dry run: no weights were loaded, and no run folder was written."]
         return printable("\n".join(lines))
@@ -70,8 +69,13 @@ def _describe_phase(phase: Phase) -> list[str]:
         batch += f" x {loader.samples_per_prompt} samples of at most {loader.longest_response} tokens"
     epochs = steps * loader.prompts_per_step / len(loader.examples)
     title = "Then" if phase.steps_before else "Plan"
+    length = f"{steps} steps of {batch}, which is {epochs:.2f} epochs"
+    if phase.config.trainer.minutes and phase.last_step == phase.config.trainer.steps:
+        length = f"steps of {batch}, until {phase.config.trainer.minutes:g} minutes are up"
+    if phase.adaptive:
+        length += ", or until val/score levels off"
     return [
-        f"{title}: {steps} steps of {batch}, which is {epochs:.2f} epochs",
+        f"{title}: {length}",
         "Stages: " + ", ".join(stage.name for stage in phase.stages),
         f"Learning rate: {phase.config.actor.lr:g}",
     ]
@@ -80,9 +84,10 @@ def _describe_phase(phase: Phase) -> list[str]:
 def _describe_plan(prepared: PreparedRun) -> list[str]:
     config = prepared.config
     tasks = Counter(example.record.task for example in prepared.training.examples)
-    validation = _every(config.trainer.val_every)
+    intervals = dict.fromkeys(validation_interval(prepared, phase) for phase in prepared.phases)
+    validation = ", then ".join(map(_every, intervals))
     if not prepared.validation.examples:
-        validation = "none, as data.val_files is unset"
+        validation = "none. Set data.val_files or data.val_share"
     elif config.validation.before_training:
         validation = f"before training, {validation}"
     lines = [
@@ -113,27 +118,6 @@ def _describe_unread_columns(context: Context) -> list[str]:
     if any(function.takes_all or function.batched or "record" in function.names for function in users_functions):
         title += ", unless your reward does"
     return [f"{title}: {', '.join(unread)}"]
-
-
-def _describe_wrong_response(context: Context) -> list[str]:
-    """Show the user what a wrong response gets on a few records. Nothing is decided from it."""
-    algorithm = context.config.algorithm
-    examples = context.loader.examples[:DRY_RUN_RECORDS]
-    if not algorithm.uses_reward or not algorithm.samples or examples[0].prompt.env_reset:
-        return []
-    ids = context.files.tokenizer.encode(WRONG_RESPONSE, add_special_tokens=False)
-    responses = []
-    for example in examples:
-        episode = Episode((Turn(WRONG_RESPONSE),)) if example.prompt.is_multi_turn else None
-        responses.append(Response(WRONG_RESPONSE, ids, example.record, episode))
-
-    scores = []
-    for example, outcome in zip(examples, context.rewards.score(responses, retry=False), strict=True):
-        if isinstance(outcome, Failure):
-            where = example.record.where
-            return [f"Reward: on the response {WRONG_RESPONSE!r} to {where}, {outcome.detail}. That counts as wrong."]
-        scores.append(outcome["overall"])
-    return [f"Reward: the response {WRONG_RESPONSE!r} scores {np.mean(scores):.3f} on the first {len(scores)} records"]
 
 
 def _show_first_example(examples: Sequence[Example], files: ModelFiles) -> list[str]:

@@ -16,6 +16,7 @@ from orarl.prompts.records.schema import describe_schemas, schemas_as_json, sour
 from orarl.tasks import survey
 from orarl.trainer.dataset.cache import CachedSet, RecordCache
 from orarl.trainer.dataset.examples import FIRST_START, ExampleBuilder
+from orarl.trainer.dataset.holdout import hold_out
 from orarl.trainer.dataset.oracle_checks import CheckMode
 from orarl.trainer.dataset.training_set import TrainingSet
 from orarl.trainer.run import fingerprint, protocol_config, provenance, trust
@@ -87,7 +88,20 @@ def open_training_inputs(config: Config, start: RunStart, waived: list[str]) -> 
             cache.store(CachedSet(training, fields, waived))
         if not cache.keeps_checks:
             builder.finish(training, config.rollout.max_new_tokens, val_records)
+        if not val_records:
+            training, val_records = _hold_out(config, training, builder)
         yield TrainingInputs(files, rewards, builder, training, val_records, schemas_as_json(schemas), fields, date)
+
+
+def _hold_out(config: Config, training: TrainingSet, builder: ExampleBuilder) -> tuple[TrainingSet, list[Record]]:
+    """Return the training set without the records to validate on, and those records."""
+    share = config.data.val_share
+    if share == 0 or (share is None and config.sampler.names_records):
+        return training, []
+    examples, held_out = hold_out(training.examples, share, builder.is_scorable)
+    val_records = [example.record for example in held_out]
+    builder.rewards.check(val_records)
+    return replace(training, examples=examples, held_out=len(held_out)), val_records
 
 
 def read_split(config: Config, split: str) -> list[Record]:

@@ -18,6 +18,7 @@ from orarl.trainer.async_rollout import AsyncRollout
 from orarl.trainer.dataset.oracles import OracleWriter
 from orarl.trainer.dataset.training_set import TrainingSet
 from orarl.trainer.prompt_loader import PromptLoader
+from orarl.trainer.run.layout import Length
 from orarl.trainer.schedule import lr_scale, post_sft_warmup
 from orarl.trainer.stage import REFERENCE, Context, Stage
 from orarl.trainer.stages import Pipeline, build_pipeline
@@ -33,6 +34,7 @@ class Phase:
     pipeline: Pipeline
     steps_before: int
     last_step: int
+    adaptive: bool
 
     @property
     def config(self) -> Config:
@@ -62,7 +64,7 @@ class Phase:
         step_in_phase = global_step - self.steps_before
         scale = lr_scale(actor, step_in_phase, self.last_step - self.steps_before)
         if self.steps_before:
-            scale *= post_sft_warmup(actor, step_in_phase)
+            scale *= post_sft_warmup(actor, step_in_phase, self.adaptive)
         return scale
 
     def prefetch_media(self) -> None:
@@ -88,18 +90,19 @@ def build_phases(
     rewards: Rewards,
     oracle_writer: OracleWriter,
     training: TrainingSet,
-    sft_steps: int,
+    length: Length,
 ) -> list[Phase]:
     """Build the supervised phase, if there is one, and the method's. With `auto`, a short run may end in the first."""
     total_steps = config.trainer.steps
     assert total_steps is not None
+    sft_steps = length.supervised_steps
 
     def build(config: Config, examples: Sequence[Example], steps_before: int, last_step: int) -> Phase:
         loader = _build_loader(config, examples, steps_before, last_step)
         objective = _build_objective(config, files, loader.longest_response)
         async_rollout = AsyncRollout(loader, config.max_staleness, files, config.rollout.stop)
         context = Context(config, files, rewards, oracle_writer, loader, async_rollout, objective)
-        return Phase(context, build_pipeline(context), steps_before, last_step)
+        return Phase(context, build_pipeline(context), steps_before, last_step, length.adaptive)
 
     labelled = [example for example in training.examples if example.oracle]
     if sft_steps and not labelled:
@@ -122,14 +125,14 @@ def _build_loader(config: Config, examples: Sequence[Example], steps_before: int
     sampler: Sampler
     if data.draw_together:
         prompts = [example.prompt for example in examples]
-        sampler = Together(prompts, data.prompts_per_step, sampler_seed)
+        sampler = Together(prompts, data.batch_size, sampler_seed)
     else:
         records = [example.record for example in examples]
         sampler = build_sampler(config.sampler, data, records, max(1, last_step - steps_before), sampler_seed)
     return PromptLoader(
         examples,
         sampler,
-        prompts_per_step=data.prompts_per_step,
+        prompts_per_step=data.batch_size,
         samples_per_prompt=config.rollout.n,
         max_new_tokens=config.rollout.token_limit,
         seed=config.trainer.seed,

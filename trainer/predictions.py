@@ -1,13 +1,13 @@
 """The scored responses to validation records, and the metrics that sum them up."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orarl.algorithm.groups import group_rows
-from orarl.algorithm.intervals import Interval
+from orarl.algorithm.intervals import score_over_records
 from orarl.batch import Metrics
+from orarl.runtime.grouping import group_rows
 from orarl.tasks import task_of
 from orarl.tasks.metrics import mean
 from orarl.tasks.video.mask_metrics import MaskOverlap, mask_metrics
@@ -30,6 +30,8 @@ class Prediction:
     episode: Episode | None = None
     length: int = 0  # in tokens
     overlap: MaskOverlap | None = None  # of a segmenter's mask with the true one
+    sampled_components: Sequence[Components | None] = ()  # the reward of each of `sampled`
+    prompt_id: int | None = None  # the index of the first record with an equal prompt
 
     @property
     def final(self) -> str:
@@ -37,10 +39,22 @@ class Prediction:
         return self.record.final(self.response)
 
     @property
+    def pass_rate(self) -> float | None:
+        """Return the share of the samples that are right, or None if none has a verdict."""
+        if all(verdict is None for verdict in self.sampled_right):
+            return None
+        return mean(map(bool, self.sampled_right))
+
+    @property
+    def sampled_answers(self) -> list[Hashable | None]:
+        """Return the answer that each sample gives, as its task reads it."""
+        task = task_of(self.record)
+        return [task.parse(self.record.final(response)) for response in self.sampled]
+
+    @property
     def majority_right(self) -> bool:
         """Tell whether the most common parsed sample is right. The first wins a tie, and unparsed ones have no vote."""
-        task = task_of(self.record)
-        votes = [task.parse(self.record.final(response)) for response in self.sampled]
+        votes = self.sampled_answers
         counts = Counter(vote for vote in votes if vote is not None)
         if not counts:
             return False
@@ -59,7 +73,12 @@ class Prediction:
             "reward": self.components,
             "right": self.right,
             "truncated": self.truncated,
+            "prompt_id": self.prompt_id,
         }
+        if self.sampled:
+            samples = zip(self.sampled, self.sampled_components, self.sampled_right, strict=True)
+            line["samples"] = [{"response": text, "reward": reward, "right": right} for text, reward, right in samples]
+            line["pass_rate"] = self.pass_rate
         if self.overlap:
             line["mask"] = self.overlap._asdict()
         if self.episode:
@@ -84,8 +103,9 @@ def summarise(predictions: Sequence[Prediction]) -> Metrics:
     """Return the metrics that any task has: the mean score and its interval, the lengths and the pass rates."""
     scores = [prediction.components["overall"] for prediction in predictions if prediction.components]
     metrics: Metrics = {"rows": len(predictions), "score": mean(scores)}
-    if len(scores) > 1:
-        metrics["score_margin"] = Interval.of(scores).margin
+    prompt_ids = [prediction.prompt_id for prediction in predictions if prediction.components]
+    if len(set(prompt_ids)) > 1:
+        metrics["score_margin"] = score_over_records(scores, prompt_ids).margin
     metrics["parsed"] = mean(_is_parsed(prediction) for prediction in predictions)
     metrics["truncated_share"] = mean(prediction.truncated for prediction in predictions)
     metrics["length_mean"] = mean(prediction.length for prediction in predictions)

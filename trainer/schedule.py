@@ -2,16 +2,52 @@
 
 import math
 
+from orarl.config.schema import Config
 from orarl.config.trainer import TrainerConfig
 from orarl.data.generated.timelines import DEFAULT_STEPS
 from orarl.data.settings import DataConfig
-from orarl.errors import InputError
+from orarl.trainer.run.layout import Length
 from orarl.workers.settings import ActorConfig
+
+MIN_BATCH = 4  # prompts
+MAX_AUTOMATIC_BATCH = 16
+MIN_STEPS_PER_EPOCH = 16  # a larger batch would leave a small data set too few updates
 
 # With `trainer.sft_steps=auto`, a few labels are repeated until either of these is reached.
 AUTOMATIC_STEPS = 60
 AUTOMATIC_EPOCHS = 8
+# An adaptive run may take this many times those supervised steps, and an epoch of RL or this many steps.
+ADAPTIVE_SFT_FACTOR = 3
+ADAPTIVE_RL_STEPS = 200
+UNPLANNED_STEPS = 1_000_000  # with `trainer.minutes`, until a step has been timed
+
 POST_SFT_WARMUP_STEPS = 20  # twice the span of Adam's momentum
+ADAPTIVE_WARMUP_STEPS = 8  # its batches are larger, and its RL may be short
+
+
+def is_automatic(config: Config) -> bool:
+    """Tell whether the run chooses its batch and length from its records. The generated timelines have their own."""
+    return config.trainer.sft_steps == "auto" and bool(config.data.train_files)
+
+
+def default_batch(config: Config, records: int) -> int:
+    """Return the prompts of a step. RL's gradient is mostly noise with only a few."""
+    batch = MIN_BATCH
+    while is_automatic(config) and batch < MAX_AUTOMATIC_BATCH and 2 * batch * MIN_STEPS_PER_EPOCH <= records:
+        batch *= 2
+    batch = max(batch, config.actor.mini_batches)
+    ranks = config.workers.world_size - config.workers.sampler_ranks if config.workers.world_size else 1
+    return math.ceil(batch / ranks) * ranks
+
+
+def new_length(config: Config, records: int, labelled_records: int, validates: bool) -> Length:
+    """Return what a new run's steps are planned from. With `auto` and no oracle there are no supervised steps."""
+    if config.trainer.sft_steps != "auto":
+        return Length(config.trainer.sft_steps, records)
+    supervised_steps = automatic_sft_steps(labelled_records, config.data.batch_size)
+    if validates and is_automatic(config):
+        return Length(ADAPTIVE_SFT_FACTOR * supervised_steps, records, adaptive=True)
+    return Length(supervised_steps, records)
 
 
 def automatic_sft_steps(labelled_records: int, prompts_per_step: int) -> int:
@@ -21,20 +57,20 @@ def automatic_sft_steps(labelled_records: int, prompts_per_step: int) -> int:
     return max(steps_per_epoch, repeated)
 
 
-def planned_steps(trainer: TrainerConfig, data: DataConfig, records: int, sft_steps: int = 0) -> int:
-    """Return the length of the run, with its supervised steps."""
+def planned_steps(trainer: TrainerConfig, data: DataConfig, length: Length) -> int:
+    """Return the length of the run, with its supervised steps. An adaptive run may end earlier."""
     if trainer.steps is not None:
-        steps = trainer.steps
-    elif trainer.epochs is None and not data.train_files:  # the generated timelines
-        steps = DEFAULT_STEPS
-        if trainer.sft_steps != "auto":
-            steps += sft_steps
-    else:
-        steps_per_epoch = math.ceil(records / data.prompts_per_step)
-        steps = sft_steps + _round_up((trainer.epochs or 1) * steps_per_epoch)
-    if trainer.export.isdigit() and int(trainer.export) > steps:
-        raise InputError(f"trainer.export={trainer.export} is past the run's {steps} steps. Lower it.")
-    return steps
+        return trainer.steps
+    if trainer.minutes is not None:
+        return UNPLANNED_STEPS
+    steps_per_epoch = math.ceil(length.records / data.batch_size)
+    if trainer.epochs is not None:
+        return length.supervised_steps + _round_up(trainer.epochs * steps_per_epoch)
+    if not data.train_files:  # the generated timelines
+        return DEFAULT_STEPS if trainer.sft_steps == "auto" else length.supervised_steps + DEFAULT_STEPS
+    if length.adaptive:
+        return length.supervised_steps + max(steps_per_epoch, ADAPTIVE_RL_STEPS)
+    return length.supervised_steps + steps_per_epoch
 
 
 def lr_scale(actor: ActorConfig, step: int, steps: int) -> float:
@@ -50,7 +86,7 @@ def lr_scale(actor: ActorConfig, step: int, steps: int) -> float:
     return actor.min_lr_ratio + (1 - actor.min_lr_ratio) * remaining
 
 
-def post_sft_warmup(actor: ActorConfig, step: int) -> float:
+def post_sft_warmup(actor: ActorConfig, step: int, adaptive: bool) -> float:
     """Return a further factor for the method's steps after supervised ones, unless the user has set a warm-up.
 
     A fresh Adam gives its first gradients several times the weight of later ones. Those of RL are mostly noise, and at
@@ -58,20 +94,22 @@ def post_sft_warmup(actor: ActorConfig, step: int) -> float:
     """
     if actor.warmup_steps or actor.warmup_ratio:
         return 1.0
-    return min(1.0, step / POST_SFT_WARMUP_STEPS)
+    return min(1.0, step / (ADAPTIVE_WARMUP_STEPS if adaptive else POST_SFT_WARMUP_STEPS))
 
 
-def default_lr(parameters: int, lora: bool, supervised: bool, after_sft: bool = False) -> float:
+def default_lr(parameters: int, lora: bool, supervised: bool, after_sft: bool = False, batch: int = MIN_BATCH) -> float:
     """Return the learning rate for a model of this size, to one digit.
 
     It is a power law through 3e-5 at 135M parameters, which we measured, and the paper's 2e-6 at 4B and 1e-6 at 9B.
     Adapters and supervised steps usually take ten times the rate of RL on all weights. After supervised steps the rate
     is at most 1e-5. A higher one learned the suite's `numbers` faster, but can ruin the arithmetic of its `sums`.
+    These limits are for 4 prompts a step. Up to 16, they grow with the root of the batch, as is usual with Adam.
     """
+    limit_scale = math.sqrt(min(max(batch, MIN_BATCH), MAX_AUTOMATIC_BATCH) / MIN_BATCH)
     rate = max(1e-6, 3e-5 * (parameters / 135e6) ** -0.8)
-    rate = min(rate, 1e-5 if after_sft else 3e-5)
+    rate = min(rate, 1e-5 * limit_scale if after_sft else 3e-5)
     if supervised:
-        rate = min(3e-5, 10 * rate)
+        rate = min(3e-5 * limit_scale, 10 * rate)
     if lora:
         rate *= 10
     return float(f"{rate:.0e}")

@@ -14,7 +14,9 @@ from orarl.errors import InputError, Stopped
 from orarl.trainer import user_batches
 from orarl.trainer.build import open_run
 from orarl.trainer.checkpointer import Checkpointer
+from orarl.trainer.constant_response import best_constant_response
 from orarl.trainer.logs.step_log import StepLog
+from orarl.trainer.pacing import Pacer
 from orarl.trainer.phase import Phase, phase_at
 from orarl.trainer.run import export
 from orarl.trainer.run.changes import Change, ChangeKind
@@ -23,7 +25,6 @@ from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.layout import CheckpointState
 from orarl.trainer.signals import StopSignals
 from orarl.trainer.stage import REFERENCE, Stage, StepState, run_stages
-from orarl.trainer.validation import has_levelled_off
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -48,7 +49,6 @@ class Trainer:
             self.run = opened.run
             self.callbacks = list(callbacks)
             self.global_step = 0  # the number of finished steps
-            self.total_steps = opened.prepared.total_steps
             self.metrics: dict[str, Any] = {}  # of the last finished step
 
             self._prepared = opened.prepared
@@ -60,9 +60,11 @@ class Trainer:
             self._checkpointer = Checkpointer(
                 self.run, self.config.trainer, opened.fingerprint, self._phases, self.workers
             )
+            self._pacer = Pacer(opened.prepared, self.run)
             self._signals = StopSignals()
             self._step: StepState | None = None  # the step in progress
             self._objective_phase: Phase | None = None  # the phase whose objective the workers have
+            self._has_constant_response = False
             self._stop_requested = False
             self._closed = False
 
@@ -156,6 +158,11 @@ class Trainer:
         self._stop_requested = True
 
     @property
+    def total_steps(self) -> int:
+        """The run's length as it now stands. Its scores, or `trainer.minutes`, may yet change it."""
+        return self._pacer.total_steps
+
+    @property
     def should_stop(self) -> bool:
         """Whether the run has reached its length, or `stop` was called."""
         return self._stop_requested or self.global_step >= self.total_steps
@@ -228,6 +235,7 @@ class Trainer:
         # From here on, a failure costs no training: a resumed run does what is missing.
         self._checkpointer.snapshot(self.metrics, hooks_ran=False)
         self._log.write_samples(self.global_step, step.trace)
+        self._pacer.fit_to_minutes(self.metrics)
         self._run_stage_hooks()
         self._validate_log_and_save()
         self._log.show_progress(self.metrics, self.total_steps)
@@ -243,19 +251,17 @@ class Trainer:
         self._checkpointer.snapshot(self.metrics)
 
     def _validate_log_and_save(self, must_validate: bool = False) -> None:
-        settings = self.config.trainer
-        ends_phase = self.global_step == phase_at(self._phases, self.global_step).last_step
-        is_periodic = settings.val_every > 0 and self.global_step % settings.val_every == 0
-        if self._validator and "val/score" not in self.metrics and (must_validate or ends_phase or is_periodic):
+        is_due = must_validate or self._pacer.is_validation_due(self.global_step)
+        if self._validator and "val/score" not in self.metrics and is_due:
             self._run_validation()
         self._log.log(self.metrics)
 
-        may_end_early = settings.patience and "val/score" in self.metrics and self.global_step < self.total_steps
-        if may_end_early and has_levelled_off(self.run, settings, self._phases[-1].steps_before):
-            self.total_steps = self.global_step
-            self.run.update_metadata(steps=self.total_steps)
+        if self._pacer.react_to_validation(self.metrics):
+            self._checkpointer.snapshot(self.metrics)  # the method's phase may be a new one
+        ends_phase = self.global_step == phase_at(self._phases, self.global_step).last_step
         if ends_phase or self.global_step == self.total_steps or self._checkpointer.is_due(self.metrics):
             self._checkpointer.save()
+        self._pacer.store()
 
     # Validation, saving and resuming
 
@@ -278,12 +284,19 @@ class Trainer:
         without_scores = {name: value for name, value in self.metrics.items() if not name.startswith("val/")}
         self.metrics = {"step": self.global_step} | without_scores | scores
         self._checkpointer.add_metrics(self.metrics)
+        if "val/score" in scores and not self._has_constant_response:
+            training = self._prepared.training.examples
+            constant = best_constant_response(training, self._validator.data, self._validator.rewards)
+            self.run.write_constant_response(constant)
+            self._has_constant_response = True
         return scores
 
     def _export(self) -> None:
         which = self.config.trainer.export
         if which.isdecimal() and int(which) > self.global_step:
             which = "last"  # until the run has reached that step
+        if which == "auto" and not self.config.trainer.keep_best:
+            which = "last"
         exports_earlier_step = self.run.checkpoints.choose(which) != self.global_step
         export.export(self.run, self.workers, which, self._prepared.files)
         if exports_earlier_step:
@@ -293,6 +306,7 @@ class Trainer:
         """Load the tensors of a checkpoint, whose controller state `open_run` has restored."""
         self.global_step = checkpoint.step
         self.metrics = dict(checkpoint.metrics)
+        self._pacer.fit_to_minutes(self.metrics)
         logger.info("Resuming %s after step %d of %d.", self.run.path, self.global_step, self.total_steps)
         missing_models = self.workers.load_checkpoint(self.run.checkpoints.path(self.global_step) / TENSORS)
         if REFERENCE in missing_models and self.run.metadata.reference_moved:

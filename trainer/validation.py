@@ -1,26 +1,23 @@
 """Generate a response to every validation record, and score the responses."""
 
 import logging
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tqdm import tqdm
 
-from orarl.algorithm.groups import group_rows
 from orarl.algorithm.prefix_groups import find_prefix_groups
 from orarl.batch import Metrics
-from orarl.config.trainer import TrainerConfig
 from orarl.errors import RunError
 from orarl.models.files import ModelFiles
 from orarl.models.text import unescaped
+from orarl.runtime.grouping import group_rows
 from orarl.tools.functions import schemas_of
 from orarl.trainer.by_source import metric_suffixes
 from orarl.trainer.dataset.examples import ExampleBuilder
 from orarl.trainer.dataset.response_limits import check_room, limit_of
 from orarl.trainer.predictions import Prediction, by_source, logged_metrics, summarise
-from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.protocol import Protocol
 from orarl.trainer.stages.reward import component_means, failure_counts, failure_report, last_place_score
 from orarl.trainer.stages.rollout import as_response
@@ -50,8 +47,11 @@ class ValidationSet(NamedTuple):
         if example.prompt.env_reset:
             return None
         label = self.label(example.record)
-        if label is None:
-            return None
+        return None if label is None else self.as_response(label, example)
+
+    @staticmethod
+    def as_response(label: str, example: Example) -> Response:
+        """Return any written label as a response to this example."""
         text = unescaped(label)
         episode = Episode((Turn(text),)) if example.prompt.is_multi_turn else None
         return Response(text, [], example.record, episode)
@@ -195,8 +195,11 @@ class Validator:
         verdicts = list(map(self._is_right, responses, outcomes))
 
         predictions = []
+        first_with_prompt: dict[Hashable, int] = {}
         for index, (greedy, *samples) in enumerate(by_example):
             first_sample = count + index * k
+            prompt = self.data.examples[index].prompt
+            first_equal = index if prompt.env_reset else first_with_prompt.setdefault(prompt, index)
             prediction = Prediction(
                 greedy.record,
                 greedy.text,
@@ -207,6 +210,8 @@ class Validator:
                 greedy.truncated,
                 greedy.episode,
                 len(greedy.ids),
+                sampled_components=scores[first_sample : first_sample + k],
+                prompt_id=first_equal,
             )
             predictions.append(prediction)
         metrics = failure_counts(outcomes, "val")
@@ -265,28 +270,3 @@ def _score_metrics(predictions: Sequence[Prediction]) -> Metrics:
         for name, value in summarise(of_source[source]).items():
             metrics[f"val/{name}/{suffix}"] = value
     return metrics
-
-
-def has_levelled_off(run: RunFolder, settings: TrainerConfig, sft_steps: int) -> bool:
-    """Early stopping: tell whether the last `trainer.patience` validations have brought no gain.
-
-    Only the method's steps count, and in a branch only the branch's.
-    """
-    parent = run.metadata.parent
-    first_step = max(sft_steps, parent.step if parent else 0)
-    best = -math.inf
-    without_gain = 0
-    for row in run.scores():
-        if row["step"] < first_step:
-            continue
-        if row["val/score"] > best + settings.min_gain:
-            best = row["val/score"]
-            without_gain = 0
-        else:
-            without_gain += 1
-    if without_gain < settings.patience:
-        return False
-    logger.info(
-        "The run ends early: %d validations have not beaten %.3f. Raise trainer.patience to go on.", without_gain, best
-    )
-    return True

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orarl.algorithm.groups import group_rows
 from orarl.algorithm.importance import Importance
 from orarl.algorithm.losses import token_kl
 from orarl.algorithm.objective import LossInputs, LossOutputs, Objective
 from orarl.batch import Metrics, is_per_token, oracle_rows, sampled_tokens
+from orarl.runtime.grouping import group_rows
 from orarl.runtime.heap import release_memory
 from orarl.types import Prompt
 from orarl.workers.flops import FlopsCounter

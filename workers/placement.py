@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from orarl.algorithm.groups import group_rows
 from orarl.algorithm.prefix_groups import find_prefix_groups
+from orarl.runtime.grouping import group_rows
 from orarl.types import Prompt
 
 if TYPE_CHECKING:

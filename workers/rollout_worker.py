@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from orarl.algorithm.groups import group_rows
+from orarl.runtime.grouping import group_rows
 from orarl.workers.flops import FlopsCounter
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.vision import MediaStore

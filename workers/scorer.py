@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
-from orarl.algorithm.groups import group_rows
 from orarl.batch import token_lists
+from orarl.runtime.grouping import group_rows
 from orarl.types import Prompt
 from orarl.workers.microbatches import Budget, MicroBatch, plan_micro_batches, prefix_savings
 from orarl.workers.model.head import Distribution, Entropy, Scores

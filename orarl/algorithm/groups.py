@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from orarl.batch import Metrics
+from orarl.runtime.grouping import group_rows
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -27,19 +28,6 @@ GROUP_COLUMNS = {"task": ("uid",), "run": ("uid", "run_id"), "step": ("uid", "tu
 
 
 # Finding groups
-
-
-def group_rows(keys: Iterable[Hashable], among: Iterable[bool] | None = None) -> dict[Hashable, list[int]]:
-    """Map each key to its rows, in order of first appearance. Rows on which `among` is false are left out."""
-    groups: dict[Hashable, list[int]] = {}
-    if among is None:
-        for row, key in enumerate(keys):
-            groups.setdefault(key, []).append(row)
-        return groups
-    for row, (key, is_included) in enumerate(zip(keys, among, strict=True)):
-        if is_included:
-            groups.setdefault(key, []).append(row)
-    return groups
 
 
 def find_groups(data: DataProto, group_by: str = "task") -> list[list[int]]:

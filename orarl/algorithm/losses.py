@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from orarl.algorithm.aggregation import TOKEN_MEAN, Aggregation
-from orarl.algorithm.groups import group_rows, leave_one_out
+from orarl.algorithm.groups import leave_one_out
 from orarl.algorithm.objective import LossInputs, LossOutputs, term
+from orarl.runtime.grouping import group_rows
 
 MAX_SEQUENCE_LOG_RATIO = 5
 MAX_KL_LOG_RATIO = 5

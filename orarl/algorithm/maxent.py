@@ -12,7 +12,6 @@ from torch import Tensor
 
 from orarl.algorithm.groups import (
     BlockStatistics,
-    group_rows,
     require_columns,
     require_finite,
     row_means,
@@ -20,6 +19,7 @@ from orarl.algorithm.groups import (
     stack_into_blocks,
 )
 from orarl.batch import Metrics, oracle_rows, take, with_columns
+from orarl.runtime.grouping import group_rows
 
 if TYPE_CHECKING:
     from verl import DataProto

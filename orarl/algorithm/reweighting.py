@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from orarl.algorithm.groups import BlockStatistics, group_rows, row_means, stack_into_blocks
+from orarl.algorithm.groups import BlockStatistics, row_means, stack_into_blocks
 from orarl.algorithm.maxent import find_weighted_groups, weight_entropy
 from orarl.batch import Metrics, with_columns
+from orarl.runtime.grouping import group_rows
 
 if TYPE_CHECKING:
     from verl import DataProto

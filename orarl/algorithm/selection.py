@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from orarl.algorithm.groups import group_rows, require_columns, row_means, split_oracle
+from orarl.algorithm.groups import require_columns, row_means, split_oracle
 from orarl.batch import Metrics, take
+from orarl.runtime.grouping import group_rows
 
 if TYPE_CHECKING:
     from verl import DataProto

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from orarl.algorithm.groups import EPS, group_rows, row_means, row_rewards, stack_into_blocks
+from orarl.algorithm.groups import EPS, row_means, row_rewards, stack_into_blocks
 from orarl.batch import Metrics, on_last_token, oracle_rows, with_columns
+from orarl.runtime.grouping import group_rows
 
 if TYPE_CHECKING:
     from verl import DataProto

@@ -30,9 +30,10 @@ class Run:
 
     @property
     def score(self) -> float | None:
-        """The `val/score` of the last validation. It is None if there was none, or if the reward failed in it."""
-        validated = [step for step in self.metrics if "val/failures" in step]
-        return validated[-1].get("val/score") if validated else None
+        """The `val/score` of the exported step, or else of the last validation. None if there is no such score."""
+        self._folder.check_format()
+        validation = self._folder.reported_validation()
+        return validation.get("val/score") if validation else None
 
     @property
     def model(self) -> Path:

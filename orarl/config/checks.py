@@ -41,7 +41,7 @@ def check_world_size(config: Config, world_size: int, train: bool) -> None:
         ranks += f" (after workers.sampler_ranks={sampler_ranks})"
 
     prompts = config.data.prompts_per_step
-    if train and prompts % actor_ranks:
+    if train and prompts and prompts % actor_ranks:
         below = prompts - prompts % actor_ranks
         above = below + actor_ranks
         nearest = f"{below} or {above}" if below else str(above)
@@ -123,17 +123,16 @@ def _sampler_problems(config: Config) -> Iterator[str]:
         yield f"sampler={config.sampler.name} decides what is drawn. Unset data.file_weights and data.group_by_task."
     if data.draw_together and (has_curriculum or is_weighted_or_grouped or not data.shuffle):
         yield "data.draw_together decides what is drawn. Unset it, or the sampler, weights, grouping and data.shuffle."
-    if config.actor.mini_batches > data.prompts_per_step:
+    if has_curriculum and config.trainer.minutes:
+        yield f"sampler={config.sampler.name} spreads its levels over trainer.steps. Set that, and not trainer.minutes."
+    if data.prompts_per_step and config.actor.mini_batches > data.prompts_per_step:
         yield f"actor.mini_batches={config.actor.mini_batches} exceeds data.prompts_per_step={data.prompts_per_step}."
 
 
 def _trainer_problems(config: Config) -> Iterator[str]:
     trainer = config.trainer
-    lacks_validation = config.data.train_files and not config.data.val_files  # the generated default has its own
-    if trainer.export == "best" and (lacks_validation or not trainer.keep_best):
-        yield "trainer.export=best needs data.val_files and trainer.keep_best=true."
-    if trainer.patience and lacks_validation:
-        yield "trainer.patience needs data.val_files."
+    if trainer.export == "best" and not trainer.keep_best:
+        yield "trainer.export=best needs trainer.keep_best=true."
     if trainer.patience and trainer.export.isdecimal():
         yield f"trainer.patience may end the run before trainer.export={trainer.export}. Export last or best."
 

@@ -1,6 +1,6 @@
 defaults:
   - schema
-  - algorithm: orarl
+  - algorithm: auto
   - rollout: transformers
   - workers: local
   - sampler: shuffle

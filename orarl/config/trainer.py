@@ -9,12 +9,15 @@ from orarl import plugins
 from orarl.data.settings import MediaLimits
 from orarl.options import Feature, option
 
+LENGTH_NAMES = ("steps", "epochs", "minutes")
+
 
 @dataclass(frozen=True)
 class ValidationConfig:
     """How responses to the validation records are generated."""
 
     before_training: bool = option(True, "Validate before step 1. The result is logged as step 0.", free=True)
+    allow_overlap: bool = option(False, "Also validate on prompts that are trained on.", free=True)
     greedy_only: bool = option(True, "With false, k responses are also sampled, for pass@k and mean@k.", free=True)
     k: int = option(
         8, "The number of those samples for each record.", ge=1, free=True, needs=Feature.SAMPLED_VALIDATION
@@ -43,13 +46,19 @@ class TrainerConfig:
     """How long the run is, and what it saves and logs."""
 
     steps: int | None = option(
-        None, "The length of the run. With neither this nor epochs it is one epoch.", ge=1, free=True
+        None,
+        "The length of the run. By default, algorithm=auto trains while val/score rises, and others one epoch.",
+        ge=1,
+        free=True,
     )
     epochs: float | None = option(
         None, "The length of the run after any supervised steps, in passes over the data.", gt=0, free=True
     )
+    minutes: float | None = option(
+        None, "The length of the run as a budget of training time. Validation and saving come on top.", gt=0, free=True
+    )
     sft_steps: Any = option(
-        0, "The first steps, which are SFT on the records that have an oracle. auto follows their number."
+        0, "The first steps, which are SFT on the records that have an oracle. auto goes on until val/score levels off."
     )
     sft_lr: float | None = option(
         None, "The learning rate of those steps. Unset, it is that of algorithm=sft.", ge=0, needs=Feature.SFT_STEPS
@@ -63,7 +72,12 @@ class TrainerConfig:
     save_minutes: float = option(
         30.0, "Also save after this many minutes, which is all that a kill can cost. 0 is off.", ge=0, free=True
     )
-    val_every: int = option(0, "The steps between validations. 0 validates only at the start and end.", ge=0, free=True)
+    val_every: int | None = option(
+        None,
+        "The steps between validations. 0 is only at the start and end. Unset, they take a tenth of the time.",
+        ge=0,
+        free=True,
+    )
     patience: int = option(
         0, "Early stopping: end the run after this many validations in a row without a gain. 0 is off.", ge=0, free=True
     )
@@ -72,7 +86,11 @@ class TrainerConfig:
     )
     keep_last: int = option(2, "The number of newest checkpoints that are kept.", ge=1, free=True)
     keep_best: bool = option(True, "Also save and keep the checkpoint with the best val/score.", free=True)
-    export: str = option("last", "Which checkpoint model/ holds: last, best or a step number.", free=True)
+    export: str = option(
+        "auto",
+        "Which checkpoint model/ holds: last, best or a step number. auto is the best if it beats the last.",
+        free=True,
+    )
     samples_every: int = option(1, "The steps between files in samples/. 0 writes none for training.", ge=0, free=True)
     show_every: int = option(10, "The steps between a few responses in the terminal. 0 shows none.", ge=0, free=True)
     dry_run: bool = option(
@@ -96,13 +114,16 @@ class TrainerConfig:
 
     def problems(self) -> Iterator[str]:
         """Yield a message for each value, or pair of values, that cannot be used."""
-        if self.steps is not None and self.epochs is not None:
-            yield f"trainer.steps={self.steps} and trainer.epochs={self.epochs:g} both set the length. Make one null."
+        lengths = [
+            f"trainer.{name}={getattr(self, name):g}" for name in LENGTH_NAMES if getattr(self, name) is not None
+        ]
+        if len(lengths) > 1:
+            yield f"{lengths[0]} and {lengths[1]} both set the length. Make one null."
         if self.sft_steps != "auto" and (type(self.sft_steps) is not int or self.sft_steps < 0):
             yield f"trainer.sft_steps={self.sft_steps} is not a number of steps, or auto."
         elif self.sft_steps != "auto" and self.steps is not None and self.sft_steps >= self.steps:
             yield f"trainer.sft_steps={self.sft_steps} is all of trainer.steps={self.steps}. Raise the second."
-        if self.patience and not self.val_every:
+        if self.patience and self.val_every == 0:
             yield f"trainer.patience={self.patience} counts validations. Set trainer.val_every."
         for name in self.trackers:
             if plugins.is_import_path(name):
@@ -111,5 +132,5 @@ class TrainerConfig:
                 yield f"trainer.trackers: there is no tracker {name}. Use tensorboard, wandb, mlflow or file.py:Class."
             elif importlib.util.find_spec(name) is None:
                 yield f'trainer.trackers: {name} is not installed. In the checkout, run: pip install ".[{name}]"'
-        if self.export not in ("last", "best") and not (self.export.isdecimal() and int(self.export)):
-            yield f"trainer.export={self.export} is not last, best or a step number."
+        if self.export not in ("auto", "last", "best") and not (self.export.isdecimal() and int(self.export)):
+            yield f"trainer.export={self.export} is not auto, last, best or a step number."

@@ -40,6 +40,7 @@ VERL_ANSWER = "reward_model.ground_truth"
 
 # Tasks such as classification also take their prompt and their label from these.
 TEXT_KEYS = ("text", "sentence", "review", "content", "message", "comment", "tweet", "document")
+PASSAGE_KEYS = ("article", "dialogue", "mr")  # what the task `text` writes about. The last is E2E's
 CLASS_KEYS = ("label_text", "label_name", "label", "class", "category", "sentiment", "intent", "topic", "target")
 
 # These reach the prompt, so a file to predict needs them too.

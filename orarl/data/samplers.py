@@ -74,7 +74,7 @@ def build_sampler(
 
     if data.group_by_task:
         tasks = [str(record.fields.get("problem_type") or record.task) for record in records]
-        return TaskGroupedSampler(_bag_for_each_key(tasks, seed, data.shuffle), data.prompts_per_step)
+        return TaskGroupedSampler(_bag_for_each_key(tasks, seed, data.shuffle), data.batch_size)
 
     if data.weights:
         bags = _bag_for_each_key([record.file for record in records], seed, data.shuffle)

@@ -34,8 +34,15 @@ class DataConfig:
     )
     val_files: Any = option(
         None,
-        "The validation data, in the same forms. If it is unset and data.train_files is set, there is no validation.",
+        "The validation data, in the same forms. If it is unset, data.val_share of the training records are held out.",
         free=True,
+    )
+    val_share: float | None = option(
+        None,
+        "The share of the training records that is held out for validation. 0 is none. Unset, it is a tenth, up to 512 "
+        "records, and none of fewer than 80.",
+        ge=0,
+        le=0.9,
     )
     columns: dict[str, Any] = option(
         {},
@@ -58,7 +65,11 @@ class DataConfig:
         None,
         "The task of records that name none, or your own as file.py:Class. It overrides a guess from question_type.",
     )
-    prompts_per_step: int = option(4, "The number of prompts that each step draws.", ge=1)
+    prompts_per_step: int | None = option(
+        None,
+        "The batch size: the prompts that each step draws. Unset, it is 4, or with algorithm=auto up to 16.",
+        ge=1,
+    )
     shuffle: bool = option(True, "Draw records in random order. If false, they come in file order.")
     group_by_task: bool = option(False, "Fill each batch from one problem_type or task. The tasks take turns.")
     draw_together: bool = option(
@@ -118,6 +129,12 @@ class DataConfig:
     )
 
     @property
+    def batch_size(self) -> int:
+        """Return `prompts_per_step`, which a run has chosen by now if the user has not."""
+        assert self.prompts_per_step is not None
+        return self.prompts_per_step
+
+    @property
     def template_kwargs(self) -> dict[str, Any]:
         """Return the chat template's keyword arguments, with our defaults filled in."""
         return {"enable_thinking": False, **self.chat_template_kwargs}
@@ -160,6 +177,8 @@ class DataConfig:
             value = getattr(self, name)
             if value is not None and value not in choices:
                 yield f"data.{name}={value} is not one of {', '.join(choices)}."
+        if self.val_share and self.val_files:
+            yield f"data.val_share={self.val_share:g} and data.val_files both give the validation records. Unset one."
         if not is_column_mapping(self.columns):
             yield f"data.columns={self.columns} cannot be read. Use {COLUMN_MAPPING_FORM}."
         try:
@@ -272,6 +291,11 @@ class SamplerConfig:
         le=1,
         needs=Feature.MIXTURE_SAMPLER,
     )
+
+    @property
+    def names_records(self) -> bool:
+        """Whether these settings say exactly which records are trained on."""
+        return bool(self.start or self.end != -1 or self.task_ids or self.length)
 
     def problems(self) -> Iterator[str]:
         """Yield a message for each setting that does not fit the chosen sampler."""

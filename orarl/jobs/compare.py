@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,15 +17,13 @@ from orarl.trainer.build import prepare_run
 from orarl.trainer.run.changes import Part
 from orarl.trainer.run.fingerprint import RunContents, run_fingerprint
 from orarl.trainer.run.folder import RunFolder
-from orarl.trainer.run.layout import RunFingerprint
+from orarl.trainer.run.layout import COMPARED_FILE, RunFingerprint
 from orarl.trainer.run.migrations.fingerprints import is_same_comparison_run
 from orarl.trainer.trainer import train
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 2
-FINISHED_FILE = "compared.json"  # In a finished run's folder, it says what the run was trained and scored with.
-DEFAULT_VALIDATIONS = 4  # in a run whose trainer.val_every is unset, for the curve of score against time
 WEIGHT_FOLDERS = ("checkpoints", "model", "adapter", "base")
 REPORT_STEPS = 4
 REPORT_GROUPS = 4
@@ -35,7 +32,7 @@ REPORT_GROUPS = 4
 class ArmPlan(NamedTuple):
     """What checking an arm has found. It is the same for all of the arm's seeds."""
 
-    description: dict[str, Any]  # what FINISHED_FILE holds once a run is done
+    description: dict[str, Any]  # what COMPARED_FILE holds once a run is done
     validation_digest: str
     reward_digest: str
 
@@ -93,7 +90,7 @@ class Comparison:
         needs_training = _stored_description(run) != description
         if needs_training:
             logger.info("\nTraining %s.", run.path.name)
-            train(_with_validations(config, description["steps"]))
+            train(config)
 
         last_metrics = run.history()[-1]
         if "val/score" not in last_metrics:
@@ -119,7 +116,7 @@ class Comparison:
                 all_runs += runs_by_arm[name]
         if not all_runs:
             return
-        self.table = ArmTable(runs_by_arm, self.baseline, self.metric)
+        self.table = ArmTable(runs_by_arm, self.baseline, self.metric, len(self.arms), len(self.arms[self.baseline]))
         atomic.write_text(self.folder / "comparison.md", self.table.as_markdown() + "\n")
         page = render(all_runs, steps=REPORT_STEPS, groups=REPORT_GROUPS, comparison=self.table)
         atomic.write_text(self.folder / "report.html", page)
@@ -167,20 +164,13 @@ def _run_folder(config: Config) -> RunFolder:
     return RunFolder(Path(str(config.trainer.output_dir)))
 
 
-def _with_validations(config: Config, steps: int) -> Config:
-    """Validate a few times during the run, unless the user has said how often."""
-    if config.trainer.val_every or "trainer.val_every" in config.given:
-        return config
-    return config.with_settings({"trainer.val_every": math.ceil(steps / DEFAULT_VALIDATIONS)})
-
-
 def _stored_description(run: RunFolder) -> dict[str, Any] | None:
-    path = run.path / FINISHED_FILE
+    path = run.path / COMPARED_FILE
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
 def _store_description(run: RunFolder, description: dict[str, Any]) -> None:
-    atomic.write_text(run.path / FINISHED_FILE, atomic.to_json(description))
+    atomic.write_text(run.path / COMPARED_FILE, atomic.to_json(description))
 
 
 def _upgrade_description(

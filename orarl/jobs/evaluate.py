@@ -9,6 +9,7 @@ from typing import Any
 from orarl.config.schema import Config
 from orarl.errors import InputError, RunError
 from orarl.jobs.evaluate_masks import add_mask_overlaps, check_segmenter
+from orarl.jobs.evaluate_records import describe_records
 from orarl.jobs.inference_model import InferenceModel, open_model
 from orarl.prompts.records.schema import describe_schemas, source_schemas
 from orarl.redaction import hide
@@ -87,6 +88,7 @@ def _build_result(
         "tasks": {task: _scores(part) for task, part in split_by(predictions, "task").items()},
         "sources": {source: _scores(part) for source, part in by_source(predictions).items()},
         "files": {file: _scores(part) for file, part in split_by(predictions, "origin").items()},
+        **describe_records(predictions),
         "max_new_tokens_by_task": dict(token_limits),
         "settings": _recorded_settings(model),
     }

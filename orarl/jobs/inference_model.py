@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from orarl.algorithm.groups import group_rows
 from orarl.config.checks import check
 from orarl.config.schema import Config
 from orarl.jobs.export.checkpoint import Checkpoint
@@ -17,6 +16,7 @@ from orarl.models.files import ModelFiles
 from orarl.models.hub import is_adapter, locate, locate_export
 from orarl.runtime import atomic
 from orarl.runtime.cache import cache_folder
+from orarl.runtime.grouping import group_rows
 from orarl.tasks import TASKS
 from orarl.trainer.dataset.response_limits import default_limit
 from orarl.trainer.run import checkpoint_ref, protocol_config

@@ -15,10 +15,12 @@ class ArmTable:
     arms: dict[str, list[RunLog]]  # each arm's finished runs, one for each seed
     baseline: str  # It is missing from `arms` while none of its runs has finished.
     metric: str
+    planned_arms: int
+    planned_seeds: int
 
     note = (
-        "Each ± is a 95% interval over the seeds, for these validation records. Differences are paired by seed. Where "
-        "none is shown, more seeds may show one."
+        "Each ± is a 95% interval over the seeds, for these validation records. Differences are paired by seed, "
+        "and widened so that all of them hold together. Where none is shown, more seeds may show one."
     )
 
     def rows(self) -> list[list[str]]:
@@ -54,9 +56,12 @@ class ArmTable:
             return "", "baseline"
         scores = _last_values(self.arms[name], self.metric)
         baseline_scores = _last_values(self.arms.get(self.baseline, []), self.metric)
-        difference = paired_difference(scores, baseline_scores)
+        difference = paired_difference(scores, baseline_scores, comparisons=self.planned_arms - 1)
         if difference is None:
             return "", ""
+        paired_seeds = len(scores.keys() & baseline_scores.keys())
+        if paired_seeds < self.planned_seeds:  # the runs that fail are seldom a fair sample
+            return f"{difference:+.3f}", f"none, with {paired_seeds} of {self.planned_seeds} seeds"
         return f"{difference:+.3f}", f"{difference.verdict}"
 
     def as_markdown(self) -> str:

@@ -16,7 +16,7 @@ def describe_outcome(run: RunLog) -> dict[str, Any]:
     folder = RunFolder(run.path)
     scores = folder.scores()
     verdict = judge_run(folder)
-    significance = verdict.gain.verdict if verdict else Significance.INCONCLUSIVE
+    significance = verdict.significance if verdict else Significance.INCONCLUSIVE
     progress, ended_as_planned = _describe_progress(run, folder)
     return {
         "verdict": str(verdict) if verdict else _explain_missing_verdict(scores),
@@ -57,9 +57,12 @@ def _describe_progress(run: RunLog, folder: RunFolder) -> tuple[str, bool]:
 
 
 def wrong_responses(run: RunLog) -> dict[str, Any]:
-    """Return the last validation's wrong responses, lowest reward first, each beside that of the first validation."""
+    """Return the run's wrong responses, lowest reward first, each beside that of the first validation."""
     folder = RunFolder(run.path)
     steps = [metrics["step"] for metrics in folder.scores()]
+    exported_step = folder.exported_step()
+    if exported_step in steps:
+        steps = steps[: steps.index(exported_step) + 1]
     last_predictions = folder.answers(steps[-1]) if steps else []
     if not last_predictions:
         return {}

@@ -11,6 +11,7 @@ from typing import Any
 from orarl import plugins
 from orarl.tasks.base import Task
 from orarl.tasks.classification import Classification
+from orarl.tasks.entities import Entities
 from orarl.tasks.extractive_qa import ExtractiveQA
 from orarl.tasks.json_fields import JsonFields
 from orarl.tasks.linear_algebra import LinearAlgebra
@@ -18,6 +19,7 @@ from orarl.tasks.math.task import Math
 from orarl.tasks.multiple_choice import MultipleChoice
 from orarl.tasks.parsing import canonical_name
 from orarl.tasks.sql import Sql
+from orarl.tasks.text import Text
 from orarl.tasks.video.segmentation import Segmentation
 from orarl.tasks.video.spatial_grounding import SpatialGrounding
 from orarl.tasks.video.spatial_intelligence import SpatialIntelligence, find_subtype
@@ -36,6 +38,8 @@ TASKS: dict[str, Task] = {
         ExtractiveQA(),
         Classification(),
         MultipleChoice(),
+        Text(),
+        Entities(),
         JsonFields(),
         Sql(),
         Math(),

@@ -16,7 +16,7 @@ from orarl.types import Record, Thinking
 ARTICLES = ("a", "an", "the")
 _DELETE_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
 # A character of a script that is written without spaces, with its marks.
-_UNSPACED_CHARACTER = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*")
+UNSPACED_CHARACTER = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*")
 _DASH = regex.compile(r"[\p{Pd}−]")
 _THOUSANDS_SEPARATOR = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 # The signs that make one answer differ from another.
@@ -79,7 +79,7 @@ def _words(text: str) -> list[str]:
     """Split a text into words without case, punctuation and articles. Scripts without spaces count by character."""
     folded = _DASH.sub("-", unicodedata.normalize("NFKC", text).casefold())
     bare = _IGNORED_SIGN.sub("", _THOUSANDS_SEPARATOR.sub("", folded))
-    words = _UNSPACED_CHARACTER.sub(r" \g<0> ", bare).split()
+    words = UNSPACED_CHARACTER.sub(r" \g<0> ", bare).split()
     if not words:
         return folded.split()  # The answer is only signs, such as "?".
     without_articles = [word for word in words if word not in ARTICLES]

@@ -32,7 +32,7 @@ class JsonFields(Task):
         for record in records:
             if record.fields.get("schema") is not None or "json_fields" in record.fields:
                 continue
-            label = _read_json(record.answer)
+            label = read_json(record.answer)
             if isinstance(label, dict):
                 keys |= dict.fromkeys(label)
         return {"json_fields": list(keys)} if 0 < len(keys) <= MAX_LISTED_KEYS else {}
@@ -47,7 +47,7 @@ class JsonFields(Task):
         return "Reply with JSON alone."
 
     def truth(self, record: Record) -> Any:
-        label = _read_json(record.answer)
+        label = read_json(record.answer)
         if label is None:
             raise ValueError(f"the answer {brief(record.answer)} is not a JSON object or list")
         violation = _schema_violation(label, record)
@@ -59,18 +59,18 @@ class JsonFields(Task):
         return json.dumps(self.truth(record), ensure_ascii=False, default=str)
 
     def parse(self, response: str) -> Hashable | None:
-        value = _read_json(response)
-        return None if value is None else _field_multiset(value)
+        value = read_json(response)
+        return None if value is None else field_multiset(value)
 
     def score(self, response: str, record: Record) -> dict[str, float]:
-        predicted = _read_json(response)
+        predicted = read_json(response)
         if predicted is None or _schema_violation(predicted, record):
             return {"overall": 0.0, "format": 0.0, "accuracy": 0.0}
         label = json.loads(self.oracle(record))  # A label from a table may hold values that JSON lacks, such as dates.
         if type(predicted) is not type(label):
             return {"overall": 0.0, "format": 1.0, "accuracy": 0.0}
 
-        known_keys = _all_keys(label) | _all_keys(_read_json(_schema_text(record)))
+        known_keys = _all_keys(label) | _all_keys(read_json(_schema_text(record)))
         known_keys.update(map(str, record.fields.get("json_fields") or ()))
         predicted_fields = Counter(_fields(predicted))
         label_fields = Counter(_fields(label))
@@ -87,7 +87,7 @@ class JsonFields(Task):
         }
 
 
-def _read_json(value: Any) -> dict | list | None:
+def read_json(value: Any) -> dict | list | None:
     """Return an object or a list, from itself or from its text. Return None for anything else."""
     if isinstance(value, str):
         try:
@@ -110,13 +110,14 @@ def _fields(value: Any, path: tuple = ()) -> Iterator[Hashable]:
     elif isinstance(value, list) and len(path) < MAX_DEPTH:
         for index, item in enumerate(value):
             position = index if type(item) in (int, float) else None
-            yield path, _field_multiset(item, (*path, position))
+            yield path, field_multiset(item, (*path, position))
     elif value is not None:
         plain = value if isinstance(value, int | float) else " ".join(str(value).split())
         yield path, isinstance(value, bool), plain  # The flag is needed because True == 1 in Python.
 
 
-def _field_multiset(value: Any, path: tuple = ()) -> frozenset:
+def field_multiset(value: Any, path: tuple = ()) -> frozenset:
+    """Return a value's fields in a form that can be hashed, and that is equal for values which score alike."""
     return frozenset(Counter(_fields(value, path)).items())
 
 

@@ -23,6 +23,7 @@ LABELS = {
     "video_qa": "A",
     "multiple_choice": "A",
     "json": TUBE,
+    "entities": [{"text": "Ada", "type": "person"}, "tag"],
     "sql": "SELECT 1, 2",
     "linear_algebra": 2,
 }

@@ -19,7 +19,7 @@ from orarl.prompts.builder import PromptBuilder
 from orarl.prompts.earlier_turns import earlier_turns
 from orarl.runtime.heap import collector_paused
 from orarl.runtime.refusals import refuse
-from orarl.tasks import task_of
+from orarl.tasks import CUSTOM, task_of
 from orarl.tools.settings import ToolsConfig
 from orarl.trainer.dataset.oracle_checks import CheckMode, OracleChecker
 from orarl.trainer.dataset.oracles import OracleWriter
@@ -195,6 +195,13 @@ class ExampleBuilder:
             else:
                 usable.append(example)
         return usable
+
+    def is_scorable(self, example: Example) -> bool:
+        """Tell whether a training example could be validated on. One that is only imitated may have no reward."""
+        record = example.record
+        if self.rewards.task_scores(record) and record.task == CUSTOM and not record.custom_task:
+            return False
+        return self._unusable_label(record) is None
 
     def label_lengths(self, records: Sequence[Record]) -> list[int]:
         """Return the length in tokens of each label that a task scores, written as a response.

@@ -52,10 +52,11 @@ class TrainingSet:
     # Further remarks for the report, each with the number of records that it applies to.
     notes: dict[str, int] = field(default_factory=dict)
     max_new_tokens: int = 0
+    held_out: int = 0  # the number of usable records that were taken out of `examples` for validation
 
     def report(self) -> str:
         """Return a summary for the user, with a few rows for each reason."""
-        num_kept = len(self.examples)
+        num_kept = len(self.examples) + self.held_out
         num_dropped = sum(len(rows) for rows in self.dropped.values())
         num_without_oracle = sum(len(rows) for rows in self.without_oracle.values())
 
@@ -70,6 +71,8 @@ class TrainingSet:
         for note, count in self.notes.items():
             if count:
                 lines.append(f"{count} records {note}.")
+        if self.held_out:
+            lines.append(f"{self.held_out} of them are held out for validation. data.val_share sets how many.")
         return "\n".join(lines)
 
 

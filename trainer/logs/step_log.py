@@ -115,5 +115,6 @@ class StepLog:
             time_left = tqdm.format_interval(seconds * (total_steps - step))
             logger.info("Step %d/%d: %s, %.1f s, %s left", step, total_steps, headline, seconds, time_left)
         else:
+            self.bar.total = total_steps
             self.bar.set_postfix_str(headline, refresh=False)
             self.bar.update()

@@ -1,5 +1,6 @@
 """The text that training and evaluation print when they end."""
 
+from statistics import fmean
 from typing import Any
 
 from orarl.errors import brief, printable
@@ -9,6 +10,8 @@ from orarl.trainer.run.folder import RunFolder
 SHOWN_RECORDS = 2
 SHOWN_PROMPT = 300  # characters
 SHOWN_TEXT = 200  # characters of a label or a response
+SHOWN_CONSTANT = 40  # characters
+SHOWN_MISLABELS = 5
 
 
 def run_summary(run: RunFolder) -> str:
@@ -16,18 +19,15 @@ def run_summary(run: RunFolder) -> str:
 
     The run may be unfinished, or driven by a user's loop, so it may lack a last validation or a model.
     """
-    history = run.history()
-    validations = [metrics for metrics in history if "val/failures" in metrics]
+    reported = run.reported_validation()
     lines = [""]
-    if validations and "val/score" in validations[-1]:
-        lines += _score_lines(run, validations, last_step=history[-1]["step"])
-        lines += _example_lines(run, validations[-1]["step"])
+    if reported and "val/score" in reported:
+        lines += _score_lines(run, reported)
+        lines += _example_lines(run, reported["step"])
         lines.append("")
-    elif validations:
-        last = validations[-1]
-        lines.append(
-            f"val/score: none after step {last['step']}, as the reward failed on {last['val/failures']} responses."
-        )
+    elif reported:
+        failures = reported["val/failures"]
+        lines.append(f"val/score: none after step {reported['step']}, as the reward failed on {failures} responses.")
         lines.append("Mend it, and run the same command to validate again.")
         lines.append("")
 
@@ -39,22 +39,48 @@ def run_summary(run: RunFolder) -> str:
     return "\n".join(lines)
 
 
-def _score_lines(run: RunFolder, validations: list[dict[str, Any]], last_step: int) -> list[str]:
-    first = validations[0]
-    last = validations[-1]
-    score = f"{last['val/score']:.3f} after step {last['step']}"
-    # `scores` leaves out the validations from before a change of the reward or of the records.
-    if first is not last and first["step"] == 0 and first in run.scores():
-        score = f"{first['val/score']:.3f} before training, {score}"
-    lines = [f"val/score: {score}"]
+def _score_lines(run: RunFolder, reported: dict[str, Any]) -> list[str]:
+    scores = run.scores()  # without the validations from before a change of the reward or of the records
+    score = f"{reported['val/score']:.3f} after step {reported['step']}"
+    if reported["step"] > 0 and scores[0]["step"] == 0:
+        score = f"{scores[0]['val/score']:.3f} before training, {score}"
+    lines = [f"val/score: {score}", *_phase_lines(run, reported)]
 
+    constant = run.constant_response()
+    if constant:
+        response = brief(constant.response, SHOWN_CONSTANT)
+        lines.append(f"The best constant response, {response}, scores {fmean(constant.scores):.3f}.")
     verdict = judge_run(run)
+    if verdict and verdict.choices > 1:
+        lines.append(
+            f"Step {verdict.step} is exported as the best of {verdict.choices} that were validated. Cross-validated, "
+            f"that choice scores {verdict.score:.3f}."
+        )
     if verdict:
-        lines.append(f"{verdict.headline}: {verdict.gain:+.3f}, as a 95% interval over the validation records.")
-    if last.get("val/truncated_share"):
-        lines.append(f"The token limit cut off {last['val/truncated_share']:.0%} of the responses.")
-    if last_step > last["step"]:
-        lines.append(f"Training went on to step {last_step}, which has not been validated.")
+        lines.append(f"{verdict.headline}: {verdict.difference:+.3f}, as a 95% interval over the validation records.")
+    if reported.get("val/truncated_share"):
+        lines.append(f"The token limit cut off {reported['val/truncated_share']:.0%} of the responses.")
+    last = run.history()[-1]
+    if "val/failures" not in last:
+        lines.append(f"Training went on to step {last['step']}, which has not been validated.")
+    return lines
+
+
+def _phase_lines(run: RunFolder, reported: dict[str, Any]) -> list[str]:
+    """Give the scores at the end of SFT and of RL, if the run has had both."""
+    length = run.metadata.length
+    sft_steps = length.supervised_steps if length else 0
+    scores = {row["step"]: row["val/score"] for row in run.scores()}
+    last_step = max(scores)
+    if not sft_steps or sft_steps not in scores or last_step == sft_steps:
+        return []
+    lines = [
+        f"It was {scores[sft_steps]:.3f} after SFT, at step {sft_steps}, and {scores[last_step]:.3f} after RL, at step "
+        f"{last_step}."
+    ]
+    if reported["step"] <= sft_steps:
+        outcome = "lost ground" if scores[last_step] < scores[sft_steps] else "added nothing"
+        lines.append(f"RL {outcome}, so the model is from SFT.")
     return lines
 
 
@@ -99,4 +125,23 @@ def evaluation_summary(result: dict[str, Any]) -> str:
         pass_rates = {key: value for key, value in part.items() if "@" in key}
         cells += [f"{key} {value:.1%}" for key, value in (part["benchmark"] | pass_rates).items()]
         lines.append("  ".join(cells))
+    if "records" in result:
+        lines += _record_lines(result["records"], result["likely_mislabels"])
     return printable("\n".join(lines))
+
+
+def _record_lines(counts: dict[str, int], mislabels: list[dict[str, Any]]) -> list[str]:
+    lines = [
+        "",
+        f"In their samples, {counts['always_right']} records are always right, {counts['never_right']} never, and "
+        f"{counts['mixed']} are mixed. GRPO learns most from the mixed ones.",
+    ]
+    if mislabels:
+        lines.append(
+            f"{len(mislabels)} may be mislabelled, as their samples agree with each other and not with the label:"
+        )
+    for suspect in mislabels[:SHOWN_MISLABELS]:
+        label = brief(suspect["answer"], SHOWN_CONSTANT)
+        response = brief(suspect["response"], SHOWN_CONSTANT)
+        lines.append(f"  {suspect['row']}: {label}, but {suspect['share']:.0%} say {response}")
+    return lines

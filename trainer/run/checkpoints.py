@@ -168,10 +168,14 @@ class Checkpoints:
         return bests
 
     def choose(self, which: str) -> int:
-        """Return the step that a value of `trainer.export` means: `last`, `best` or a number."""
+        """Return the step that a value of `trainer.export` means: `auto`, `last`, `best` or a number."""
         steps = self.steps()
         step: int | None
-        if which == "last":
+        if which == "auto":
+            last_score = self.state(steps[-1]).metrics.get("val/score")
+            best = self.best()
+            step = best.step if best and last_score is not None and best.score > last_score else steps[-1]
+        elif which == "last":
             step = steps[-1]
         elif which == "best":
             best = self.best()

@@ -59,6 +59,7 @@ def export(run: RunFolder, workers: WorkerGroup, which: str, files: ModelFiles) 
             model_files = os.listdir(new_model)
         _remove_stale_files(model_folder, written=model_files)
         _remove_stale_files(adapter_folder, written=protocol.templates())
+    run.update_metadata(exported_at=run.checkpoints.steps()[-1])
 
 
 def complete_adapter(folder: Path, protocol: Protocol, files: ModelFiles) -> None:

@@ -17,12 +17,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orarl.errors import InputError, saving
+from orarl.models.hub import PROTOCOL
 from orarl.redaction import hide, variable_holding
 from orarl.runtime import atomic
 from orarl.trainer.run import layout
 from orarl.trainer.run.changes import Change
 from orarl.trainer.run.checkpoints import Checkpoints
-from orarl.trainer.run.layout import FORMAT, MALFORMED, RunMetadata
+from orarl.trainer.run.layout import FORMAT, MALFORMED, ConstantResponse, RunMetadata
 from orarl.trainer.run.migrations.files import upgrade_change, upgrade_metadata
 
 logger = logging.getLogger(__name__)
@@ -102,8 +103,9 @@ class RunFolder:
         return RunMetadata.from_json(upgrade_metadata(saved))
 
     def began_earlier(self) -> bool:
-        """Tell whether the folder holds a run to resume that an earlier release began."""
-        return self.metadata.began_in_format < FORMAT and bool(self.checkpoints.steps())
+        """Tell whether the folder holds a run to resume, or a comparison's finished one, from an earlier release."""
+        is_kept = bool(self.checkpoints.steps()) or (self.path / layout.COMPARED_FILE).exists()
+        return is_kept and self.metadata.began_in_format < FORMAT
 
     def base_copy(self, model_path: str) -> str | None:
         """Return the run's `base/`, if it is a copy of what `model_path` held and the run has a checkpoint on it."""
@@ -212,6 +214,34 @@ class RunFolder:
         breaks = [change.step for change in self.changes() if change.breaks_scores and change.step < rows[-1]["step"]]
         last_break = max(breaks, default=-1)
         return [row for row in rows if row["step"] > last_break]
+
+    def exported_step(self) -> int | None:
+        """Return the step that `model/` holds, or None if there is no export or the run has gone on since."""
+        history = self.history()
+        if not history or self.metadata.exported_at not in (None, history[-1]["step"]):
+            return None
+        try:
+            return json.loads((self.path / layout.MODEL_FOLDER / PROTOCOL).read_bytes())["step"]
+        except (OSError, *MALFORMED):
+            return None
+
+    def reported_validation(self) -> dict[str, Any] | None:
+        """Return the metrics that stand for the run: those of its exported step, or else of its last validation."""
+        validations = {row["step"]: row for row in self.history() if "val/failures" in row}
+        if not validations:
+            return None
+        return validations.get(self.exported_step(), validations[max(validations)])
+
+    def write_constant_response(self, constant: ConstantResponse | None) -> None:
+        """Store the best constant response, or that there is none."""
+        path = self.path / layout.CONSTANT_FILE
+        with saving(path):
+            atomic.write_lines(path, [constant._asdict()] if constant else [])
+
+    def constant_response(self) -> ConstantResponse | None:
+        """Return the best constant response, if the run has one."""
+        lines = _read_lines(self.path / layout.CONSTANT_FILE)
+        return ConstantResponse(**lines[0]) if lines else None
 
     def samples(self, split: str, step: int) -> Path:
         """Return the path of a step's `train` or `val` samples."""

@@ -27,7 +27,7 @@ from orarl.trainer.run.provenance import with_recorded_files
 
 NEVER_INHERITED = {"trainer.output_dir", "trainer.dry_run"}
 NOT_FROM_A_PARENT = {"trainer.start_from", "trainer.export"}
-LENGTH_KEYS = {"trainer.steps", "trainer.epochs"}  # setting one replaces both
+LENGTH_KEYS = {"trainer.steps", "trainer.epochs", "trainer.minutes"}  # setting one replaces all
 
 
 def inherit(asked: Config, resume: bool) -> Config:
@@ -46,7 +46,7 @@ def inherit(asked: Config, resume: bool) -> Config:
         config = _with_stored(asked, _unset_settings(run, asked))
     else:
         config = asked
-    if has_begun:
+    if has_begun or run.began_earlier():
         config = config.with_settings(_pinned_values(run, config.settings()))
 
     trust.check_stored_code(asked, config, parent or run)

@@ -14,6 +14,8 @@
     model/, adapter/              the export, each with its `protocol.Protocol`
     base/                         links to the export that the run started from, if it did
     setup/                        package versions, digests of the user's code, schemas, and the protocol
+        constant_response.json    `ConstantResponse`
+    compared.json                 in a finished run of a comparison: what it was trained and scored with
     trackers.json                 the run's id in each tracker
 
 The fields of the types below are the keys in the files. To change one, raise `FORMAT` and add a migration.
@@ -40,6 +42,8 @@ MODEL_FOLDER = "model"
 ADAPTER_FOLDER = "adapter"
 BASE_FOLDER = "base"
 SETUP_FOLDER = "setup"
+CONSTANT_FILE = "setup/constant_response.json"
+COMPARED_FILE = "compared.json"
 
 # A run would overwrite these, so it does not start in a folder of the user's that has one.
 RESERVED_NAMES = (
@@ -75,8 +79,16 @@ PinnedDefaults = Mapping[str, PinnedDefault]  # by dotted key
 class Length(NamedTuple):
     """What a run's steps are planned from. It is chosen at the start, and stays if other records pass later."""
 
-    supervised_steps: int
+    supervised_steps: int  # in an adaptive run the most, until they have ended
     records: int  # in an epoch
+    adaptive: bool = False  # whether a phase ends once `val/score` has levelled off
+
+
+class ConstantResponse(NamedTuple):
+    """The label that scores best as the response to every validation record."""
+
+    response: str
+    scores: list[float]  # on each of those records
 
 
 @dataclass(frozen=True)
@@ -96,8 +108,9 @@ class RunMetadata:
     format: int = FORMAT  # of the file that this was read from
     began_in_format: int = FORMAT
     pinned_defaults: PinnedDefaults = field(default_factory=dict)
-    steps: int | None = None  # as last planned, or the step at which `trainer.patience` ended the run
+    steps: int | None = None  # as last planned, or the step at which the run's scores ended it
     stopped_at: int | None = None  # the step at which `Trainer.stop` ended it
+    exported_at: int | None = None  # the run's last step when `model/` was written
     length: Length | None = None
     parent: Parent | None = None
     reference_moved: bool = False  # whether a branch's KL reference is no longer the starting model

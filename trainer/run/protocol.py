@@ -51,6 +51,7 @@ JOB_KEYS = (
     # Where the job's files are, and how they are saved.
     "data.train_files",
     "data.val_files",
+    "data.val_share",
     "data.file_weights",
     "data.media_root",
     "data.encoding",
@@ -72,6 +73,7 @@ JOB_KEYS = (
     "tools.concurrency",
     "env.concurrency",
     # What only one kind of job does.
+    "validation.allow_overlap",
     "validation.before_training",
     "validation.segmenter",
     # `Protocol.token_limits` holds what these led to.

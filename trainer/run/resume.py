@@ -24,7 +24,7 @@ from orarl.trainer.run.layout import ADAPTER_FOLDER, MODEL_FOLDER, CheckpointSta
 from orarl.trainer.run.migrations.fingerprints import rewrite_states, upgraded_state
 from orarl.trainer.run.migrations.settings import pinned_defaults
 
-STOPPING_KEYS = ("trainer.steps", "trainer.epochs", "trainer.patience", "trainer.min_gain")
+STOPPING_KEYS = ("trainer.steps", "trainer.epochs", "trainer.minutes", "trainer.patience", "trainer.min_gain")
 MAX_CHANGES_SHOWN = 6
 UNQUOTED_VALUE = re.compile(r"[A-Za-z0-9_./:+-]+")  # what Hydra reads without quotes
 
@@ -154,8 +154,7 @@ def _branch_overrides(
             overrides.append(f"{key}={json.dumps(settings[key], separators=(',', ':'))}")
     if steps_taken >= steps:
         overrides.append(f"trainer.steps={2 * steps_taken}")
-        if "trainer.epochs" in given:
-            overrides.append("trainer.epochs=null")
+        overrides += [f"{key}=null" for key in ("trainer.epochs", "trainer.minutes") if key in given]
     return overrides
 
 

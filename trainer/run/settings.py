@@ -15,7 +15,9 @@ from orarl.config.composition import compose_overrides, compose_settings, to_con
 from orarl.config.normalisation import absolute_path
 from orarl.config.schema import Config
 from orarl.plugins import Inline
+from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.inherited import inherit
+from orarl.trainer.run.migrations.settings import with_earlier_default_method
 from orarl.trainer.run.naming import default_folder
 from orarl.trainer.run.pickles import pickle_digest
 
@@ -53,15 +55,31 @@ def resolve(asked: Config, train: bool, swept: Sequence[str] | None = None, resu
     """
     if train:
         _fingerprint_objects(asked)
-    folder = asked.trainer.output_dir
-    if folder is None or swept is not None:
-        folder = str(default_folder(Path(folder or DEFAULT_PARENT_FOLDER), asked, train, swept or ()))
-    config = asked.with_settings({"trainer.output_dir": absolute_path(folder)})
+        asked = _with_method_of_earlier_run(asked, swept)
+    config = asked.with_settings({"trainer.output_dir": _job_folder(asked, train, swept)})
     if train:
         config = inherit(config, resume)
     config = config.with_environment(train)
     check(config, train)
     return config
+
+
+def _job_folder(asked: Config, train: bool, swept: Sequence[str] | None) -> str:
+    folder = asked.trainer.output_dir
+    if folder is None or swept is not None:
+        folder = str(default_folder(Path(folder or DEFAULT_PARENT_FOLDER), asked, train, swept or ()))
+    return absolute_path(folder)
+
+
+def _with_method_of_earlier_run(asked: Config, swept: Sequence[str] | None) -> Config:
+    """Where a command began its run under another default method, it goes on with that one."""
+    earlier = with_earlier_default_method(asked)
+    if earlier is None:
+        return asked
+    run = RunFolder(Path(_job_folder(earlier, True, swept)))
+    if run.began_earlier() and run.settings(["algorithm.name"]) == {"algorithm.name": earlier.algorithm.name}:
+        return earlier
+    return asked
 
 
 def _fingerprint_objects(config: Config) -> None:

@@ -24,7 +24,14 @@ if TYPE_CHECKING:
     from orarl.trainer.phase import Phase
 
 # Where these are unset, a run keeps what was chosen at its start.
-PINNED_KEYS = ("actor.lr", "trainer.sft_lr", "rollout.max_new_tokens", "data.date", "data.fields")
+PINNED_KEYS = (
+    "actor.lr",
+    "trainer.sft_lr",
+    "rollout.max_new_tokens",
+    "data.prompts_per_step",
+    "data.date",
+    "data.fields",
+)
 MAX_WAIVED_RECORDED = 10
 
 
@@ -41,14 +48,13 @@ class RunStart:
         self.model_folder = self.origin.base_copy(requested.model.path)  # in place of `model.path`
         self.began_earlier = self.run.began_earlier()
 
-    def choose_length(self, training: TrainingSet, sft_steps: int) -> Length:
-        """Return the length that was stored at the run's start, or else the one that these values give.
+    def choose_length(self, training: TrainingSet, length: Length) -> Length:
+        """Return the length that was stored at the run's start, or else this one, which a new run would have.
 
         A branch has an epoch of its own records. Once its parent is past the supervised steps, it does not return
         to them.
         """
-        length = Length(supervised_steps=sft_steps, records=len(training.examples))
-        if not self.origin.checkpoints.steps():
+        if not self.origin.checkpoints.steps() and not self.began_earlier:
             return length
         if stored_sft_setting(self.origin) != self.requested.trainer.sft_steps:
             return length

@@ -12,10 +12,10 @@ import numpy as np
 from orarl import plugins
 from orarl.algorithm import compute_grpo_advantages, compute_orarl_advantages, correct_orarl_advantages
 from orarl.algorithm.advantages import Strategy, get_strategy
-from orarl.algorithm.groups import group_rows
 from orarl.algorithm.selection import keep_budget, select_orarl_rollouts
 from orarl.batch import Metrics, join, oracle_rows, take, with_columns
 from orarl.errors import InputError
+from orarl.runtime.grouping import group_rows
 from orarl.trainer.stage import Context, Stage
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Selection(Stage):
     def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
         n = self.config.rollout.n
         complete = in_groups_with_oracle(data, samples=n)
-        is_full_batch = complete.all() and len(data) == self.config.data.prompts_per_step * (n + 1)
+        is_full_batch = complete.all() and len(data) == self.config.data.batch_size * (n + 1)
         select = partial(
             select_orarl_rollouts,
             n_rollouts=n,

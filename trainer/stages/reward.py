@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from orarl.algorithm.advantages import filter_by_reward_variance
-from orarl.algorithm.groups import group_rows, is_flat
+from orarl.algorithm.groups import is_flat
 from orarl.algorithm.shaping import apply_entropy_reward, apply_kl_penalty, apply_overlong_penalty
 from orarl.batch import Metrics, join, on_last_token, oracle_rows, take, token_lists, with_columns
 from orarl.errors import RunError
+from orarl.runtime.grouping import group_rows
 from orarl.trainer.by_source import logged_sources, metric_suffixes
 from orarl.trainer.stage import REFERENCE, Context, Stage, run_stages
 from orarl.types import Record

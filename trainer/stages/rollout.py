@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from orarl.algorithm.diversity import diversity_metrics
-from orarl.algorithm.groups import group_rows
 from orarl.batch import Metrics, join, oracle_rows, take, token_lists, with_columns, with_meta, with_rows
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
+from orarl.runtime.grouping import group_rows
 from orarl.tasks.math.answers import boxed_spans
 from orarl.tasks.metrics import mean
 from orarl.trainer.async_rollout import Group

@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from orarl.algorithm.groups import group_rows
 from orarl.algorithm.prefix_groups import find_prefix_groups
+from orarl.runtime.grouping import group_rows
 from orarl.types import Prompt
 from orarl.workers.backends.reference import StepContext
 from orarl.workers.microbatches import plan_micro_batches, prefix_savings

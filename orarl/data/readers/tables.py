@@ -12,6 +12,7 @@ from orarl.data import limits
 from orarl.data.columns import (
     KNOWN,
     LAYOUT_KEYS,
+    PASSAGE_KEYS,
     PROBLEM_KEYS,
     STRUCTURED_KEYS,
     TEXT_KEYS,
@@ -47,7 +48,7 @@ class SplitLine(NamedTuple):
 
 def known_header_names(config: DataConfig) -> set[str]:
     """Return the folded names by which a header is recognised: those that we read, and those that the user maps."""
-    names = {*KNOWN, *LAYOUT_KEYS, *TEXT_KEYS, "label", "seed"}
+    names = {*KNOWN, *LAYOUT_KEYS, *TEXT_KEYS, *PASSAGE_KEYS, "label", "seed"}
     names |= mapped_names(config.columns)
     for settings in config.source_settings("train", "val"):
         names |= mapped_names(dict(settings.columns))

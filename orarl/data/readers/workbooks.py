@@ -16,6 +16,7 @@ from orarl.data.columns import (
     ANSWER_KEYS,
     CLASS_KEYS,
     LAYOUT_KEYS,
+    PASSAGE_KEYS,
     PROBLEM_KEYS,
     TEXT_KEYS,
     TableRow,
@@ -79,7 +80,7 @@ def _choose_sheet(path: Path, headers: dict[str, SplitLine], config: DataConfig)
     the prompt column of the labelled sheet.
     """
     mapped_prompt_names = mapped_names({field: config.columns.get(field) for field in PROBLEM_KEYS})
-    prompt_names = {*PROBLEM_KEYS, *TEXT_KEYS, "instruction", "input", *mapped_prompt_names}
+    prompt_names = {*PROBLEM_KEYS, *TEXT_KEYS, *PASSAGE_KEYS, "instruction", "input", *mapped_prompt_names}
     label_names = {*ANSWER_KEYS, *CLASS_KEYS, *LAYOUT_KEYS, *mapped_names(config.columns)} - prompt_names
     columns = {title: set(map(fold_name, header.cells)) for title, header in headers.items()}
 

@@ -16,6 +16,7 @@ from orarl.jobs.export.upload import prepare_repository, upload_folder
 from orarl.runtime import atomic
 from orarl.trainer.run import checkpoint_ref
 from orarl.trainer.run.checkpoint_ref import CheckpointRef
+from orarl.trainer.run.folder import RunFolder
 
 LOCK_FILE = ".orarl.lock"
 DISK_FULL_REMEDY = "No part of the model was kept. Free some space, or choose another folder with --to."
@@ -63,10 +64,17 @@ def export_checkpoint(options: ExportOptions) -> None:
 def _find_checkpoint(options: ExportOptions) -> CheckpointRef:
     run_folder, step = checkpoint_ref.split(options.run)
     if not options.step:
-        return checkpoint_ref.find(run_folder, step or "last", options.run)
+        return checkpoint_ref.find(run_folder, step or _default_step(run_folder), options.run)
     if step:
         raise InputError(f"{options.run} and --step {options.step} both name a step. Remove one.")
     return checkpoint_ref.find(run_folder, options.step, f"--step {options.step}")
+
+
+def _default_step(run_folder: Path) -> str:
+    """Return the step that the run itself has exported, or its last if it is under way."""
+    run = RunFolder(run_folder)
+    step = run.exported_step()
+    return str(step) if step in run.checkpoints.steps() else "last"
 
 
 def _write_files(checkpoint: Checkpoint, folder: Path, options: ExportOptions) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from orarl.config.escapes import ESCAPED_KEYS, read_escapes
 from orarl.config.groups import groups, method_settings
-from orarl.config.schema import KEYS
+from orarl.config.schema import KEYS, Config
 from orarl.trainer.run.layout import DROPPED_ROWS_FILE, FORMAT, ROWS_WITHOUT_ORACLE_FILE, Length, PinnedDefault
 from orarl.trainer.schedule import automatic_sft_steps
 
@@ -18,6 +18,10 @@ NamedSettings = list[tuple[str, Any]]  # the keys and values that a default fold
 
 # The keys that had another default in format 1.
 CHANGED_DEFAULTS = ("actor.lr", "rollout.max_new_tokens", "data.min_oracle_reward", "reward.on_failure")
+# Since format 3, these are chosen for each run where they are unset.
+CHOSEN_KEYS = ("data.prompts_per_step", "trainer.val_every", "trainer.export")
+EARLIER_DEFAULT_METHOD = "orarl"
+EARLIER_DEFAULT_BATCH = ("data.prompts_per_step", 4)
 # Format 1 ran some recipes as another method than they named. These keys say which method it was.
 METHOD_KEYS = (
     "algorithm.oracle",
@@ -46,6 +50,10 @@ def pinned_defaults(run: RunFolder) -> dict[str, PinnedDefault]:
         pinned = _pinned_by_format_1(saved)
     pinned["data.legacy_reading"] = PinnedDefault(asked=False, used=True)
     pinned["data.instruction_position"] = PinnedDefault(asked="auto", used="after")
+    pinned["data.val_share"] = PinnedDefault(asked=None, used=0.0)
+    pinned["validation.allow_overlap"] = PinnedDefault(asked=False, used=True)
+    for key in CHOSEN_KEYS:
+        pinned[key] = PinnedDefault(asked=KEYS[key].default, used=saved[key])
     for key in ESCAPED_KEYS:  # a typed backslash and n stayed two characters
         if key in saved:
             pinned[key] = PinnedDefault(asked=read_escapes(saved[key]), used=saved[key])
@@ -57,6 +65,7 @@ def pinned_defaults(run: RunFolder) -> dict[str, PinnedDefault]:
 def _pinned_by_format_1(saved: dict[str, Any]) -> dict[str, PinnedDefault]:
     pinned = {key: PinnedDefault(asked=KEYS[key].default, used=saved[key]) for key in CHANGED_DEFAULTS}
     pinned["actor.importance_cap"] = PinnedDefault(asked=None, used=saved["actor.importance_cap"] or 0.0)
+    pinned["trainer.sft_steps"] = PinnedDefault(asked="auto", used=0)
 
     if saved["algorithm.name"] in groups()["algorithm"]:
         named_method = method_settings(saved["algorithm.name"])
@@ -75,8 +84,17 @@ def _pinned_by_format_1(saved: dict[str, Any]) -> dict[str, PinnedDefault]:
     return pinned
 
 
+def with_earlier_default_method(asked: Config) -> Config | None:
+    """Return the config that the earlier releases made of a command, or None if it names its method."""
+    if {"algorithm", "algorithm.name"} & asked.given:
+        return None
+    settings = method_settings(EARLIER_DEFAULT_METHOD) | {"algorithm.name": EARLIER_DEFAULT_METHOD}
+    return asked.with_settings({key: value for key, value in settings.items() if key not in asked.given})
+
+
 def earlier_folder_settings(settings: NamedSettings) -> Iterator[NamedSettings]:
     """Yield the settings that format 2 may have named this command's default folder after."""
+    settings = [setting for setting in settings if setting != EARLIER_DEFAULT_BATCH]
     yield settings
     yield [(key, _with_backslashes(value) if key in ESCAPED_KEYS else value) for key, value in settings]
 

@@ -1,0 +1,126 @@
+"""`algorithm=auto` chooses its batch and the length of its phases, and exports its best step."""
+
+import json
+import shutil
+
+import pytest
+
+import orarl
+from orarl.trainer.run.settings import load_config
+from orarl.trainer.schedule import default_batch
+from orarl.trainer.trainer import Trainer
+from tests.helpers import tiny
+from tests.helpers.runs import assert_same_weights, rewards, series, untimed
+from tests.helpers.stored_runs import FORMAT_2
+
+# 8 records give an epoch of 2 steps. So SFT takes at least 16 steps, and at most 48.
+RISES_IN_BOTH = {0: 0.0, 4: 0.5, 24: 0.7}
+RUINED_BY_RL = {0: 0.0, 4: 0.8, 17: 0.0}
+
+
+@pytest.fixture
+def auto(model_dir, tmp_path, monkeypatch):
+    """Run the default method, whose validations get scores from a script: each from its step on."""
+    train_file = tiny.write_jsonl(tmp_path / "train.jsonl", [row | {"is_validation": False} for row in tiny.rows(8)])
+    val_file = tiny.write_jsonl(tmp_path / "val.jsonl", [row | {"is_validation": True} for row in tiny.rows(7)])
+
+    def run(scores, *overrides, folder="run", stop_at=None):
+        monkeypatch.setenv("SCRIPTED_RUN", str(tmp_path / folder))
+        monkeypatch.setenv("SCRIPTED_SCORES", json.dumps(scores))
+        settings = [f"model.path={model_dir}", "model.dtype=float32", "reward.processes=0", rewards("scripted")]
+        settings += [f"data.train_files={train_file}", f"data.val_files={val_file}", "rollout.max_new_tokens=6"]
+        settings += ["rollout.n=2", "trainer.val_every=4", f"trainer.output_dir={tmp_path / folder}", *overrides]
+        callbacks = [lambda trainer, metrics: metrics["step"] == stop_at and trainer.stop()]
+        with Trainer(load_config(settings), callbacks=callbacks) as trainer:
+            return trainer.fit()
+
+    return run
+
+
+def rl_steps(run):
+    return [row["step"] for row in run.history() if "reward/mean" in row]
+
+
+def test_each_phase_ends_once_validation_has_levelled_off(auto):
+    run = auto(RISES_IN_BOTH)
+    assert rl_steps(run) == list(range(17, 37))  # the gain at step 24, and three validations without one
+    assert run.exported_step() == 36  # of equal scores, the later
+    summary = orarl.Run(run.path).summary()
+    assert "It was 0.500 after SFT, at step 16, and 0.700 after RL, at step 36." in summary
+    assert "It learned" in summary
+
+
+def test_supervised_steps_go_on_while_they_help_and_while_nothing_has_been_learned(auto):
+    assert rl_steps(auto({0: 0.0, 4: 0.2, 12: 0.4, 20: 0.6}))[0] == 33
+    assert rl_steps(auto({0: 0.0}, folder="flat"))[0] == 49
+
+
+def test_where_rl_ruins_the_model_the_export_is_from_sft_and_the_run_says_so(auto):
+    run = auto(RUINED_BY_RL)
+    assert run.history()[-1]["step"] == 28
+    assert run.exported_step() == 4
+    assert orarl.Run(run.path).score == pytest.approx(0.8)
+    summary = orarl.Run(run.path).summary()
+    assert "0.000 before training, 0.800 after step 4" in summary
+    assert "RL lost ground, so the model is from SFT." in summary
+    assert_same_weights(run, auto(RUINED_BY_RL, folder="stopped", stop_at=4))
+
+
+@pytest.mark.parametrize("stop_at", [12, 16, 20])
+def test_a_resumed_run_ends_its_phases_as_the_unbroken_one(auto, stop_at):
+    auto(RISES_IN_BOTH, stop_at=stop_at)
+    resumed = auto(RISES_IN_BOTH)
+    unbroken = auto(RISES_IN_BOTH, folder="unbroken")
+    assert untimed(resumed) == untimed(unbroken)
+    assert_same_weights(resumed, unbroken)
+    assert untimed(auto(RISES_IN_BOTH)) == untimed(unbroken)  # once finished, it trains no further
+
+
+def test_a_set_length_is_kept(auto):
+    assert rl_steps(auto(RUINED_BY_RL, "trainer.steps=40")) == list(range(17, 41))
+    assert rl_steps(auto(RUINED_BY_RL, "trainer.epochs=3", folder="epochs")) == list(range(17, 23))
+
+
+def test_a_branch_after_the_end_of_sft_does_not_return_to_it(auto, tmp_path):
+    auto(RISES_IN_BOTH, stop_at=20)
+    branch = auto(RISES_IN_BOTH, f"trainer.start_from={tmp_path / 'run'}", "trainer.steps=23", folder="branch")
+    assert rl_steps(branch) == list(range(17, 24))
+
+
+@pytest.mark.parametrize(("algorithm", "last_step", "first_rl_step"), [("auto", 30, 13), ("grpo", 30, 1)])
+def test_minutes_are_a_budget_of_training_time(auto, monkeypatch, algorithm, last_step, first_rl_step):
+    monkeypatch.setattr("orarl.trainer.stage.StepState.time_metrics", lambda self: {"time/step_s": 2.0})
+    scores = {0: 0.0, 4: 0.5, 16: 0.6, 24: 0.7}
+    auto(scores, f"algorithm={algorithm}", "trainer.minutes=1", stop_at=8)
+    run = auto(scores, f"algorithm={algorithm}", "trainer.minutes=1")
+    assert rl_steps(run) == list(range(first_rl_step, last_step + 1))
+    assert run.metadata.steps == run.exported_step() == last_step
+    if algorithm == "auto":
+        assert series(run, "actor/lr")[-1] < max(series(run, "actor/lr")[12:]) / 4
+
+
+def test_by_default_validation_takes_a_tenth_of_the_tokens(auto):
+    run = auto({0: 0.0}, "trainer.val_every=null", "algorithm=grpo", "trainer.steps=25")
+    assert [row["step"] for row in run.scores()] == [0, 10, 20, 25]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "records", "expected"),
+    [
+        ([], 100, 4),
+        ([], 144, 8),
+        ([], 10_000, 16),
+        (["algorithm=grpo"], 10_000, 4),
+        (["workers=ray", "workers.world_size=3"], 10_000, 18),
+    ],
+)
+def test_the_batch_follows_the_records_and_divides_over_the_ranks(overrides, records, expected):
+    assert default_batch(load_config(["data.train_files=generated:timelines", *overrides]), records) == expected
+
+
+def test_a_command_that_began_a_run_of_orarl_by_default_still_means_that(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_2, tmp_path / "copy"))
+    settings = json.loads((FORMAT_2 / "expected.json").read_text())["settings"]
+    old = load_config(settings)
+    assert (old.algorithm.name, old.trainer.export, old.trainer.val_every) == ("orarl", "last", 0)
+    assert load_config(["trainer.output_dir=new"]).algorithm.name == "auto"
