@@ -55,6 +55,7 @@ def sft(count: int, folder: Path) -> Settings:
         "data.train_files": write_rows("e2e/devset.csv", count, folder, ("mr", "ref")),
         "data.task": "extractive_qa",
         "data.prompts_per_step": SFT_BATCH,
+        "data.val_share": 0,
     }
 
 
@@ -93,7 +94,8 @@ def predict(count: int, folder: Path) -> Settings:
 
 
 def generated(name: str, settings: Settings) -> Callable[[int, Path], Settings]:
-    return lambda steps, _: {"data.train_files": f"generated:{name}", "trainer.steps": steps} | settings
+    common = {"algorithm": "orarl", "data.train_files": f"generated:{name}", "data.val_share": 0}
+    return lambda steps, _: common | {"trainer.steps": steps} | settings
 
 
 TOOL_SETTINGS = {"rollout.n": 4, "rollout.max_new_tokens": 384, "tools.max_turns": 4, "tools.max_turn_tokens": 84}

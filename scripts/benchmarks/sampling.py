@@ -24,6 +24,7 @@ from commits import checkout
 from works import SAMPLES, TEXT_MODEL, WORKS
 
 PROMPTS = 4
+NUM_RECORDS = 64  # too few to hold any out for validation
 LONG_SHARE = 0.1
 LONG_TOKENS = 100
 SHORT_TOKENS = 10
@@ -89,8 +90,8 @@ def make_lengths_uneven() -> None:
 def prompts_of(part: str) -> list[Any]:
     """Return more prompts than a run draws."""
     if part == "gsm8k":
-        return [row["prompt"] for row in WORKS["long_answers"].rows()[:100]]
-    return [f"Write a long story about the number {index}." for index in range(100)]
+        return [row["prompt"] for row in WORKS["long_answers"].rows()[:NUM_RECORDS]]
+    return [f"Write a long story about the number {index}." for index in range(NUM_RECORDS)]
 
 
 def time_ours(name: str, settings: list[str], folder: Path) -> dict[str, float]:

@@ -38,6 +38,7 @@ def run_orarl(name: str, work: Work, rows: Path, steps: int, folder: str) -> Ste
         "model.dtype": dtype or "auto",
         "data.train_files": f"'{rows}'",
         "data.shuffle": False,
+        "data.val_share": 0,
         "data.prompts_per_step": work.prompts,
         "media.max_frames": 4,
         "rollout.n": SAMPLES,

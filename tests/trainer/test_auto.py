@@ -21,7 +21,9 @@ RUINED_BY_RL = {0: 0.0, 4: 0.8, 17: 0.0}
 @pytest.fixture
 def auto(model_dir, tmp_path, monkeypatch):
     """Run the default method, whose validations get scores from a script: each from its step on."""
-    train_file = tiny.write_jsonl(tmp_path / "train.jsonl", [row | {"is_validation": False} for row in tiny.rows(8)])
+    # No label repeats, so there is no constant response for the script to score.
+    rows = [row | {"is_validation": False, "answer": word} for row, word in zip(tiny.rows(8), tiny.WORDS, strict=False)]
+    train_file = tiny.write_jsonl(tmp_path / "train.jsonl", rows)
     val_file = tiny.write_jsonl(tmp_path / "val.jsonl", [row | {"is_validation": True} for row in tiny.rows(7)])
 
     def run(scores, *overrides, folder="run", stop_at=None):

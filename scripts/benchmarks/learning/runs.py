@@ -18,7 +18,13 @@ from orarl.runtime import atomic
 Figures = dict[str, Any]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHARED_SETTINGS: dict[str, Any] = {"actor.lr_schedule": "linear", "trainer.save_every": 0, "model.dtype": "float32"}
+SHARED_SETTINGS: dict[str, Any] = {
+    "actor.lr_schedule": "linear",
+    "trainer.save_every": 0,
+    "model.dtype": "float32",
+    "data.val_share": 0,
+    "data.prompts_per_step": 4,
+}
 NUM_UNSEEN_TEXTS = 24
 
 
