@@ -124,11 +124,11 @@ class Pacer:
         return f"{without_gain} validations have not beaten {best:.3f}. Raise trainer.patience to go on"
 
     def _may_end_phase(self, step: int) -> bool:
-        """Supervised steps first see every label, or take a third of the run where that is too short."""
+        """A run's first phase takes at least a third of its steps. For supervised ones, that is usually an epoch."""
         if not self.length.adaptive:
             return False
         phase = phase_at(self.phases, step)
-        return phase is self.phases[-1] or step * ADAPTIVE_SFT_FACTOR >= phase.last_step
+        return phase.steps_before > 0 or step * ADAPTIVE_SFT_FACTOR >= phase.last_step
 
     def _has_levelled_off(self, phase: Phase, patience: int) -> bool:
         scores = self._scores_of(phase)
