@@ -12,6 +12,7 @@ from tests.helpers.runs import assert_same_training, assert_same_weights, series
 pytestmark = pytest.mark.slow
 RECORDS = tiny.rows()
 SETTINGS = {"rollout.max_new_tokens": 6, "reward.processes": 0, "actor.lr": 1e-2, "data.shuffle": False}
+SETTINGS |= {"algorithm": "orarl", "model.dtype": "float32"}
 
 
 def test_on_two_ranks_a_loop_over_a_loaded_model_equals_a_fit_that_was_stopped_and_resumed(

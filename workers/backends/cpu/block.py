@@ -57,10 +57,10 @@ def _forward(layer: Any, is_last: bool, hidden_states: Tensor, **options: Any) -
     gate, up = _norm_and_project(x, layer.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj))
     gated_linears = _GatedLinears.apply if torch.is_grad_enabled() else _gated_linears
     (mlp_output,) = _apply_layers(partial(gated_linears, gate, up), [mlp.down_proj])
-    x = x + mlp_output
+    output = x[None] + mlp_output  # not a view, on which an in-place change would lose FSDP's hook
     if output_indices is None:
-        return x[None]
-    return torch.zeros_like(hidden_states).index_copy(1, output_indices, x[None])
+        return output
+    return torch.zeros_like(hidden_states).index_copy(1, output_indices, output)
 
 
 def _self_attention(layer: Any, x: Tensor, layout: Any, cos: Tensor, sin: Tensor) -> Tensor:  # [T, heads * D]
