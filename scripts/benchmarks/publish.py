@@ -16,19 +16,23 @@ from pathlib import Path
 import torch
 from commits import ROOT
 
+from orarl.workers.backends.device import cpu_has_bfloat16
+
 PAGE = ROOT / "docs" / "performance.md"
-RELEASE = "5c3730e"
-OUR_TRAINERS = f"--trainers orarl@{RELEASE} orarl"
+RELEASE = "704c9ab"
+OUR_TRAINERS = f"--trainers orarl@{RELEASE} orarl orarl:float32"
 # The commands whose output makes up each table.
 TABLES = {
     "steps": [
-        f"speed.py xquad {OUR_TRAINERS} --once grpo trl --rounds 3",
-        f"speed.py paragraphs {OUR_TRAINERS} --once trl --rounds 3",
-        f"speed.py long_prompts long_answers {OUR_TRAINERS} --once grpo trl --rounds 3 --steps 2",
-        f"speed.py document {OUR_TRAINERS} --once trl --steps 1",
-        f"speed.py clip {OUR_TRAINERS} --steps 2",
+        f"speed.py xquad {OUR_TRAINERS} --once trl:search --steps 4 --rounds 2",
+        f"speed.py long_answers {OUR_TRAINERS} --once trl:search --rounds 2",
+        "speed.py document --trainers orarl trl --steps 1",
+        "speed.py paragraphs long_prompts clip --trainers orarl",
     ],
-    "waiting": [f"waiting.py {RELEASE}"],
+    "sampling": [f"sampling.py {RELEASE}"],
+    "samplers": ["busy_samplers.py"],
+    "features": ["features.py"],
+    "waiting": ["waiting.py 5c3730e"],
     "first-runs": ["first_runs.py default default-auto default-grpo tickets tickets-auto"],
     "learning": ["learning/suite.py timelines xquad sums numbers"],
     "tools": ["first_runs.py tools tools-sft tools-grpo"],
@@ -40,6 +44,8 @@ def describe_machine() -> str:
     """Return the number and the kind of this machine's cores."""
     cpu_info = dict(re.findall(r"^(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
     instruction_set = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX-512")
+    if cpu_has_bfloat16():
+        instruction_set += " and bfloat16"
     return f"{os.cpu_count()} cores of an {cpu_info['model name']} with {instruction_set}"
 
 
