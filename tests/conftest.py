@@ -58,6 +58,7 @@ def base(tmp_path_factory, model_dir):
         "model.dtype=float32",
         "algorithm=orarl",
         "trainer.export=last",
+        "validation.allow_overlap=true",
         f"data.train_files={tiny.write_jsonl(data / 'train.jsonl', tiny.rows())}",
         f"data.val_files={tiny.write_jsonl(data / 'val.jsonl', tiny.rows(7))}",
         "rollout.max_new_tokens=6",

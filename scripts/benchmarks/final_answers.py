@@ -49,6 +49,7 @@ def train_on_sums(folder: Path, name: str, train_file: str, settings: list[str])
         f"data.val_files='{folder / 'val.jsonl'}'",
         "data.task=math",
         "validation.before_training=false",
+        "trainer.val_every=0",
         "rollout.max_new_tokens=52",
     ]
     return train(load_config(shared_settings + settings))

@@ -13,16 +13,20 @@ from pathlib import Path
 
 from commits import ROOT
 
+from orarl import Run
 from orarl.trainer.run.folder import RunFolder
 
 TICKETS = "data.train_files=examples/tickets.csv data.val_files=examples/tickets_val.csv data.task=classification"
 RECIPE = "--config-dir examples --config-name"
 RUNS = {
-    "default": "",
-    "default-auto": "algorithm=auto",
-    "default-grpo": "algorithm=grpo",
-    "tickets": TICKETS,
-    "tickets-auto": f"{TICKETS} algorithm=auto trainer.steps=24",
+    "between": f"{RECIPE} between",
+    "timelines": "",
+    "timelines-orarl": "algorithm=orarl",
+    "timelines-grpo": "algorithm=grpo",
+    "tickets": f"{TICKETS} trainer.steps=24",
+    "xquad": f"{RECIPE} xquad",
+    "xquad-float32": f"{RECIPE} xquad model.dtype=float32",
+    "xquad-stale": f"{RECIPE} xquad rollout.max_staleness=2",
     "maze": f"{RECIPE} maze",
     "maze-sft": f"{RECIPE} maze algorithm=sft",
     "maze-orarl": f"{RECIPE} maze algorithm=orarl",
@@ -50,7 +54,7 @@ def measure_run(name: str, folder: Path) -> list[str]:
         f"`{name}`",
         str(history[-1]["step"]),
         f"{history[0]['val/score']:.2f}",
-        f"{history[-1]['val/score']:.2f}",
+        f"{Run(folder).score:.2f}",
         f"{minutes:.1f}",
         f"{peak_gb:.1f}",
     ]

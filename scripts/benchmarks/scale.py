@@ -57,6 +57,8 @@ def steps(folder: Path, count: str) -> str:
         f"model.path={tiny['save_model'](folder / 'model')}",
         f"data.train_files={rows}",
         f"data.val_files={rows}",
+        "validation.allow_overlap=true",
+        "algorithm=orarl",
     )
     more = f"trainer.steps={count}", f"trainer.output_dir={folder}/run", "trainer.val_every=25", "trainer.save_every=25"
     config = load_config([*settings, *more, "rollout.max_new_tokens=8"])
@@ -74,7 +76,7 @@ def prompts(folder: Path, length: str) -> str:
     model = tiny["save_model"](folder / "model", **shape)
     for tokens in (16, int(length)):
         rows = tiny["write_jsonl"](folder / "rows.jsonl", [tiny["rows"](1)[0] | {"prompt": "say " * (tokens - 4)}])
-        settings = f"model.path={model}", f"data.train_files={rows}", "data.prompts_per_step=1"
+        settings = f"model.path={model}", f"data.train_files={rows}", "data.prompts_per_step=1", "algorithm=orarl"
         train(load_config([*settings, f"trainer.output_dir={folder}/{tokens}", "rollout.max_new_tokens=16"]))
         peaks.append(memory("VmHWM"))
     return f"{peaks[1] - peaks[0]:.0f} MiB"
@@ -121,6 +123,8 @@ def waits(folder: Path, count: str) -> str:
     settings = agent["in_environment"](agent["save_model"](folder / "model"), f"env.factory={__file__}:Sleeper")
     more = (
         f"data.prompts_per_step={int(count) // 4}",
+        "algorithm=orarl",
+        "data.val_share=0",
         "tools.max_turns=10",
         "rollout.max_new_tokens=2000",
         "trainer.steps=4",

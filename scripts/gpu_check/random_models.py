@@ -144,4 +144,4 @@ def reward(response: str, oracle: str) -> float:
 
 def settings(model: Path, records: Path) -> list[str]:
     own = [f"reward.function='{Path(__file__).absolute()}:reward'", "reward.processes=0"]
-    return [f"model.path='{model}'", f"data.train_files='{records}'", *own]
+    return [f"model.path='{model}'", f"data.train_files='{records}'", "data.val_share=0", "algorithm=orarl", *own]

@@ -176,6 +176,7 @@ def verdict(model_type: str, *overrides: str) -> Verdict:
         settings = [
             f"model.path={source}",
             "model.dtype=float32",
+            "algorithm=orarl",
             f"data.train_files={records}",
             f"trainer.output_dir={output_dir}",
             "trainer.steps=1",

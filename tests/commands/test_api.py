@@ -25,7 +25,7 @@ from tests.helpers import tiny, tiny_agent, tiny_vision
 from tests.helpers.runs import ROOT, assert_same_weights, responses, rewards, series, untimed
 
 SETTINGS = {"rollout.max_new_tokens": 6, "reward.processes": 0, "actor.lr": 1e-2, "trainer.steps": 3}
-SETTINGS["model.dtype"] = "float32"
+SETTINGS |= {"model.dtype": "float32", "trainer.export": "last", "validation.allow_overlap": True}
 
 
 @pytest.fixture
@@ -34,6 +34,7 @@ def call(model_dir, tmp_path, monkeypatch):
 
     def run(train=None, val=None, settings=None, **options):
         train, val = tiny.rows() if train is None else train, tiny.rows(7) if val is None else val
+        options.setdefault("algorithm", "orarl")
         return orarl.train(model_dir, train, val, settings=SETTINGS | (settings or {}), **options)
 
     return run
@@ -207,7 +208,13 @@ def test_the_manuals_example_as_a_plain_script_runs_once_and_equals_the_commands
     assert result.returncode == 0
     assert result.stdout.count("started") == 1
     same = train(
-        rewards("spread"), "trainer.steps=20", "actor.lr=2e-5", "rollout.max_new_tokens=null", "model.dtype=auto"
+        rewards("spread"),
+        "trainer.steps=20",
+        "actor.lr=2e-5",
+        "rollout.max_new_tokens=null",
+        "model.dtype=auto",
+        "algorithm=auto",
+        "trainer.export=auto",
     )
     assert_same(orarl.Run(tmp_path / "run"), same)
 

@@ -46,7 +46,7 @@ BAD_INPUT = {
     "algorithm.selection_positive_quota=2 algorithm.selection_negative_quota=2": ["quota", "3"],
     "trainer.epochs=2": ["trainer.epochs", "trainer.steps"],
     "workers.world_size=2": ["workers.world_size", "workers=ray"],
-    "workers=ray workers.world_size=3": ["workers.world_size=3", "3 or 6"],
+    "workers=ray workers.world_size=3 data.prompts_per_step=4": ["workers.world_size=3", "3 or 6"],
     "maxent.kl_target=1 maxent.kl_horizon=1 maxent.kl_ctl_step_size=1": ["maxent.beta"],
     "maxent.target_entropy_start=0.5": ["maxent.target_entropy_start"],
     "maxent.target_entropy=1.05": ["maxent.target_entropy=1.05", "ln K"],
@@ -74,7 +74,7 @@ BAD_INPUT = {
     "--config-name missing": ["--config-name missing"],
     "model.lora_rank=2 reference.kl_loss_coef=1 reference.ema=true": ["reference.ema", "model.lora_rank"],
     "sampler=unlock sampler.task_ids=[1]": ["sampler=unlock", "sampler.task_ids"],
-    "algorithm=grpo algorithm.name=sft": ["algorithm=grpo", "algorithm.name=sft"],
+    "algorithm=orarl algorithm.name=sft": ["algorithm=orarl", "algorithm.name=sft"],
     "trainer.export=4": ["trainer.export=4", "3 steps"],
     "data.min_oracle_reward=high": ["data.min_oracle_reward=high"],
     "data.oracle_template={{answer": ["data.oracle_template"],
@@ -144,6 +144,10 @@ def test_the_code_of_a_model_runs_only_when_asked_for(command, base, model_dir, 
     assert (tmp_path / "ran").exists()
 
 
+def without_method(settings):
+    return [setting for setting in settings if not setting.startswith("algorithm=")]
+
+
 @pytest.fixture
 def with_user_group(command, base, tmp_path):
     """Run the command with a config folder that has the group `experiment`."""
@@ -152,7 +156,7 @@ def with_user_group(command, base, tmp_path):
     header = "# @package _global_\ndefaults:\n  - override /algorithm: grpo\n"
     (folder / "small.yaml").write_text(header + "rollout: {n: 3}")
     (folder / "typo.yaml").write_text(header + "rollout: {nn: 3}")
-    return lambda *overrides: command("--config-dir", "conf", *base, *overrides)
+    return lambda *overrides: command("--config-dir", "conf", *without_method(base), *overrides)
 
 
 def test_a_config_group_of_the_user_is_composed(with_user_group):
@@ -234,6 +238,8 @@ def test_each_job_of_a_multirun_frees_its_model(command, base):
 
 def tiny_overrides(recipe, folder):
     """Return the overrides that make a recipe fit a test. The tiny agent's tokens are bytes, so it needs many."""
+    if recipe == "between":
+        return ["trainer.minutes=null", "reward.function=task"]
     if recipe == "linear_algebra":
         return [
             f"model.path={tiny_agent.save_model(folder / 'tiny')}",
@@ -282,7 +288,7 @@ def tiny_overrides(recipe, folder):
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "examples").glob("*.yaml")))
 def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
-    overrides = [*base, *tiny_overrides(recipe, tmp_path), f"trainer.output_dir={tmp_path}"]
+    overrides = [*without_method(base), *tiny_overrides(recipe, tmp_path), f"trainer.output_dir={tmp_path}"]
     command("--config-dir", "examples", "--config-name", recipe, *overrides).succeeded()
     assert min(series(RunFolder(tmp_path), "actor/grad_norm")) > 0
 

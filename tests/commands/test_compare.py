@@ -19,7 +19,7 @@ FOLDER = "é c"
 @pytest.fixture
 def run_compare(script_command, base):
     return lambda *arguments: script_command(
-        compare, *base, "trainer.steps=2", f"trainer.output_dir={FOLDER}", *arguments
+        compare, *base, "trainer.steps=2", "trainer.val_every=1", f"trainer.output_dir={FOLDER}", *arguments
     )
 
 

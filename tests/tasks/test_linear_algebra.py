@@ -72,6 +72,7 @@ def test_a_thousand_problems_agree_with_sympy_and_every_oracle_scores_one(tmp_pa
         "data.train_files=generated:linear_algebra:1000",
         f"model.path={tiny_agent.save_model(tmp_path)}",
         "data.min_oracle_reward=0.999999999",
+        "data.val_share=0",
     ]
     with prepare_run(load_config(overrides)) as prepared:
         examples = prepared.training.examples

@@ -58,7 +58,12 @@ def start_run(bytes_model, tmp_path):
     with ExitStack() as stack:
 
         def start(rows, *overrides):
-            return Run(tmp_path, rows, [f"model.path={bytes_model}", "reward.processes=0", *overrides], stack)
+            return Run(
+                tmp_path,
+                rows,
+                [f"model.path={bytes_model}", "reward.processes=0", "algorithm=orarl", *overrides],
+                stack,
+            )
 
         yield start
 

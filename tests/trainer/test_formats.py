@@ -244,6 +244,7 @@ def test_an_old_sentence_still_says_which_scores_compare(sentence, steps_that_co
 def test_a_finished_run_of_an_old_comparison_is_recognised(overrides, is_same, format_2, run):
     state = json.loads(STATE_FILE.read_text())
     compared = {"format": 1, "fixed": state["identity"], "watched": state["watched"]}
+    (run.path / "compared.json").write_text(json.dumps(compared))
     shutil.rmtree(run.checkpoints.folder)  # as --discard-weights does
     with build.prepare_run(load_config([*format_2, "trainer.steps=2", *overrides])) as prepared:
         contents = prepared.contents()

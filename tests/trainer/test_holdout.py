@@ -23,7 +23,7 @@ def split(base, tmp_path):
     def run(rows, *overrides):
         path = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
         settings = [*base, f"data.train_files={path}", "data.val_files=null", f"trainer.output_dir={tmp_path / 'run'}"]
-        with prepare_run(load_config([*settings, *overrides])) as prepared:
+        with prepare_run(load_config([*settings, "validation.allow_overlap=false", *overrides])) as prepared:
             return prepared.training.examples, prepared.validation.examples
 
     return run

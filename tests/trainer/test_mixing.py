@@ -27,6 +27,8 @@ def test_each_source_has_its_own_weight_task_reward_prompt_and_limit(model_dir, 
     settings = {
         "data.train_files": [source | {"weight": weight} for source, weight in zip(sources, (3, 1), strict=True)],
         "data.val_files": sources,
+        "validation.allow_overlap": True,
+        "algorithm": "orarl",
     }
     settings |= {"trainer.steps": 2, "rollout.max_new_tokens": 6, "reward.processes": 0, "actor.lr": 1e-2}
     run = orarl.train(model_dir, output_dir=tmp_path / "run", settings=settings)

@@ -125,5 +125,5 @@ def test_a_key_that_no_chosen_part_reads_is_named(caplog):
         "maxent.tau",
     ]
     caplog.clear()
-    load_config(["algorithm.selection_prune_ratio=0.7", "maxent.tau=2"])
+    load_config(["algorithm=orarl", "algorithm.selection_prune_ratio=0.7", "maxent.tau=2"])
     assert not caplog.messages

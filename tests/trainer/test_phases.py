@@ -89,6 +89,7 @@ def test_without_any_oracle_it_is_refused(train, tmp_path):
 
 def test_auto_is_sft_until_the_labels_are_used_and_then_grpo(train):
     linear, short = "actor.lr_schedule=linear", ("data.prompts_per_step=12", "trainer.steps=10", "trainer.sft_lr=3e-3")
+    short += ("data.val_files=null",)  # with validation, its scores would end the supervised steps
     assert_same_weights(train("algorithm=auto", "trainer.sft_lr=1e-2"), train("algorithm=sft", linear))
     assert_same_weights(train("algorithm=auto", *short), train("algorithm=grpo", "trainer.sft_steps=8", linear, *short))
 

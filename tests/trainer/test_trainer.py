@@ -27,6 +27,7 @@ def make(model_dir, tmp_path):
 
     def make(folder, settings=(), **arguments):
         arguments = {"train": RECORDS, "val": tiny.rows(7)} | arguments
+        arguments.setdefault("algorithm", "orarl")
         return orarl.Trainer(model_dir, output_dir=tmp_path / folder, settings=SETTINGS | dict(settings), **arguments)
 
     return make

@@ -12,7 +12,7 @@ from orarl.trainer.run.folder import RunFolder
 from tests.helpers import tiny
 from tests.helpers.runs import assert_same_weights, weights
 
-SETTINGS = {"rollout.max_new_tokens": 6, "reward.processes": 0, "actor.lr": 1e-2}
+SETTINGS = {"rollout.max_new_tokens": 6, "reward.processes": 0, "actor.lr": 1e-2, "algorithm": "orarl"}
 
 
 @pytest.fixture

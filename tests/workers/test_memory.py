@@ -46,6 +46,7 @@ def qwen3_4b(tmp_path_factory):
     return [
         f"model.path={folder}",
         f"data.train_files={records}",
+        "algorithm=orarl",
         "data.max_prompt_tokens=5000",
         "rollout.max_new_tokens=512",
         "reward.processes=0",

@@ -137,6 +137,7 @@ class RecordCache:
     def _key(self, settings: Mapping[str, Any]) -> str:
         deciding = {key: value for key, value in settings.items() if key.startswith(KEY_PREFIXES)}
         del deciding["data.date"]  # The inputs' digest has the date, whether it was set or is today's.
+        del deciding["data.prompts_per_step"]  # It is chosen from the set.
         return text_digest(ascii([self._inputs_digest, deciding]), length=32)
 
 

@@ -43,7 +43,7 @@ from orarl.trainer.run.layout import (
 )
 from orarl.trainer.run.migrations import format_1_fixes
 from orarl.trainer.run.migrations.files import NOT_RECORDED, upgrade_fingerprint_keys
-from orarl.trainer.run.migrations.settings import pinned_defaults
+from orarl.trainer.run.migrations.settings import EARLIER_BEHAVIOUR, pinned_defaults
 
 if TYPE_CHECKING:
     from orarl.trainer.run.folder import RunFolder
@@ -167,7 +167,7 @@ class _Upgrade:
 
     def _note_pinned(self, pinned: PinnedDefaults) -> None:
         """Name the settings that the run keeps only because this release would choose others."""
-        known = {"data.legacy_reading", "data.instruction_position", *self.run.metadata.pinned_defaults}
+        known = {*EARLIER_BEHAVIOUR, *self.run.metadata.pinned_defaults}
         words = [f"{key}={json.dumps(pinned[key].used)}" for key in sorted(pinned) if key not in known]
         if words:
             self.changes.append(Change.of(ChangeKind.SETTINGS_PINNED, settings=", ".join(words)))

@@ -18,10 +18,17 @@ NamedSettings = list[tuple[str, Any]]  # the keys and values that a default fold
 
 # The keys that had another default in format 1.
 CHANGED_DEFAULTS = ("actor.lr", "rollout.max_new_tokens", "data.min_oracle_reward", "reward.on_failure")
-# Since format 3, these are chosen for each run where they are unset.
-CHOSEN_KEYS = ("data.prompts_per_step", "trainer.val_every", "trainer.export")
+# What formats 1 and 2 did where a command leaves these keys at today's default.
+EARLIER_BEHAVIOUR = {
+    "data.legacy_reading": True,
+    "data.instruction_position": "after",
+    "data.prompts_per_step": 4,
+    "data.val_share": 0.0,
+    "validation.allow_overlap": True,
+    "trainer.val_every": 0,
+    "trainer.export": "last",
+}
 EARLIER_DEFAULT_METHOD = "orarl"
-EARLIER_DEFAULT_BATCH = ("data.prompts_per_step", 4)
 # Format 1 ran some recipes as another method than they named. These keys say which method it was.
 METHOD_KEYS = (
     "algorithm.oracle",
@@ -48,12 +55,9 @@ def pinned_defaults(run: RunFolder) -> dict[str, PinnedDefault]:
 
     if metadata.format == 1:
         pinned = _pinned_by_format_1(saved)
-    pinned["data.legacy_reading"] = PinnedDefault(asked=False, used=True)
-    pinned["data.instruction_position"] = PinnedDefault(asked="auto", used="after")
-    pinned["data.val_share"] = PinnedDefault(asked=None, used=0.0)
-    pinned["validation.allow_overlap"] = PinnedDefault(asked=False, used=True)
-    for key in CHOSEN_KEYS:
-        pinned[key] = PinnedDefault(asked=KEYS[key].default, used=saved[key])
+    for key, value in EARLIER_BEHAVIOUR.items():
+        if saved.get(key, value) == value:  # otherwise the run's command sets it
+            pinned[key] = PinnedDefault(asked=KEYS[key].default, used=value)
     for key in ESCAPED_KEYS:  # a typed backslash and n stayed two characters
         if key in saved:
             pinned[key] = PinnedDefault(asked=read_escapes(saved[key]), used=saved[key])
@@ -86,7 +90,7 @@ def _pinned_by_format_1(saved: dict[str, Any]) -> dict[str, PinnedDefault]:
 
 def with_earlier_default_method(asked: Config) -> Config | None:
     """Return the config that the earlier releases made of a command, or None if it names its method."""
-    if {"algorithm", "algorithm.name"} & asked.given:
+    if asked.algorithm.name != "auto" or {"algorithm", "algorithm.name"} & asked.given:
         return None
     settings = method_settings(EARLIER_DEFAULT_METHOD) | {"algorithm.name": EARLIER_DEFAULT_METHOD}
     return asked.with_settings({key: value for key, value in settings.items() if key not in asked.given})
@@ -94,7 +98,7 @@ def with_earlier_default_method(asked: Config) -> Config | None:
 
 def earlier_folder_settings(settings: NamedSettings) -> Iterator[NamedSettings]:
     """Yield the settings that format 2 may have named this command's default folder after."""
-    settings = [setting for setting in settings if setting != EARLIER_DEFAULT_BATCH]
+    settings = [setting for setting in settings if setting not in EARLIER_BEHAVIOUR.items()]  # those were defaults
     yield settings
     yield [(key, _with_backslashes(value) if key in ESCAPED_KEYS else value) for key, value in settings]
 
