@@ -8,8 +8,6 @@ defaults:
 data:
   train_files: ${oc.env:ORARL_DATA}/xquad/train.jsonl
   val_files: ${oc.env:ORARL_DATA}/xquad/val.jsonl
-model:
-  dtype: float32
 rollout:
   max_new_tokens: 16
 actor:
