@@ -90,7 +90,7 @@ def test_every_form_of_an_export_gives_the_last_validations_prompts_and_scores(
 ):
     settings = draw_settings(seed, tmp_path)
     run = tmp_path / "run"
-    of_run = {"algorithm": "orarl", "trainer.export": "last", "validation.allow_overlap": True}
+    of_run = {"trainer.export": "last", "validation.allow_overlap": True}
     config = config_from(settings | of_run | {"model.path": model_dir, "actor.lr": 1e-2, "trainer.output_dir": run})
     train(config)
     expected = validations.pop()

@@ -28,6 +28,7 @@ def test_the_oracle_teaches_what_sampling_never_finds(train, tmp_path):
     task = (
         f"data.train_files={path}",
         f"data.val_files={path}",
+        "trainer.val_every=0",
         f"{REWARDS}:native",
         "trainer.steps=40",
         "actor.lr=5e-3",

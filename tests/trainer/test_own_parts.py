@@ -55,7 +55,7 @@ def test_an_advantage(train):
 
 def test_a_task_writes_prompts_oracles_and_scores_and_stays_with_its_export(train, tmp_path):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "red", "answer": "one two cat"}] * 4)
-    files = f"data.train_files={path}", f"data.val_files={path}", "rollout.max_new_tokens=null"
+    files = f"data.train_files={path}", f"data.val_files={path}", "rollout.max_new_tokens=null", "trainer.val_every=0"
     run = train(*files, f"data.task={OWN}/task.py:Backwards", "reward.processes=1", "trainer.steps=12")
     assert groups(run)[0]["task"] == "backwards"
     assert groups(run)[0]["rows"][-1]["response"] == "cat two one"
