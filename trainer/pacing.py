@@ -31,8 +31,9 @@ SFT_PATIENCE = 2
 RL_PATIENCE = 3
 LEVEL_SHARE = 1 / 3
 GAIN_IN_MARGINS = 0.25  # a gain is more than this much of the score's 95% margin, which is half a standard error
+MEMORISED_LOSS = 0.01  # in nats per token. Below it, further supervised steps only make the samples more alike
 
-TIMED_STEPS = 5  # the last ones, by which `trainer.minutes` is turned into steps
+RECENT_STEPS = 5  # the last ones, which give the loss and the time of a step
 
 
 class Pacer:
@@ -64,7 +65,7 @@ class Pacer:
             return
         self.step_seconds[step] = metrics["time/step_s"]
         spent = sum(seconds for number, seconds in self.step_seconds.items() if self.first_step < number <= step)
-        first_timed = max(step - TIMED_STEPS, phase_at(self.phases, step).steps_before, self.first_step) + 1
+        first_timed = max(step - RECENT_STEPS, phase_at(self.phases, step).steps_before, self.first_step) + 1
         pace = median(self.step_seconds[number] for number in range(first_timed, step + 1))
         self.total_steps = step + max(0, round((60 * self.settings.minutes - spent) / pace))
 
@@ -83,7 +84,7 @@ class Pacer:
             self.total_steps = step
             return True
         is_supervised = step < self.phases[-1].steps_before
-        if is_supervised and self._may_end_phase(step) and self._has_levelled_off(self.phases[0], SFT_PATIENCE):
+        if is_supervised and self._may_end_phase(step) and self._has_sft_levelled_off():
             logger.info("SFT has levelled off after step %d, so RL begins.", step)
             self._end_supervised_steps(step)
             return True
@@ -130,6 +131,11 @@ class Pacer:
         phase = phase_at(self.phases, step)
         return phase.steps_before > 0 or step * ADAPTIVE_SFT_FACTOR >= phase.last_step
 
+    def _has_sft_levelled_off(self) -> bool:
+        losses = [row["actor/loss"] for row in self.run.history() if "actor/loss" in row]
+        has_memorised = fmean(losses[-RECENT_STEPS:]) < MEMORISED_LOSS
+        return has_memorised or self._has_levelled_off(self.phases[0], SFT_PATIENCE)
+
     def _has_levelled_off(self, phase: Phase, patience: int) -> bool:
         scores = self._scores_of(phase)
         if not scores:
@@ -154,7 +160,9 @@ class Pacer:
         self.phases[0].last_step = step
         self.phases[-1] = self.prepared.method_phase(self.length)
         self.val_every[-1] = validation_interval(self.prepared, self.phases[-1])
-        self.total_steps = self.phases[-1].last_step
+        if self.settings.minutes is None:
+            self.total_steps = self.phases[-1].last_step
+        self.phases[-1].last_step = self.total_steps
 
 
 def _last_gain(scores: Sequence[dict[str, Any]]) -> dict[str, Any]:

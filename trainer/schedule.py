@@ -102,7 +102,7 @@ def default_lr(parameters: int, lora: bool, supervised: bool, after_sft: bool = 
 
     It is a power law through 3e-5 at 135M parameters, which we measured, and the paper's 2e-6 at 4B and 1e-6 at 9B.
     Adapters and supervised steps usually take ten times the rate of RL on all weights. After supervised steps the rate
-    is at most 1e-5. A higher one learned the suite's `numbers` faster, but can ruin the arithmetic of its `sums`.
+    is at most 1e-5. A higher one learns short responses faster, but can ruin worked arithmetic.
     These limits are for 4 prompts a step. Up to 16, they grow with the root of the batch, as is usual with Adam.
     """
     limit_scale = math.sqrt(min(max(batch, MIN_BATCH), MAX_AUTOMATIC_BATCH) / MIN_BATCH)

@@ -71,7 +71,7 @@ class AlgorithmConfig:
     )
 
     oracle: bool = option(
-        False, "Add each record's label to its group as an oracle row. It is on for orarl, luffy and sft."
+        False, "Add each record's label to its group as an oracle row. It is on for auto, orarl, luffy and sft."
     )
     directional_gain: bool = option(
         True,

@@ -3,7 +3,7 @@
 ORARL_DATA=... python scripts/benchmarks/publish.py TABLE [TABLE ...]
 
 Run nothing else meanwhile. On two cores, `steps` takes an hour, and each of the others at most half of that.
-`learning` measures only what learning/figures.json lacks; without that file it takes hours.
+`learning` only prints what learning/suite.py has measured.
 """
 
 import argparse
@@ -35,7 +35,7 @@ TABLES = {
     "waiting": ["waiting.py 5c3730e"],
     "first-runs": ["first_runs.py between timelines timelines-orarl timelines-grpo tickets"],
     "precision": ["first_runs.py xquad xquad-float32 xquad-stale"],
-    "learning": ["learning/suite.py timelines xquad sums numbers"],
+    "learning": ["learning/suite.py --seeds"],
     "tools": ["first_runs.py tools tools-sft tools-grpo"],
     "game": ["first_runs.py maze maze-sft maze-orarl"],
 }

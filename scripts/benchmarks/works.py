@@ -118,7 +118,7 @@ def _clip_rows() -> Rows:
 
 
 WORKS = {
-    "xquad": Work(_xquad_rows, prompts=4, new_tokens=16),
+    "xquad": Work(_xquad_rows, prompts=4, new_tokens=16, trl="trl:4:vllm"),
     "long_prompts": Work(_long_prompt_rows, prompts=1, new_tokens=16, micro_batches=(1, 2), trl="trl:1:vllm"),
     "long_answers": Work(_long_answer_rows, prompts=4, new_tokens=128),
     "video": Work(_video_rows, prompts=1, new_tokens=4, model=VIDEO_MODEL),

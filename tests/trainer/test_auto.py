@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from omegaconf import OmegaConf
 
 import orarl
 from orarl.trainer.run.settings import load_config
@@ -55,6 +56,16 @@ def test_each_phase_ends_once_validation_has_levelled_off(auto):
 def test_supervised_steps_go_on_while_they_help_and_while_nothing_has_been_learned(auto):
     assert rl_steps(auto({0: 0.0, 4: 0.2, 12: 0.4, 20: 0.6}))[0] == 33
     assert rl_steps(auto({0: 0.0}, folder="flat"))[0] == 49
+
+
+def test_supervised_steps_end_once_the_labels_are_memorised(auto, monkeypatch):
+    monkeypatch.setattr("orarl.trainer.pacing.MEMORISED_LOSS", 100)
+    assert rl_steps(auto({0: 0.0, 4: 0.2, 12: 0.4, 20: 0.6}))[0] == 17
+
+
+def test_the_summary_does_not_credit_rl_with_what_sft_had_reached_and_lost(auto):
+    run = auto({0: 0.0, 4: 0.6, 12: 0.4, 24: 0.7})
+    assert "At its best step, SFT scored 0.600." in orarl.Run(run.path).summary()
 
 
 def test_where_rl_ruins_the_model_the_export_is_from_sft_and_the_run_says_so(auto):
@@ -126,3 +137,14 @@ def test_a_command_that_began_a_run_of_orarl_by_default_still_means_that(tmp_pat
     old = load_config(settings)
     assert (old.algorithm.name, old.trainer.export, old.trainer.val_every) == ("orarl", "last", 0)
     assert load_config(["trainer.output_dir=new"]).algorithm.name == "auto"
+
+
+def test_a_run_of_auto_from_a_release_goes_on_without_oracles(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_2, tmp_path / "copy"))
+    settings = json.loads((FORMAT_2 / "expected.json").read_text())["settings"]
+    stored = OmegaConf.load("run/config.yaml")
+    stored.algorithm.update(name="auto", oracle=False, estimator="grpo", stages=["advantage", "maxent"])
+    OmegaConf.save(stored, "run/config.yaml")
+    algorithm = load_config([*settings, "algorithm=auto"]).algorithm
+    assert not algorithm.oracle
+    assert algorithm.collect == list(stored.algorithm.collect)

@@ -78,6 +78,9 @@ def _phase_lines(run: RunFolder, reported: dict[str, Any]) -> list[str]:
         f"It was {scores[sft_steps]:.3f} after SFT, at step {sft_steps}, and {scores[last_step]:.3f} after RL, at step "
         f"{last_step}."
     ]
+    best_of_sft = max(score for step, score in scores.items() if step <= sft_steps)
+    if reported["step"] > sft_steps and best_of_sft > scores[sft_steps]:
+        lines.append(f"At its best step, SFT scored {best_of_sft:.3f}.")
     if reported["step"] <= sft_steps:
         outcome = "lost ground" if scores[last_step] < scores[sft_steps] else "added nothing"
         lines.append(f"RL {outcome}, so the model is from SFT.")

@@ -23,6 +23,7 @@ STAGES: dict[str, type[Stage]] = {
     "oracle": rollout.OracleRows,
     "diversity": rollout.Diversity,
     "reward": reward.Reward,
+    "oracle_fallback": advantage.OracleFallback,
     "variance_filter": reward.VarianceFilter,
     "refill": reward.Refill,
     "reward_shaping": reward.RewardShaping,

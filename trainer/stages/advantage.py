@@ -1,4 +1,4 @@
-"""The advantage estimator, and OraRL's selection and correction."""
+"""The advantage estimator, and the stages that choose which rows it sees and which of them are trained on."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 from orarl import plugins
 from orarl.algorithm import compute_grpo_advantages, compute_orarl_advantages, correct_orarl_advantages
 from orarl.algorithm.advantages import Strategy, get_strategy
+from orarl.algorithm.oracle_fallback import keep_oracles_of_stalled_groups
 from orarl.algorithm.selection import keep_budget, select_orarl_rollouts
 from orarl.batch import Metrics, join, oracle_rows, take, with_columns
 from orarl.errors import InputError
@@ -20,6 +21,18 @@ from orarl.trainer.stage import Context, Stage
 
 if TYPE_CHECKING:
     from verl import DataProto
+
+
+class OracleFallback(Stage):
+    """Keeps a group's oracle only if all its samples fail alike."""
+
+    keeps_responses = True
+
+    def enabled(self) -> bool:
+        return self.config.algorithm.oracle
+
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        return keep_oracles_of_stalled_groups(data)
 
 
 class Advantage(Stage):

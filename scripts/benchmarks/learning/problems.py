@@ -1,99 +1,83 @@
-"""The suite's four problems. Each has labelled and unlabelled training records, a split to tune on, and one to test."""
+"""The suite's five problems. Each has the records that a user would bring, and others to test on."""
 
+import csv
 import json
 import os
 import random
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orarl.data.generated import timelines
-
 Records = list[dict[str, Any]]
 
-TUNE_SIZE = 96
-TEST_SIZE = 192
-
-
-class Splits(NamedTuple):
-    """A problem's records."""
-
-    labelled: Records  # these have a whole response to imitate
-    unlabelled: Records  # a response to these can only be scored
-    tune: Records
-    test: Records
+TEST_PROMPTS = 400
+E2E_TEST_PROMPTS = 200  # each has about seven texts
+BETWEEN_REWARD = Path(__file__).parents[3] / "examples" / "between.py"
 
 
 class Problem(NamedTuple):
-    """How to make a problem's records, and the settings that all its runs share."""
+    """How to make a problem's records, the one setting that scores them, and the training time of each arm."""
 
-    make_splits: Callable[[], Splits]
+    make_records: Callable[[], tuple[Records, Records]]  # to train on, and to test on
     settings: dict[str, Any]
+    minutes: float  # on one core
 
 
-def read_real_data(name: str) -> Records:
+def read_json_lines(name: str) -> Records:
     """Return the records of a JSON Lines file under `$ORARL_DATA`."""
     path = Path(os.environ["ORARL_DATA"], name)
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def _timeline_splits() -> Splits:
-    records = list(timelines.rows("train"))
-    num_held_out = TUNE_SIZE + TEST_SIZE
-    return Splits(
-        labelled=records[num_held_out:],
-        unlabelled=[],
-        tune=records[:TUNE_SIZE],
-        test=records[TUNE_SIZE:num_held_out],
-    )
+def read_csv(name: str, prompt: str, answer: str) -> Records:
+    """Return two columns of a CSV under `$ORARL_DATA` as records."""
+    with Path(os.environ["ORARL_DATA"], name).open(encoding="utf-8", newline="") as file:
+        return [{"prompt": row[prompt], "answer": row[answer]} for row in csv.DictReader(file)]
 
 
-def _xquad_splits() -> Splits:
-    """Hold out all the questions on the training file's last paragraphs to tune on."""
-    records = read_real_data("xquad/train.jsonl")
-    held_out = {_paragraph(record) for record in records[-TUNE_SIZE:]}
-    return Splits(
-        labelled=[record for record in records if _paragraph(record) not in held_out],
-        unlabelled=[],
-        tune=[record for record in records if _paragraph(record) in held_out],
-        test=read_real_data("xquad/val.jsonl"),
-    )
+def _with_some_prompts(records: Records, count: int) -> Records:
+    prompts = sorted({record["prompt"] for record in records})
+    chosen = set(random.Random(0).sample(prompts, count))
+    return [record for record in records if record["prompt"] in chosen]
 
 
-def _paragraph(record: dict[str, Any]) -> str:
-    return record["prompt"].partition("\n\n")[0]
+def _e2e() -> tuple[Records, Records]:
+    test = read_csv("e2e/testset_w_refs.csv", "mr", "ref")
+    return read_csv("e2e/devset.csv", "mr", "ref"), _with_some_prompts(test, E2E_TEST_PROMPTS)
 
 
-def _sum_splits() -> Splits:
-    return _generate_splits(_random_sum, response_field="solution", num_labelled=32, num_unlabelled=968)
+def _wnut17() -> tuple[Records, Records]:
+    test = read_json_lines("wnut17/test.jsonl")
+    return read_json_lines("wnut17/train.jsonl"), _with_some_prompts(test, TEST_PROMPTS)
 
 
-def _number_splits() -> Splits:
-    return _generate_splits(_random_number_request, response_field="oracle", num_labelled=60, num_unlabelled=540)
+def _banking77() -> tuple[Records, Records]:
+    test = read_csv("banking77/test.csv", "text", "category")
+    return read_csv("banking77/train.csv", "text", "category"), _with_some_prompts(test, TEST_PROMPTS)
 
 
-def _generate_splits(
-    make_record: Callable[[random.Random], dict[str, Any]], response_field: str, num_labelled: int, num_unlabelled: int
-) -> Splits:
+def _sums() -> tuple[Records, Records]:
+    return _generate(_random_sum, response_field="solution", num_labelled=32, num_records=1000)
+
+
+def _numbers() -> tuple[Records, Records]:
+    return _generate(_random_number_request, response_field="oracle", num_labelled=60, num_records=600)
+
+
+def _generate(
+    make_record: Callable[[random.Random], dict[str, Any]], response_field: str, num_labelled: int, num_records: int
+) -> tuple[Records, Records]:
     """Generate records with distinct prompts. Only the labelled ones keep the field that holds their response."""
-    tune_start = num_labelled + num_unlabelled
-    test_start = tune_start + TUNE_SIZE
     generator = random.Random(0)
     records_by_prompt: dict[str, dict[str, Any]] = {}
-    while len(records_by_prompt) < test_start + TEST_SIZE:
+    while len(records_by_prompt) < num_records + TEST_PROMPTS:
         record = make_record(generator)
         records_by_prompt[record["prompt"]] = record
 
     records = list(records_by_prompt.values())
     for record in records[num_labelled:]:
         del record[response_field]
-    return Splits(
-        labelled=records[:num_labelled],
-        unlabelled=records[num_labelled:tune_start],
-        tune=records[tune_start:test_start],
-        test=records[test_start:],
-    )
+    return records[:num_records], records[num_records:]
 
 
 def _random_sum(generator: random.Random) -> dict[str, Any]:
@@ -123,19 +107,10 @@ def _random_number_request(generator: random.Random) -> dict[str, Any]:
     }
 
 
-def is_between(completions: list[str], right: list[list[int]], **_: Any) -> list[float]:
-    """Reward each completion that is nothing but one of its record's right numbers."""
-    rewards = []
-    for completion, right_numbers in zip(completions, right, strict=True):
-        match = re.fullmatch(r"\s*([0-9]+)\.?\s*", completion)
-        is_right = match is not None and int(match[1]) in right_numbers
-        rewards.append(float(is_right))
-    return rewards
-
-
 PROBLEMS = {
-    "timelines": Problem(_timeline_splits, {"rollout.max_new_tokens": 20}),
-    "xquad": Problem(_xquad_splits, {"rollout.max_new_tokens": 16}),
-    "sums": Problem(_sum_splits, {"data.task": "math", "rollout.max_new_tokens": 52}),
-    "numbers": Problem(_number_splits, {"reward.function": f"{__file__}:is_between", "rollout.max_new_tokens": 6}),
+    "e2e": Problem(_e2e, {"data.task": "text"}, minutes=12),
+    "wnut17": Problem(_wnut17, {"data.task": "entities"}, minutes=12),
+    "banking77": Problem(_banking77, {"data.task": "classification"}, minutes=12),
+    "sums": Problem(_sums, {"data.task": "math"}, minutes=9),
+    "numbers": Problem(_numbers, {"reward.function": f"{BETWEEN_REWARD}:is_right"}, minutes=3),
 }

@@ -1,28 +1,25 @@
-"""The learning suite: five methods on four problems, at equal training time. It takes about seven hours on two cores.
+"""The learning suite: four arms on five problems, at equal training time. Each seed takes about four hours of one core.
 
-ORARL_DATA=... python scripts/benchmarks/learning/suite.py [PROBLEM or STUDY ...] [--methods NAME ...] [--figures FILE]
+ORARL_DATA=... taskset -c 0 python scripts/benchmarks/learning/suite.py [PROBLEM ...] [--seeds 1 2 3] [--figures FOLDER]
 
-It prints a table for each. Every figure is kept in one JSON file and is not measured twice, so the suite can be stopped
-and started again. By default that file is ours, beside this script: name a new one to measure everything yourself. The
-runs go to a folder beside that file, whose name ends in .runs.
-
-The first minutes of each problem time its steps, and need a quiet machine. After that only the counts of steps matter.
+It measures the seeds that are named, and prints a table of all that is known. Every figure is kept and is not measured
+twice, so the suite can be stopped and started again. By default they are ours, beside this script: name a new folder to
+measure everything yourself. Runs end by the clock, so give the process a core of its own.
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import mean, median
+from statistics import fmean
 
-from methods import METHOD_TITLES, SEEDS, make_arm
+from arms import SEEDS, Arms, Figures
 from problems import PROBLEMS
-from runs import Runs
-from studies import STUDIES
 
-from orarl.algorithm.intervals import Interval, paired_difference
+from orarl.algorithm.intervals import Interval
 
-COLUMNS = ("Problem", "Method", "Steps", "Seconds", "Rate", "Score", "Lead of `auto`", "Response tokens", "Forgetting")
-ALWAYS_RUN = ("sft", "auto")
+ARM_TITLES = {"auto": "`auto`", "sft": "SFT", "grpo": "SFT, then `grpo`", "orarl": "SFT, then `orarl`"}
+COLUMNS = ("Problem", "Arm", "Score", "By seed", "Lead of `auto`")
 
 
 def format_row(*cells: object) -> str:
@@ -30,76 +27,46 @@ def format_row(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
 
-def compare_methods(problem: str, figures_path: Path, methods: Sequence[str]) -> Iterator[str]:
-    """Test each method on a problem with every seed, and yield the lines of a table."""
-    runs = Runs(problem, figures_path)
-    untrained = runs.score("untrained", None, "test")
-    arms = {method: make_arm(runs, method) for method in METHOD_TITLES if method in ALWAYS_RUN or method in methods}
-    results = {}
-    scores: dict[str, dict] = {}  # by method and seed
-    for method, arm in arms.items():
-        results[method] = [arm.test(seed) for seed in SEEDS]
-        scores[method] = {seed: figures["score"] for seed, figures in zip(SEEDS, results[method], strict=True)}
+def table_rows(problem: str, figures: dict[str, Figures]) -> Iterator[str]:
+    """Yield a row for each arm, over the seeds that it shares with `auto`."""
+    for arm, title in ARM_TITLES.items():
+        seeds = [seed for seed in SEEDS if f"{arm}-{seed}" in figures and f"auto-{seed}" in figures]
+        if not seeds:
+            continue
+        scores = [figures[f"{arm}-{seed}"]["scores"] for seed in seeds]
+        scores_of_auto = [figures[f"auto-{seed}"]["scores"] for seed in seeds]
+        pairs = zip(_mean_by_prompt(scores_of_auto), _mean_by_prompt(scores), strict=True)
+        lead = "" if arm == "auto" else f"{Interval.of([of_auto - score for of_auto, score in pairs]):+.3f}"
+        by_seed = ", ".join(f"{fmean(of_seed):.3f}" for of_seed in scores)
+        yield format_row(f"`{problem}`", title, f"{fmean(_mean_by_prompt(scores)):.3f}", by_seed, lead)
 
-    yield format_row(*COLUMNS)
-    yield "|---" * len(COLUMNS) + "|"
-    yield format_row(
-        problem, "untrained", "", "", "", f"{untrained['score']:.2f}", "", f"{untrained['length']:.0f}", ""
-    )
-    for method, arm in arms.items():
-        if method == "auto":
-            lead_of_auto = ""
-        elif arm.name == arms["auto"].name:
-            lead_of_auto = "the same runs"
-        else:
-            lead_of_auto = f"{paired_difference(scores['auto'], scores[method]):+.2f}"
-        seconds = median(figures["seconds"] for figures in results[method])
-        response_tokens = mean(figures["length"] for figures in results[method])
-        forgetting = mean(figures["text_loss"] for figures in results[method]) - untrained["text_loss"]
-        yield format_row(
-            problem,
-            METHOD_TITLES[method],
-            arm.get_settings()["trainer.steps"],
-            round(seconds),
-            f"{arm.best_learning_rate():.0e}".replace("e-0", "e-"),
-            f"{Interval.of(list(scores[method].values())):.2f}",
-            lead_of_auto,
-            round(response_tokens),
-            f"{forgetting:+.2f}",
-        )
+
+def _mean_by_prompt(scores_by_seed: list[list[float]]) -> list[float]:
+    return [fmean(scores) for scores in zip(*scores_by_seed, strict=True)]
 
 
 def main() -> None:
-    """Print the table of each problem and study that the command line names."""
-    all_parts = [*PROBLEMS, *STUDIES]
+    """Measure what the command line names, and print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"Any of {', '.join(all_parts)}. The default is all.")
-    parser.add_argument(
-        "--methods",
-        nargs="+",
-        choices=METHOD_TITLES,
-        default=list(METHOD_TITLES),
-        help="The methods to compare. sft and auto always run.",
-    )
-    parser.add_argument(
-        "--figures",
-        type=Path,
-        default=Path(__file__).with_name("figures.json"),
-        help="The file that keeps the figures.",
-    )
+    parser.add_argument("problems", nargs="*", metavar="PROBLEM", help=f"Any of {', '.join(PROBLEMS)}; by default all.")
+    parser.add_argument("--seeds", nargs="*", type=int, choices=SEEDS, default=SEEDS, help="With none, it only prints.")
+    parser.add_argument("--figures", type=Path, default=Path(__file__).with_name("figures"), help="Their folder.")
+    parser.add_argument("--runs", type=Path, default=Path(tempfile.gettempdir(), "orarl-suite"), help="Their folder.")
     arguments = parser.parse_args()
-    for part in arguments.parts:
-        if part not in all_parts:
-            parser.error(f"there is no part {part}")
+    for problem in arguments.problems:
+        if problem not in PROBLEMS:
+            parser.error(f"there is no problem {problem}")
 
-    figures_path = arguments.figures.absolute()
-    for part in arguments.parts or all_parts:
-        if part in STUDIES:
-            lines = list(STUDIES[part](figures_path))
-        else:
-            lines = list(compare_methods(part, figures_path, arguments.methods))
-        print(f"\n### {part}\n")
-        print("\n".join(lines), flush=True)
+    problems = {name: Arms(name, arguments.figures, arguments.runs) for name in arguments.problems or PROBLEMS}
+    for seed in arguments.seeds:
+        for arms in problems.values():
+            arms.measure(seed)
+
+    print(format_row(*COLUMNS))
+    print("|---" * len(COLUMNS) + "|")
+    for name, arms in problems.items():
+        for row in table_rows(name, arms.figures()):
+            print(row)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,9 @@ def pinned_defaults(run: RunFolder) -> dict[str, PinnedDefault]:
 
     if metadata.format == 1:
         pinned = _pinned_by_format_1(saved)
+    if saved["algorithm.name"] == "auto":  # its RL had no oracles
+        for key in ("algorithm.oracle", "algorithm.collect"):
+            pinned[key] = PinnedDefault(asked=method_settings("auto")[key], used=saved[key])
     for key, value in EARLIER_BEHAVIOUR.items():
         if saved.get(key, value) == value:  # otherwise the run's command sets it
             pinned[key] = PinnedDefault(asked=KEYS[key].default, used=value)

@@ -1,0 +1,123 @@
+"""Train and test the suite's arms. Each figure is written down when it is known, and is never measured again."""
+
+import json
+import shutil
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from problems import PROBLEMS, Records
+
+import orarl
+from orarl.runtime import atomic
+from orarl.runtime.grouping import group_rows
+
+Figures = dict[str, Any]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEEDS = (1, 2, 3)
+SFT_RATES = (3e-5, 1e-4, 3e-4)
+SFT_SHARE = 1 / 3  # of the time of an arm that goes on with RL
+BASELINE_SETTINGS = {"data.prompts_per_step": 16, "actor.lr_schedule": "linear"}
+RL_SETTINGS = {"actor.lr": 2e-5, "actor.warmup_steps": 8}  # those of `auto`
+# Unlike `algorithm=sft`, supervised first steps leave out the records whose label is a bare answer.
+ONLY_SFT = {"algorithm": "grpo", "trainer.sft_steps": 100_000}
+
+
+class Arms:
+    """The runs of one problem. Their figures go into one JSON file of `figures_folder`, and they into `runs_folder`."""
+
+    def __init__(self, name: str, figures_folder: Path, runs_folder: Path) -> None:
+        self.problem = PROBLEMS[name]
+        self.figures_file = figures_folder / f"{name}.json"
+        self.runs_folder = runs_folder / name
+
+    def measure(self, seed: int) -> None:
+        """Train and test each arm that has no figures for this seed yet."""
+        self._once(f"auto-{seed}", lambda: self._test(self._train(f"auto-{seed}", seed, self.problem.minutes, {})))
+        self._once(f"sft-{seed}", lambda: self._test(self._best_sft(seed)))
+        self._once(f"grpo-{seed}", lambda: self._test(self._rl_after_sft("grpo", seed)))
+        self._once(f"orarl-{seed}", lambda: self._test(self._rl_after_sft("orarl", seed)))
+        shutil.rmtree(self.runs_folder, ignore_errors=True)
+
+    def figures(self) -> dict[str, Figures]:
+        """Return all that has been measured, by arm and seed."""
+        return json.loads(self.figures_file.read_bytes()) if self.figures_file.exists() else {}
+
+    @cached_property
+    def _records(self) -> tuple[Records, Records]:
+        return self.problem.make_records()
+
+    def _sft_rate(self) -> float:
+        """Return the rate whose short run validates best, on the first seed."""
+
+        def search() -> Figures:
+            return {str(rate): self._short_sft(rate, SEEDS[0]).score for rate in SFT_RATES}
+
+        scores = self._once("sft-rates", search)
+        return float(max(scores, key=lambda rate: scores[rate]))
+
+    def _short_sft(self, rate: float, seed: int) -> orarl.Run:
+        settings = BASELINE_SETTINGS | ONLY_SFT | {"trainer.sft_lr": rate}
+        return self._train(f"short-sft-{rate:g}-{seed}", seed, SFT_SHARE * self.problem.minutes, settings)
+
+    def _best_sft(self, seed: int) -> orarl.Run:
+        """Return the run that takes all the time, unless the short one validates better."""
+        rate = self._sft_rate()
+        settings = BASELINE_SETTINGS | ONLY_SFT | {"trainer.sft_lr": rate}
+        whole = self._train(f"sft-{seed}", seed, self.problem.minutes, settings)
+        return max(whole, self._short_sft(rate, seed), key=_validation_score)
+
+    def _rl_after_sft(self, method: str, seed: int) -> orarl.Run:
+        """Return the run that goes on from the short SFT, unless it never validates better than that."""
+        start = self._short_sft(self._sft_rate(), seed)
+        settings = BASELINE_SETTINGS | RL_SETTINGS | {"algorithm": method}
+        minutes = (1 - SFT_SHARE) * self.problem.minutes
+        run = self._train(f"{method}-{seed}", seed, minutes, settings, model=str(start.model))
+        return max(run, start, key=_validation_score)
+
+    def _train(self, name: str, seed: int, minutes: float, settings: dict[str, Any], model: str = MODEL) -> orarl.Run:
+        folder = self.runs_folder / name
+        if (folder / "model").exists():
+            return orarl.Run(folder)
+        settings = self.problem.settings | settings | {"trainer.seed": seed, "trainer.minutes": minutes}
+        run = orarl.train(model, self._records[0], output_dir=folder, settings=settings)
+        shutil.rmtree(run.path / "checkpoints")
+        return run
+
+    def _test(self, run: orarl.Run) -> Figures:
+        """Return a run's score on each test prompt, and what it spent."""
+        records = self._records[1]
+        folder = run.path / "test"
+        orarl.score(run.model, records, output_dir=folder, settings=self.problem.settings)
+        predictions = [json.loads(line) for line in (folder / "predictions.jsonl").read_bytes().splitlines()]
+        assert len(predictions) == len(records)
+        rewards = [prediction["reward"]["overall"] for prediction in predictions]
+        by_prompt = group_rows([record["prompt"] for record in records]).values()
+        steps = [row for row in run.metrics if row["step"]]
+        return {
+            "run": run.path.name,
+            "sft_steps": sum("reward/mean" not in row for row in steps),
+            "rl_steps": sum("reward/mean" in row for row in steps),
+            "seconds": round(sum(row["time/step_s"] for row in steps)),
+            "validations": {row["step"]: round(row["val/score"], 3) for row in run.metrics if "val/score" in row},
+            "scores": [round(fmean(rewards[row] for row in rows), 3) for rows in by_prompt],
+        }
+
+    def _once(self, key: str, measure: Callable[[], Figures]) -> Figures:
+        if key not in self.figures():
+            measured = measure()
+            figures = self.figures() | {key: measured}  # read again, as `measure` may have added others
+            lines = [
+                f"{json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}" for name, value in figures.items()
+            ]
+            self.figures_file.parent.mkdir(parents=True, exist_ok=True)
+            atomic.write_text(self.figures_file, "{\n" + ",\n".join(lines) + "\n}\n")
+        return self.figures()[key]
+
+
+def _validation_score(run: orarl.Run) -> float:
+    assert run.score is not None
+    return run.score
