@@ -27,12 +27,8 @@ RUNS = {
     "xquad": f"{RECIPE} xquad",
     "xquad-float32": f"{RECIPE} xquad model.dtype=float32",
     "xquad-stale": f"{RECIPE} xquad rollout.max_staleness=2",
-    "maze": f"{RECIPE} maze",
-    "maze-sft": f"{RECIPE} maze algorithm=sft",
-    "maze-orarl": f"{RECIPE} maze algorithm=orarl",
     "tools": f"{RECIPE} linear_algebra",
     "tools-sft": f"{RECIPE} linear_algebra algorithm=sft",
-    "tools-grpo": f"{RECIPE} linear_algebra algorithm=grpo",
     "video": f"{RECIPE} video",
 }
 COLUMNS = ("Run", "Steps", "Score before", "Score after", "Minutes", "Peak GB")

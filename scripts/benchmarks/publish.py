@@ -36,8 +36,7 @@ TABLES = {
     "first-runs": ["first_runs.py between timelines timelines-orarl timelines-grpo tickets"],
     "precision": ["first_runs.py xquad xquad-float32 xquad-stale"],
     "learning": ["learning/suite.py --seeds"],
-    "tools": ["first_runs.py tools tools-sft tools-grpo"],
-    "game": ["first_runs.py maze maze-sft maze-orarl"],
+    "tools": ["first_runs.py tools tools-sft"],
 }
 
 
