@@ -60,7 +60,11 @@ setup(
         "vllm": [f"{VLLM}; sys_platform == 'linux'"],
         "video": ["av>=15", "pillow>=11", "torchvision", "num2words", "pycocotools>=2.0.8"],
         # On an H100, its Triton kernels refuse Triton 3.6.
-        "hybrid": ["flash-linear-attention[tilelang]>=0.6; sys_platform == 'linux'"],
+        "hybrid": [
+            "flash-linear-attention[tilelang]>=0.6; sys_platform == 'linux'",
+            # tilelang compiles with these. torch pins this package, so the compiler is that of torch's headers.
+            "cuda-toolkit[nvcc,cccl,crt,nvvm]; sys_platform == 'linux'",
+        ],
         "quantize": ["bitsandbytes>=0.49"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],

@@ -19,9 +19,9 @@ from typing import Any
 from orarl.cli import CommandParser
 from orarl.errors import SIGNAL_EXIT_BASE
 from orarl.runtime.polling import poll
-from orarl.runtime.process import ATTEMPTS_FILE_VARIABLE
+from orarl.runtime.process import ATTEMPTS_FILE_VARIABLE, allotted_cpus
 from orarl.runtime.subprocesses import stop_signals_held
-from orarl.workers.distributed.ray_cluster import allotted_cpus, require_token, short_temp_dir
+from orarl.workers.distributed.ray_cluster import require_token, short_temp_dir
 
 NODE_FLAG = "--ray-node"  # makes this command run one node's Ray, and not the job
 TIME_LIMIT_WARNING = signal.SIGUSR1  # sbatch's --signal sends it shortly before the time limit

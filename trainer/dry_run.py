@@ -29,7 +29,7 @@ def describe_run(config: Config) -> str:
         if prepared.start.parent:
             contents = prepared.contents()
             prepared.start.plan_branch(contents, run_fingerprint(contents), prepared.phases)
-        memory = plan_dry_run(prepared.worker_config())
+        memory = plan_dry_run(prepared.worker_config(), prepared.files)
         context = prepared.phases[-1].context
 
         lines = [*_length_table(prepared), ""]

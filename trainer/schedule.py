@@ -10,7 +10,9 @@ from orarl.trainer.run.layout import Length
 from orarl.workers.settings import ActorConfig
 
 MIN_BATCH = 4  # prompts
-MAX_AUTOMATIC_BATCH = 16
+MAX_AUTOMATIC_BATCH = 16  # on one device
+MAX_BATCH_ON_GPUS = 128
+MAX_LR_GROWTH = 2
 MIN_STEPS_PER_EPOCH = 16  # a larger batch would leave a small data set too few updates
 
 # With `trainer.sft_steps=auto`, a few labels are repeated until either of these is reached.
@@ -30,14 +32,21 @@ def is_automatic(config: Config) -> bool:
     return config.trainer.sft_steps == "auto" and bool(config.data.train_files)
 
 
-def default_batch(config: Config, records: int) -> int:
-    """Return the prompts of a step. RL's gradient is mostly noise with only a few."""
+def default_batch(config: Config, records: int, ranks: int = 1, on_gpus: bool = False) -> int:
+    """Return the prompts of a step. RL's gradient is mostly noise with only a few, and more cards have room for more."""
+    limit = MAX_AUTOMATIC_BATCH if is_automatic(config) else MIN_BATCH
+    if on_gpus:
+        limit = min(limit * ranks, MAX_BATCH_ON_GPUS)
     batch = MIN_BATCH
-    while is_automatic(config) and batch < MAX_AUTOMATIC_BATCH and 2 * batch * MIN_STEPS_PER_EPOCH <= records:
+    while 2 * batch <= limit and 2 * batch * MIN_STEPS_PER_EPOCH <= records:
         batch *= 2
     batch = max(batch, config.actor.mini_batches)
-    ranks = config.workers.world_size - config.workers.sampler_ranks if config.workers.world_size else 1
     return math.ceil(batch / ranks) * ranks
+
+
+def lr_growth(batch_growth: float) -> float:
+    """Return the factor on the rates of a batch that is so many times larger, because there are more cards."""
+    return min(MAX_LR_GROWTH, math.sqrt(batch_growth))
 
 
 def new_length(config: Config, records: int, labelled_records: int, validates: bool) -> Length:

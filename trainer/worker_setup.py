@@ -11,6 +11,7 @@ from orarl.config.schema import Config
 from orarl.errors import InputError
 from orarl.models.files import ModelFiles
 from orarl.models.hub import locate
+from orarl.trainer.hardware import choose_workers
 from orarl.trainer.phase import Phase
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.stage import REFERENCE, TEACHER
@@ -20,6 +21,8 @@ from orarl.workers.launch import Workers, start_workers
 from orarl.workers.memory.estimate import Workload
 from orarl.workers.worker_config import WorkerConfig
 
+RESPONSES_PER_CARD = 1024
+
 
 def start_job_workers(config: Config, worker_config: WorkerConfig) -> AbstractContextManager[Workers]:
     """Start the workers, once the settings are known to fit the number of ranks."""
@@ -27,9 +30,12 @@ def start_job_workers(config: Config, worker_config: WorkerConfig) -> AbstractCo
 
 
 def generation_config(
-    config: Config, files: ModelFiles, examples: Sequence[Example], token_limits: Mapping[str, int]
+    config: Config, files: ModelFiles, examples: Sequence[Example], token_limits: Mapping[str, int], responses: int = 0
 ) -> WorkerConfig:
-    """Configure workers that only generate, for these examples and these token limits by task."""
+    """Configure workers that only generate, for these examples and these token limits by task.
+
+    `responses` is how many the job generates in all. A few do not repay the start of vLLM, or of further ranks.
+    """
     source_limits = [source.max_new_tokens or 0 for source in config.data.source_settings("train", "val")]
     longest_response = max([config.rollout.token_limit, *token_limits.values(), *source_limits])
     longest_prompt = max(example.prompt.length for example in examples)
@@ -39,6 +45,7 @@ def generation_config(
         (longest_prompt, longest_response),
         media=_most_media_features(examples, files),
         tools=any(example.prompt.is_multi_turn for example in examples),
+        responses=responses,
     )
     return WorkerConfig(
         folder=str(Path(files.folder).absolute()),
@@ -48,7 +55,7 @@ def generation_config(
         tools=config.tools,
         env=config.env,
         media=config.media,
-        workers=config.workers,
+        workers=choose_workers(config, max_cards=1 + responses // RESPONSES_PER_CARD),
         memory=config.memory,
         workload=workload,
         template_kwargs=config.data.template_kwargs,
@@ -94,6 +101,7 @@ def _training_workload(generation: Workload, phase: Phase) -> Workload:
         response_tokens=max([longest_sample, *oracle_lengths]),
         groups=loader.prompts_per_step,
         samples=samples,
+        responses=max(0, phase.last_step - phase.steps_before) * loader.prompts_per_step * samples,
         rows=rows,
         whole_groups=phase.context.objective.whole_groups,
     )

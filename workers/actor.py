@@ -6,7 +6,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from orarl.workers.memory.plan import MemoryPlan
 from orarl.workers.microbatches import Budget
 from orarl.workers.model.head import Distribution, Entropy, Scores
 from orarl.workers.model.packing import Segment
+from orarl.workers.model.transfer import to_device
 from orarl.workers.prefills import PrefillCache
 from orarl.workers.scorer import Scorer
 from orarl.workers.settings import ActorConfig
@@ -75,6 +76,8 @@ class Actor(Scorer):
         """Take one optimiser step. Every metric but the gradient norm is this rank's share of a sum over ranks."""
         metrics = self._backward_with_retries(data)
         metrics["actor/grad_norm"] = self.optimizer.step(lr)
+        if self.optimizer.loss_scale.enabled and self.weights.rank == 0:
+            metrics["actor/loss_scale"] = self.optimizer.loss_scale.value
         return metrics
 
     @torch.enable_grad()
@@ -104,20 +107,20 @@ class Actor(Scorer):
                 self.weights.backward([scores.log_probs.sum() * 0])
                 continue
             loss, metrics = self._loss(data, rows, scores, is_sampled)
-            self.weights.backward([loss])
+            self.weights.backward([loss * self.optimizer.loss_scale.value])
             sums.update({name: torch.as_tensor(value).detach() for name, value in metrics.items()})
 
         for prefill in prefills:
             _backward_through_prefill(self.weights, prefill, detached)
         self._count_flops(data, detached)
-        return {name: float(value) for name, value in sums.items()}
+        return _as_numbers(sums, self.weights.policy.device)
 
     def _loss(self, data: DataProto, rows: list[int], scores: Scores, is_sampled: Tensor) -> LossOutputs:
         """Return one micro-batch's share of the loss, and of each metric."""
         inputs = self._loss_inputs(data, rows, scores)
         columns = inputs.columns
         width = scores.log_probs.shape[1]
-        is_sampled = is_sampled[rows, :width].to(scores.log_probs.device)
+        is_sampled = to_device(is_sampled[rows, :width], scores.log_probs.device)
 
         def mean_over_sampled(values: Tensor) -> Tensor:
             return values.where(is_sampled, 0).sum() / max(1, inputs.meta["total_policy_tokens"])
@@ -148,7 +151,7 @@ class Actor(Scorer):
         columns = {}
         for name, column in data.batch.items():
             values = column[rows, :width] if is_per_token(column, data.batch["responses"]) else column[rows]
-            columns[name] = values.to(device)
+            columns[name] = to_device(values, device)
         if self.entropy is Entropy.TRAINED:
             columns["entropy"] = scores.entropy
 
@@ -164,8 +167,8 @@ class Actor(Scorer):
             old_log_probs=old_log_probs,
             advantages=columns.get("advantages", torch.zeros_like(log_probs)),
             response_mask=response_mask,
-            is_oracle=torch.from_numpy(oracle_rows(data)[rows]).to(device),
-            group=torch.from_numpy(group_index).to(device),
+            is_oracle=to_device(torch.from_numpy(oracle_rows(data)[rows]), device),
+            group=to_device(torch.from_numpy(group_index), device),
             columns=columns,
             total_tokens=data.meta_info["total_tokens"],
             total_rows=data.meta_info["total_rows"],
@@ -207,6 +210,14 @@ class Actor(Scorer):
             prompt = prompts[rows[0]]
             lengths = response_lengths[rows].tolist()
             self.flops.count(prompt.length, lengths, trained=True, prompt_is_kept=prompt in prefilled)
+
+
+def _as_numbers(sums: Mapping[str, Any], device: torch.device) -> Metrics:
+    """Read all the metrics from the device at once, so that the host waits for it only once."""
+    if not sums:
+        return {}
+    values = torch.stack([value.reshape(()).double().to(device, non_blocking=True) for value in sums.values()])
+    return dict(zip(sums, values.tolist(), strict=True))
 
 
 def _choose_importance(settings: ActorConfig, objective: Objective, matches_sampler: bool) -> Importance | None:

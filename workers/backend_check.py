@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 
 VOCABULARY = 1000
 RESPONSE_LENGTHS_BY_PROMPT_LENGTH = {83: (5, 70, 18), 21: (9, 2)}
-# The largest differences that rounding to bfloat16 explains.
+# A backend may differ from the reference by this much, or by `ROUNDING_FACTOR` times as much as the reference differs
+# from itself in float32. Some models, such as Gemma, amplify rounding far more than others.
+ROUNDING_FACTOR = 3
 MAX_LOG_PROB_GAP = 0.1
 MAX_RELATIVE_GRADIENT_GAP = 0.05
 
@@ -57,6 +59,7 @@ def choose_backend(
 def _find_disagreement(backend: Backend, model: Any, family: Family, device: torch.device) -> str | None:
     """Return how the backend differs from the reference, in words, or None if it agrees."""
     expected = _run_trial(copy.deepcopy(model), family, Backend(), device)
+    exact = _run_trial(copy.deepcopy(model).float(), family, Backend(), device)
     try:
         actual = _run_trial(model, family, backend, device)
     except Exception as error:  # a kernel that this card or this torch lacks, or a compiler that is missing
@@ -65,13 +68,15 @@ def _find_disagreement(backend: Backend, model: Any, family: Family, device: tor
 
     # The comparisons are negated so that NaN fails them.
     gap = (actual.log_probs - expected.log_probs).abs().max().item()
-    if not gap <= MAX_LOG_PROB_GAP:
+    rounding = (exact.log_probs - expected.log_probs).abs().max().item()
+    if not gap <= max(MAX_LOG_PROB_GAP, ROUNDING_FACTOR * rounding):
         return f"log-probs are off by {gap:.2g}"
     for name, gradient in expected.gradients.items():
-        gap = (actual.gradients[name] - gradient).float().norm().item()
-        norm = gradient.float().norm()
-        if not gap <= MAX_RELATIVE_GRADIENT_GAP * norm:
-            return f"the gradient of {name} is off by {gap / norm:.0%}"
+        gap = (actual.gradients[name] - gradient).norm().item()
+        rounding = (exact.gradients[name] - gradient).norm().item()
+        norm = gradient.norm().item()
+        if not gap <= max(MAX_RELATIVE_GRADIENT_GAP * norm, ROUNDING_FACTOR * rounding):
+            return f"the gradient of {name} is off by {gap / (norm or 1):.0%}"
     return None
 
 
@@ -119,5 +124,5 @@ def _run_trial(model: Any, family: Family, backend: Backend, device: torch.devic
     gradients = {}
     for name, parameter in model.named_parameters():
         if parameter.grad is not None and parameter.ndim == 2:
-            gradients[name] = parameter.grad
+            gradients[name] = parameter.grad.float()
     return _TrialResult(log_probs.detach(), gradients)

@@ -94,7 +94,7 @@ class FlopsCounter:
 @cache
 def peak_flops(backend: str, device: torch.device, dtype: torch.dtype) -> float:
     """Return the device's FLOP/s: its maker's figure if we know the card, and else the best of a few timings."""
-    if device.type == "cuda" and dtype == torch.bfloat16:
+    if device.type == "cuda" and dtype != torch.float32:
         for card, flops in PEAK_FLOPS.items():
             if card in torch.cuda.get_device_name(device):
                 return flops

@@ -167,7 +167,12 @@ class WorkerGroup:
 
     def describe(self) -> str:
         """Describe the device, the precision and the backend, for the log."""
-        return Worker.describe.dispatch(self)
+        description = Worker.describe.dispatch(self)
+        return description if self.world_size == 1 else f"{self.world_size} ranks, each on {description}"
+
+    def describe_engine(self) -> str:
+        """Name the engine that generates, for the log."""
+        return Worker.describe_engine.dispatch(self)
 
     def describe_memory(self) -> str:
         """Describe the memory plan, for the log."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 import psutil
 import torch
@@ -16,6 +17,7 @@ from orarl.workers.memory.advice import does_not_fit_error
 from orarl.workers.memory.estimate import FrozenShape, Job
 from orarl.workers.memory.plan import ASSUMED_NODE_RANKS, USABLE_SHARE, Choices, Hardware, MemoryPlan, fastest_plan
 from orarl.workers.memory.shape import ModelShape, shape_of
+from orarl.workers.rollout.engines import ENGINES, has_room_for_vllm, would_vllm_pay
 from orarl.workers.weights.loading import load_model
 from orarl.workers.worker_config import WorkerConfig
 
@@ -23,19 +25,20 @@ logger = logging.getLogger(__name__)
 
 
 def plan_rank(config: WorkerConfig, files: ModelFiles, node_ranks: int = 0) -> MemoryPlan:
-    """Choose this rank's backend and budgets, or raise `InputError` if the job cannot fit.
+    """Choose this rank's backend, engine and budgets, or raise `InputError` if the job cannot fit.
 
     With `node_ranks`, all ranks of the process group must call this, and they get the same plan.
     """
     device = choose_device()
-    dtype = compute_dtype(config.model.dtype)
+    dtype = compute_dtype(config.model.dtype, files.config)
+    engines = _engines_to_try(config, files, dtype)  # before any model is built, as vLLM must load its libraries first
     candidates = backends_for(config.model.backend, device.type, dtype)
     backend = choose_backend(candidates, files.config, config.model, device, dtype)
     if files.family.recurrent_layer and isinstance(backend, FlashBackend) and not backend.packs_sequences:
         logger.warning('Linear attention runs without its fused kernels. In the checkout: pip install ".[hybrid]"')
     hardware = _measure_hardware(config, device, node_ranks or 1)
     if not node_ranks:
-        return _plan(config, backend, dtype, hardware, on_gpu=device.type == "cuda")
+        return _plan(config, backend, dtype, hardware, engines, on_gpu=device.type == "cuda")
 
     # Candidates are listed fastest first. All ranks take the slowest backend and the least memory that any one has.
     world_size = dist.get_world_size()
@@ -43,20 +46,32 @@ def plan_rank(config: WorkerConfig, files: ModelFiles, node_ranks: int = 0) -> M
     dist.all_gather_object(reports, (candidates.index(backend), hardware))
     backend = candidates[max(index for index, _ in reports)]
     hardware = min((reported for _, reported in reports), key=lambda reported: reported.memory)
-    return _plan(config, backend, dtype, hardware, on_gpu=device.type == "cuda", sharded_ranks=world_size)
+    return _plan(config, backend, dtype, hardware, engines, on_gpu=device.type == "cuda", sharded_ranks=world_size)
 
 
-def plan_dry_run(config: WorkerConfig) -> MemoryPlan | None:
+def _engines_to_try(config: WorkerConfig, files: ModelFiles, dtype: torch.dtype) -> list[str]:
+    """List the engines that may serve, with the fastest first. Raise `InputError` if the user's choice cannot."""
+    engine = config.rollout.engine
+    if engine != "auto":
+        ENGINES[engine].check(files.config, config.model.dtype)
+        return [engine]
+    if would_vllm_pay(config.rollout, config.workload, files.config, dtype):
+        return ["vllm", "transformers"]
+    return ["transformers"]
+
+
+def plan_dry_run(config: WorkerConfig, files: ModelFiles) -> MemoryPlan | None:
     """Plan without starting a worker. Return None if the ranks may be on machines of which nothing is known."""
     if config.memory.device_gb is not None:
         return _plan_for_other_machine(config, config.memory.device_gb * 1e9)
     if config.workers.name == "ray":
         return None
     device = choose_device()
-    dtype = compute_dtype(config.model.dtype)
+    dtype = compute_dtype(config.model.dtype, files.config)
     backend = backends_for(config.model.backend, device.type, dtype)[0]
     hardware = _measure_hardware(config, device, node_ranks=1)
-    return _plan(config, backend, dtype, hardware, on_gpu=device.type == "cuda")
+    engines = _engines_to_try(config, files, dtype) if config.rollout.engine == "auto" else [config.rollout.engine]
+    return _plan(config, backend, dtype, hardware, engines, on_gpu=device.type == "cuda")
 
 
 def _plan_for_other_machine(config: WorkerConfig, device_bytes: float) -> MemoryPlan:
@@ -73,7 +88,8 @@ def _plan_for_other_machine(config: WorkerConfig, device_bytes: float) -> Memory
         ranks = (config.workers.world_size or ASSUMED_NODE_RANKS) - config.workers.sampler_ranks
         node_ranks = max(size for size in range(1, ASSUMED_NODE_RANKS + 1) if max(1, ranks) % size == 0)
     hardware = Hardware(memory=device_bytes, total=device_bytes, host=math.inf, node_ranks=node_ranks)
-    return _plan(config, backend, dtype, hardware, on_gpu=on_gpu, sharded_ranks=ranks)
+    engine = "vllm" if config.rollout.engine == "vllm" else "transformers"
+    return _plan(config, backend, dtype, hardware, [engine], on_gpu=on_gpu, sharded_ranks=ranks)
 
 
 def _measure_hardware(config: WorkerConfig, device: torch.device, node_ranks: int) -> Hardware:
@@ -89,6 +105,7 @@ def _plan(
     backend: Backend,
     dtype: torch.dtype,
     hardware: Hardware,
+    engines: list[str],
     *,
     on_gpu: bool,
     sharded_ranks: int = 0,
@@ -111,7 +128,7 @@ def _plan(
             for source in config.frozen.values()
             if source.folder
         ],
-        vllm_ranks=config.rollout.tensor_parallel if config.rollout.name == "vllm" else 0,
+        vllm_ranks=config.rollout.tensor_parallel if engines == ["vllm"] else 0,
         on_policy=config.actor.on_policy,
     )
     given = Choices(
@@ -123,6 +140,10 @@ def _plan(
         shard_size=config.workers.shard_size if sharded_ranks else None,
     )
     plan = fastest_plan(job, hardware, given)
+    if len(engines) > 1:
+        with_vllm = fastest_plan(replace(job, vllm_ranks=1), hardware, given)
+        if with_vllm and has_room_for_vllm(with_vllm, plan):
+            return with_vllm
     if plan is None:
         raise does_not_fit_error(job, hardware, given)
     return plan

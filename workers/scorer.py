@@ -16,6 +16,7 @@ from orarl.workers.microbatches import Budget, MicroBatch, plan_micro_batches, p
 from orarl.workers.model.head import Distribution, Entropy, Scores
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.policy import ResponseGroup
+from orarl.workers.model.transfer import to_device
 from orarl.workers.weights import Weights
 
 if TYPE_CHECKING:
@@ -61,7 +62,9 @@ class Scorer:
         response_media = data.non_tensor_batch.get("response_media", [()] * len(data))
         score_masks = data.batch["response_mask" if masked else "attention_mask"].tolist()
 
-        for micro_batch in self._plan_micro_batches(data, responses, prefilled, whole_groups):
+        micro_batches = self._plan_micro_batches(data, responses, prefilled, whole_groups)
+        for index, micro_batch in enumerate(micro_batches):
+            self.weights.begin_micro_batch(is_last=index == len(micro_batches) - 1)
             # A group says which rows are compared. What rows share is up to their prompts, whatever their groups.
             rows_by_prompt: dict[Prompt, list[int]] = {}
             for rows in micro_batch.values():
@@ -125,6 +128,7 @@ class Scorer:
         """Run one forward pass, and lay its flat scores out as rows that are padded with 0."""
         policy = self.weights.policy
         lengths = torch.tensor([len(response) for group in groups for response in group.responses])
-        is_token = (torch.arange(int(lengths.max())) < lengths[:, None]).to(policy.device)
+        is_token = torch.arange(int(lengths.max())) < lengths[:, None]
+        cells = to_device(is_token.flatten().nonzero()[:, 0], policy.device)
         scores = policy.score(groups, self.distribution, entropy)
-        return scores.map(lambda values: values.new_zeros(is_token.shape).masked_scatter(is_token, values))
+        return scores.map(lambda values: values.new_zeros(is_token.numel()).index_copy(0, cells, values).view(is_token.shape))

@@ -80,7 +80,12 @@ class ActorConfig:
 class WorkersConfig:
     """Where the model runs: in this process, or on ranks under Ray."""
 
-    name: str = option("local", "This is set by workers=.", choices=("local", "ray"), free=True)
+    name: str = option(
+        "auto",
+        "This is set by workers=. auto uses every visible GPU: one in this process, and several under Ray.",
+        choices=("auto", "local", "ray"),
+        free=True,
+    )
     world_size: int | None = option(
         None, "The number of ranks. Unset, it is one for each GPU, or for each node if there are none.", ge=1, free=True
     )
@@ -92,7 +97,7 @@ class WorkersConfig:
     address: str | None = option(None, "The Ray cluster to join. Unset, a private one is started.", free=True)
     shard_size: int | None = option(
         None,
-        "Under Ray, the ranks that share one copy of the weights. Unset, it is a node's, or all if that cannot fit.",
+        "Under Ray, the ranks that share one copy of the weights. Unset, it is planned.",
         ge=1,
         free=True,
         needs=Feature.RAY,

@@ -21,7 +21,7 @@ from orarl.runtime.heap import HeapTrimmer
 from orarl.tasks.video.mask_metrics import MaskOverlap
 from orarl.types import Media
 from orarl.workers.actor import Actor
-from orarl.workers.backends.device import choose_device, device_name
+from orarl.workers.backends.device import choose_device, compute_dtype, device_name
 from orarl.workers.collectives import Rendezvous
 from orarl.workers.dispatch import AllRanks, RankZeroResult, SharePerRank, Stream, StreamPerRank
 from orarl.workers.flops import FlopsCounter, Usage
@@ -73,8 +73,7 @@ class Worker:
         self.media_stores = [self.media]  # a teacher adds another
         self.heap = HeapTrimmer()
 
-        # Both of these refuse a job that cannot run, so they come before any weights are loaded.
-        ENGINES[config.rollout.name].check(self.files.config, config.model.dtype)
+        # This refuses a job that cannot run, so it comes before any weights are loaded.
         self.memory = plan_rank(config, self.files, node_ranks)
 
         self.weights = self._load_weights(config.folder, config.model, self.files, self.media, trainable=config.trains)
@@ -222,6 +221,11 @@ class Worker:
         return text
 
     @RankZeroResult
+    def describe_engine(self) -> str:
+        """Name the engine that generates, for the log."""
+        return str(self.rollout.engine)
+
+    @RankZeroResult
     def describe_memory(self) -> str:
         """Describe the memory plan, for the log."""
         return str(self.memory)
@@ -253,6 +257,7 @@ class Worker:
             folder,
             settings,
             build_policy,
+            dtype=compute_dtype(settings.dtype, files.config),
             trainable=trainable,
             seed=self.config.seed,
             shards=estimate.shards if self.sharded else 0,
@@ -290,7 +295,7 @@ class Worker:
             flops=self.flops,
             memory=self.memory,
             exact_entropy=config.exact_entropy,
-            samples_itself=ENGINES[config.rollout.name].is_actor and not config.max_staleness,
+            samples_itself=ENGINES[self.memory.engine].is_actor and not config.max_staleness,
         )
 
     def _build_storage(self) -> Storage:
@@ -318,7 +323,7 @@ class Worker:
         dialogue = Dialogue(self.files, self.files.turn_format(config.template_kwargs))
         episodes = Episodes(config.tools, dialogue, config.env, config.media)
         return RolloutWorker(
-            engine=ENGINES[config.rollout.name](engine_setup),
+            engine=ENGINES[self.memory.engine](engine_setup),
             episodes=episodes,
             media=self.media,
             distribution=self.distribution,

@@ -1,8 +1,8 @@
 defaults:
   - schema
   - algorithm: auto
-  - rollout: transformers
-  - workers: local
+  - rollout: auto
+  - workers: auto
   - sampler: shuffle
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -51,7 +51,9 @@ def evaluate(config: Config) -> dict[str, Any]:
                 )
             _make_output_dir(folder)
 
-            with model.start(validation) as generator:
+            settings = model.config.validation
+            responses = len(records) * (1 if settings.greedy_only else 1 + settings.k)
+            with model.start(validation, responses) as generator:
                 predictions, metrics = Validator(generator, rewards)()
                 if segmenter is not None:
                     predictions = add_mask_overlaps(predictions, segmenter, generator.workers)

@@ -118,7 +118,7 @@ class ResponseStream:
             yield [empty_responses] * (self.record_count - skip)
             return
 
-        with self.model.start(self.worst_case) as generator:
+        with self.model.start(self.worst_case, (self.record_count - skip) * len(empty_responses)) as generator:
             chunk_start = skip
             for chunk in self._read_chunks(generator.chunk_size, skip):
                 # A sample is seeded by its record's index in the file, so resuming does not change it.

@@ -136,17 +136,17 @@ class InferenceModel:
         )
 
     @contextmanager
-    def start(self, data: ValidationSet) -> Iterator[ResponseGenerator]:
-        """Load the weights into workers whose memory is planned for these examples."""
+    def start(self, data: ValidationSet, responses: int) -> Iterator[ResponseGenerator]:
+        """Load the weights into workers whose memory is planned for these examples, to generate so many responses."""
         config = self.config
         if self.checkpoint:
             with atomic.reporting_write_errors(
                 cache_folder(), "Free some space, or set ORARL_CACHE to a folder with room for it."
             ):
                 self.checkpoint.write_model(Path(config.model.path))
-        worker_config = generation_config(config, self.files, data.examples, data.limits)
+        worker_config = generation_config(config, self.files, data.examples, data.limits, responses)
         with start_job_workers(config, worker_config) as workers:
-            logger.info("Generating on %s.", workers.actors.describe())
+            logger.info("Generating with %s, on %s.", workers.actors.describe_engine(), workers.actors.describe())
             yield ResponseGenerator(data, self.files, workers.actors)
 
 

@@ -45,3 +45,8 @@ class Family:
     def logit_softcap(self, config: Any) -> float | None:
         """Return `cap` if the model's logits are `cap * tanh(output / cap)` of the head's output."""
         return None
+
+
+def overflows_float16(config: Any) -> bool:
+    """Say whether a model's activations are known to pass 65,504, the largest value of float16."""
+    return config.model_type.startswith(("gemma", "glm4"))

@@ -20,8 +20,9 @@ class ModelConfig:
     adapter: str | None = option(None, "A folder with a LoRA adapter of that model, from which training goes on.")
     dtype: str = option(
         "auto",
-        "The compute dtype. auto is bfloat16 where the GPU or CPU has it. Master weights are always float32.",
-        choices=("auto", "float32", "bfloat16"),
+        "The compute dtype, for mixed precision with float32 master weights. auto is bfloat16 where the GPU or CPU has "
+        "it, and float16 with loss scaling on an older GPU.",
+        choices=("auto", "float32", "bfloat16", "float16"),
     )
     lora_rank: int = option(0, "The LoRA rank. 0 is full fine-tuning.", ge=0)
     lora_alpha: float | None = option(None, "The LoRA alpha. If unset, it is twice the rank.", gt=0)

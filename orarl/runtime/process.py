@@ -30,7 +30,17 @@ def prepare_process() -> None:
 
 def library_settings() -> dict[str, str]:
     """Return the environment variables that libraries read on import. Values that the user has set win."""
-    return {name: os.environ.get(name, default) for name, default in QUIET_LIBRARIES.items()}
+    defaults = dict(QUIET_LIBRARIES)
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # the newer name of the same variable
+        # Micro-batches differ in size. With fixed segments, the gaps between them take a tenth of a card.
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return {name: os.environ.get(name, default) for name, default in defaults.items()}
+
+
+def allotted_cpus() -> int:
+    """Return the number of CPUs that this job may use. Under SLURM, the process may be able to run on more."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(visible, int(os.environ.get("SLURM_CPUS_ON_NODE", visible)))
 
 
 def report_checkpoint() -> None:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from orarl.models import find_family
 from orarl.models.settings import ModelConfig
 from orarl.types import Prompt
 from orarl.workers.memory.estimate import Estimate, Job, Workload
@@ -35,16 +36,16 @@ def requests(seed=0):
 class engine(TransformersEngine):
     """An engine on a copy of `model`, with a call that waits for all its responses."""
 
-    def __init__(self, model, settings=None, micro_batch_tokens=2048, memory=1e9, **options):
+    def __init__(self, model, settings=None, micro_batch_tokens=2048, memory=1e9, device="cpu", **options):
         policy = tiny.make_policy(copy.deepcopy(model), **options)
-        weights = Weights(policy, torch.device("cpu"), torch.float32)
+        weights = Weights(policy, torch.device(device), torch.float32)
         shape = shape_of(model, ModelConfig(), policy.shares_prefix)
         job = Job(shape, Workload(1, 1, (1, 1)), policy.backend, 4, False)
         estimate = Estimate(job, False, False, 1)
         setup = EngineSetup(
             weights=weights,
             prefills=PrefillCache(weights, 0),
-            files=SimpleNamespace(tokenizer=tiny.make_tokenizer()),
+            files=SimpleNamespace(tokenizer=tiny.make_tokenizer(), family=find_family(model.config)),
             settings=settings or RolloutConfig(),
             memory=MemoryPlan(estimate, Hardware(memory, memory, 0), micro_batch_tokens, micro_batch_tokens, 0, 0),
             max_tokens=1024,

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # Where these are unset, a run keeps what was chosen at its start.
 PINNED_KEYS = (
     "actor.lr",
+    "actor.warmup_steps",
     "trainer.sft_lr",
     "rollout.max_new_tokens",
     "data.prompts_per_step",

@@ -5,6 +5,7 @@ import torch
 from orarl.errors import InputError
 from orarl.workers.backends.cpu import CpuBackend
 from orarl.workers.backends.cuda import CudaBackend, FlashBackend
+from orarl.workers.backends.device import gpu_has_bfloat16
 from orarl.workers.backends.reference import Backend
 
 
@@ -15,9 +16,10 @@ def backends_for(name: str, device_type: str, dtype: torch.dtype) -> list[Backen
     if name == "reference":
         return [Backend()]
     if device_type == "cpu":
-        return [CpuBackend()]
+        return [Backend() if dtype == torch.float16 else CpuBackend()]
 
-    cuda_class = CudaBackend if dtype == torch.float32 else FlashBackend
+    is_old_card = torch.cuda.is_available() and not gpu_has_bfloat16()
+    cuda_class = CudaBackend if dtype == torch.float32 or is_old_card else FlashBackend
     if name == "auto":
         return [cuda_class(compiles=True), cuda_class(compiles=False), Backend()]
     return [cuda_class(compiles=True)]

@@ -1,12 +1,15 @@
 """The device that a rank computes on, and the dtype that it computes in."""
 
 import os
+import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from orarl.errors import InputError
+from orarl.models.family import overflows_float16
 
 NVIDIA_DEVICES = Path("/dev")
 
@@ -40,20 +43,43 @@ def choose_device() -> torch.device:
     """Return the current GPU, or the CPU if there is none. On a GPU, this also turns off cuDNN's attention."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
+    _check_capability()
     # cuDNN takes long to plan for each new shape, and every decode step has a new one.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def compute_dtype(name: str) -> torch.dtype:
-    """Return the dtype for a value of `model.dtype`. `auto` is bfloat16 where the device has it, else float32."""
+def _check_capability() -> None:
+    """Refuse a card that is older than all that this build of torch has kernels for."""
+    major, minor = torch.cuda.get_device_capability()
+    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if built_for and 10 * major + minor < min(built_for):
+        raise InputError(
+            f"The {torch.cuda.get_device_name()} has compute capability {major}.{minor}, and torch {torch.__version__} "
+            f"needs {min(built_for) / 10} or more. Install a torch that is built for CUDA 12.6, or set "
+            'CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+        )
+
+
+def visible_gpus() -> int:
+    """Return the number of GPUs that this process may use, without taking memory on any."""
+    return torch.cuda.device_count()
+
+
+def compute_dtype(name: str, model_config: Any) -> torch.dtype:
+    """Return the dtype for a value of `model.dtype`. `auto` is the fastest that suits the device and the model."""
     if name != "auto":
         return getattr(torch, name)
-    if torch.cuda.is_available():
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        has_bfloat16 = cpu_has_bfloat16()
-    return torch.bfloat16 if has_bfloat16 else torch.float32
+    if not torch.cuda.is_available():
+        return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
+    if gpu_has_bfloat16():
+        return torch.bfloat16
+    return torch.float32 if overflows_float16(model_config) else torch.float16
+
+
+def gpu_has_bfloat16() -> bool:
+    """Return whether the card multiplies in bfloat16. Those that do, from Ampere on, also have flash attention."""
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def cpu_has_bfloat16() -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from orarl.models import Family
 from orarl.workers.model import attention, head
+from orarl.workers.model.decoders import Capture
 from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 from orarl.workers.model.packing import Pack
 from orarl.workers.model.recurrent import DeltaRule
@@ -61,6 +62,10 @@ class Backend:
     def prepare_decoding(self, *modules: nn.Module) -> StepContext:
         """Prepare for a run of decode steps through `modules`, during which their weights do not change."""
         return lambda rows: nullcontext()
+
+    def graph_capture(self) -> Capture | None:
+        """Return what captures the decode steps of one rollout, or None if this device has no graphs."""
+        return None
 
     # Mixing tokens
 

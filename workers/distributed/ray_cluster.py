@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from orarl.errors import InputError
 from orarl.runtime.polling import poll
+from orarl.runtime.process import allotted_cpus
 from orarl.runtime.subprocesses import stop_signals_held
 from orarl.workers.settings import WorkersConfig
 
@@ -117,12 +118,6 @@ def place_ranks(world_size: int | None) -> Placement:
             node_cpus = min(int(node["CPU"]) for node in nodes[:node_count])
             return Placement([per_node] * node_count, node_cpus // per_node, gpu=has_gpus, one_node=node_count == 1)
     raise InputError(f"workers.world_size={wanted} cannot be spread evenly over nodes with room for {free_ranks}.")
-
-
-def allotted_cpus() -> int:
-    """Return the number of CPUs that this job may use. Under SLURM, the process may be able to run on more."""
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(visible, int(os.environ.get("SLURM_CPUS_ON_NODE", visible)))
 
 
 def short_temp_dir() -> str:

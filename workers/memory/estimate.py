@@ -36,6 +36,7 @@ class Workload:
     whole_groups: bool = False  # whether the loss needs all rows of a group in one micro-batch
     media: int = 0  # the feature tokens of the largest image or video
     tools: bool = False  # whether any episode has several turns
+    responses: int = 0  # that the whole job may generate
 
 
 class FrozenShape(NamedTuple):
@@ -76,6 +77,11 @@ class Estimate:
     checkpointing: bool
     offload: bool
     shards: int  # the ranks that share one copy of the weights
+
+    @property
+    def holds_frozen_whole(self) -> bool:
+        """Whether the rank is one of several, and still never gathers its frozen weights."""
+        return self.job.sharded and self.shards == 1 and not self.offload
 
     # Counts of tokens
 
@@ -128,11 +134,31 @@ class Estimate:
         return MOMENT_BYTES * self._trained_parameters
 
     @property
-    def min_vllm(self) -> float:
-        """The bytes that vLLM needs while it is awake, with a KV cache for one row."""
+    def pinned(self) -> float:
+        """The host memory that a rank locks: what it offloads, and the frozen weights of a sleeping vLLM."""
         job = self.job
-        kv_cache = sum(job.workload.longest_sampled) * self._kv_per_token
-        return (job.dtype_bytes * job.shape.parameters + kv_cache) / job.vllm_ranks + VLLM_WORKSPACE_BYTES
+        offloaded = self.on_host * job.shape.pinned / max(1, job.shape.trainable)
+        if job.on_gpu and job.vllm_ranks and job.shape.lora:
+            return offloaded + job.dtype_bytes * job.shape.parameters / job.vllm_ranks
+        return offloaded
+
+    @property
+    def min_vllm(self) -> float:
+        """The bytes that vLLM needs while it is awake, with a cache for one row."""
+        return self.vllm_bytes(rows=1)
+
+    def vllm_bytes(self, rows: int) -> float:
+        """Return the bytes that vLLM needs in order to decode so many rows of one prompt to their limit."""
+        job = self.job
+        prompt_length, response_length = job.workload.longest_sampled
+        cache = (prompt_length + rows * response_length) * self._kv_per_token + rows * self.vllm_state_per_row
+        return (job.dtype_bytes * job.shape.parameters + cache) / job.vllm_ranks + VLLM_WORKSPACE_BYTES
+
+    @property
+    def vllm_state_per_row(self) -> int:
+        """The recurrent state that vLLM sets aside for each row that it may run, twice, as it also caches one."""
+        shape = self.job.shape
+        return 2 * FLOAT32_BYTES * shape.recurrent_state * shape.recurrent_layers
 
     def sampling(
         self, micro_batch_tokens: int, kept_tokens: int, prompts: int, rows: int, lengths: tuple[int, int]
@@ -143,7 +169,7 @@ class Estimate:
         """
         job = self.job
         shape = job.shape
-        prompt_length, response_length = lengths
+        prompt_length, response_length = (length + -length % job.backend.decode_width_multiple for length in lengths)
         if shape.shares_prefix:
             prompt_copies = 2 if job.workload.tools else 1  # with tools, one more copy waits for the next turn
             prompt_tokens = prompts * prompt_length
@@ -159,6 +185,8 @@ class Estimate:
         decoding = prompts * (self._kv_per_token * cached_tokens + rows * self._per_decoded_row)
 
         gathered_weights = job.dtype_bytes * (shape.parameters - shape.quantized) if job.sharded else 0
+        if self.holds_frozen_whole:
+            gathered_weights = job.dtype_bytes * self._trained_parameters
         kept_graph = self._usable_kept_tokens(kept_tokens) * (self._saved_per_token + self._kv_per_token)
         return self.at_rest + gathered_weights + kept_graph + max(decoding, prefilling)
 
@@ -208,8 +236,9 @@ class Estimate:
                 gradients = 0
             # The root and two blocks are gathered, and their gradients are summed in float32.
             trained_share = self._trained_parameters / shape.parameters
-            gathered_blocks = shape.largest_block * (3 * size + 2 * FLOAT32_BYTES * trained_share)
-            gradients += size * shape.outside_blocks + gathered_blocks
+            gathered_share = trained_share if self.holds_frozen_whole else 1
+            gathered_blocks = shape.largest_block * (3 * size * gathered_share + 2 * FLOAT32_BYTES * trained_share)
+            gradients += size * shape.outside_blocks * gathered_share + gathered_blocks
             end_of_backward = shape.outside_blocks * trained_share * (size + FLOAT32_BYTES)
         else:
             end_of_backward = 3 * head_gradient  # the head's and the embedding's gradients, and their sum

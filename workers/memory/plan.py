@@ -12,7 +12,8 @@ from orarl.workers.microbatches import Budget
 USABLE_SHARE = 0.9  # the rest is for the libraries themselves, and for gaps between tensors
 MAX_VLLM_SHARE = 0.8
 ASSUMED_NODE_RANKS = 8  # the GPUs of a node that is not at hand
-LONG_RESPONSE_TOKENS = 256  # from here on, the transformers engine's lack of CUDA graphs is worth a hint
+MAX_WHOLE_SHARE = 0.5  # of a rank's memory, that a frozen model may take and not be sharded
+MAX_VLLM_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,18 @@ class MemoryPlan:
         """The limits by which rows are cut into micro-batches."""
         return Budget(self.micro_batch_tokens, self.max_micro_batch_tokens, self.estimate.shared_prefix_cost)
 
+    @property
+    def engine(self) -> str:
+        """The name of the engine that the plan has room for."""
+        return "vllm" if self.estimate.job.vllm_ranks else "transformers"
+
+    @property
+    def vllm_rows(self) -> int:
+        """The most rows that vLLM may run. Their recurrent states must leave half of its cache for keys and values."""
+        estimate = self.estimate
+        cache = (self.vllm_share * self.hardware.total - estimate.vllm_bytes(rows=0)) * estimate.job.vllm_ranks
+        return max(1, _largest(MAX_VLLM_ROWS, lambda rows: rows * estimate.vllm_state_per_row <= cache / 2))
+
     def can_decode(self, prompts: int, rows: int, lengths: tuple[int, int]) -> bool:
         """Say whether the transformers engine has room for `rows` rows on each of `prompts` prompts.
 
@@ -88,14 +101,10 @@ class MemoryPlan:
         job = self.estimate.job
         subject = f"Memory on each of {job.ranks} ranks" if job.ranks > 1 else "Memory"
         peaks = ", ".join(f"{size / 1e9:.1f} GB {phase}" for phase, size in self.peaks.items())
-        if self.estimate.on_host:
-            peaks += f", and {self.estimate.on_host / 1e9:.1f} GB on the host"
+        if self.estimate.pinned:
+            peaks += f", and {self.estimate.pinned / 1e9:.1f} GB on the host"
         settings = " ".join(f"{CONFIG_KEYS[name]}={value}".lower() for name, value in self._settings().items())
-        text = f"{subject}, of {self.hardware.memory / 1e9:.1f} GB: about {peaks}. That is with {settings}."
-        samples_long_responses = job.workload.samples > 0 and job.workload.response_tokens >= LONG_RESPONSE_TOKENS
-        if job.on_gpu and not job.vllm_ranks and samples_long_responses:
-            text += " Responses this long are faster with rollout=vllm, where it has room."
-        return text
+        return f"{subject}, of {self.hardware.memory / 1e9:.1f} GB: about {peaks}. That is with {settings}."
 
     def _settings(self) -> dict[str, object]:
         """Return the chosen value of each setting that matters for this job."""
@@ -153,15 +162,25 @@ def _strategies(job: Job, hardware: Hardware, given: Choices) -> list[Estimate]:
     offloads = [False, True] if job.on_gpu else [False]
     if given.cpu_offload is not None:
         offloads = [given.cpu_offload]
-    shard_sizes = [given.shard_size] if given.shard_size else sorted({hardware.node_ranks, job.ranks})
+    shard_sizes = [given.shard_size] if given.shard_size else _shard_sizes(job, hardware)
     checkpointings = [False, True] if given.gradient_checkpointing is None else [given.gradient_checkpointing]
 
     strategies = []
     for offload, shards, checkpointing in product(offloads, shard_sizes, checkpointings):
         estimate = Estimate(job, checkpointing=checkpointing, offload=offload, shards=shards)
-        if given.cpu_offload or estimate.on_host <= hardware.host:
+        if given.cpu_offload or not offload or estimate.pinned <= hardware.host:
             strategies.append(estimate)
     return strategies
+
+
+def _shard_sizes(job: Job, hardware: Hardware) -> list[int]:
+    """List how many ranks may share a copy of the weights. A frozen model that fits easily is never gathered."""
+    sizes = {hardware.node_ranks, job.ranks}
+    is_frozen = job.shape.lora or not job.workload.groups
+    whole = Estimate(job, checkpointing=False, offload=False, shards=1)
+    if is_frozen and whole.at_rest <= MAX_WHOLE_SHARE * hardware.usable:
+        sizes.add(1)
+    return sorted(sizes)
 
 
 def _min_peak(estimate: Estimate, hardware: Hardware, given: Choices) -> float:

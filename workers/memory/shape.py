@@ -29,6 +29,7 @@ class ModelShape:
     # Counts of parameters.
     parameters: int
     trainable: int
+    pinned: int  # `trainable`, with each tensor rounded up to a power of two, as in pinned host memory
     quantized: int
     largest_block: int
     largest_tensor: int
@@ -69,6 +70,7 @@ class ModelShape:
             trained_tower_layers=0,
             parameters=self.parameters + added,
             trainable=added or self.trainable,
+            pinned=2 * added or self.pinned,
             quantized=self.in_linear_layers if quantized else 0,
         )
 
@@ -109,6 +111,7 @@ def shape_of(model: Any, settings: ModelConfig, share_prefix: bool) -> ModelShap
         has_qk_norm=any(name.endswith("q_norm") for name, _ in model.named_modules()),
         parameters=_count(model.parameters()),
         trainable=_count(parameter for parameter in model.parameters() if parameter.requires_grad),
+        pinned=sum(_next_power_of_two(weight.numel()) for weight in model.parameters() if weight.requires_grad),
         quantized=_count(linear_weights) if settings.quantize else 0,
         largest_block=max((_count(block.parameters()) for block in blocks), default=0),
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
@@ -153,6 +156,10 @@ def _size(source: Any, *names: str, default: int = 0) -> int:
         if isinstance(value, int) and value:
             return value
     return default
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 def _count(tensors: Iterable[Tensor]) -> int:

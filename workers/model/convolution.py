@@ -13,6 +13,7 @@ from torch import Tensor
 
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.packing import Pack, RecurrentState, Segment
+from orarl.workers.model.transfer import to_device
 
 # It maps [B, history + T, channels] to [B, T, channels]: one output for each input that has a full history.
 WindowFunction = Callable[[Tensor], Tensor]
@@ -87,6 +88,6 @@ class _WindowIndices:
             parent_window = table_rows[segment.parent][-history:]
             table_rows[segment] = torch.cat([parent_window, first_token_row + tokens])
             outputs.append(tokens + index * history)
-        self.sequence = torch.cat([table_rows[segment] for segment in pack.segments]).to(device)
-        self.outputs = torch.cat(outputs).to(device)
-        self.last_inputs = torch.cat([table_rows[segment][-history:] for segment in pack.segments]).to(device)
+        self.sequence = to_device(torch.cat([table_rows[segment] for segment in pack.segments]), device)
+        self.outputs = to_device(torch.cat(outputs), device)
+        self.last_inputs = to_device(torch.cat([table_rows[segment][-history:] for segment in pack.segments]), device)

@@ -36,6 +36,7 @@ from orarl.workers.model.packing import (
     make_root,
     map_state,
 )
+from orarl.workers.model.transfer import indices_on
 
 if TYPE_CHECKING:
     from orarl.workers.backends import Backend
@@ -62,7 +63,9 @@ class _Masks(NamedTuple):
 class DecodeBatch:
     """The layout of the decode steps of a batch of rows. Like a `Pack`, it reaches the layers as the keyword `layout`.
 
-    The model sees a step as one sequence of B tokens, one for each row. Call `advance` before each step.
+    The model sees a step as one sequence of B tokens, one for each row. Before each step, call `reserve_slots` and
+    then `advance`. The second and the step change tensors only in place, and depend on the host only through `shape`.
+    So a CUDA graph of them can be replayed for as long as that stays the same.
     """
 
     def __init__(
@@ -72,17 +75,20 @@ class DecodeBatch:
         backend: Backend,
         max_new_tokens: int,
         consumed: Collection[Segment],
+        width_step: int = 1,
     ) -> None:
         """Start one row from each prefilled segment of `starts`, which is a prompt or descends from one.
 
         There may never be more rows than that, and no row may be fed more than `max_new_tokens`. The segments in
         `consumed` are not needed again: each layer's state is deleted from them as soon as it has been copied, so that
-        memory never holds it all twice.
+        memory never holds it all twice. The part of a suffix that attention reads grows by `width_step` at a time.
         """
         self.starts = list(starts)
         self.device = device
         self.backend = backend
         self.consumed = consumed
+        self.row_version = 0  # grows whenever the rows change
+        self.width_step = width_step
         self.max_rows = len(starts)
         # A layer's entries are made from the prefilled segments when that layer first runs.
         self.prefix_caches: dict[StateKey, LayerState] = {}  # tensors of [prefixes, kv heads, prefix width, D]
@@ -95,7 +101,7 @@ class DecodeBatch:
         self.max_capacity = self._round_up(max(self.suffix_lengths) + max_new_tokens)
         self.capacity = min(self._round_up(max(self.suffix_lengths) + GROWTH), self.max_capacity)
         # The position id of each row's latest token.
-        self.positions = torch.tensor([start.next_position - 1 for start in starts], device=device)
+        self.positions = indices_on([start.next_position - 1 for start in starts], device)
         self._index_rows()
 
     def _round_up(self, tokens: int) -> int:
@@ -118,10 +124,10 @@ class DecodeBatch:
             rows_of_prefix[prefix].append(row)
         most_rows = max(map(len, rows_of_prefix))
         padded_rows = [rows + [0] * (most_rows - len(rows)) for rows in rows_of_prefix]
-        self.rows_of_prefix = torch.tensor(padded_rows, device=self.device)
+        self.rows_of_prefix = indices_on(padded_rows, self.device)
 
         latest_slots = [length - 1 for length in self.suffix_lengths]
-        table = torch.tensor([self.row_prefixes, index_in_prefix, latest_slots], device=self.device)  # one copy
+        table = indices_on([self.row_prefixes, index_in_prefix, latest_slots], self.device)  # one copy
         self.prefix_of_row = table[0]
         self.index_in_prefix = table[1]
         self.latest_slot = table[2]  # where each row's latest token is in its suffix
@@ -129,7 +135,8 @@ class DecodeBatch:
         prefix_lengths = [count_tokens(prefix) for prefix in self.prefixes]
         self.pads_prefixes = min(prefix_lengths) < self.prefix_width
         slots = torch.arange(self.prefix_width, device=self.device)
-        self.prefix_is_filled = slots < torch.tensor(prefix_lengths, device=self.device)[:, None]
+        self.prefix_is_filled = slots < indices_on(prefix_lengths, self.device)[:, None]
+        self.row_version += 1
         self._prefix_indices: dict[tuple[int, int], _PrefixIndices] = {}  # by heads and kv heads
 
     # Between steps
@@ -137,7 +144,7 @@ class DecodeBatch:
     @torch.inference_mode()  # the caches are made in that mode, and can be written only in it
     def select_rows(self, rows: list[int]) -> None:
         """Keep only `rows`, in this order. A row that is listed twice forks. One that keeps its index is not copied."""
-        index = torch.tensor(rows, device=self.device)
+        index = indices_on(rows, self.device)
         self.starts = [self.starts[row] for row in rows]
         self.row_prefixes = [self.row_prefixes[row] for row in rows]
         self.suffix_lengths = [self.suffix_lengths[row] for row in rows]
@@ -154,26 +161,37 @@ class DecodeBatch:
         if not source_of_target:
             return
         length = max(self.suffix_lengths[target] for target in source_of_target)
-        targets, sources = torch.tensor([list(source_of_target), list(source_of_target.values())], device=self.device)
+        targets, sources = indices_on([list(source_of_target), list(source_of_target.values())], self.device)
         for cache in self.suffix_caches.values():
             for tensor in cache:
                 filled = tensor.narrow(2, 0, length)
                 filled.index_copy_(0, targets, filled.index_select(0, sources))
 
     def _select_prefixes(self, prefixes: list[int]) -> None:
-        index = torch.tensor(prefixes, device=self.device)
+        index = indices_on(prefixes, self.device)
         _replace_tensors(self.prefix_caches, lambda tensor: tensor.index_select(0, index))
         self.prefixes = [self.prefixes[prefix] for prefix in prefixes]
         self.row_prefixes = [prefixes.index(prefix) for prefix in self.row_prefixes]
 
-    def advance(self) -> Tensor:  # [1, B]
-        """Give each row a slot for the token that it is about to be fed, and return those tokens' position ids."""
+    @property
+    def shape(self) -> tuple[int, int]:
+        """A value that changes whenever a step would use other tensors, or other parts of them."""
+        return self.row_version, self.suffix_width
+
+    @torch.inference_mode()
+    def reserve_slots(self) -> None:
+        """Make room in each row's suffix for the token that it is about to be fed."""
         self.suffix_lengths = [length + 1 for length in self.suffix_lengths]
-        self.suffix_width = self._round_up(max(self.suffix_lengths))  # attention reads this many slots of every suffix
+        longest = max(self.suffix_lengths)
+        width = self._round_up(longest + -longest % self.width_step)
+        self.suffix_width = min(width, self.max_capacity)  # attention reads this many slots of every suffix
         if self.suffix_width > self.capacity:
             self._grow()
-        self.latest_slot = self.latest_slot + 1
-        self.positions = self.positions + 1
+
+    def advance(self) -> Tensor:  # [1, B]
+        """Move each row on to that slot, and return the new tokens' position ids."""
+        self.latest_slot += 1
+        self.positions += 1
         self._masks: dict[tuple[int, int | None], _Masks] = {}  # by query heads per kv head, and window
         self._write_indices: dict[int, Tensor] = {}  # by kv heads
         return self.positions[None]
@@ -215,13 +233,13 @@ class DecodeBatch:
     def get_recurrent_state(self, key: StateKey) -> Tensor:  # [B, ...]
         """Return a layer's recurrent state for each row."""
         if key not in self.recurrent_states:
-            self.set_recurrent_state(key, torch.cat([start.state[key][0] for start in self.starts]))
+            self.recurrent_states[key] = RecurrentState(torch.cat([start.state[key][0] for start in self.starts]))
             self._free_consumed_state(key)
         return self.recurrent_states[key].value
 
     def set_recurrent_state(self, key: StateKey, value: Tensor) -> None:
         """Replace a layer's recurrent state for each row."""
-        self.recurrent_states[key] = RecurrentState(value)
+        self.recurrent_states[key].value.copy_(value)
 
     def append(self, key: StateKey, new: LayerState) -> list[Tensor]:  # each [B, kv heads, suffix width, D]
         """Write this step's tensors, each [1, kv heads, B, D], into a layer's suffix cache, and return the suffixes."""

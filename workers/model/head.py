@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from orarl.workers.model.transfer import indices_on
+
 MAX_CHUNK_LOGITS = 2**25  # 128 MiB in float32
 BANNED_LOGIT = -1e9  # finite, so that 0 * log p stays 0 in the entropy and in its gradient
 NUCLEUS_CANDIDATES = 1024  # so many of the likeliest tokens nearly always hold the whole nucleus
@@ -41,7 +43,7 @@ class Distribution:
         if self.temperature != 1:
             logits = logits / self.temperature
         if self.banned:
-            banned_ids = torch.tensor(self.banned).to(logits.device, non_blocking=True)
+            banned_ids = indices_on(list(self.banned), logits.device)
             logits = logits.index_fill(-1, banned_ids, BANNED_LOGIT)
         return logits.log_softmax(-1)
 

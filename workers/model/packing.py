@@ -38,6 +38,7 @@ from torch import Tensor
 
 from orarl.algorithm.prefix_groups import common_prefix_length
 from orarl.types import Media
+from orarl.workers.model.transfer import to_device
 
 if TYPE_CHECKING:
     from orarl.workers.backends import Backend
@@ -314,8 +315,8 @@ class Pack:
         self.backend = backend
         self.lengths = [len(segment) for segment in segments]
         self.bounds = list(accumulate(self.lengths, initial=0))  # where each segment starts, and then T
-        self.ids = torch.cat([segment.ids for segment in segments]).to(device)[None]  # [1, T]
-        self.positions = _join_position_ids(segments).to(device)  # [1, T], or [axes, 1, T]
+        self.ids = to_device(torch.cat([segment.ids for segment in segments]), device)[None]  # [1, T]
+        self.positions = to_device(_join_position_ids(segments), device)  # [1, T], or [axes, 1, T]
 
         # The tokens whose output is read: the last one of each prompt segment, and all those of the responses.
         n_unscored = len(segments) - n_scored

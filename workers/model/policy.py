@@ -27,6 +27,7 @@ from orarl.models import Family
 from orarl.types import Media, Prompt
 from orarl.workers.model.attention import IMPLEMENTATION
 from orarl.workers.model.convolution import short_convolution_forward
+from orarl.workers.model.decoders import GRAPH_WIDTH_STEP, Capture, Decoder, EagerDecoder, GraphDecoder
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 from orarl.workers.model.indexed import indexed_attention_forward
@@ -42,6 +43,7 @@ from orarl.workers.model.packing import (
     merge_path,
 )
 from orarl.workers.model.recurrent import delta_net_forward
+from orarl.workers.model.transfer import indices_on
 from orarl.workers.model.vision import Vision
 
 if TYPE_CHECKING:
@@ -64,26 +66,6 @@ class ResponseGroup(NamedTuple):
         """Pair each response with its media."""
         media = self.media or [()] * len(self.responses)
         return zip(self.responses, media, strict=True)
-
-
-class Decoder(Protocol):
-    """A batch of rows that are generated one token at a time."""
-
-    logits: Tensor  # [B, V], for each row's next token
-    # One key for each row at the start. Of the rows with equal keys, one may stand for all, and fork when they differ.
-    shares_rows: Sequence[Hashable]
-
-    def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
-        """Keep only `rows`, if given, and then append one token [B] to each.
-
-        A row that is listed twice forks. It is cheapest if as many rows as possible keep their index.
-        """
-
-    def state(self, row: int, ids: Sequence[int], with_prompt: bool = False) -> Segment | None:
-        """Return what a later decoder needs to continue a row that was fed `ids`, or None if it must start again.
-
-        The result refers to the row's prompt as its parent, unless `with_prompt` asks for a copy of the prompt too.
-        """
 
 
 class Policy(nn.Module):
@@ -297,12 +279,12 @@ class SharedPrefixPolicy(Policy):
             else:
                 index_of_token.append(0)
 
-        pairs = torch.tensor(list(pair_indices), dtype=torch.long).view(-1, 2).to(self.device)
+        pairs = indices_on(list(pair_indices), self.device).view(-1, 2)
         hidden_rows, targets = pairs.unbind(dim=1)
         scores = self.backend.score_tokens(
             self.head, hidden.index_select(0, hidden_rows), targets, distribution, entropy
         )
-        indices = torch.tensor(index_of_token, dtype=torch.long, device=self.device)
+        indices = indices_on(index_of_token, self.device)
         return scores.map(lambda values: F.pad(values, (1, 0)).index_select(0, indices))
 
     # Generation
@@ -357,10 +339,36 @@ class SharedPrefixPolicy(Policy):
         max_new_tokens: int,
         step_context: StepContext,
         consumed: Collection[Segment] = (),
+        capture: Capture | None = None,
     ) -> Decoder:
-        """Start to generate one row from each prefilled segment of `starts`. See `DecodeBatch` for the arguments."""
-        batch = DecodeBatch(starts, self.device, self.backend, max_new_tokens, consumed)
-        return _SharedPrefixDecoder(self, batch, step_context)
+        """Start to generate one row from each prefilled segment of `starts`. See `DecodeBatch` for the arguments.
+
+        With `capture`, the steps are replayed from a graph.
+        """
+        width_step = GRAPH_WIDTH_STEP if capture else 1
+        batch = DecodeBatch(starts, self.device, self.backend, max_new_tokens, consumed, width_step)
+
+        @torch.inference_mode()  # a decode step is thousands of small operations, and this makes each cheaper
+        def next_logits(tokens: Tensor) -> Tensor:
+            with step_context(len(tokens)):
+                return self.head(self._run_decoder(tokens[None], batch.advance(), batch))
+
+        def step(tokens: Tensor) -> Tensor:
+            return self(partial(next_logits, tokens))
+
+        if capture:
+            return GraphDecoder(batch, self._first_logits(starts), step, capture)
+        return EagerDecoder(batch, self._first_logits(starts), step)
+
+    def _first_logits(self, starts: Sequence[Segment]) -> Tensor:  # [B, V]
+        """Return the logits of the prefills' last hidden states, which are computed once for each distinct start."""
+        start_indices = {start: index for index, start in enumerate(dict.fromkeys(starts))}
+        last_hidden = []
+        for start in start_indices:
+            assert start.last_hidden is not None
+            last_hidden.append(start.last_hidden)
+        logits = self(lambda: self.head(torch.stack(last_hidden)))
+        return logits[indices_on([start_indices[start] for start in starts], self.device)]
 
 
 def response_tokens(groups: Sequence[ResponseGroup]) -> list[int]:
@@ -426,37 +434,3 @@ def _replace_token_mixers(decoder: nn.Module, family: Family) -> bool:
     for layer in layers:
         layer.forward = partial(forward_by_class[type(layer).__name__], layer)
     return bool(layers)
-
-
-class _SharedPrefixDecoder(Decoder):
-    """A `Decoder` whose rows share the KV cache of their prompt."""
-
-    def __init__(self, policy: SharedPrefixPolicy, batch: DecodeBatch, step_context: StepContext) -> None:
-        self.policy = policy
-        self.batch = batch
-        self.step_context = step_context
-        self.shares_rows = list(batch.starts)
-
-        # The first logits come from the prefill's last hidden state, and are computed once for each distinct start.
-        start_indices = {start: index for index, start in enumerate(dict.fromkeys(batch.starts))}
-        last_hidden = []
-        for start in start_indices:
-            assert start.last_hidden is not None
-            last_hidden.append(start.last_hidden)
-        start_logits = policy(lambda: policy.head(torch.stack(last_hidden)))
-        self.logits = start_logits[[start_indices[start] for start in batch.starts]]
-
-    def feed(self, tokens: Tensor, rows: list[int] | None = None) -> None:
-        if rows is not None:
-            self.batch.select_rows(rows)
-        self.logits = self.policy(lambda: self._next_logits(tokens))
-
-    def state(self, row: int, ids: Sequence[int], with_prompt: bool = False) -> Segment:
-        return self.batch.extract_segment(row, ids, with_prompt)
-
-    @torch.inference_mode()  # a decode step is thousands of small operations, and this makes each cheaper
-    def _next_logits(self, tokens: Tensor) -> Tensor:
-        with self.step_context(len(tokens)):
-            positions = self.batch.advance()
-            hidden = self.policy._run_decoder(tokens[None], positions, self.batch)
-            return self.policy.head(hidden)

@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from orarl.workers.model.convolution import convolve
 from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.packing import Pack, RecurrentState, Segment
+from orarl.workers.model.transfer import to_device
 
 KERNEL_CHUNK_TOKENS = 64  # the kernels pad every sequence to a multiple of this
 PADDING = -1  # in place of a token's index
@@ -113,22 +114,22 @@ class _Schedule:
             if pack.backend.packs_sequences:
                 grid = torch.cat(sequences)[None]
                 bounds = torch.tensor(list(accumulate(map(len, segments), initial=0)))
-                options = {"cu_seqlens": bounds.to(device), "cu_seqlens_cpu": bounds}
+                options = {"cu_seqlens": to_device(bounds, device), "cu_seqlens_cpu": bounds}
             else:
                 grid = pad_sequence(sequences, batch_first=True, padding_value=PADDING)
                 options = {}
             initial_states = torch.tensor([state_indices[segment.parent] for segment in segments])
-            self.calls.append(_KernelCall(grid.shape, initial_states.to(device), options))
+            self.calls.append(_KernelCall(grid.shape, to_device(initial_states, device), options))
             cells.append(grid.flatten())
             for segment in segments:
                 state_indices[segment] = len(state_indices)
 
         token_of_cell = torch.cat(cells)
-        self.token_of_cell = token_of_cell.clamp(min=0).to(device)
-        self.is_token = (token_of_cell != PADDING)[:, None].to(device)
+        self.token_of_cell = to_device(token_of_cell.clamp(min=0), device)
+        self.is_token = to_device((token_of_cell != PADDING)[:, None], device)
         # Sorting the cells by their token puts the padding first, and then tokens 0 to T - 1.
         n_tokens = pack.bounds[-1]
-        self.cell_of_token = token_of_cell.argsort()[-n_tokens:].to(device)
+        self.cell_of_token = to_device(token_of_cell.argsort()[-n_tokens:], device)
         self.final_states = [state_indices[segment] for segment in pack.segments]
 
 

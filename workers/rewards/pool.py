@@ -50,11 +50,11 @@ class RewardPool:
 
         in_processes = [f.reference for f in self.functions if not f.is_async and not f.is_model]
         for import_path in in_processes:
-            if config.processes and isinstance(import_path, Inline):
+            if config.process_count and isinstance(import_path, Inline):
                 import_path.pickled  # noqa: B018  # This raises now if a lambda or closure cannot go to a process.
         self.tasks: set[str] = set()  # `check` fills this in before any process starts.
         self.executor = Executor(
-            processes=config.processes,
+            processes=config.process_count,
             concurrency=config.concurrency,
             timeout_s=config.timeout_s,
             initializer=partial(process.initialize, in_processes, config.kwargs, self.tasks, redaction.known_secrets()),

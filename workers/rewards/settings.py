@@ -7,6 +7,10 @@ from typing import Any
 
 from orarl.options import option
 from orarl.redaction import exposed_keys
+from orarl.runtime.process import allotted_cpus
+
+MIN_PROCESSES = 2
+MAX_PROCESSES = 8  # each holds a copy of all that the reward loads
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,22 @@ class RewardConfig:
     )
     retries: int = option(2, "How often a failed call is tried again.", ge=0, le=5, free=True)
     timeout_s: float = option(30.0, "The time limit of one call. Time in the queue does not count.", gt=0, free=True)
-    processes: int = option(
-        2, "The processes for sync rewards. With 0, they run in the controller with no time limit.", ge=0, free=True
+    processes: int | None = option(
+        None,
+        "The processes for sync rewards. Unset, it is half the cores, from 2 to 8. With 0, they run in the controller "
+        "with no time limit.",
+        ge=0,
+        free=True,
     )
     concurrency: int = option(32, "The most calls of async rewards that are in flight.", ge=1, free=True)
     device: str = option("cpu", "Where a reward model runs, such as cpu or cuda:1.", free=True)
+
+    @property
+    def process_count(self) -> int:
+        """Return `processes`, or its default on this machine."""
+        if self.processes is not None:
+            return self.processes
+        return min(MAX_PROCESSES, max(MIN_PROCESSES, allotted_cpus() // 2))
 
     def problems(self) -> Iterator[str]:
         """Yield a message for each setting that cannot be used."""

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from orarl.workers.model.head import probabilities
-from orarl.workers.model.policy import Decoder
+from orarl.workers.model.decoders import Decoder
+from orarl.workers.model.transfer import indices_on, to_device
 from orarl.workers.rollout.interface import Completion, Request, Sampling
 
 
@@ -40,7 +41,7 @@ def draw_tokens(
     side = math.isqrt(vocabulary - 1) + 1
     square = F.pad(log_probs, (0, side * side - vocabulary), value=-torch.inf).view(-1, side, side)
     gumbel = np.stack([generator.gumbel(size=(2, side)) for generator in generators])  # [samples, 2, side]
-    noise = torch.from_numpy(gumbel).float().to(logits.device, non_blocking=True)
+    noise = to_device(torch.from_numpy(gumbel).float(), logits.device)
 
     line_log_probs = probabilities(square).sum(-1).log()  # [B, side]
     line = (line_log_probs[rows] + noise[:, 0]).argmax(-1)
@@ -120,7 +121,7 @@ def sample(
     max_steps = max(item.max_tokens - len(item.completion.ids) for item in samples)
 
     for step in range(1, max_steps + 1):
-        shared_rows = torch.tensor(rows, device=decoder.logits.device) if len(decoder.logits) < len(live) else None
+        shared_rows = indices_on(rows, decoder.logits.device) if len(decoder.logits) < len(live) else None
         generators = [samples[index].generator for index in live]
         tokens, log_probs = draw_tokens(decoder.logits, sampling, generators, shared_rows)
         unread_tokens.append(tokens)
@@ -162,7 +163,7 @@ def sample(
         leaders = [positions[0] for positions in branches]
         parent_rows = [rows[position] for position in leaders]
         keeps_all_rows = parent_rows == list(range(len(decoder.logits)))
-        decoder.feed(tokens[leaders], None if keeps_all_rows else parent_rows)
+        decoder.feed(tokens[indices_on(leaders, tokens.device)], None if keeps_all_rows else parent_rows)
         live = [live[position] for positions in branches for position in positions]
         rows = [row for row, positions in enumerate(branches) for _ in positions]
         histories = rows

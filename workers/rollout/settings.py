@@ -15,7 +15,12 @@ MAX_STALENESS = 64
 class RolloutConfig:
     """How responses are sampled, and by which engine."""
 
-    name: str = option("transformers", "The engine. Set it with rollout=.", choices=("transformers", "vllm"), free=True)
+    name: str = option(
+        "auto",
+        "The engine. Set it with rollout=. auto takes vLLM on a GPU where it is installed, fits and pays.",
+        choices=("auto", "transformers", "vllm"),
+        free=True,
+    )
     n: int = option(8, "The samples per prompt.", ge=1, needs=Feature.SAMPLING_METHOD)
     max_new_tokens: int | None = option(
         None,
@@ -51,17 +56,23 @@ class RolloutConfig:
         assert self.max_new_tokens is not None
         return self.max_new_tokens
 
+    @property
+    def engine(self) -> str:
+        """Return `name`, or vllm where that is auto and another setting asks for vLLM."""
+        asks_for_vllm = self.tensor_parallel > 1 or self.engine_kwargs
+        return "vllm" if self.name == "auto" and asks_for_vllm else self.name
+
     def problems(self) -> Iterator[str]:
         """Yield a message for each setting that cannot be used."""
-        if self.name != "vllm" and (self.tensor_parallel > 1 or self.engine_kwargs):
+        if self.engine != "vllm" and (self.tensor_parallel > 1 or self.engine_kwargs):
             yield "rollout.tensor_parallel and rollout.engine_kwargs need vLLM. Add rollout=vllm."
-        if self.name == "vllm" and self.temperature < VLLM_MIN_TEMPERATURE:
+        if self.engine == "vllm" and self.temperature < VLLM_MIN_TEMPERATURE:
             yield f"rollout.temperature={self.temperature} is below vLLM's least. Use {VLLM_MIN_TEMPERATURE} or more."
         if "" in self.stop:
             yield "rollout.stop holds an empty string, which would end every sample at once. Remove it."
 
     def missing_packages(self) -> list[str]:
         """Return a message for each package that these settings need, and that is not installed."""
-        if self.name == "vllm" and importlib.util.find_spec("vllm") is None:
+        if self.engine == "vllm" and importlib.util.find_spec("vllm") is None:
             return ['rollout=vllm needs vLLM. In the checkout, run: pip install ".[vllm]"']
         return []

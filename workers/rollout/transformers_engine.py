@@ -16,8 +16,10 @@ from orarl.workers.backends.reference import StepContext
 from orarl.workers.microbatches import plan_micro_batches, prefix_savings
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.padded import PaddedPolicy
-from orarl.workers.model.policy import Decoder, SharedPrefixPolicy
-from orarl.workers.rollout.interface import Completion, Engine, Request, Sampling
+from orarl.workers.model.policy import SharedPrefixPolicy
+from orarl.workers.model.decoders import Decoder
+from orarl.workers.rollout.graph_check import can_use_graphs
+from orarl.workers.rollout.interface import Completion, Engine, EngineSetup, Request, Sampling
 from orarl.workers.rollout.sampling import Sample, sample
 
 MIN_BATCHING_DELAY_S = 0.05
@@ -32,6 +34,13 @@ class TransformersEngine(Engine):
 
     is_actor = True
 
+    def __init__(self, setup: EngineSetup) -> None:
+        super().__init__(setup)
+        self.uses_graphs = can_use_graphs(self.weights, setup.files.family)
+
+    def __str__(self) -> str:
+        return "our own engine, in CUDA graphs" if self.uses_graphs else "our own engine"
+
     @contextmanager
     def awake(self, sampling: Sampling, requests: Sequence[Request] = (), for_update: bool = False) -> Iterator[None]:
         self.sampling = sampling
@@ -43,6 +52,7 @@ class TransformersEngine(Engine):
         # A prompt's KV cache stays here for as long as the state of some episode refers to it.
         self.episode_prompts = WeakValueDictionary[Prompt, Segment]()
         self.step_context: StepContext | None = None  # it may hold copies of the weights
+        self.capture = self.weights.policy.backend.graph_capture() if self.uses_graphs else None
         if for_update:
             self._prefill_for_update([request.prompt for request in requests if request.trains_next])
         try:
@@ -52,6 +62,7 @@ class TransformersEngine(Engine):
             self.waiting = {}
             self.round = None
             self.step_context = None
+            self.capture = None
 
     @property
     def poll_timeout_s(self) -> float | None:
@@ -203,7 +214,7 @@ class TransformersEngine(Engine):
         max_new_tokens = max(request.token_limit(self.sampling) for request in requests)
         starts = self._extend_states(policy, requests, states)
         self.step_context = self.step_context or policy.prepare_decoding()
-        return policy.decoder(starts, max_new_tokens, self.step_context, disposable)
+        return policy.decoder(starts, max_new_tokens, self.step_context, disposable, self.capture)
 
     def _extend_states(
         self, policy: SharedPrefixPolicy, requests: Sequence[Request], states: list[Segment]

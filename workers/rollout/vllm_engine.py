@@ -1,5 +1,6 @@
 """`rollout=vllm`: one in-process engine per rank, whose weights come from the actor and never from disk."""
 
+import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -44,18 +45,25 @@ class VllmEngine(Engine):
         if not cuda and _has_layer(model_config, "linear_attention") and dtype != "bfloat16":
             raise InputError("rollout=vllm: on CPU its linear attention needs model.dtype=bfloat16. Set that.")
         _set_environment_variables(cuda)
-        from vllm import ModelRegistry
+        if cuda:
+            _load_cuda_runtime()
         from vllm.platforms import current_platform
 
         if not cuda and not current_platform.is_cpu():
             raise InputError("rollout=vllm: this vLLM build needs CUDA, and there is none. Use rollout=transformers.")
         # vLLM runs a model that it does not know through transformers, with dense attention in every layer.
-        is_known = set(model_config.architectures or ()) & set(ModelRegistry.get_supported_archs())
-        if _has_layer(model_config, "indexed_attention") and not is_known:
+        if _has_layer(model_config, "indexed_attention") and not VllmEngine.knows(model_config):
             raise InputError(
                 f"rollout=vllm: this vLLM lacks the sparse attention of {model_config.model_type}. "
                 "Use rollout=transformers."
             )
+
+    @staticmethod
+    def knows(model_config: Any) -> bool:
+        """Tell whether vLLM has its own code for this architecture."""
+        from vllm import ModelRegistry
+
+        return bool(set(model_config.architectures or ()) & set(ModelRegistry.get_supported_archs()))
 
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
@@ -74,6 +82,9 @@ class VllmEngine(Engine):
         vllm_config = self.llm.llm_engine.vllm_config
         self.seeds_each_request = not self.cuda or versions.vllm_seeds_rows_in_one_kernel(vllm_config)
         self._sleep()
+
+    def __str__(self) -> str:
+        return "vLLM"
 
     @contextmanager
     def awake(self, sampling: Sampling, requests: Sequence[Request] = (), for_update: bool = False) -> Iterator[None]:
@@ -163,7 +174,10 @@ class VllmEngine(Engine):
         if self.cuda:
             options["enable_sleep_mode"] = True
             options["gpu_memory_utilization"] = setup.memory.vllm_share
-            options["max_num_seqs"] = setup.settings.max_batch_rows
+            options["max_num_seqs"] = min(setup.settings.max_batch_rows, setup.memory.vllm_rows)
+            options["disable_custom_all_reduce"] = True  # It must see all the cards, and Ray shows a rank one.
+            if is_hybrid:
+                options["gdn_prefill_backend"] = "triton"  # The default needs a system CUDA toolkit.
         else:
             options["enforce_eager"] = True
             options["max_num_seqs"] = CPU_MAX_SEQUENCES
@@ -275,7 +289,10 @@ class VllmEngine(Engine):
             return
         torch.cuda.empty_cache()
         free_before, _ = torch.cuda.mem_get_info()
-        self.llm.sleep(level=1)  # This keeps the weights on the host, as a refill or validation may need them again.
+        # Level 1 copies the weights to the host and back. Level 2 drops them, and they are sent again.
+        self.llm.sleep(level=2 if self.sender.sends_all else 1)
+        if self.sender.sends_all:
+            self.weights_version = -1
         free_after, _ = torch.cuda.mem_get_info()
         self.released_bytes = free_after - free_before
         self.sleeping_tags = ["weights", "kv_cache"]
@@ -324,6 +341,13 @@ def _set_environment_variables(cuda: bool) -> None:
     if not cuda:
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+
+def _load_cuda_runtime() -> None:
+    """Import the modules that take the first mapped file named like CUDA's runtime, before tilelang maps its stub."""
+    importlib.import_module("vllm.device_allocator.cumem")
+    if importlib.util.find_spec("flashinfer"):
+        importlib.import_module("flashinfer.comm")
 
 
 def _has_layer(model_config: Any, layer_type: str) -> bool:

@@ -21,6 +21,7 @@ class WeightSender(Protocol):
     """Keeps a vLLM engine's weights equal to the actor's. vLLM reads no model weights from disk."""
 
     request_options: dict[str, Any]  # keyword arguments for every `add_request`
+    sends_all: bool  # whether `send` overwrites every weight
 
     def engine_options(self) -> dict[str, Any]:
         """Return the arguments with which `LLM()` builds its model from the actor's weights."""
@@ -38,6 +39,8 @@ class FullWeightSender:
     After a reload, a CPU engine with tied embeddings would keep its old head. So the engine is always untied, and a
     tied tensor is sent under each of its names.
     """
+
+    sends_all = True
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -66,6 +69,8 @@ class FullWeightSender:
 
 class AdapterSender:
     """Sends only the LoRA adapter. vLLM applies it beside the frozen weights, so no rounding swallows a small one."""
+
+    sends_all = False
 
     def __init__(self, weights: Weights, lora_rank: int) -> None:
         self.weights = weights

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from orarl.models.settings import ModelConfig
-from orarl.workers.backends.device import choose_device, compute_dtype
+from orarl.workers.backends.device import choose_device
 from orarl.workers.model.policy import Policy
 from orarl.workers.weights.export import check_exportable
 from orarl.workers.weights.loading import load_model
@@ -23,6 +23,7 @@ def load_weights(
     settings: ModelConfig,
     make_policy: Callable[[Any], Policy],
     *,
+    dtype: torch.dtype,
     trainable: bool,
     seed: int = 0,
     shards: int = 0,
@@ -33,7 +34,6 @@ def load_weights(
     Weights that train get float32 masters. All others are held once, in the compute dtype.
     """
     device = choose_device()
-    dtype = compute_dtype(settings.dtype)
     load_dtype: torch.dtype | str
     if settings.quantize:
         load_dtype = "auto"  # quantize the stored values, without rounding them first

@@ -88,6 +88,9 @@ class Weights:
         """Return the LoRA tensors, whole and on the host. All ranks must call this."""
         return {name: self.full(name).cpu() for name in self.masters if lora.is_adapter_tensor(name)}
 
+    def begin_micro_batch(self, is_last: bool) -> None:
+        """Learn whether the next backward pass is the last of its update."""
+
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor] | None = None) -> None:
         """Run a backward pass, which adds to the weights' gradients."""
         self._backward_passes += 1

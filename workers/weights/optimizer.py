@@ -9,6 +9,7 @@ from torch.optim.adamw import adamw
 
 from orarl.workers.settings import ActorConfig
 from orarl.workers.weights.local import Weights, local_shard
+from orarl.workers.weights.loss_scale import LossScale
 
 ADAM_EPSILON = 1e-8
 PIECE_VALUES = 2**20  # of a bfloat16 gradient that is turned into float32 at a time, which then stays in the cache
@@ -43,14 +44,16 @@ class Optimizer:
         self.exp_avg = {name: self._new_moment(parameter) for name, parameter in self.parameters.items()}
         self.exp_avg_sq = {name: self._new_moment(parameter) for name, parameter in self.parameters.items()}
         self.steps = torch.zeros(())
+        self.loss_scale = LossScale(weights.dtype)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Apply the gradients and clear them. Return their norm before clipping; if it is not finite, nothing moves."""
         shards = [piece for name in self.parameters for piece in _in_pieces(self._shard(name))]
-        grad_norm = self._grad_norm(shards)
+        grad_norm = self._grad_norm(shards) / self.loss_scale.value
         if math.isfinite(grad_norm):
-            grad_scale = max(1.0, grad_norm / self.config.max_grad_norm)  # the kernel divides the gradients by this
+            # The kernel divides the gradients by this.
+            grad_scale = self.loss_scale.value * max(1.0, grad_norm / self.config.max_grad_norm)
             with self.weights.changing():
                 if self.on_host:
                     for shard in shards:
@@ -61,6 +64,7 @@ class Optimizer:
                 else:
                     self._adamw(shards, lr, grad_scale)
                 self.steps += 1
+        self.loss_scale.update(overflowed=not math.isfinite(grad_norm))
         self.weights.clear_gradients()
         return grad_norm
 
@@ -113,9 +117,9 @@ class Optimizer:
             exp_avgs=[shard.exp_avg for shard in shards],
             exp_avg_sqs=[shard.exp_avg_sq for shard in shards],
             max_exp_avg_sqs=[],
-            state_steps=list(self.steps.to(device).repeat(len(shards))),  # copies, as the kernel increments each
+            state_steps=list(torch.full((len(shards),), self.steps.item(), device=device)),  # the kernel increments each
             fused=True,
-            grad_scale=torch.tensor(grad_scale, device=device),
+            grad_scale=torch.full((), grad_scale, device=device),
             amsgrad=False,
             beta1=beta1,
             beta2=beta2,

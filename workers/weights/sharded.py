@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ class ShardedWeights(Weights):
     """A policy's weights under FSDP2. The masters are the shards, which FSDP2 casts as it gathers them.
 
     Each run of `shards` neighbouring ranks holds one copy (HSDP), so only gradients have to cross from node to node.
+    Where each rank holds a copy, FSDP2 manages only the weights that train, and the frozen ones are plain tensors.
     """
 
     sharded = True
@@ -33,6 +35,7 @@ class ShardedWeights(Weights):
         self.rank = dist.get_rank()
         self.replicas = dist.get_world_size() // shards
         self._rounded_copies = {}
+        self._delays_all_reduce = self.replicas > 1 and not cpu_offload  # until then, the sums stay on the device
         policy.device = device
         model = policy.model
 
@@ -41,7 +44,11 @@ class ShardedWeights(Weights):
         _move_parameters_to_meta(model, frozen_dtype=dtype)
         self._broadcast_buffers()
         mesh = self._make_mesh(shards)
-        self._units = self._wrap(mesh, cpu_offload)
+        whole = set()
+        if shards == 1 and not cpu_offload:
+            whole = {parameter for parameter in model.parameters() if not parameter.requires_grad}
+        self._fill_whole_parameters(whole, loaded)
+        self._units = self._wrap(mesh, cpu_offload, ignored=whole)
         self._scatter_parameters(loaded, mesh, cpu_offload)
 
         with torch.no_grad():
@@ -65,6 +72,11 @@ class ShardedWeights(Weights):
         for unit in self._units:
             unit.reshard()
 
+    def begin_micro_batch(self, is_last: bool) -> None:
+        if self._delays_all_reduce:
+            for unit in self._units:
+                unit.set_requires_all_reduce(is_last, recurse=False)
+
     def reduce(self, value: float, operation: Any = dist.ReduceOp.SUM) -> float:
         total = torch.tensor(value, dtype=torch.float64, device=self.policy.device)
         dist.all_reduce(total, operation)
@@ -72,8 +84,7 @@ class ShardedWeights(Weights):
 
     def full(self, name: str) -> Tensor:
         shard = self.masters[name].detach().to(self.policy.device)
-        assert isinstance(shard, DTensor)
-        return shard.full_tensor()
+        return shard.full_tensor() if isinstance(shard, DTensor) else shard
 
     def keep_shard(self, name: str, whole: Tensor) -> None:
         """Overwrite a master with this rank's part of a tensor that every rank has whole."""
@@ -88,12 +99,13 @@ class ShardedWeights(Weights):
             return init_device_mesh(device_type, (self.replicas, shards), mesh_dim_names=("replicate", "shard"))
         return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
 
-    def _wrap(self, mesh: DeviceMesh, cpu_offload: bool) -> list[FSDPModule]:
+    def _wrap(self, mesh: DeviceMesh, cpu_offload: bool, ignored: set[nn.Parameter]) -> list[FSDPModule]:
         """Make an FSDP2 unit of each block, and last of the root. That holds embedding and head, so a tie stays."""
         precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=self.policy.device.type == "cuda") if cpu_offload else OffloadPolicy()
         modules = [*decoder_layers(self.policy.model), self.policy]
-        units = [fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload) for module in modules]
+        shard = partial(fully_shard, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=ignored)
+        units = [shard(module) for module in modules]
         for unit in units:  # losses are already divided by global counts, so gradients are summed and not averaged
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
@@ -107,11 +119,20 @@ class ShardedWeights(Weights):
             module_name, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module_name), attribute, received)
 
+    def _fill_whole_parameters(self, whole: set[nn.Parameter], loaded: dict[str, Tensor]) -> None:
+        """Give every rank rank 0's values of these parameters, each of which leaves `loaded` and is freed."""
+        for name, parameter in self.policy.model.named_parameters():
+            if parameter in whole:
+                received = self._on_device(loaded.pop(name)).to(parameter.dtype)
+                dist.broadcast(received, src=0)
+                torch.utils.swap_tensors(parameter, nn.Parameter(received, requires_grad=False))
+
     def _scatter_parameters(self, loaded: dict[str, Tensor], mesh: DeviceMesh, cpu_offload: bool) -> None:
         """Fill the empty shards from rank 0's tensors, each of which leaves `loaded` and is freed."""
         shard_device = "cpu" if cpu_offload else self.policy.device
         parameters: dict[str, Any] = dict(self.policy.model.named_parameters())
-        for name, parameter in parameters.items():
+        for name in list(loaded):
+            parameter = parameters[name]
             whole = self._on_device(loaded.pop(name)).to(parameter.dtype)
             shard = distribute_tensor(whole, mesh, parameter.placements, src_data_rank=0)
             filled = nn.Parameter(shard.to(shard_device, copy=True), parameter.requires_grad)

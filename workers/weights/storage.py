@@ -20,9 +20,10 @@ from orarl.workers.weights.export import export_model
 from orarl.workers.weights.local import Weights
 from orarl.workers.weights.optimizer import Optimizer
 
-# A checkpoint's top-level keys are these two, and the name of each frozen model that moves.
+# A checkpoint's top-level keys are these, and the name of each frozen model that moves.
 ACTOR_KEY = "model"
 OPTIMIZER_KEY = "optimizer"
+LOSS_SCALE_KEY = "loss_scale"  # only in float16
 
 # What a checkpoint's index may name, by module. `BytesStorageMetadata` is left out on purpose: torch would unpickle
 # such an entry too, and we store only tensors.
@@ -79,6 +80,8 @@ class Storage:
             for weights in self.models.values():
                 stack.enter_context(weights.changing())
             state = {key: tensors for key, tensors in self._state().items() if key not in missing}
+            if LOSS_SCALE_KEY not in stored_keys:  # the run has computed in another dtype so far
+                state.pop(LOSS_SCALE_KEY, None)
             load_tensors(state, folder, self.weights.sharded)
         return missing
 
@@ -93,6 +96,8 @@ class Storage:
         for key, weights in self.models.items():
             state[key] = {name: master.detach() for name, master in weights.trainable.items()}
         state[OPTIMIZER_KEY] = self.optimizer.state_dict()
+        if self.optimizer.loss_scale.enabled:
+            state[LOSS_SCALE_KEY] = self.optimizer.loss_scale.state_dict()
         return state
 
 

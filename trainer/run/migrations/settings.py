@@ -27,6 +27,9 @@ EARLIER_BEHAVIOUR = {
     "validation.allow_overlap": True,
     "trainer.val_every": 0,
     "trainer.export": "last",
+    "rollout.name": "transformers",
+    "workers.name": "local",
+    "reward.processes": 2,
 }
 EARLIER_DEFAULT_METHOD = "orarl"
 # Format 1 ran some recipes as another method than they named. These keys say which method it was.

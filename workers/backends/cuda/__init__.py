@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
 from orarl.models import Family
-from orarl.workers.backends.cuda import attention, head
-from orarl.workers.backends.reference import Backend
+from orarl.workers.backends.cuda import attention, graphs, head
+from orarl.workers.backends.reference import Backend, StepContext
+from orarl.workers.model.decoders import Capture
 from orarl.workers.model.head import Distribution, Entropy, Head, Scores
 from orarl.workers.model.packing import Pack
 from orarl.workers.model.recurrent import DeltaRule
@@ -43,6 +44,13 @@ class CudaBackend(Backend):
         if self.compiles and (family.llama_blocks or family.recurrent_layer):
             for layer in layers:
                 layer.forward = partial(_forward_compiled_for_packs, self._maybe_compile(layer.forward), layer.forward)
+
+    def prepare_decoding(self, *modules: nn.Module) -> StepContext:
+        adapted = [layer for module in modules for layer in module.modules() if hasattr(layer, "lora_A")]
+        return lambda rows: graphs.fused_adapters(adapted)
+
+    def graph_capture(self) -> Capture | None:
+        return graphs.GraphCapture() if torch.cuda.is_available() else None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **masking: Any) -> Tensor:
         # Of the fused kernels, only flash attention takes grouped-query attention.
@@ -81,7 +89,7 @@ class CudaBackend(Backend):
 
 
 class FlashBackend(CudaBackend):
-    """The backend for bfloat16, on flash attention. A layer makes as many calls for many rows as for one."""
+    """The backend for 16-bit dtypes, on flash attention. A layer makes as many calls for many rows as for one."""
 
     copies_keys_per_head = False
 

@@ -18,6 +18,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from orarl import versions
 from orarl.workers.model.packing import Pack, Segment, count_tokens, distinct_segments
+from orarl.workers.model.transfer import to_device
 
 MAX_HEAD_SIZE = 256  # that flash attention takes. The heads of Gemma 4's global layers are wider
 UNLIMITED_WINDOW = -1
@@ -83,13 +84,13 @@ def _lay_out_sequences(pack: Pack, device: torch.device) -> _Sequences:
         ranges = []
         for path in paths:
             ranges += [torch.arange(len(segment)) + offsets[segment] for segment in path]
-        key_indices = torch.cat(ranges).to(device)
+        key_indices = to_device(torch.cat(ranges), device)
 
     return _Sequences(
         prefilled=all_segments[len(pack.segments) :],
         key_indices=key_indices,
-        query_bounds=torch.tensor(pack.bounds, dtype=torch.int32).to(device),
-        key_bounds=torch.tensor(list(accumulate(key_lengths, initial=0)), dtype=torch.int32).to(device),
+        query_bounds=to_device(torch.tensor(pack.bounds, dtype=torch.int32), device),
+        key_bounds=to_device(torch.tensor(list(accumulate(key_lengths, initial=0)), dtype=torch.int32), device),
         max_queries=max(pack.lengths),
         max_keys=max(key_lengths),
     )

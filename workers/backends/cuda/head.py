@@ -19,6 +19,7 @@ from orarl.workers.model.head import (
     apply_softcap,
     concatenate_scores,
 )
+from orarl.workers.model.transfer import to_device
 
 N_CHUNKS = 8  # so that a chunk's logits take about the memory of one layer's activations
 MIN_CHUNK_ROWS = 256
@@ -114,7 +115,7 @@ class _FusedHead(torch.autograd.Function):
         # This is a float32 tensor, and not a number, so that multiplying by it also promotes the logits.
         inverse_temperature = torch.full((1,), 1 / distribution.temperature, device=weight.device)
         banned_ids = torch.tensor(distribution.banned, dtype=torch.long)
-        ban_offsets = torch.zeros(len(weight)).index_fill_(0, banned_ids, BANNED_LOGIT).to(weight.device)
+        ban_offsets = to_device(torch.zeros(len(weight)).index_fill_(0, banned_ids, BANNED_LOGIT), weight.device)
         statistics = compiler(_softmax_statistics)
 
         rows = chunk_rows(len(hidden))
