@@ -51,6 +51,7 @@ setup(
         "regex",
         "xxhash>=3",
         "httpx",
+        "aiohttp>=3.9",
         "websockets>=15",
         "jsonschema>=4.18",
         "rapidfuzz>=3",
@@ -83,6 +84,8 @@ setup(
             "ipykernel",
             "openenv==0.10.0",
             "trl",
+            "openai",
+            "openai-agents",
             "uv",
             "pip",
             # The transformers of Python 3.10 would call these kernels on a CPU.

@@ -41,6 +41,9 @@ COLUMNS = {
     "response_text": Column(object, "B", "rollout, oracle", "the decoded response; of an episode, its last turn"),
     "episode": Column(object, "B", "rollout, oracle", "the turns, where the prompt offers tools; else None"),
     "response_media": Column(object, "B", "rollout, oracle", "the media that feature tokens in a response stand for"),
+    "further_rows": Column(
+        object, "B", "rollout, oracle", "the other contexts of an agent's episode, until the update"
+    ),
     "responses": Column(torch.int64, "B R", "rollout, oracle", "token ids, padded on the right"),
     "attention_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on real tokens"),
     "response_mask": Column(torch.int64, "B R", "rollout, oracle", "1 on the real tokens that carry loss"),

@@ -103,6 +103,8 @@ def _open_export(folder: str, source: str | None) -> _Export:
     entry = {"path": ROW_NAME, "name": source} if source else ROW_NAME
     requested = Config().with_settings({"model.path": folder, "data.val_files": [entry]})
     # No code that the export names may run here. Its tools are described by their stored schemas instead.
-    config = protocol_config.with_protocol(requested, protocol, without=("reward.", "tools.", "env."))
+    config = protocol_config.with_protocol(
+        requested, protocol, without=("reward.", "validation.reward", "tools.", "env.")
+    )
     builder = PromptBuilder(ModelFiles(folder, config.model), config.data, described=protocol.tool_schemas)
     return _Export(config, builder, protocol.token_limits)

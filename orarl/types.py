@@ -221,6 +221,7 @@ class Turn:
     failed: bool = False
     more: tuple[Turn, ...] = ()  # its further calls
     arguments: dict[str, Any] | None = field(default=None, hash=False)  # of the call, where it could be read
+    request: str | None = None  # under `env.agent`: the messages that are new in the call which this turn answers
 
 
 @dataclass(frozen=True, slots=True)
@@ -259,6 +260,16 @@ class Episode:
         return replace(cls(**saved), turns=tuple(turns))
 
 
+class Row(NamedTuple):
+    """A further row of an agent's episode: calls that extend one another, in a context of their own."""
+
+    prompt: Prompt
+    ids: list[int]
+    mask: list[int]  # 0 on what the agent and the chat template wrote
+    log_probs: list[float]
+    media: tuple[Media, ...] = ()  # what the placeholder tokens in `ids` stand for
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Oracle:
     """A record's label, written as a response."""
@@ -272,6 +283,8 @@ class Oracle:
         tuple[int, int], ...
     ] = ()  # where the prompt has earlier turns that supervised steps train on too
     media: tuple[Media, ...] = ()  # what its tools returned
+    prompt: Prompt | None = None  # what `ids` follow, where an agent wrote that in place of the record's prompt
+    further_rows: tuple[Row, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

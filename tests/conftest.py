@@ -12,6 +12,11 @@ from orarl.trainer.run.settings import load_config
 from tests.helpers import tiny
 
 
+def pytest_configure(config):
+    if "gpu" not in config.option.markexpr.replace("not gpu", ""):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that they take the same path on every machine
+
+
 @pytest.fixture(autouse=True)
 def _one_thread_and_captured_logs(monkeypatch, caplog):
     torch.set_num_threads(1)  # tiny tensors gain nothing from more

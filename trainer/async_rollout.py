@@ -128,7 +128,7 @@ class AsyncRollout:
         return _Round(self, workers, begun, finishing, sliced, slice_tokens)
 
     def state_dict(self) -> dict[str, Any]:
-        """Leave out the groups that hold images or an environment's objects. A resumed run samples those anew."""
+        """Leave out the groups that hold images, an agent's prompts or an environment's objects. A resumed run samples those anew."""
         state = {}
         for uid, group in self.responses.items():
             if all(map(_fits_json, group)):
@@ -237,7 +237,7 @@ class _Round(NamedTuple):
 
 def _fits_json(completion: Completion) -> bool:
     has_environment = completion.episode is not None and completion.episode.environment
-    return not completion.media and not has_environment
+    return not completion.media and not has_environment and completion.prompt is None
 
 
 def _to_json(completion: Completion) -> dict[str, Any]:
@@ -247,4 +247,4 @@ def _to_json(completion: Completion) -> dict[str, Any]:
 
 def _from_json(saved: dict[str, Any]) -> Completion:
     episode = Episode.from_json(saved["episode"]) if saved["episode"] else None
-    return replace(Completion(**saved), episode=episode, media=())
+    return replace(Completion(**saved), episode=episode, media=(), further_rows=())

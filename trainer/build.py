@@ -25,7 +25,16 @@ from orarl.trainer.run.fingerprint import RunContents, run_fingerprint
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.layout import CheckpointState, Length, RunFingerprint
 from orarl.trainer.run.start import RunStart
-from orarl.trainer.schedule import ADAPTIVE_WARMUP_STEPS, MIN_BATCH, lr_growth, default_batch, default_lr, is_automatic, new_length, planned_steps
+from orarl.trainer.schedule import (
+    ADAPTIVE_WARMUP_STEPS,
+    MIN_BATCH,
+    default_batch,
+    default_lr,
+    is_automatic,
+    lr_growth,
+    new_length,
+    planned_steps,
+)
 from orarl.trainer.validation import ResponseGenerator, ValidationSet, Validator, build_validation_set
 from orarl.trainer.worker_setup import generation_config, start_job_workers, training_config
 from orarl.types import Record

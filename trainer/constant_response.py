@@ -23,7 +23,7 @@ def best_constant_response(
     A user's reward may be slow or paid for. It gets only the commonest label, and none if no label repeats.
     """
     examples = validation.examples
-    if any(example.prompt.env_reset for example in examples):
+    if any(example.prompt.env_reset or rewards.ranks(example.record) for example in examples):
         return None
     counted = training[:: 1 + len(training) // COUNTED_LABELS]
     counts = Counter(label for example in counted if (label := validation.label(example.record)))

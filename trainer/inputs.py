@@ -22,7 +22,7 @@ from orarl.trainer.dataset.training_set import TrainingSet
 from orarl.trainer.run import fingerprint, protocol_config, provenance, trust
 from orarl.trainer.run.contents import method_of_records
 from orarl.trainer.run.start import RunStart
-from orarl.types import Record
+from orarl.types import Example, Record
 from orarl.workers.backends.device import check_driver
 from orarl.workers.rewards.routing import Rewards
 from orarl.workers.weights.loading import load_model
@@ -98,15 +98,29 @@ def _hold_out(config: Config, training: TrainingSet, builder: ExampleBuilder) ->
     share = config.data.val_share
     if share == 0 or (share is None and config.sampler.names_records):
         return training, []
-    examples, held_out = hold_out(training.examples, share, builder.is_scorable)
-    val_records = [example.record for example in held_out]
+
+    def is_scorable(example: Example) -> bool:
+        return builder.is_scorable(replace(example, record=_with_validation_reward(config, example.record)))
+
+    examples, held_out = hold_out(training.examples, share, is_scorable)
+    val_records = [_with_validation_reward(config, example.record) for example in held_out]
     builder.rewards.check(val_records)
     return replace(training, examples=examples, held_out=len(held_out)), val_records
 
 
 def read_split(config: Config, split: str) -> list[Record]:
     """Read the records of `data.train_files` or `data.val_files`."""
-    return read_records(config.data, split, **_reading_options(config, split))
+    records = read_records(config.data, split, **_reading_options(config, split))
+    if split == "val":
+        return [_with_validation_reward(config, record) for record in records]
+    return records
+
+
+def _with_validation_reward(config: Config, record: Record) -> Record:
+    """Return the record as validation scores it. `validation.reward` applies unless its source names a reward."""
+    if not config.validation.reward or record.source_settings.reward:
+        return record
+    return replace(record, source_settings=record.source_settings._replace(reward=tuple(config.validation.reward)))
 
 
 def read_more_records(config: Config, rows: Any, like: Record) -> list[Record]:
@@ -116,8 +130,9 @@ def read_more_records(config: Config, rows: Any, like: Record) -> list[Record]:
 
 def _reading_options(config: Config, split: str) -> dict[str, Any]:
     is_scored = split == "val" or method_of_records(config).uses_reward
+    rewards = (config.validation.reward if split == "val" else None) or config.reward.function
     return {
-        "rewards": config.reward.function if is_scored else None,
+        "rewards": rewards if is_scored else None,
         "in_environment": bool(config.env.name),
         "needs_task": split == "val" or config.algorithm.samples,
     }
@@ -137,7 +152,7 @@ def open_rewards(config: Config, records: Sequence[Record], model_folder: str | 
     check_driver()
     trust.remember_config(config, model_folder)
     of_sources = [source.reward for source in config.data.source_settings("train", "val")]
-    with closing(Rewards(config.reward, of_sources)) as rewards:
+    with closing(Rewards(config.reward, [*of_sources, tuple(config.validation.reward)])) as rewards:
         rewards.check(records)
         yield rewards
 

@@ -18,6 +18,8 @@ def describe_reward(context: Context) -> list[str]:
     examples = context.loader.examples[:DRY_RUN_RECORDS]
     if not algorithm.uses_reward or not algorithm.samples or examples[0].prompt.env_reset:
         return []
+    if context.rewards.ranks(examples[0].record):
+        return ["Reward: the judge ranks each group, so a single response has no score."]
 
     scores = []
     for example, outcome in zip(examples, _score(context, examples, lambda _: WRONG_RESPONSE), strict=True):

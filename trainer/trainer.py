@@ -279,7 +279,9 @@ class Trainer:
     def _run_validation(self) -> Metrics:
         if self._validator is None:
             raise InputError("The run has no validation records. Pass them as val, or set data.val_files.")
-        predictions, scores = self._validator(self._signals.raise_if_received)
+        earlier = self.run.scores() if self.config.validates_by_rank else []
+        first = self.run.answers(earlier[0]["step"]) if earlier else []
+        predictions, scores = self._validator(self._signals.raise_if_received, first)
         self._log.write_validation(self.global_step, [prediction.as_json() for prediction in predictions], scores)
         without_scores = {name: value for name, value in self.metrics.items() if not name.startswith("val/")}
         self.metrics = {"step": self.global_step} | without_scores | scores

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -173,8 +173,10 @@ class Validator:
         self.rewards = rewards
         self.data = generator.data
 
-    def __call__(self, between_calls: Callable[[], None] = lambda: None) -> tuple[list[Prediction], Metrics]:
-        """Return a prediction for each record, and the metrics.
+    def __call__(
+        self, between_calls: Callable[[], None] = lambda: None, first: Sequence[dict[str, Any]] = ()
+    ) -> tuple[list[Prediction], Metrics]:
+        """Return a prediction for each record, and the metrics. `first` has those of the run's first validation.
 
         They have no `val/score` if any response is left without a score, since a mean of the rest would mislead.
         """
@@ -189,7 +191,7 @@ class Validator:
         for index, group in enumerate(by_example):
             responses += group[1:]
             example_indices += [index] * k
-        outcomes = self.rewards.score(responses)
+        outcomes = self._score(responses, example_indices, first)
         outcomes = withhold_unplayed(outcomes, responses, self.data.examples, self.data.protocol.env)
         scores = self._resolve_failures(responses, outcomes, example_indices)
         verdicts = list(map(self._is_right, responses, outcomes))
@@ -217,7 +219,20 @@ class Validator:
         metrics = failure_counts(outcomes, "val")
         if None not in scores:
             metrics = component_means(outcomes[:count], "val") | metrics | _score_metrics(predictions)
-        return predictions, metrics
+        usage = {f"val/{name.replace('/', '_')}": count for name, count in self.rewards.take_usage().items()}
+        return predictions, metrics | usage
+
+    def _score(
+        self, responses: Sequence[Response], example_indices: Sequence[int], first: Sequence[dict[str, Any]]
+    ) -> list[Outcome]:
+        """Ranks mean nothing across groups, so a reward that ranks gives the win rate against the first validation."""
+        paired = [response._replace(group=row) for row, response in enumerate(responses)]
+        rivals = []
+        for response, index in zip(paired, example_indices, strict=True):
+            if self.rewards.ranks(response.record):
+                rival = responses[index] if len(first) != len(self.data.examples) else _stored(first[index], response)
+                rivals.append(rival._replace(group=response.group))
+        return self.rewards.score([*paired, *rivals])[: len(responses)]
 
     def _is_right(self, response: Response, outcome: Outcome) -> bool | None:
         if isinstance(outcome, Failure):
@@ -260,6 +275,12 @@ class Validator:
                 labels[index] = label
         outcomes = zip(labels, self.rewards.score(list(labels.values())), strict=True)
         return {index: outcome for index, outcome in outcomes if not isinstance(outcome, Failure)}
+
+
+def _stored(line: dict[str, Any], like: Response) -> Response:
+    """Return the greedy response in a line of `samples/`, which is to the same record as `like`."""
+    episode = Episode.from_json(line["episode"]) if "episode" in line else None
+    return Response(line["response"], [], like.record, episode, line["truncated"])
 
 
 def _score_metrics(predictions: Sequence[Prediction]) -> Metrics:

@@ -95,7 +95,9 @@ class Scorer:
         """Cut the rows into micro-batches, and add empty ones until there are as many as on the busiest rank."""
         shares_prefix = self.weights.policy.shares_prefix
         prompts = data.non_tensor_batch["prompt"]
-        groups = group_rows(data.non_tensor_batch["uid"])
+        uids = data.non_tensor_batch["uid"]
+        # An agent's group has many prompts. Planned one by one, those that share a context end up side by side.
+        groups = group_rows(uids if whole_groups else zip(uids, prompts, strict=True))
         first_prompts = [prompts[rows[0]] for rows in groups.values()]
         savings_by_prompt = prefix_savings([prompt for prompt in first_prompts if prompt not in prefilled], self.budget)
 
@@ -131,4 +133,6 @@ class Scorer:
         is_token = torch.arange(int(lengths.max())) < lengths[:, None]
         cells = to_device(is_token.flatten().nonzero()[:, 0], policy.device)
         scores = policy.score(groups, self.distribution, entropy)
-        return scores.map(lambda values: values.new_zeros(is_token.numel()).index_copy(0, cells, values).view(is_token.shape))
+        return scores.map(
+            lambda values: values.new_zeros(is_token.numel()).index_copy(0, cells, values).view(is_token.shape)
+        )

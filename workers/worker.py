@@ -35,8 +35,8 @@ from orarl.workers.model.vision import MediaStore, Vision
 from orarl.workers.planning import plan_rank
 from orarl.workers.prefills import PrefillCache
 from orarl.workers.rollout.engines import ENGINES
-from orarl.workers.rollout.episodes import Episodes
 from orarl.workers.rollout.interface import Completion, EngineSetup, Request
+from orarl.workers.rollout.players import make_episodes
 from orarl.workers.rollout_worker import RolloutWorker
 from orarl.workers.scorer import Scorer
 from orarl.workers.segmenter import SegmentationJob, Segmenter
@@ -321,7 +321,7 @@ class Worker:
             trust_remote_code=config.model.trust_remote_code,
         )
         dialogue = Dialogue(self.files, self.files.turn_format(config.template_kwargs))
-        episodes = Episodes(config.tools, dialogue, config.env, config.media)
+        episodes = make_episodes(config.tools, dialogue, config.env, config.media)
         return RolloutWorker(
             engine=ENGINES[self.memory.engine](engine_setup),
             episodes=episodes,

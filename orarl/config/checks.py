@@ -4,11 +4,12 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 
-from orarl.config.schema import Config
+from orarl.config.schema import KEYS, Config
 from orarl.config.unread import unread_key_warnings
 from orarl.errors import InputError
 from orarl.options import check_limits
 from orarl.redaction import HIDDEN, hide
+from orarl.workers.rewards.settings import JUDGE
 
 logger = logging.getLogger(__name__)
 
@@ -62,11 +63,13 @@ def _problems(config: Config, train: bool) -> Iterator[str]:
         if hasattr(section, "problems"):
             yield from section.problems()
     yield from _withheld_secrets(config)
+    yield from _judge_problems(config, train)
     if train:
         yield from _method_problems(config)
         yield from _sampler_problems(config)
         yield from _trainer_problems(config)
         yield from _model_problems(config)
+        yield from _agent_problems(config)
     may_be_for_another_machine = config.trainer.dry_run and config.memory.device_gb
     if not may_be_for_another_machine:
         yield from config.rollout.missing_packages()
@@ -77,6 +80,40 @@ def _withheld_secrets(config: Config) -> Iterator[str]:
     for key, value in config.settings().items():
         if isinstance(value, dict) and HIDDEN in str(value):
             yield f"{key}={hide(value)} was saved without its secrets. Give those again, as in {key}.NAME=VALUE."
+
+
+def _judge_problems(config: Config, train: bool) -> Iterator[str]:
+    judge = config.reward.judge
+    if JUDGE not in config.rewards():
+        if "reward.judge.url" in config.given and judge.url:
+            yield "reward.judge.url is set, but no reward is the judge. Set reward.function=judge."
+        return
+    for name in ("url", "model", "rubric"):
+        if not getattr(judge, name):
+            yield f"The judge needs reward.judge.{name}. {KEYS[f'reward.judge.{name}'].option.help}"
+    if judge.url and not judge.url.startswith(("http://", "https://")):
+        yield f"reward.judge.url={hide(judge.url)} is no address. Write it as http://localhost:8000/v1."
+    if train and config.validates_by_rank and not config.validation.before_training:
+        yield "A judge that ranks validates against the starting model. Set validation.before_training=true."
+
+
+def _agent_problems(config: Config) -> Iterator[str]:
+    if not config.env.agent:
+        return
+    if config.tools.functions:
+        yield "env.agent runs its own tools. Unset tools.functions."
+    of_one_row = {
+        "reference.kl_reward_coef": config.reference.kl_reward_coef,
+        "entropy.reward_coef": config.entropy.reward_coef,
+        "algorithm.overlong_share": config.algorithm.overlong_share,
+        "maxent.beta": config.maxent.needs_reference,
+        "teacher.coef": config.teacher.weight,
+    }
+    for key, is_on in of_one_row.items():
+        if is_on:
+            yield f"{key} needs each response to be one row, and an episode of env.agent may be several. Set it to 0."
+    if config.algorithm.loss == "listwise":
+        yield "The listwise loss compares single rows, and an episode of env.agent may be several. Use another method."
 
 
 def _method_problems(config: Config) -> Iterator[str]:

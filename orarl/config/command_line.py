@@ -12,7 +12,7 @@ from orarl.config.schema import KEYS
 from orarl.errors import InputError
 
 # The braces and commas in the values of these keys are text, and never Hydra's syntax.
-TEXT_KEYS = ("data.oracle_template", "data.instruction", "data.system_prompt", "teacher.hint")
+TEXT_KEYS = ("data.oracle_template", "data.instruction", "data.system_prompt", "teacher.hint", "reward.judge.rubric")
 HYDRA_SYNTAX = re.compile(r"""[,'"\[\]{}\\]""")
 
 

@@ -36,6 +36,7 @@ def normalise(settings: Mapping[str, Any]) -> dict[str, Any]:
         if settings[key]:
             result[key] = plugins.absolute(settings[key])
     result["reward.function"] = _rewards(settings["reward.function"])
+    result["validation.reward"] = _rewards(settings["validation.reward"])
     result["data.fields"] = {name: _shared_field(name, value) for name, value in settings["data.fields"].items()}
     result |= adapter_settings(result)
     if settings["data.task"]:

@@ -13,13 +13,14 @@ from orarl.models.settings import ModelConfig
 from orarl.options import Option, changed, section, walk
 from orarl.tools.settings import ToolsConfig
 from orarl.workers.memory.settings import MemoryConfig
-from orarl.workers.rewards.settings import RewardConfig
+from orarl.workers.rewards.settings import JUDGE, RewardConfig
 from orarl.workers.rollout.settings import RolloutConfig
 from orarl.workers.settings import ActorConfig, WorkersConfig
 
 # The keys whose value is a list of parts. Each part is a built-in name, an import path or a Python object.
 PART_LIST_KEYS = (
     "reward.function",
+    "validation.reward",
     "tools.functions",
     "trainer.trackers",
     "algorithm.collect",
@@ -27,7 +28,7 @@ PART_LIST_KEYS = (
     "algorithm.terms",
 )
 # The keys whose value is one such part.
-PART_KEYS = ("algorithm.estimator", "algorithm.loss", "data.task", "model.family", "env.factory")
+PART_KEYS = ("algorithm.estimator", "algorithm.loss", "data.task", "model.family", "env.factory", "env.agent")
 SOURCE_KEYS = ("data.train_files", "data.val_files")
 
 
@@ -71,11 +72,21 @@ class Config:
         return self.rollout.max_staleness
 
     def rewards(self) -> list[str]:
-        """Return the run's reward functions, followed by those of single sources."""
-        names = list(self.reward.function)
+        """Return the run's reward functions, followed by those of validation and of single sources."""
+        names = [*self.reward.function, *self.validation.reward]
         for source in self.data.source_settings("train", "val"):
             names += source.reward
         return names
+
+    def servers(self) -> dict[str, str]:
+        """Return the address of each server that is sent the user's records, by its key."""
+        addresses = {"env.url": self.env.url, "reward.judge.url": self.reward.judge.url}
+        return {key: address for key, address in addresses.items() if address}
+
+    @property
+    def validates_by_rank(self) -> bool:
+        """Whether validation is scored by a judge that only compares responses."""
+        return self.reward.judge.mode == "rank" and JUDGE in (self.validation.reward or self.reward.function)
 
     def parts(self) -> list[tuple[str, str]]:
         """Return the key and the name of each reward, task, tool or other part that may be the user's code."""

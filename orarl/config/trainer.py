@@ -17,6 +17,7 @@ class ValidationConfig:
     """How responses to the validation records are generated."""
 
     before_training: bool = option(True, "Validate before step 1. The result is logged as step 0.", free=True)
+    reward: Any = option([], "The reward of validation, in any form of reward.function. Unset, it is that of training.")
     allow_overlap: bool = option(False, "Also validate on prompts that are trained on.", free=True)
     greedy_only: bool = option(True, "With false, k responses are also sampled, for pass@k and mean@k.", free=True)
     k: int = option(

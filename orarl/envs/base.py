@@ -15,6 +15,7 @@ class EnvSpec(NamedTuple):
 
     schemas: tuple[dict[str, Any], ...]  # of its actions, as tools
     rewards: bool  # whether the environment itself gives a reward
+    writes_prompts: bool = False  # whether it is an agent, which decides all that the model sees
 
 
 class EpisodeEnd(NamedTuple):

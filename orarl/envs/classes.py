@@ -58,6 +58,8 @@ def describe_class(import_path: str) -> EnvSpec:
 class ClassInstance:
     """Drives one instance of the user's class, inside the process that holds it. Its methods may be sync or async."""
 
+    load = staticmethod(load_factory)
+
     def __init__(self, import_path: str) -> None:
         self.import_path = import_path
         self.loop = asyncio.new_event_loop()

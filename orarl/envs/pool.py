@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from orarl.envs.agent_function import describe_agent
 from orarl.envs.base import EnvFailure, Environment, EnvSpec, EpisodeEnd
 from orarl.envs.classes import describe_class
 from orarl.envs.openenv import OpenEnvClient, describe_server
@@ -21,6 +22,8 @@ def describe(settings: EnvConfig) -> EnvSpec | None:
     """Return the actions of the configured environment and whether it gives a reward, or None if there is none."""
     if settings.factory:
         return describe_class(settings.factory)
+    if settings.agent:
+        return describe_agent(settings.agent)
     if settings.url:
         return describe_server(settings)
     return None

@@ -152,7 +152,9 @@ def _check_arm(name: str, configs: Sequence[Config]) -> ArmPlan:
         _upgrade_description(_run_folder(seed_config), description, contents, fingerprint)
 
     records = [example.record for example in contents.validation.examples]
-    reward_settings = [value for key, value in fingerprint.must_match.items() if key.startswith("reward.")]
+    reward_settings = [
+        value for key, value in fingerprint.must_match.items() if key.startswith(("reward.", "validation.reward"))
+    ]
     return ArmPlan(
         description,
         validation_digest=digest([(record.text, str(record.answer)) for record in records]),

@@ -33,6 +33,11 @@ def evaluate(config: Config) -> dict[str, Any]:
     """Evaluate on `data.val_files`, write the files into `trainer.output_dir`, and return `evaluation.json`."""
     folder = Path(str(config.trainer.output_dir))
     with open_model(config) as model:
+        if model.config.validates_by_rank:
+            raise InputError(
+                "The judge ranks responses against each other, so one model alone has no score. Set "
+                "reward.judge.mode=score, or name another reward as validation.reward."
+            )
         fields, records = survey_records(model.config, read_split(model.config, "val"))
         model.config = model.config.with_settings({"data.fields": fields})
         if not records:

@@ -35,7 +35,7 @@ def generate(config: Config, bare: bool = False) -> list[list[str]]:
 
     `bare` says that the records were made from plain prompts, to which the export's `data.columns` do not apply.
     """
-    ignored = (REWARD_SETTINGS, "data.columns") if bare else (REWARD_SETTINGS,)
+    ignored = (*REWARD_SETTINGS, "data.columns") if bare else REWARD_SETTINGS
     texts = []
     with open_model(config, ignored) as model:
         for chunk in ResponseStream(model).generate():

@@ -28,7 +28,8 @@ from orarl.workers.backends.device import check_driver
 
 logger = logging.getLogger(__name__)
 
-REWARD_SETTINGS = "reward."  # A job that scores nothing ignores these of an export, so their code never runs.
+# A job that scores nothing ignores these settings of an export, so their code never runs.
+REWARD_SETTINGS = ("reward.", "validation.reward")
 
 
 @dataclass
@@ -131,7 +132,7 @@ class InferenceModel:
             records,
             label_lengths,
             room=self.files.context / 2,
-            in_environment=bool(self.config.env.name),
+            env=self.config.env,
             thinks=turn_format.opened or turn_format.around_thought is not None,
         )
 
@@ -204,7 +205,8 @@ def _adopt_protocol(
 
     # If the run's records each named the same task, unlabelled prompts get it too, as they cannot name it.
     tasks = list(protocol.token_limits)
-    if REWARD_SETTINGS in ignored and config.data.task is None and len(tasks) == 1 and tasks[0] in TASKS:
+    scores_nothing = set(REWARD_SETTINGS) <= set(ignored)
+    if scores_nothing and config.data.task is None and len(tasks) == 1 and tasks[0] in TASKS:
         config = config.with_settings({"data.task": tasks[0]})
     return InferenceModel(
         user_config=user_config,

@@ -24,7 +24,7 @@ def predict(config: Config, output: Path, column: str) -> int:
     """
     progress_file = output.with_name(f"{output.name}.progress")
     config = config.with_settings(pinned_settings(progress_file))
-    with open_model(config, ignored=(REWARD_SETTINGS,)) as model:
+    with open_model(config, ignored=REWARD_SETTINGS) as model:
         table = OutputTable(model.config.data, output, column)
         stream = ResponseStream(model)
         with open_progress(progress_file) as progress:

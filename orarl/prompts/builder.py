@@ -22,7 +22,7 @@ from orarl.models.files import ModelFiles
 from orarl.models.template import PROBE_TEXT, QUESTION_MESSAGE
 from orarl.models.text import unescaped
 from orarl.prompts.conversation import build_conversation, read_tool_schemas
-from orarl.prompts.demonstration import with_demonstration
+from orarl.prompts.demonstration import with_demonstration, with_logged_calls
 from orarl.prompts.format_prompt import FormatPrompt
 from orarl.runtime.refusals import refuse
 from orarl.tasks import task_of
@@ -51,6 +51,7 @@ class PromptBuilder:
         self.tool_paths = tools
         self.env = env
         self.environment = describe(env) if env else None
+        self.is_for_agent = bool(self.environment and self.environment.writes_prompts)
         self.described = list(described)
         if self.environment:
             self.described += self.environment.schemas
@@ -64,6 +65,8 @@ class PromptBuilder:
         self.completeness = CompletenessCheck(self.template, end_of_thought=self.turns.tags[1])
         paths = [config.format_prompt, *(source.format_prompt for source in config.source_settings("train", "val"))]
         self.format_prompts = {path: FormatPrompt(path) for path in paths if path}
+        if self.is_for_agent and not self.template.source:
+            raise InputError("env.agent sends chat messages, and model.path has no chat template. Use a chat model.")
         if self.turns.defect:
             raise InputError(f"model.path cannot be trained, as {self.turns.defect}. Mend its chat_template.jinja.")
 
@@ -72,6 +75,8 @@ class PromptBuilder:
         rendered = [self._render(record) for record in records]
         prompts = self._tokenise(records, [text for text, _ in rendered], media_limits)
         examples = [Example(record, prompt) for (_, record), prompt in zip(rendered, prompts, strict=True)]
+        if self.is_for_agent:
+            return [_with_agent_start(example) for example in examples]
         if self.environment:
             return [self._with_env_reset(example) for example in examples]
         return examples
@@ -138,7 +143,9 @@ class PromptBuilder:
 
     def _render(self, record: Record) -> tuple[str, Record]:
         """Return the prompt's text, and the record with what that text decides."""
-        if self.environment or self.tools(record):
+        if self.is_for_agent:
+            record = with_logged_calls(record)
+        elif self.environment or self.tools(record):
             record = with_demonstration(record, in_environment=bool(self.environment))
         if self._is_preformatted(record):
             text = record.text
@@ -147,7 +154,7 @@ class PromptBuilder:
 
         messages = self.messages(record)
         prefill = self._render_prefill(record)
-        if self.environment:
+        if self.environment and not self.is_for_agent:
             text = self._render_open_user_turn(messages, record)
         else:
             text = self._apply_template(messages, record) + prefill
@@ -227,11 +234,9 @@ class PromptBuilder:
         else:
             held = ""
 
-        row = {name: value for name, value in record.fields.items() if name != "demonstration"}
-        row["prompt"] = record.problem
         env_reset = EnvReset(
             schemas=self.environment.schemas,
-            row=row,
+            row=_environment_row(record),
             seed=_read_seed(record),
             user_text=user_text,
             separator=gap,
@@ -312,6 +317,18 @@ class PromptBuilder:
         run = re.compile(rf"({any_feature_token})\1*")
         run_lengths = [len(match[0]) // len(match[1]) for match in run.finditer(expanded)]
         return run.sub(r"\1", expanded), run_lengths
+
+
+def _with_agent_start(example: Example) -> Example:
+    """Add to the prompt the record that its agent gets. The prompt's own tokens only stand in for the agent's."""
+    record = example.record
+    start = EnvReset(schemas=(), row=_environment_row(record), seed=_read_seed(record), user_text="", separator="")
+    return Example(record, replace(example.prompt, env_reset=start))
+
+
+def _environment_row(record: Record) -> dict[str, Any]:
+    fields = {name: value for name, value in record.fields.items() if name != "demonstration"}
+    return fields | {"prompt": record.problem}
 
 
 def _tool_names(schemas: Sequence[dict[str, Any]]) -> set[str]:

@@ -1,10 +1,11 @@
 """Find a record's demonstration: the recorded episode of turns, calls and results that follows its prompt."""
 
 from dataclasses import replace
+from typing import Any
 
 from orarl.data.columns import by_folded_name
 from orarl.errors import InputError, brief
-from orarl.prompts.messages import is_chat, parse_saved_json, read_messages
+from orarl.prompts.messages import carries_loss, is_chat, parse_saved_json, read_messages
 from orarl.types import ChatEnding, Messages, Record
 
 
@@ -34,6 +35,41 @@ def with_demonstration(record: Record, in_environment: bool) -> Record:
     if not isinstance(record.problem, str):
         record = replace(record, problem=prompt)
     return _with_episode(record, episode)
+
+
+def with_logged_calls(record: Record) -> Record:
+    """Return a record of an agent with the model's turns in its log, if it has one, as its demonstration.
+
+    The log is in the column `demonstration`, as one conversation or a list of them. Otherwise it is the record's own
+    conversation, whose problem then ends before the assistant first speaks.
+    """
+    saved = parse_saved_json(by_folded_name(record.fields).get("demonstration"))
+    if saved is not None:
+        return _with_episode(record, _logged_turns(record, [saved] if is_chat(saved) else saved))
+    if isinstance(record.problem, str) or not record.ending.label_turn:
+        return record
+    messages = [*record.problem, record.ending.label_turn]
+    first_turn = next((index for index, message in enumerate(messages) if carries_loss(message)), None)
+    if not first_turn:
+        return record
+    return _with_episode(replace(record, problem=messages[:first_turn]), _logged_turns(record, [messages]))
+
+
+def _logged_turns(record: Record, conversations: Any) -> Messages:
+    """Return the model's turns in order. One that a later conversation repeats as its history counts once."""
+    if not isinstance(conversations, list) or not all(map(is_chat, conversations)):
+        raise InputError(
+            f"{record.where}: its demonstration is {brief(conversations)}. Write a list of chat messages, or a list "
+            "of such lists, one for each context."
+        )
+    turns = []
+    earlier: list[Messages] = []
+    for conversation in conversations:
+        messages = read_messages(record.where, conversation)
+        extended = [len(known) for known in earlier if len(known) < len(messages) and messages[: len(known)] == known]
+        turns += filter(carries_loss, messages[max(extended, default=0) :])
+        earlier.append(messages)
+    return turns
 
 
 def _split_after_prompt(messages: Messages) -> tuple[Messages, Messages]:

@@ -71,11 +71,12 @@ class Executor:
         scheduled.add_done_callback(partial(_copy_result, target=future))
         return future
 
-    def submit_async(self, function: Callable[..., Awaitable[T]], *args: Any) -> Future[T]:
+    def submit_async(self, function: Callable[..., Awaitable[T]], *args: Any, timed: bool = True) -> Future[T]:
         """Await `function(*args)` in the event loop, with at most `concurrency` calls in flight."""
         if self._loop is None:
             self._loop = self._start_loop()
-        return asyncio.run_coroutine_threadsafe(self._await_with_limits(function, *args), self._loop)
+        timeout_s = self.timeout_s if timed else None
+        return asyncio.run_coroutine_threadsafe(self._await_with_limits(timeout_s, function, *args), self._loop)
 
     def close(self) -> None:
         """Kill the processes and stop the loop, without waiting for the calls that are under way."""
@@ -111,10 +112,10 @@ class Executor:
         self._loop_thread.start()
         return loop
 
-    async def _await_with_limits(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+    async def _await_with_limits(self, timeout_s: float | None, function: Callable[..., Awaitable[T]], *args: Any) -> T:
         async with self._slots:
             try:
-                return await asyncio.wait_for(function(*args), self.timeout_s)
+                return await asyncio.wait_for(function(*args), timeout_s)
             except asyncio.TimeoutError as error:
                 raise CallTimeout from error
 

@@ -172,8 +172,8 @@ def roll_out(policy: Policy, prompt: Prompt) -> None:
 def time_step(size: ModelSize, prompt: Prompt, share_prefix: bool) -> StepResult:
     """Run the step twice, and return the second one's result."""
     device = choose_device()
-    dtype = compute_dtype("auto")
     model = make_model(size)
+    dtype = compute_dtype("auto", model.config)
     backend = backends_for("auto", device.type, dtype)[0]
     family = find_family(model.config)
     policy = make_policy(model, family, backend, share_prefix=share_prefix, checkpointing=device.type == "cuda")

@@ -30,11 +30,12 @@ from orarl.workers.worker import Worker
 ALL_MODELS = "qwen3", "gemma3_text", "qwen3_vl", "qwen3_5", "qwen4_text", "gemma4_text", "lfm3"
 MODELS = [kind for kind in ALL_MODELS if kind in CONFIG_MAPPING]  # an older transformers lacks the newest
 COLUMNS = "Model", "Type", "Weights", "Log-probs", "Sampler's log-probs", "Worst gradient", "Its tensor", "Result"
-TIME_SHARE = 1
+USUAL_S = 50
 NEW_TOKENS = 12
 PADDED = "actor.share_prefix=false", "model.backend=reference"
 # In bfloat16 the fast path may also be this many times further from float32 than the padded path is.
-FLOOR, FACTOR = {"float32": 1e-3, "bfloat16": 0.02}, 3
+FLOOR = {"float32": 1e-3, "bfloat16": 0.02}
+FACTOR = 3
 
 
 class Outcome(NamedTuple):
@@ -47,6 +48,7 @@ def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
     records = random_models.write_records(folder, 2, 80, 4 * (kind in random_models.VIDEO_MODELS), (64, 96))
     common = [*random_models.settings(model, records), "data.prompts_per_step=2", "rollout.n=4"]
     common += [f"rollout.max_new_tokens={NEW_TOKENS}", "rollout.temperature=0.7", "actor.importance_cap=0"]
+    common += ["workers=local", "rollout=transformers"]
 
     def worker(dtype: str, *settings: str, sharded: bool = False) -> Worker:
         with prepare_run(load_config([*common, f"model.dtype={dtype}", *settings])) as prepared:

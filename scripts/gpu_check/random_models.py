@@ -1,5 +1,6 @@
 """Model folders with random weights, and records for them. Every word of their vocabulary is one token."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,6 +94,28 @@ def save_model(folder: Path, name: str, weights: bool = True, layers: int | None
             parameter.data /= 16
     model.save_pretrained(folder)
     return folder
+
+
+def save_zero_weights(folder: Path) -> None:
+    """Write weights of zeros for the config in `folder`, as a sparse file, which takes neither time nor space."""
+    config = hf.AutoConfig.from_pretrained(folder)
+    loader = hf.AutoModelForImageTextToText if config.model_type in VIDEO_MODELS else hf.AutoModelForCausalLM
+    with torch.device("meta"):
+        model = loader.from_config(config, dtype=torch.bfloat16)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+
+    entries = {}
+    size = 0
+    for name, parameter in model.named_parameters():
+        end = size + 2 * parameter.numel()
+        entries[name] = {"dtype": "BF16", "shape": list(parameter.shape), "data_offsets": [size, end]}
+        size = end
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
 
 
 def _tokenizer(size: int) -> Any:

@@ -18,7 +18,7 @@ from orarl.trainer.run.settings import load_config
 from orarl.trainer.trainer import Trainer
 
 COLUMNS = "Model", "Trainer", "Work", "s/step", "Rollout", "Update", "Tokens/s", "MFU", "Peak GB", "Result"
-TIME_SHARE = 2
+USUAL_S = 75
 STEPS, SAMPLES = 3, 8
 
 
@@ -45,6 +45,7 @@ def rows(kind: str, tiny: bool, folder: Path) -> Iterator[list[str]]:
     records = random_models.write_records(folder, STEPS * work.prompts, work.words, work.frames, size, alike=False)
     settings = [*random_models.settings(model, records), f"data.prompts_per_step={work.prompts}"]
     settings += [f"rollout.max_new_tokens={work.new_tokens}", "data.max_prompt_tokens=8192", f"trainer.steps={STEPS}"]
+    settings += ["workers=local", "rollout=transformers"]
     config = load_config([*settings, f"trainer.output_dir={folder}/run"])
     with patch.object(Checkpointer, "save"), Trainer(config) as ours:  # a checkpoint would take longer than the steps
         timed = [ours.step() for _ in range(STEPS)][1:]

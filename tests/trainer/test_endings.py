@@ -29,7 +29,8 @@ EVERYTHING = [
     *("trainer.val_every=2", "trainer.keep_best=false", "trainer.sidecar=true", "trainer.steps=4"),
     "teacher.coef=0.5",
 ]
-IN_USE = [name for name in STAGES | UPDATE_STAGES if name not in ("media", "forced_answer", "listwise", "xdr", "seed")]
+NOT_IN_USE = ("media", "oracle_fallback", "forced_answer", "listwise", "xdr", "seed", "episode_rows")
+IN_USE = [name for name in STAGES | UPDATE_STAGES if name not in NOT_IN_USE]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The `cuda` backend without a GPU, on stand-ins for its kernels."""
+"""The `cuda` backend as far as it runs on a CPU. tests/gpu has its kernels."""
 
 import copy
 from functools import partial
@@ -12,11 +12,12 @@ from orarl.models.settings import ModelConfig
 from orarl.types import Prompt
 from orarl.workers import backend_check
 from orarl.workers.backends import Backend, CudaBackend, FlashBackend, backends_for
-from orarl.workers.backends.cuda import attention, head
+from orarl.workers.backends.cuda import head
 from orarl.workers.model.head import Distribution, Entropy, Head
 from orarl.workers.model.policy import ResponseGroup
 from tests.helpers import tiny
 from tests.helpers.operations import OperationLog
+from tests.helpers.packed_backend import PackedBackend
 from tests.helpers.policies import (
     SHARED,
     assert_matches_plain_model,
@@ -24,34 +25,21 @@ from tests.helpers.policies import (
     assert_same_scores,
     row_by_row,
 )
-from tests.helpers.sampling import SAMPLING, engine, ids, requests
-from tests.helpers.stand_ins import FlashOnCpu
 
-KINDS = ["qwen3", "gemma4_text", "qwen3_5_text", "qwen4_text", "lfm3"]
 CPU = torch.device("cpu")
 
 
-# Attention
+# Linear attention
 
 
 @pytest.mark.parametrize(("prefilled", "checkpointing"), [((), False), ((0, 2, 4, 5), True), (range(8), False)])
-@pytest.mark.parametrize("kind", KINDS)
-def test_one_call_for_the_whole_tree_equals_the_plain_model(kind, prefilled, checkpointing):
-    backend = FlashOnCpu()
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen4_text"])
+def test_sequences_that_lie_end_to_end_equal_the_plain_model(kind, prefilled, checkpointing):
+    backend = PackedBackend()
     assert_matches_plain_model(kind, SHARED[kind], backend=backend, prefilled=prefilled, checkpointing=checkpointing)
 
 
-def test_heads_that_are_too_wide_for_flash_attention_take_the_plain_call(monkeypatch):
-    monkeypatch.setattr(attention, "MAX_HEAD_SIZE", 8)
-    assert_matches_plain_model("gemma4_text", SHARED["gemma4_text"], backend=FlashOnCpu(), prefilled=(0, 2))
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_it_samples_the_same_tokens_as_the_reference_backend(kind):
-    model = tiny.make_model(kind, **SHARED[kind])
-    actual = engine(model, backend=FlashOnCpu()).generate(requests(), SAMPLING)
-    expected = engine(model, backend="reference").generate(requests(), SAMPLING)
-    assert ids(actual) == ids(expected)
+# Compiled blocks
 
 
 @pytest.mark.slow
@@ -61,7 +49,7 @@ def test_blocks_are_compiled_once_for_all_layers_and_trees(kind, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
     torch.compiler.reset()
     plain = tiny.make_model(kind, **SHARED[kind]).eval()
-    policy = tiny.make_policy(copy.deepcopy(plain), FlashOnCpu(compiles=True), checkpointing=True)
+    policy = tiny.make_policy(copy.deepcopy(plain), CudaBackend(compiles=True), checkpointing=True)
     generator = np.random.default_rng(0)
 
     compiled_frames = []
@@ -141,21 +129,21 @@ def test_float32_does_not_use_flash_attention():
 @pytest.mark.parametrize("kind", ["qwen4_text", "gemma4_text", "lfm3"])
 def test_a_sound_backend_passes_its_check_on_a_model_with_several_layer_types(kind):
     config = tiny.make_model(kind, **SHARED[kind]).config
-    backend = FlashOnCpu()
+    backend = PackedBackend()
     assert backend_check.choose_backend([backend, Backend()], config, ModelConfig(), CPU, torch.float32) is backend
 
 
-class MissingKernel(FlashOnCpu):
+class MissingKernel(PackedBackend):
     def attend_pack(self, *_):
         raise RuntimeError("no kernel image is available\nfor execution on the device")
 
 
-class WrongValues(FlashOnCpu):
+class WrongValues(PackedBackend):
     def attend_pack(self, pack, layer, query, key, value, scale, window):
         return super().attend_pack(pack, layer, query, key, value, scale, window=9)
 
 
-class WrongGradients(FlashOnCpu):
+class WrongGradients(PackedBackend):
     """Its outputs are right, and its keys' gradient is 7% short, as when log-sum-exps are merged through autograd."""
 
     def attend_pack(self, pack, layer, query, key, value, scale, window):
@@ -169,7 +157,7 @@ def test_auto_says_why_a_backend_fails_its_check_and_takes_the_next(kind, settin
     monkeypatch.setattr(backend_check, "release_memory", lambda: None)
     config = tiny.make_model(kind, **SHARED[kind]).config
     rng_state = torch.get_rng_state()
-    sound_backend = FlashOnCpu()
+    sound_backend = PackedBackend()
     candidates = [MissingKernel(), WrongValues(), WrongGradients(), sound_backend, Backend()]
 
     assert backend_check.choose_backend(candidates, config, settings, CPU, torch.float32) is sound_backend
@@ -179,3 +167,11 @@ def test_auto_says_why_a_backend_fails_its_check_and_takes_the_next(kind, settin
     assert ".weight" in wrong_gradients
     assert "7%" in wrong_gradients
     assert torch.get_rng_state().equal(rng_state)
+
+
+def test_a_model_that_amplifies_rounding_gets_a_wider_limit(monkeypatch):
+    monkeypatch.setattr(backend_check, "MAX_LOG_PROB_GAP", 0)
+    monkeypatch.setattr(backend_check, "MAX_RELATIVE_GRADIENT_GAP", 0)
+    config = tiny.make_model("gemma4_text", **SHARED["gemma4_text"]).config
+    backend = PackedBackend()
+    assert backend_check.choose_backend([backend, Backend()], config, ModelConfig(), CPU, torch.bfloat16) is backend

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from orarl.errors import InputError
 from orarl.workers.backends import device
@@ -10,6 +11,8 @@ from orarl.workers.rollout.vllm_engine import token_budget
 
 @pytest.fixture
 def usable_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_100a"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
 
@@ -28,10 +31,20 @@ def test_choosing_a_gpu_turns_off_cudnn_attention(usable_gpu):
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
-@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
-def test_bfloat16_is_chosen_only_where_it_is_not_emulated(usable_gpu, monkeypatch, native, dtype):
+def test_a_card_that_torch_has_no_kernels_for_is_refused(usable_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla V100")
+    with pytest.raises(InputError, match="Tesla V100 has compute capability 7.0, and torch .* needs 7.5"):
+        device.choose_device()
+
+
+@pytest.mark.parametrize(
+    ("native", "kind", "dtype"),
+    [(True, "gemma", torch.bfloat16), (False, "llama", torch.float16), (False, "gemma", torch.float32)],
+)
+def test_bfloat16_is_chosen_only_where_it_is_not_emulated(usable_gpu, monkeypatch, native, kind, dtype):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
-    assert device.compute_dtype("auto") == dtype
+    assert device.compute_dtype("auto", AutoConfig.for_model(kind)) == dtype
 
 
 def test_a_gpu_that_torch_cannot_use_is_refused(unusable_gpu, train):

@@ -1,7 +1,6 @@
 """The memory plan, and what keeps a run inside it."""
 
 import re
-import runpy
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +18,7 @@ from orarl.workers.model.decoding import DecodeBatch
 from orarl.workers.model.policy import SharedPrefixPolicy
 from tests.helpers import tiny
 from tests.helpers.policies import SHARED
-from tests.helpers.runs import ROOT, assert_same_training, assert_same_weights, series
+from tests.helpers.runs import assert_same_training, assert_same_weights, series
 from tests.helpers.sampling import PROMPTS, SAMPLING, engine, ids, requests
 
 QWEN3_4B = {
@@ -107,7 +106,7 @@ def test_a_job_that_cannot_fit_is_refused_with_changes_that_do(qwen3_4b, setting
 def test_every_plan_fits_and_keeps_what_the_user_set(qwen3_4b, monkeypatch):
     with prepare_run(load_config([*qwen3_4b, "memory.device_gb=80"])) as prepared:
         config = prepared.worker_config()
-    plain = planning.plan_dry_run(config).estimate.job.shape
+    plain = planning.plan_dry_run(config, prepared.files).estimate.job.shape
     shapes = [plain, plain.with_lora(16, False), plain.with_lora(16, True), replace(plain, shares_prefix=False)]
     generator = np.random.default_rng(0)
 
@@ -137,7 +136,7 @@ def test_every_plan_fits_and_keeps_what_the_user_set(qwen3_4b, monkeypatch):
             workers=replace(config.workers, name=pick("local", "ray")),
         )
         try:
-            plan = planning.plan_dry_run(case)
+            plan = planning.plan_dry_run(case, prepared.files)
         except InputError:
             continue
         fitted += 1
@@ -246,24 +245,3 @@ def test_the_transformers_engine_holds_a_prompt_once_and_batches_by_memory(kind,
         caches = [*batch.prefix_caches.values(), *batch.suffix_caches.values()]
         cache_bytes = sum(tensor.nbytes for cache in caches for tensor in cache)
         assert cache_bytes <= room_for_five_rows - estimate.at_rest
-
-
-@pytest.fixture
-def counts(monkeypatch):
-    """Return the globals of the benchmark that counts tensors and kernels."""
-    folder = ROOT / "scripts" / "benchmarks" / "memory"
-    monkeypatch.syspath_prepend(folder)
-    return runpy.run_path(folder / "counts.py")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("shape", ["qwen3_4b", "qwen3_5_4b"])
-def test_the_kernels_of_a_micro_batch_do_not_grow_with_its_prompts_and_rows(counts, shape):
-    assert len(set(counts["count_kernels"](shape))) == 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "layers"), [("Qwen3-4B, LoRA and `nf4`", 36), ("`paper_9b`, 8 ranks", 4)])
-def test_the_plan_is_within_15_percent_of_the_tensors_that_a_step_makes(counts, name, layers):
-    plan, counted = counts["count_on_gpu"](counts["GPU_CASES"][name]._replace(layers=layers))
-    assert max(plan.peaks.values()) == pytest.approx(max(counted.values()), rel=0.15)

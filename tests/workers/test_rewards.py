@@ -1,9 +1,7 @@
 """Reward functions in every convention: their arguments, their results, and their failures."""
 
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
@@ -16,7 +14,6 @@ from orarl.runtime import refusals
 from orarl.types import Episode, Record, Turn
 from orarl.workers.rewards.functions import Failure, Response
 from tests.helpers.reward_calls import FIELDS, RECORD, kinds, open_rewards, score
-from tests.helpers.runs import ROOT
 
 
 @pytest.mark.parametrize(
@@ -147,27 +144,6 @@ def test_async_rewards_run_together_up_to_the_limit_and_time_out():
 
 
 @pytest.mark.slow
-def test_the_judge_example_against_a_local_server():
-    all_four_calls = threading.Barrier(4, timeout=20)  # Only concurrent calls get past it.
-
-    class Judge(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            case = json.loads(body["messages"][1]["content"])
-            all_four_calls.wait()
-            self.send_response(500 if case["response"] == "crash" else 200)
-            self.end_headers()
-            verdict = {case["reference"]: "Yes.", "no": "NO"}.get(case["response"], "perhaps")
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": verdict}}]}).encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        arguments = {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "judge"}
-        outcomes = score([f"{ROOT}/examples/llm_judge.py:judge"], ["yes", "no", "crash", "?"], kwargs=arguments)
-        server.shutdown()
-    assert kinds(outcomes) == [1, 0, "error", "error"]
-
-
 def alphabetical_ranks(texts):
     return [sorted(texts).index(text) + 1 for text in texts]
 

@@ -206,23 +206,6 @@ def test_packed_weights_serve_any_number_of_rows_and_end_with_their_rollout(kind
     assert len(row_counts) > 5
 
 
-@pytest.mark.parametrize("kind", ATTENTION_KINDS)
-def test_a_decode_step_never_waits_for_the_device(kind):
-    """A meta tensor has no values, so reading one on the host raises."""
-    policy = tiny.make_policy(tiny.make_model(kind, **SHARED[kind])).to("meta", torch.bfloat16)
-    policy.device = torch.device("meta")
-    with torch.no_grad():
-        decoder = policy.decoder(policy.encode(PROMPTS) * 2, 4, policy.prepare_decoding())
-        for kept_rows in (None, None, [0, 3], None):
-            generators = [np.random.default_rng(0)] * len(decoder.logits)
-            tokens, _ = draw_tokens(decoder.logits, SAMPLING, generators)
-            if kept_rows is not None:
-                tokens = tokens[: len(kept_rows)]
-            decoder.feed(tokens, kept_rows)
-    assert decoder.logits.is_meta
-    assert decoder.logits.shape == (2, len(tiny.VOCABULARY))
-
-
 def test_samples_end_on_every_eos_a_stop_string_or_the_limit():
     sampling = Sampling(9, Distribution(), (tiny.EOS, tiny.EOT), stop=("cat",))
     completions = engine(tiny.make_model(initializer_range=0.02)).generate(requests() + requests(1), sampling)

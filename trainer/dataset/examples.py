@@ -35,7 +35,7 @@ from orarl.trainer.dataset.training_set import (
 )
 from orarl.types import Example, Oracle, Record, SourceSettings, message_text
 from orarl.workers.rewards.routing import Rewards
-from orarl.workers.rollout.episodes import Episodes
+from orarl.workers.rollout.players import make_episodes
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class ExampleBuilder:
         if environment and needs_env_reward and not environment.rewards:
             raise InputError(f"{env.name} gives no reward. Add a method get_reward(self), or set reward.function.")
 
-        self._new_episodes = partial(Episodes, tools, self.prompts.dialogue, env, media)
+        self._new_episodes = partial(make_episodes, tools, self.prompts.dialogue, env, media)
         self.writer = OracleWriter(self.prompts, self._new_episodes(), data.oracle_template)
         self.checker = OracleChecker(data, self.writer, rewards, samples=method.samples, start=start)
         self._warned_reasons: set[str] = set()
@@ -331,7 +331,7 @@ class ExampleBuilder:
             records,
             label_lengths,
             room=self.files.context - longest_prompt,
-            in_environment=bool(self.prompts.environment),
+            env=self.env,
             thinks=bool(turns.opened or turns.around_thought is not None),
         )
 

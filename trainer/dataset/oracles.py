@@ -95,6 +95,8 @@ class OracleWriter:
     def _draft(self, example: Example) -> _Draft | Problem:
         final_turn = ""
         if not example.record.ending.demonstration:
+            if self.prompts.is_for_agent:
+                return Problem(NO_LABEL, "it has no demonstration, which is a log of the agent's calls")
             try:
                 final_turn = self._final_turn(example.record)
             except ValueError as error:
@@ -218,6 +220,8 @@ class OracleWriter:
                 episode=episode,
                 written=unescaped(drafts[index].label),
                 media=completion.media,
+                prompt=completion.prompt,
+                further_rows=completion.further_rows,
             )
         return results
 

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from orarl.data.generated import timelines
 from orarl.data.settings import DataConfig
+from orarl.envs.settings import EnvConfig
 from orarl.errors import InputError
 from orarl.tasks import Task, task_of
 from orarl.types import Example, Record
 
 EPISODE_TOKENS = 1024  # The limit in an environment, whose observations count too.
+AGENT_TOKENS = 4096  # An agent's own prompts count as well.
 THOUGHT_TOKENS = 2048  # What is added for a model that thinks before it answers.
 
 
@@ -17,7 +19,7 @@ def default_limit(
     records: Sequence[Record],
     labels: Iterable[int],
     room: float,
-    in_environment: bool,
+    env: EnvConfig,
     thinks: bool = False,
 ) -> int:
     """Return the largest limit of the records' tasks, raised to the longest of `labels` that fits.
@@ -31,8 +33,8 @@ def default_limit(
         limit = max(task_limits, default=Task.max_new_tokens)
     else:
         limit = timelines.MAX_NEW_TOKENS  # The run is on the built-in demo data.
-    if in_environment:
-        limit = max(limit, int(min(room, EPISODE_TOKENS)))
+    if env.name:
+        limit = max(limit, int(min(room, AGENT_TOKENS if env.agent else EPISODE_TOKENS)))
 
     max_label_tokens = min(room, data.max_oracle_tokens)
     longest_label = max((length for length in labels if length <= max_label_tokens), default=0)

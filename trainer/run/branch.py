@@ -47,7 +47,15 @@ DRAW_KEYS = (
     "data.prompts_per_step",
 )
 # With any of these changed, the parent's validation scores cannot be compared with the branch's.
-SCORE_KEYS = (*SCORING_PARTS, Part.REWARD_OBJECT, "reward.function", "reward.weights", "reward.kwargs")
+SCORE_KEYS = (
+    *SCORING_PARTS,
+    Part.REWARD_OBJECT,
+    "reward.function",
+    "reward.weights",
+    "reward.kwargs",
+    "reward.judge.",
+    "validation.reward",
+)
 
 
 class Branch:

@@ -98,7 +98,7 @@ def _code_names(config: Config) -> dict[Part, Sequence[str]]:
     method = config.algorithm
     rewards = [name for name in config.rewards() if not classifier.is_classifier(name)]
     tasks = [config.data.task, *(source.task for source in config.data.source_settings("train", "val"))]
-    tools = [*config.tools.functions, config.env.factory]
+    tools = [*config.tools.functions, config.env.factory, config.env.agent]
     method_parts = [*method.collect, *method.stages, method.estimator, method.loss, *method.terms, config.model.family]
     return {
         Part.REWARD_CODE: [name for name in (*rewards, *tasks) if name],

@@ -86,7 +86,7 @@ def names_code(key: str) -> bool:
     """Tell whether a setting may name code or a server. Any may, except those that are known to hold plain text."""
     if key.startswith(("data.", "rollout.")):
         return key in ("data.task", "data.release")
-    return key not in ("reward.verdict", "reward.kwargs")
+    return key not in ("reward.verdict", "reward.kwargs", "reward.judge.model", "reward.judge.rubric")
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,11 @@ logger = logging.getLogger(__name__)
 REPLACES = {
     "data.instruction": ("data.format_prompt", "data.release"),
     "data.format_prompt": ("data.instruction", "data.release"),
-    "env.factory": ("env.url",),
-    "env.url": ("env.factory",),
+    "env.factory": ("env.url", "env.agent"),
+    "env.url": ("env.factory", "env.agent"),
+    "env.agent": ("env.factory", "env.url"),
 }
-REWARD_KEYS = ("reward.function", "reward.weights", "reward.kwargs", "reward.verdict")
+REWARD_KEYS = ("reward.function", "reward.weights", "reward.kwargs", "reward.verdict", "validation.reward")
 TRAINING_ONLY = ("path", "weight", "imitate_answers")  # the settings of a source that an export leaves out
 SHOWN_LENGTH = 200  # of a value in a message
 
@@ -210,7 +211,7 @@ class _Adoption:
             return True
         if key == "data.release":  # a folder of code
             return trust.is_model_trusted(name)
-        if key == "reward.function":
+        if key in ("reward.function", "validation.reward"):
             return is_classifier(name) or trust.is_trusted(name, self.stored["reward.kwargs"])
         return trust.is_trusted(name)
 

@@ -22,7 +22,12 @@ from orarl.trainer.run.folder import RunFolder
 from orarl.workers.rewards.classifier import is_classifier
 
 logger = logging.getLogger(__name__)
-KEYS_WITH_REWARDS = ("reward.function", "data.train_files", "data.val_files")  # their code may get reward.kwargs
+KEYS_WITH_REWARDS = (
+    "reward.function",
+    "validation.reward",
+    "data.train_files",
+    "data.val_files",
+)  # their code may get reward.kwargs
 ENGINE = "orarl.rollout:engine"  # stands for vLLM, whose arguments can name code too
 MAIN_FILE = ""  # the key under which `plugins.source_files` lists the file of `file.py:name`
 WHOLE_SHA256 = 64  # hexadecimal digits
@@ -34,9 +39,9 @@ def remember_config(config: Config, base: str | None = None) -> None:
         remember(name)
         if key in KEYS_WITH_REWARDS:
             remember(name, config.reward.kwargs)
-    if config.env.url:
-        remember(config.env.url)
-        remember(hide(config.env.url))  # as an export holds it
+    for url in config.servers().values():
+        remember(url)
+        remember(hide(url))  # as an export holds it
     if config.rollout.engine_kwargs:
         remember(ENGINE, config.rollout.engine_kwargs)
     if config.data.release:
@@ -64,9 +69,9 @@ def check_stored_code(asked: Config, config: Config, run: RunFolder) -> None:
     if engine_arguments and not is_trusted(ENGINE, engine_arguments):
         raise _untrusted(run, "rollout.engine_kwargs", brief(hide(engine_arguments)))
 
-    url = config.env.url  # the server would be sent the user's records
-    if url and url != asked.env.url and not is_trusted(url):
-        raise _untrusted(run, "env.url", hide(url))
+    for key, url in config.servers().items():
+        if url != asked.servers().get(key) and not is_trusted(url):
+            raise _untrusted(run, key, hide(url))
 
     release = config.data.release
     if release and release != asked.data.release and not is_model_trusted(release):

@@ -38,6 +38,7 @@ STAGES: dict[str, type[Stage]] = {
 }
 # Every method ends with these.
 UPDATE_STAGES: dict[str, type[Stage]] = {
+    "episode_rows": update.EpisodeRows,
     "teacher": teacher.Teacher,
     "kl_loss": update.KlLoss,
     "entropy_bonus": update.EntropyBonus,

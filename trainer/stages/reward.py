@@ -19,7 +19,7 @@ from orarl.runtime.grouping import group_rows
 from orarl.trainer.by_source import logged_sources, metric_suffixes
 from orarl.trainer.stage import REFERENCE, Context, Stage, run_stages
 from orarl.types import Record
-from orarl.workers.rewards.functions import Failure, Outcome, Response
+from orarl.workers.rewards.functions import NO_VERDICT, Failure, Outcome, Response
 
 if TYPE_CHECKING:
     from verl import DataProto
@@ -48,7 +48,8 @@ class Reward(Stage):
 
         keep = is_scored.copy()
         if self.config.reward.on_failure != "skip":
-            keep |= is_sample  # an oracle never gets a made-up score
+            # Neither an oracle nor a sample that the judge failed on ever gets a made-up score.
+            keep |= is_sample & ~np.array([_lacks_verdict(outcome) for outcome in outcomes])
         uids = data.non_tensor_batch["uid"]
         groups_with_samples = set(uids[keep & is_sample])
         keep &= np.array([uid in groups_with_samples for uid in uids])
@@ -62,7 +63,7 @@ class Reward(Stage):
         metrics |= self._sample_metrics(scores, records, keep & is_sample)
         metrics |= _flat_share(scores, uids, keep)
         metrics |= _oracle_metrics(scores[~is_sample], is_scored[~is_sample])
-        return take(scored, keep), metrics
+        return take(scored, keep), metrics | self.context.rewards.take_usage()
 
     def _report_failures(
         self, responses: Sequence[Response], outcomes: Sequence[Outcome], any_sample_scored: bool
@@ -71,7 +72,7 @@ class Reward(Stage):
         if report is None:
             return
         on_failure = self.config.reward.on_failure
-        nothing_to_train_on = on_failure != "last" and not any_sample_scored
+        nothing_to_train_on = not any_sample_scored and (on_failure != "last" or any(map(_lacks_verdict, outcomes)))
         records = [response.record for response in responses]
         if on_failure == "stop" or nothing_to_train_on or self.context.rewards.is_down(records):
             raise RunError(f"{report}. Mend the reward, and run the same command to go on.")
@@ -230,10 +231,16 @@ def _responses_of(data: DataProto) -> list[Response]:
     columns = data.non_tensor_batch
     episodes = columns.get("episode", [None] * len(data))
     truncated = columns.get("truncated", np.zeros(len(data), dtype=bool)).tolist()
-    return [
-        Response(columns["response_text"][row], ids, columns["example"][row].record, episodes[row], truncated[row])
-        for row, ids in enumerate(token_lists(data))
-    ]
+    responses = []
+    for row, ids in enumerate(token_lists(data)):
+        text = columns["response_text"][row]
+        record = columns["example"][row].record
+        responses.append(Response(text, ids, record, episodes[row], truncated[row], group=columns["uid"][row]))
+    return responses
+
+
+def _lacks_verdict(outcome: Outcome) -> bool:
+    return isinstance(outcome, Failure) and outcome.kind == NO_VERDICT
 
 
 def _flat_share(scores: np.ndarray, uids: np.ndarray, kept: np.ndarray) -> Metrics:

@@ -50,8 +50,11 @@ class Rollout(Stage):
         if is_stale.any():
             policy_version = max(0, policy_version - ahead.max_staleness)
         repeated = take(data, np.repeat(np.arange(len(data)), n))
+        prompts = repeated.non_tensor_batch["prompt"]
         rows = with_rows(
             with_meta(repeated, policy_version=policy_version),
+            prompt=[completion.prompt or prompt for completion, prompt in zip(completions, prompts, strict=True)],
+            further_rows=[() if self._is_masked(completion) else completion.further_rows for completion in completions],
             sample=list(range(n)) * len(data),
             is_oracle_row=[False] * len(completions),
             truncated=[completion.truncated for completion in completions],
@@ -63,7 +66,7 @@ class Rollout(Stage):
             attention_mask=[[1] * len(completion.ids) for completion in completions],
             response_mask=[self._loss_mask(completion) for completion in completions],
         )
-        lengths = [sum(completion.mask) for completion in completions]
+        lengths = [completion.sampled_tokens for completion in completions]
         episodes = [completion.episode for completion in completions if completion.episode]
         return rows, _tool_metrics(episodes) | {
             "rollout/length_mean": float(np.mean(lengths)),
@@ -117,8 +120,11 @@ class Rollout(Stage):
                     Response(oracle.text, oracle.ids.tolist(), example.record, oracle.episode)
                 )
 
+    def _is_masked(self, completion: Completion) -> bool:
+        return completion.truncated and self.config.rollout.mask_truncated
+
     def _loss_mask(self, completion: Completion) -> Sequence[int]:
-        if completion.truncated and self.config.rollout.mask_truncated:
+        if self._is_masked(completion):
             return [0] * len(completion.ids)
         return completion.mask
 
@@ -185,7 +191,7 @@ class OracleRows(Stage):
             mask = np.ones(len(ids)) if oracle.mask is None else oracle.mask
             if oracle.supervised_turns and not has_samples:  # beside samples, it must answer the same prompt as they
                 prompt, ids, mask = _with_earlier_turns(prompt, oracle, mask)
-            prompts.append(prompt)
+            prompts.append(oracle.prompt or prompt)
             responses.append(ids)
             masks.append(mask)
 
@@ -201,6 +207,7 @@ class OracleRows(Stage):
             response_mask=masks,
             episode=[oracle.episode for oracle in oracles],
             response_media=[oracle.media for oracle in oracles],
+            further_rows=[oracle.further_rows for oracle in oracles],
         )
         return (join([data, rows]) if has_samples else rows), metrics
 
@@ -249,6 +256,7 @@ def _tool_metrics(episodes: Sequence[Episode]) -> Metrics:
     calls = [call for episode in episodes for call in episode.calls]
     return {
         "tools/calls_mean": len(calls) / len(episodes),
+        "tools/turns_mean": mean(len(episode.turns) for episode in episodes),
         "tools/failed_share": mean(call.failed for call in calls),
         "tools/stopped_share": mean(episode.stopped for episode in episodes),
     }

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from orarl.algorithm.controllers import adapt_to_kl
+from orarl.algorithm.episode_rows import add_further_rows
 from orarl.algorithm.losses import gated_entropy_coef, token_kl
 from orarl.batch import Metrics, sampled_tokens, take, with_meta
 from orarl.errors import InputError, RunError
@@ -20,6 +21,16 @@ if TYPE_CHECKING:
     from verl import DataProto
 
 logger = logging.getLogger(__name__)
+
+
+class EpisodeRows(Stage):
+    """Adds a row for each further context of an agent's episodes."""
+
+    def enabled(self) -> bool:
+        return bool(self.config.env.agent)
+
+    def __call__(self, data: DataProto) -> tuple[DataProto, Metrics]:
+        return add_further_rows(data), {}
 
 
 class KlLoss(Stage):

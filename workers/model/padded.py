@@ -9,9 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from orarl import versions
 from orarl.types import Prompt
+from orarl.workers.model.decoders import Decoder
 from orarl.workers.model.head import Distribution, Entropy, Scores, score_tokens
 from orarl.workers.model.packing import Segment
-from orarl.workers.model.decoders import Decoder
 from orarl.workers.model.policy import Policy, ResponseGroup, response_tokens
 
 

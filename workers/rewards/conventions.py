@@ -59,6 +59,9 @@ def detect_convention(parameters: Sequence[inspect.Parameter]) -> Convention:
 class RewardFunction:
     """One entry of `reward.function`. Only one that is `batched` may be given more than one response in a call."""
 
+    ranks = False  # whether it only compares the responses of one group, so that its scores mean nothing across groups
+    keeps_time = False  # whether it applies `reward.timeout_s` itself
+
     def __init__(self, import_path: str, kwargs: Mapping[str, Any], device: str = "cpu") -> None:
         self.reference = import_path
         self.kwargs = kwargs
@@ -97,6 +100,15 @@ class RewardFunction:
         unfilled = self._unfilled(self._bind([response]))
         if unfilled:
             raise InputError(self._unfilled_message(unfilled[0], record))
+
+    def split_into_calls(self, responses: Sequence[Response]) -> list[list[int]]:
+        """Return the indices of the responses of each call."""
+        rows = list(range(len(responses)))
+        return [rows] if self.batched else [[row] for row in rows]
+
+    def take_usage(self) -> dict[str, int]:
+        """Return what its calls have cost since this was last asked, as metrics."""
+        return {}
 
     def score(self, responses: Sequence[Response]) -> list[Outcome]:
         """Call a sync function once, and return an outcome for each response. An exception fails them all."""

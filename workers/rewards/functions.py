@@ -1,6 +1,6 @@
 """What a reward function is given, what comes of a call, and the two functions that are built in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from orarl.envs.settings import REWARD as ENV_REWARD
@@ -13,6 +13,7 @@ TIMEOUT = "timeout"
 INVALID = "invalid"  # The function returned something other than a finite number.
 BROKEN = "environment"  # The environment hung or died during the episode.
 RESET_FAILED = "reset"  # The environment could not start the episode, which is not the model's doing.
+NO_VERDICT = "judge"  # The judge was down, or gave no verdict. That says nothing of the response, so it has no score.
 UNPLAYED = "unplayed"  # No episode of a validation took a step. See unfinished.py.
 
 Components = dict[str, float]  # The reward is under "overall", and the others are only logged.
@@ -26,6 +27,7 @@ class Response(NamedTuple):
     record: Record
     episode: Episode | None = None  # if the prompt offers tools or an environment
     truncated: bool = False  # whether the token limit ended it
+    group: Hashable = None  # responses with the same value are compared with each other. With None, it is alone
 
 
 class Failure(NamedTuple):

@@ -15,8 +15,8 @@ from orarl.tasks import task_of
 from orarl.types import Record
 from orarl.workers.rewards import process
 from orarl.workers.rewards.conventions import RewardFunction
-from orarl.workers.rewards.functions import ERROR, INVALID, TIMEOUT, Components, Failure, Outcome, Response
-from orarl.workers.rewards.settings import RewardConfig
+from orarl.workers.rewards.functions import ERROR, INVALID, NO_VERDICT, TIMEOUT, Components, Failure, Outcome, Response
+from orarl.workers.rewards.settings import JUDGE, RewardConfig
 
 MAX_CALL = 1024  # the most responses in one call of a batched function, and the most calls that are queued at once
 FIRST_WAIT_S = 1.0  # before the first retry of a call that raised
@@ -41,7 +41,7 @@ class RewardPool:
 
     def __init__(self, config: RewardConfig) -> None:
         self.config = config
-        self.functions = [RewardFunction(import_path, config.kwargs, config.device) for import_path in config.function]
+        self.functions = [_load_function(name, config) for name in config.function]
         self.weights = config.weights or [1.0] * len(self.functions)
         self.prefixes = _component_prefixes([function.name for function in self.functions])
         self.controls: dict[str, Sequence[Response]] = {}  # by import path
@@ -73,7 +73,7 @@ class RewardPool:
     def start_scoring(self, response: Response) -> None:
         """Start the calls for a response that the next `score` will get. A batched function must wait for all."""
         for function in self.functions:
-            if function.batched:
+            if function.batched or function.ranks:
                 continue
             future = self._submit(function, [response])
             if future is not None:
@@ -87,8 +87,9 @@ class RewardPool:
         by_function = []
         for function in self.functions:
             outcomes = []
-            for start in range(0, len(responses), MAX_CALL):
-                outcomes += score_chunk(function, responses[start : start + MAX_CALL])
+            size = max(1, len(responses)) if function.ranks else MAX_CALL  # A group must not be cut in two.
+            for start in range(0, len(responses), size):
+                outcomes += score_chunk(function, responses[start : start + size])
             by_function.append(outcomes)
         self.early_calls.clear()
         return [self._weighted_sum(outcomes) for outcomes in zip(*by_function, strict=True)]
@@ -164,7 +165,7 @@ class RewardPool:
             failures = _failures_by_row(outcomes)
             if not failures:
                 break
-            if any(failure.kind == ERROR and not failure.parsing for failure in failures.values()):
+            if any(failure.kind in (ERROR, NO_VERDICT) and not failure.parsing for failure in failures.values()):
                 time.sleep(FIRST_WAIT_S * BACKOFF_FACTOR**attempt)
             if function.batched:
                 retried = self._score_once(function, responses)
@@ -213,15 +214,14 @@ class RewardPool:
         self, function: RewardFunction, responses: Sequence[Response], one_by_one: bool = False
     ) -> list[Outcome]:
         """Make each call once, and keep responses that were scored as the function's control."""
-        as_batch = function.batched and not one_by_one
-        calls = [responses] if as_batch else [[response] for response in responses]
+        rows_by_call = [[row] for row in range(len(responses))] if one_by_one else function.split_into_calls(responses)
+        calls = [[responses[row] for row in rows] for rows in rows_by_call]
         futures = [self._take_early_call(function, call[0]) or self._submit(function, call) for call in calls]
-        outcomes: list[Outcome] = []
-        for call, future in zip(calls, futures, strict=True):
-            if future is None:
-                outcomes += function.score(call)
-            else:
-                outcomes += self._wait_for(future, len(call))
+        by_row: dict[int, Outcome] = {}
+        for rows, call, future in zip(rows_by_call, calls, futures, strict=True):
+            of_call = function.score(call) if future is None else self._wait_for(future, len(call))
+            by_row.update(zip(rows, of_call, strict=True))
+        outcomes = [by_row[row] for row in range(len(responses))]
 
         failures = _failures_by_row(outcomes)
         scored = [response for row, response in enumerate(responses) if row not in failures]
@@ -238,7 +238,7 @@ class RewardPool:
     def _submit(self, function: RewardFunction, responses: Sequence[Response]) -> Future[list[Outcome]] | None:
         """Start a call in the executor. Return None for a function that is to run in this thread."""
         if function.is_async:
-            return self.executor.submit_async(function.score_async, responses)
+            return self.executor.submit_async(function.score_async, responses, timed=not function.keeps_time)
         if function.is_model or self.config.processes == 0 or _cannot_hang(function, responses):
             return None
         return self.executor.submit(process.score, function.reference, responses)
@@ -251,6 +251,14 @@ class RewardPool:
         except ProcessDied as error:
             failure = Failure(ERROR, f"ended its process with exit code {error.exit_code}")
         return [failure] * count
+
+
+def _load_function(name: str, config: RewardConfig) -> RewardFunction:
+    if name != JUDGE:
+        return RewardFunction(name, config.kwargs, config.device)
+    from orarl.workers.rewards.judge import Judge  # Its HTTP client is slow to import.
+
+    return Judge(config)
 
 
 def _component_prefixes(names: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Send each response to the reward functions of its record's source."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -71,6 +72,17 @@ class Rewards:
             scored = pool.score([responses[index] for index in pending], retry)
             outcomes.update(zip(pending, scored, strict=True))
         return [outcomes[index] for index in range(len(responses))]
+
+    def ranks(self, record: Record) -> bool:
+        """Tell whether one of a record's rewards only compares the responses of a group."""
+        return any(function.ranks for function in self.of(record).functions)
+
+    def take_usage(self) -> dict[str, int]:
+        """Return what the functions' calls have cost since this was last asked, as metrics."""
+        usage: Counter[str] = Counter()
+        for function in self.functions:
+            usage.update(function.take_usage())
+        return dict(usage)
 
     def is_down(self, records: Iterable[Record]) -> bool:
         """Tell whether a reward of these records fails whatever the response is."""

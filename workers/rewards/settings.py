@@ -5,12 +5,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orarl.options import option
+from orarl.options import option, section
 from orarl.redaction import exposed_keys
 from orarl.runtime.process import allotted_cpus
 
+JUDGE = "judge"  # its name in `reward.function`
 MIN_PROCESSES = 2
 MAX_PROCESSES = 8  # each holds a copy of all that the reward loads
+
+
+@dataclass(frozen=True)
+class JudgeConfig:
+    """The model that `reward.function=judge` asks. Its key, if it needs one, is in the variable JUDGE_API_KEY."""
+
+    url: str | None = option(None, "The base address of an OpenAI-compatible server, which ends in /v1.", free=True)
+    model: str | None = option(None, "The judge's name on that server.")
+    rubric: str | None = option(None, "What makes a response good, in your words.")
+    mode: str = option(
+        "score", "Whether the judge scores each response, or ranks a group in one call.", choices=("score", "rank")
+    )
+    arguments: dict[str, Any] = option({}, "Further fields of each request, such as temperature or max_tokens.")
 
 
 @dataclass(frozen=True)
@@ -18,7 +32,7 @@ class RewardConfig:
     """Which functions score a response, and what happens when one fails."""
 
     function: Any = option(
-        "task", "The reward: task, file.py:function, an import path or model:NAME. A list of them is summed."
+        "task", "The reward: task, judge, file.py:function, an import path or model:NAME. A list of them is summed."
     )
     weights: list[float] = option([], "One weight for each function. If empty, each has the weight 1.")
     kwargs: dict[str, Any] = option({}, "Keyword arguments for your functions.")
@@ -45,6 +59,7 @@ class RewardConfig:
     )
     concurrency: int = option(32, "The most calls of async rewards that are in flight.", ge=1, free=True)
     device: str = option("cpu", "Where a reward model runs, such as cpu or cuda:1.", free=True)
+    judge: JudgeConfig = section(JudgeConfig)
 
     @property
     def process_count(self) -> int:

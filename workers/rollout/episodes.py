@@ -60,6 +60,11 @@ class Trajectory:
     end: EpisodeEnd = EpisodeEnd()
     failure: str | None = None
 
+    @property
+    def is_scripted(self) -> bool:
+        """Whether its turns are given, and not sampled."""
+        return self.scripted_turns != sys.maxsize
+
     def append_generated(self, turn: Completion) -> None:
         """Append a turn of the model's, which carries loss."""
         self.ids += turn.ids
@@ -95,6 +100,8 @@ class Trajectory:
 class Episodes:
     """Plays episodes: it asks an engine for each turn, and passes the turn's calls to the tools or the environment."""
 
+    trajectory_class = Trajectory
+
     def __init__(self, settings: ToolsConfig, dialogue: Dialogue, env: EnvConfig, media: MediaLimits) -> None:
         self.settings = settings
         self.dialogue = dialogue
@@ -108,7 +115,7 @@ class Episodes:
 
         A request with `response_ids` continues them, and its completion has only the new tokens.
         """
-        trajectories = [Trajectory(request, request.max_new_tokens or max_tokens) for request in requests]
+        trajectories = [self.trajectory_class(request, request.max_new_tokens or max_tokens) for request in requests]
         return self._run(trajectories, engine)
 
     def replay(
@@ -117,7 +124,7 @@ class Episodes:
         """Play episodes whose turns are given as token ids. The real tools and environment answer their calls."""
         trajectories = []
         for prompt, script in zip(prompts, scripts, strict=True):
-            trajectories.append(Trajectory(Request(prompt, ()), max_tokens, scripted_turns=len(script)))
+            trajectories.append(self.trajectory_class(Request(prompt, ()), max_tokens, scripted_turns=len(script)))
         return in_order(self._run(trajectories, _ScriptedEngine(scripts)))
 
     def close(self) -> None:
@@ -128,7 +135,7 @@ class Episodes:
     def _run(self, trajectories: list[Trajectory], engine: RolloutEngine) -> Iterator[Ended]:
         episodes = [self._play_episode(trajectory) for trajectory in trajectories]
         yield from _Scheduler(trajectories, episodes, engine).run(self.env.concurrency)
-        none_started = all(trajectory.failure is not None and not trajectory.turns for trajectory in trajectories)
+        none_started = all(trajectory.failure is not None and trajectory.opening is None for trajectory in trajectories)
         if none_started and len(trajectories) > 1:
             raise RunError(f"{self.env.name} could start no episode: {trajectories[0].failure}.")
 
@@ -138,7 +145,7 @@ class Episodes:
             yield from self._play_turns(trajectory, None)
             return
         session = self.env_pool.open_session()
-        seed = _group_seed(trajectory.request) if env_reset.seed is None else env_reset.seed
+        seed = group_seed(trajectory.request)
         try:
             observation = yield session.reset(env_reset, seed)
             self._append_opening(trajectory, env_reset, observation)
@@ -358,8 +365,11 @@ class _ScriptedEngine:
         return turns
 
 
-def _group_seed(request: Request) -> int:
+def group_seed(request: Request) -> int:
     """Return an environment's seed, which all samples of a group share so that their rewards can be compared."""
+    env_reset = request.prompt.env_reset
+    if env_reset is not None and env_reset.seed is not None:
+        return env_reset.seed
     group = request.seed[:3]  # A request's seed is (trainer.seed, step, draw, sample).
     state = np.random.SeedSequence(group).generate_state(1)[0]
     return int(state >> 1)  # It then fits a signed 32-bit integer.

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from orarl.models.files import ModelFiles
-from orarl.types import Episode, Media, Prompt
+from orarl.types import Episode, Media, Prompt, Row
 from orarl.workers.memory.plan import MemoryPlan
 from orarl.workers.model.head import Distribution
 from orarl.workers.prefills import PrefillCache
@@ -40,6 +40,7 @@ class Request:
     max_new_tokens: int | None = None  # overrides `Sampling.max_new_tokens`
     media: tuple[Media, ...] = ()  # what the placeholder tokens in `response_ids` stand for
     trains_next: bool = True  # false for a later step's sample, whose prefill the next update has no use for
+    stop: tuple[str, ...] = ()  # in addition to `Sampling.stop`
 
     @property
     def context(self) -> Prompt:
@@ -67,6 +68,13 @@ class Completion:
     episode: Episode | None = None
     media: tuple[Media, ...] = ()  # what its tools returned
     paused: bool = False  # whether a later step goes on with it, under `rollout.max_staleness`
+    prompt: Prompt | None = None  # what `ids` follow, where an agent wrote that in place of the request's prompt
+    further_rows: tuple[Row, ...] = ()
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The number of tokens that the model wrote, in all rows."""
+        return sum(self.mask) + sum(sum(row.mask) for row in self.further_rows)
 
 
 class RolloutEngine(Protocol):

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orarl.workers.model.head import probabilities
 from orarl.workers.model.decoders import Decoder
+from orarl.workers.model.head import probabilities
 from orarl.workers.model.transfer import indices_on, to_device
 from orarl.workers.rollout.interface import Completion, Request, Sampling
 
@@ -82,7 +82,7 @@ class Sample:
         for token, log_prob in zip(ids, log_probs, strict=True):
             completion.ids.append(token)
             completion.log_probs.append(log_prob)
-            if token in sampling.eos_ids or ends_in_stop(completion.ids, sampling.stop, decode):
+            if token in sampling.eos_ids or ends_in_stop(completion.ids, sampling.stop + self.request.stop, decode):
                 return True
             if len(completion.ids) >= self.max_tokens:
                 completion.truncated = True

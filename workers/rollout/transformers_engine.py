@@ -14,10 +14,10 @@ from orarl.runtime.grouping import group_rows
 from orarl.types import Prompt
 from orarl.workers.backends.reference import StepContext
 from orarl.workers.microbatches import plan_micro_batches, prefix_savings
+from orarl.workers.model.decoders import Decoder
 from orarl.workers.model.packing import Segment
 from orarl.workers.model.padded import PaddedPolicy
 from orarl.workers.model.policy import SharedPrefixPolicy
-from orarl.workers.model.decoders import Decoder
 from orarl.workers.rollout.graph_check import can_use_graphs
 from orarl.workers.rollout.interface import Completion, Engine, EngineSetup, Request, Sampling
 from orarl.workers.rollout.sampling import Sample, sample

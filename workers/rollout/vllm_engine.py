@@ -45,10 +45,15 @@ class VllmEngine(Engine):
         if not cuda and _has_layer(model_config, "linear_attention") and dtype != "bfloat16":
             raise InputError("rollout=vllm: on CPU its linear attention needs model.dtype=bfloat16. Set that.")
         _set_environment_variables(cuda)
-        if cuda:
-            _load_cuda_runtime()
-        from vllm.platforms import current_platform
+        try:
+            from vllm.platforms import current_platform
 
+            if cuda and current_platform.is_cpu():
+                raise InputError("rollout=vllm: this vLLM build has no CUDA. Use rollout=transformers.")
+            if cuda:
+                _load_cuda_runtime()
+        except (ImportError, OSError) as error:
+            raise InputError(f"rollout=vllm: vLLM cannot be imported ({error}). Install it again.") from error
         if not cuda and not current_platform.is_cpu():
             raise InputError("rollout=vllm: this vLLM build needs CUDA, and there is none. Use rollout=transformers.")
         # vLLM runs a model that it does not know through transformers, with dense attention in every layer.
@@ -215,8 +220,8 @@ class VllmEngine(Engine):
         if not any(rank_is_multi_turn for _, rank_is_multi_turn in gathered):
             self.weights.release()
 
-    def _encode_tool_media(self, vision: Vision, request: Request) -> None:
-        new_media = [item for item in request.media if item not in self.features]
+    def _encode_new_media(self, vision: Vision, request: Request) -> None:
+        new_media = [item for item in request.context.media if item not in self.features]
         with torch.no_grad():
             for item, tensor in zip(new_media, vision.features(new_media), strict=True):
                 self.features[item] = tensor.cpu()
@@ -229,7 +234,7 @@ class VllmEngine(Engine):
             context = request.context
             inputs = {"type": "token", "prompt_token_ids": context.ids.tolist()}
             if vision is not None and context.media:
-                self._encode_tool_media(vision, request)
+                self._encode_new_media(vision, request)
                 inputs |= media_inputs(vision, context, self.features)
             self.requests_added += 1
             vllm_id = str(self.requests_added)
@@ -263,8 +268,8 @@ class VllmEngine(Engine):
             logprobs=0,
             logit_bias=dict.fromkeys(distribution.banned, BANNED_LOGIT_BIAS) or None,
             stop_token_ids=list(sampling.eos_ids),
-            stop=list(sampling.stop),
-            detokenize=bool(sampling.stop),
+            stop=[*sampling.stop, *request.stop],
+            detokenize=bool(sampling.stop or request.stop),
             skip_special_tokens=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )

@@ -117,7 +117,9 @@ class Optimizer:
             exp_avgs=[shard.exp_avg for shard in shards],
             exp_avg_sqs=[shard.exp_avg_sq for shard in shards],
             max_exp_avg_sqs=[],
-            state_steps=list(torch.full((len(shards),), self.steps.item(), device=device)),  # the kernel increments each
+            state_steps=list(
+                torch.full((len(shards),), self.steps.item(), device=device)
+            ),  # the kernel increments each
             fused=True,
             grad_scale=torch.full((), grad_scale, device=device),
             amsgrad=False,

@@ -1,8 +1,8 @@
-"""Count the tensors that a step makes beside the memory plan, the kernels of a micro-batch, and the ranks' balance.
+"""Count the tensors that a step makes on a CPU beside the memory plan, and the balance of the ranks.
 
-python scripts/benchmarks/memory/counts.py [gpu] [cpu] [kernels] [balance]
+python scripts/benchmarks/memory/counts.py [cpu] [balance]
 
-It needs no GPU and no download. `gpu` and `kernels` run on the meta device, and `cpu` on random weights.
+It needs no download, as the weights are random. on_gpu.py makes the counts of a GPU.
 """
 
 import argparse
@@ -15,76 +15,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jobs import ROOT, Case, count_peaks, make_worker_config, random_batch
+from jobs import Case, count_peaks, make_worker_config
 from tally import Tally
 
 from orarl.batch import make_batch
 from orarl.runtime.process import prepare_process
 from orarl.types import Prompt
 from orarl.workers import placement
-from orarl.workers.memory.estimate import VLLM_ASLEEP_BYTES
-from orarl.workers.memory.plan import MemoryPlan
 from orarl.workers.worker import Worker
 from orarl.workers.worker_config import WorkerConfig
 
 Table = Iterator[list[str]]  # the header, and then the rows
 
 LORA = "model.lora_rank=16"
-NF4 = "model.quantize=nf4"
-
-
-def on_card(gigabytes: int, *settings: str) -> tuple[str, ...]:
-    """Add the settings for a GPU of this size."""
-    return *settings, f"memory.device_gb={gigabytes}", "model.dtype=bfloat16"
-
-
-PAPER = on_card(80, "workers.world_size=8", "data.group_by_task=false")
-GPU_CASES = {
-    "Qwen3-4B, full training": Case("qwen3_4b", 4000, 512, on_card(80)),
-    "Qwen3-4B, full training, vLLM": Case("qwen3_4b", 4000, 512, on_card(80, "rollout=vllm")),
-    "Qwen3-4B, LoRA": Case("qwen3_4b", 4000, 512, on_card(24, LORA)),
-    "Qwen3-4B, LoRA and `nf4`": Case("qwen3_4b", 4000, 512, on_card(8, LORA, NF4)),
-    "`paper_4b`, 8 ranks": Case("qwen3_5_4b", 16384, 4096, PAPER, recipe=ROOT / "examples" / "paper_4b.yaml"),
-    "`paper_9b`, 8 ranks": Case("qwen3_5_9b", 24576, 4096, PAPER, recipe=ROOT / "examples" / "paper_9b.yaml"),
-}
 CPU_CASES = {
     "SmolLM2-135M": Case("smol_135m", 1000, 16),
     "SmolLM2-360M": Case("smol_360m", 200, 16),
     "Qwen3-0.6B, LoRA": Case("qwen3_0_6b", 200, 16, (LORA,)),
 }
-
-
-def count_on_gpu(case: Case) -> tuple[MemoryPlan, dict[str, int]]:
-    """Return the case's plan, and the peak bytes of each phase on the meta device."""
-    from hollow import hollow_gpu
-
-    with tempfile.TemporaryDirectory() as folder:
-        config = make_worker_config(case, Path(folder))
-        ranks = config.workers.world_size or 0
-        groups = 2 if ranks else config.workload.groups  # a third micro-batch would be like the second
-        with hollow_gpu(ranks) as tally:
-            worker = Worker(config, ranks)
-            return worker.memory, count_peaks(worker, tally, groups)
-
-
-def gpu_table() -> Table:
-    """Compare each phase's planned bytes with the counted ones."""
-    yield ["Job: planned / counted GB", "Card", "At rest", "Sampling", "Updating", "Micro-batches"]
-    for name, case in GPU_CASES.items():
-        plan, counted = count_on_gpu(case)
-        uncounted = VLLM_ASLEEP_BYTES if plan.estimate.job.vllm_ranks else 0
-        cells = []
-        for phase, planned in plan.peaks.items():
-            cell = f"{(planned - uncounted) / 1e9:.1f}"
-            if phase in counted:
-                cell += f" / {counted[phase] / 1e9:.1f}"
-            cells.append(cell)
-        strategy = f"{plan.micro_batch_tokens:,} tokens"
-        if plan.estimate.checkpointing:
-            strategy += ", checkpointing"
-        if plan.estimate.offload:
-            strategy += ", offloading"
-        yield [name, f"{plan.hardware.memory / 1e9:g}", *cells, strategy]
 
 
 def count_on_cpu(config: WorkerConfig) -> list[float]:
@@ -113,36 +61,6 @@ def cpu_table() -> Table:
             config = in_a_process(make_worker_config, case, Path(folder), True)
             sizes = in_a_process(count_on_cpu, config)
         yield [name, f"{case.prompt_tokens:,} + {case.response_tokens}", *(f"{size / 1e9:.1f}" for size in sizes)]
-
-
-def count_kernels(shape: str) -> list[int]:
-    """Count the kernels of 2,048 prompt tokens and 1,024 response tokens, divided in three ways."""
-    from hollow import hollow_gpu
-
-    counts = []
-    with tempfile.TemporaryDirectory() as folder:
-        config = make_worker_config(Case(shape, 2048, 512, on_card(80), layers=4), Path(folder))
-        with hollow_gpu() as tally:
-            worker = Worker(config)
-            for groups, rows in ((1, 2), (4, 4), (16, 8)):
-                worker.weights.clear_gradients()
-                data = random_batch(
-                    groups=groups,
-                    rows_per_group=rows,
-                    prompt_tokens=2048 // groups,
-                    response_tokens=1024 // groups // rows,
-                )
-                before = tally.kernels
-                worker.actor.backward(data)
-                counts.append(tally.kernels - before)
-    return counts
-
-
-def kernels_table() -> Table:
-    """Show that a micro-batch's kernels do not grow with its prompts and rows."""
-    yield ["Kernels of a micro-batch through 4 layers", "1 prompt of 2 rows", "4 of 4", "16 of 8"]
-    for name, shape in (("Qwen3-4B", "qwen3_4b"), ("Qwen3.5-4B", "qwen3_5_4b")):
-        yield [name, *map(str, count_kernels(shape))]
 
 
 def measure_imbalance(generator: np.random.Generator, groups: int, ranks: int) -> tuple[float, float]:
@@ -191,7 +109,7 @@ def print_table(table: Table) -> None:
 def main() -> None:
     """Print the tables that the command line names."""
     # `cpu` comes first, while this process is still small.
-    tables = {"cpu": cpu_table, "gpu": gpu_table, "kernels": kernels_table, "balance": balance_table}
+    tables = {"cpu": cpu_table, "balance": balance_table}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
     wanted = parser.parse_args().tables

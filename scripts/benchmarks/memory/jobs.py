@@ -29,15 +29,16 @@ class Case(NamedTuple):
     prompt_tokens: int
     response_tokens: int
     settings: tuple[str, ...] = ()
-    recipe: Path | None = None
     layers: int | None = None  # replaces the model's number of layers
 
 
-def make_worker_config(case: Case, folder: Path, weights: bool = False) -> WorkerConfig:
+def make_worker_config(case: Case, folder: Path, weights: bool = False, zeros: bool = False) -> WorkerConfig:
     """Write the case's model and one record into `folder`, and return the config of its workers."""
     import random_models
 
     model = random_models.save_model(folder / "model", case.shape, weights=weights, layers=case.layers)
+    if zeros:
+        random_models.save_zero_weights(model)
     records = folder / "records.jsonl"
     atomic.write_lines(records, [{"prompt": "w1 " * (case.prompt_tokens - 2), "oracle": "w2"}])
     overrides = [
@@ -45,9 +46,9 @@ def make_worker_config(case: Case, folder: Path, weights: bool = False) -> Worke
         *random_models.settings(model, records),
         f"rollout.max_new_tokens={case.response_tokens}",
         f"data.max_prompt_tokens={case.prompt_tokens}",
-        "trainer.steps=1",
+        "trainer.steps=100",
     ]
-    with prepare_run(load_config(overrides, recipe=case.recipe)) as prepared:
+    with prepare_run(load_config(overrides)) as prepared:
         return prepared.worker_config()
 
 
@@ -79,7 +80,7 @@ def count_peaks(worker: Worker, tally: Tally, groups: int) -> dict[str, int]:
     gc.collect()
     tally.take_peak()  # that of loading
     peaks = {"at rest": tally.take_peak()}
-    if worker.config.rollout.name != "vllm":
+    if worker.memory.engine != "vllm":
         prompts = dict.fromkeys(data.non_tensor_batch["prompt"])
         requests = [Request(prompt, (sample,)) for prompt in prompts for sample in range(workload.samples)]
         worker.rollout.generate(requests, workload.response_tokens, for_update=True)

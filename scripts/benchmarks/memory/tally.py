@@ -1,4 +1,4 @@
-"""Count the operations on one kind of device, and the bytes that their results hold."""
+"""Count the bytes that tensors hold on one kind of device."""
 
 import weakref
 from collections.abc import Iterator
@@ -19,7 +19,6 @@ class Tally(TorchDispatchMode):
     def __init__(self, device_type: str) -> None:
         super().__init__()
         self.device_type = device_type
-        self.kernels = 0
         self.held_bytes = 0
         self.peak_bytes = 0
         self.storage_bytes: dict[int, int] = {}  # of each live storage, by its id
@@ -27,18 +26,12 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # it comes back as operations on the local shard
-        result = self.run(operation, args, kwargs or {})
+        result = operation(*args, **kwargs or {})
         leaves = [result] if isinstance(result, Tensor) else tree_leaves(result)
         tensors = [leaf for leaf in leaves if self._is_counted(leaf)]
-        if tensors and not operation.is_view and "empty" not in operation.__name__:
-            self.kernels += 1
         for tensor in tensors:
             self.track(tensor.untyped_storage())
         return result
-
-    def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run one operation. A subclass may stand in for some."""
-        return operation(*args, **kwargs)
 
     def track(self, storage: torch.UntypedStorage) -> None:
         """Count a storage at its current size, until it is freed."""
