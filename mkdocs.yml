@@ -9,6 +9,7 @@ nav:
   - Concepts: docs/concepts.md
   - Guides:
       - docs/guides.md
+      - docs/agents.md
       - docs/migrating.md
       - docs/python.md
       - docs/troubleshooting.md

@@ -19,6 +19,7 @@ setup(
     # orarl/workers and orarl/trainer are symlinks, which find_packages follows.
     packages=find_packages(include=["orarl", "orarl.*"]),
     package_data={"orarl": ["py.typed"], "orarl.config": ["*.yaml", "*/*.yaml"], "orarl.reporting": ["page.*"]},
+    entry_points={"console_scripts": ["orarl = orarl.__main__:main"]},
     install_requires=[
         # These are ranges, so that a user's own torch stays in place. scripts/locks/ has the exact versions.
         "torch>=2.11,<3",

@@ -1,5 +1,5 @@
 # "Name an odd number between 310 and 325." Only a tenth of the records have a response to imitate, so RL adds to SFT.
-#   python -m orarl.main --config-dir examples --config-name between
+#   orarl train examples/between.yaml
 data:
   train_files: examples/between.jsonl
 reward:

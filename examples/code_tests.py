@@ -1,6 +1,6 @@
 """Reward code by the share of its unit tests that pass, in a sandbox that you run. Nothing is executed here.
 
-python -m orarl.main data.train_files=code.jsonl algorithm=grpo reward.function=examples/code_tests.py:passes \\
+orarl train data.train_files=code.jsonl algorithm=grpo reward.function=examples/code_tests.py:passes \\
   reward.kwargs.sandbox=http://localhost:8080/run
 
 Each record has a list of `tests`, such as ["assert add(1, 2) == 3"]. The sandbox gets {"code": ...} as JSON, runs that

@@ -1,5 +1,5 @@
 # Chains of one to three tool calls, from easy to hard, on a laptop.
-#   python -m orarl.main --config-dir examples --config-name linear_algebra
+#   orarl train examples/linear_algebra.yaml
 defaults:
   - config
   - override algorithm: orarl

@@ -1,6 +1,6 @@
 """A small game with hidden state, written as an environment for TRL's `environment_factory`.
 
-python -m orarl.main --config-dir examples --config-name maze
+orarl train examples/maze.yaml
 """
 
 import random

@@ -1,6 +1,6 @@
 """A method of your own: an estimator, a stage and a loss. Each also works without the others.
 
-python -m orarl.main --config-dir examples --config-name my_method
+orarl train examples/my_method.yaml
 """
 
 import torch

@@ -1,6 +1,6 @@
 """A reward of your own.
 
-python -m orarl.main data.train_files=train.jsonl reward.function=examples/my_reward.py:similarity
+orarl train data.train_files=train.jsonl reward.function=examples/my_reward.py:similarity
 """
 
 from difflib import SequenceMatcher

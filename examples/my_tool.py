@@ -3,7 +3,7 @@
 {"prompt": "How many e are in 'referee'?", "answer": "4",
  "tool_calls": [{"name": "count_letter", "arguments": {"word": "referee", "letter": "e"}}]}
 
-python -m orarl.main data.train_files=examples/letters.jsonl tools.functions=examples/my_tool.py:count_letter \\
+orarl train data.train_files=examples/letters.jsonl tools.functions=examples/my_tool.py:count_letter \\
     reward.function=examples/my_tool.py:reward
 """
 

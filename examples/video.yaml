@@ -1,5 +1,5 @@
 # Questions about short generated clips, on a laptop. Needs the video extra.
-#   python -m orarl.main --config-dir examples --config-name video
+#   orarl train examples/video.yaml
 defaults:
   - config
   - override algorithm: orarl

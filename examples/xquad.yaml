@@ -1,5 +1,5 @@
 # Extractive QA on English XQuAD. docs/performance.md says where the two files are from.
-#   ORARL_DATA=/path/to/data python -m orarl.main --config-dir examples --config-name xquad
+#   ORARL_DATA=/path/to/data orarl train examples/xquad.yaml
 defaults:
   - config
   - override algorithm: orarl

@@ -12,6 +12,7 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,10 +28,9 @@ from yaml import YAMLError
 from orarl import redaction
 from orarl.config.command_line import as_override, quoted
 from orarl.config.composition import explain, keys_of
-from orarl.config.groups import as_choices
-from orarl.config.help import help_text
+from orarl.config.groups import as_choices, groups
 from orarl.config.recipes import find_recipe, store_recipe, user_groups
-from orarl.config.schema import Config
+from orarl.config.schema import KEYS, Config
 from orarl.errors import InputError, RunError, Stopped, printable
 from orarl.plugins import forget_user_code
 from orarl.runtime.process import prepare_process
@@ -39,6 +39,9 @@ EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 OVERRIDE = re.compile(r"[+~]*[\w.@/]+=")
+SETTING_OR_OPTION = re.compile(rf"{OVERRIDE.pattern}|~[\w.]+$|-")
+HYDRA_OPTIONS_WITH_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i")
+RECIPE_SUFFIXES = (".yaml", ".yml")
 MEMORY_ADVICE = (
     "Set memory.device_gb below what the device has, and the run plans for less; the same command then resumes. "
     "Unset any token budgets of your own. model.lora_rank=16 or more ranks save more."
@@ -46,11 +49,11 @@ MEMORY_ADVICE = (
 
 
 class CommandParser(argparse.ArgumentParser):
-    """The parser of `python -m orarl.NAME`. A command adds its arguments, and then calls `run`."""
+    """The parser of `orarl NAME`. A command adds its arguments, and then calls `run`."""
 
     def __init__(self, name: str, description: str | None, epilog: str | None = None) -> None:
         super().__init__(
-            prog=f"python -m orarl.{name}",
+            prog=f"orarl {name}",
             description=description,
             epilog=epilog,
             formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -73,14 +76,21 @@ class CommandParser(argparse.ArgumentParser):
             job(arguments)
 
 
-def run_command(job: Callable[[Config], None], usage: str, train: bool = True, name: str = "main") -> None:
+def run_command(
+    job: Callable[[Config], None],
+    usage: str,
+    train: bool = True,
+    name: str = "train",
+    file_keys: Sequence[str] = ("data.train_files",),
+) -> None:
     """Run a command whose arguments are config overrides: call the job with the config, or with each of a multirun.
 
+    The files on the command line are the values of `file_keys`, in order, but a YAML file is a recipe.
     Options that we do not know are Hydra's, such as `--multirun`.
     """
     words = sys.argv[1:]
     if "-h" in words or "--help" in words:
-        print(help_text(usage))
+        print(usage.strip())
         return
     parser = CommandParser(name, usage)
     parser.allow_abbrev = False  # One of Hydra's options must not be taken for the start of one of ours.
@@ -93,7 +103,28 @@ def run_command(job: Callable[[Config], None], usage: str, train: bool = True, n
     with _command_process(words), tempfile.TemporaryDirectory() as scratch:
         os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, so that we can word them.
         os.environ["ORARL_SWEEP_DIR"] = scratch  # Hydra writes a multirun's files there, and we need none of them.
-        _run_with_hydra(job, options, overrides, train)
+        _run_with_hydra(job, options, _files_as_settings(overrides, file_keys, options), train)
+
+
+def _files_as_settings(words: Sequence[str], file_keys: Sequence[str], options: argparse.Namespace) -> list[str]:
+    """Write each file among the words as the setting that it stands for, and move a recipe into `options`."""
+    unused_keys = [key for key in file_keys if key not in keys_of(words)]
+    result = []
+    for previous, word in pairwise(["", *words]):
+        if SETTING_OR_OPTION.match(word) or previous in HYDRA_OPTIONS_WITH_VALUE:
+            result.append(word)
+        elif word in KEYS or word in groups():
+            raise InputError(f"{word} needs a value, with no space before it. Write {word}=VALUE.")
+        elif word.endswith(RECIPE_SUFFIXES) and not options.config_name:
+            options.config_name = word
+        elif unused_keys:
+            result.append(f"{unused_keys.pop(0)}={quoted(word)}")
+        else:
+            raise InputError(
+                f"{word} is one word too many. Write a setting as key=value, and several files as "
+                f"{file_keys[-1]}=[a.csv,b.csv]."
+            )
+    return result
 
 
 def _run_with_hydra(job: Callable[[Config], None], options: argparse.Namespace, words: list[str], train: bool) -> None:

@@ -1,10 +1,10 @@
 """Train several methods or settings on several seeds, and say which differences are shown. The same command resumes.
 
-  python -m orarl.compare algorithm=sft,grpo,orarl trainer.output_dir=compared
-  python -m orarl.compare --arm sft algorithm=sft --arm both algorithm=grpo trainer.sft_steps=20
+  orarl compare algorithm=sft,grpo,orarl trainer.output_dir=compared
+  orarl compare --arm sft algorithm=sft --arm both algorithm=grpo trainer.sft_steps=20
 
 An arm is one of the things compared. A setting with several values makes an arm of each; other settings are shared.
-The seeds are trainer.seed=1,2,3 unless you name others. python -m orarl.main --help lists the settings.
+The seeds are trainer.seed=1,2,3 unless you name others. orarl keys lists the settings.
 """
 
 from argparse import Namespace

@@ -1,6 +1,6 @@
 """Download what a config needs, so that its jobs can run on nodes without internet.
 
-Usage: python -m orarl.fetch [the job's key=value ...]
+Usage: orarl fetch [the job's key=value ...]
 """
 
 import sys

@@ -1,11 +1,26 @@
-"""Train a model.
+"""Usage: orarl train [DATA] [RECIPE.yaml] [key=value ...]
 
-Usage: python -m orarl.main [key=value ...]
-       python -m orarl.main -m trainer.seed=1,2,3
-       python -m orarl.main --resume RUN
-       python -m orarl.main --config-dir examples --config-name xquad
+Train a model: first on your labels (SFT), and then on its own responses (RL). The same command resumes.
 
-With no settings it trains SmolLM2-135M-Instruct on generated timelines.
+  orarl train tickets.csv data.task=classification trainer.output_dir=run
+
+  data.task=NAME            classification, text, entities, math, extractive_qa, json, ...
+  reward.function=FILE:F    your own reward in place of a task's, or judge
+  model.path=NAME           a hub name or a folder (default: HuggingFaceTB/SmolLM2-135M-Instruct)
+  model.lora_rank=16        train a LoRA adapter, in far less memory
+  data.columns.prompt=NAME  the column of the prompt, and likewise data.columns.answer
+  data.val_files=FILE       validate on this file (default: hold out a tenth of DATA)
+  algorithm=NAME            auto, sft, grpo, orarl, dapo, ... (default: auto)
+  trainer.minutes=N         train this long (default: until validation levels off)
+  rollout.max_new_tokens=N  the token limit of a response
+  actor.lr=1e-5             the learning rate (default: by the model's size)
+  trainer.output_dir=RUN    the run folder (default: one in runs/)
+  trainer.dry_run=true      only check the input, and print the plan and its time
+
+  --resume RUN              go on with a run's own settings
+  -m trainer.seed=1,2,3     train once for each value
+
+orarl keys lists all settings, and orarl keys WORD searches them.
 """
 
 import logging

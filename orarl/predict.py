@@ -1,10 +1,10 @@
 """Add a model's response to each record of a file. The records need no labels, and the same command resumes.
 
-  python -m orarl.predict run/model questions.csv answers.csv
-  python -m orarl.predict run:best questions.jsonl answers.jsonl data.columns.prompt=Text
-  python -m orarl.predict run/model questions.csv samples.csv rollout.temperature=0.8 rollout.n=4
+  orarl predict run/model questions.csv answers.csv
+  orarl predict run:best questions.jsonl answers.jsonl data.columns.prompt=Text
+  orarl predict run/model questions.csv samples.csv rollout.temperature=0.8 rollout.n=4
 
-python -m orarl.main --help lists the settings.
+orarl keys lists the settings.
 """
 
 import re

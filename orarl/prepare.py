@@ -1,6 +1,6 @@
 """Mix annotation files into one training file, a held-out canary and a report.
 
-Usage: python -m orarl.prepare manifest=mix.yaml output=data/train.jsonl [key=value ...]
+orarl prepare mix.yaml output=data/train.jsonl [key=value ...]
 """
 
 from argparse import Namespace
@@ -26,8 +26,9 @@ def main(words: Sequence[str] | None = None) -> None:
 def _prepare(arguments: Namespace) -> None:
     from orarl.jobs.mixture.mixture import prepare  # it loads every task, which the help does not need
 
-    path = _manifest_path(arguments.settings)
-    overrides = [setting for setting in arguments.settings if not setting.startswith(MANIFEST_PREFIX)]
+    settings = [word if "=" in word else f"{MANIFEST_PREFIX}{word}" for word in arguments.settings]
+    path = _manifest_path(settings)
+    overrides = [setting for setting in settings if not setting.startswith(MANIFEST_PREFIX)]
     manifest = load_manifest(path, overrides)
     report = prepare(manifest, path.parent)
     _print_summary(report, manifest.output)
@@ -36,7 +37,7 @@ def _prepare(arguments: Namespace) -> None:
 def _manifest_path(settings: list[str]) -> Path:
     matches = [setting for setting in settings if setting.startswith(MANIFEST_PREFIX)]
     if len(matches) != 1:
-        raise InputError("Name one manifest: manifest=mix.yaml. See --help.")
+        raise InputError("Name one manifest, as in: orarl prepare mix.yaml. See --help.")
     return Path(matches[0].removeprefix(MANIFEST_PREFIX)).absolute()
 
 

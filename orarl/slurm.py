@@ -1,6 +1,6 @@
 """The body of an sbatch job: start Ray across the allocation, train offline, and requeue after SLURM's warning.
 
-Usage, as the last line of an sbatch file: exec python -m orarl.slurm [key=value ...]
+Usage, as the last line of an sbatch file: exec orarl slurm [key=value ...]
 """
 
 import argparse

@@ -128,7 +128,7 @@ class AsyncRollout:
         return _Round(self, workers, begun, finishing, sliced, slice_tokens)
 
     def state_dict(self) -> dict[str, Any]:
-        """Leave out the groups that hold images, an agent's prompts or an environment's objects. A resumed run samples those anew."""
+        """Leave out groups with images, an agent's prompts or an environment's objects, which are sampled anew."""
         state = {}
         for uid, group in self.responses.items():
             if all(map(_fits_json, group)):

@@ -136,7 +136,7 @@ def prepare_run(requested: Config) -> Iterator[PreparedRun]:
 
 
 def resolve_config(requested: Config, inputs: TrainingInputs, start: RunStart) -> tuple[Config, Length]:
-    """Choose every setting that depends on the data, the model or the cards. This is the one place where that happens."""
+    """Choose every setting that depends on the data, the model or the cards. Nothing else does that."""
     training = inputs.training
     records = len(training.examples)
     labelled_records = sum(example.oracle is not None for example in training.examples)

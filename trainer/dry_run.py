@@ -12,15 +12,21 @@ from orarl.errors import printable
 from orarl.models.files import ModelFiles
 from orarl.prompts.records.unread_columns import unread_columns
 from orarl.trainer.build import PreparedRun, prepare_run
+from orarl.trainer.cost import step_cost, steps_left
+from orarl.trainer.logs.progress import TimeLeft
 from orarl.trainer.pacing import validation_interval
 from orarl.trainer.phase import Phase
 from orarl.trainer.reward_probe import describe_reward
 from orarl.trainer.run.fingerprint import run_fingerprint
 from orarl.trainer.stage import Context
 from orarl.types import Example
+from orarl.workers.backends.device import choose_device, compute_dtype
+from orarl.workers.flops import peak_flops
+from orarl.workers.memory.plan import MemoryPlan
 from orarl.workers.planning import plan_dry_run
 
 PERCENTILES = 0, 50, 95, 100
+ASSUMED_MFU = 0.4
 
 
 def describe_run(config: Config) -> str:
@@ -37,6 +43,7 @@ def describe_run(config: Config) -> str:
             lines += _describe_phase(phase)
         lines += _describe_plan(prepared)
         lines.append(str(memory or "Memory: set memory.device_gb to the size of the ranks' cards, and it is planned."))
+        lines += _describe_time(prepared, memory)
         lines += _describe_unread_columns(context)
         lines += describe_reward(context)
         lines += _show_first_example(prepared.training.examples, prepared.files)
@@ -100,6 +107,23 @@ def _describe_plan(prepared: PreparedRun) -> list[str]:
         levels = ", ".join(f"{level}: {len(records)}" for level, records in sampler.buckets.items())
         lines.append(f"Records by level: {levels}")
     return lines
+
+
+def _describe_time(prepared: PreparedRun, memory: MemoryPlan | None) -> list[str]:
+    """Estimate the training time from the tokens of a step, and the speed of this machine's matrix products."""
+    settings = prepared.config.trainer
+    if settings.minutes:
+        return [f"Time: {settings.minutes:g} min of training, and validation on top."]
+    if memory is None or prepared.config.memory.device_gb:
+        return ["Time: it is estimated only for one process on this machine."]
+    job = memory.estimate.job
+    dtype = compute_dtype(prepared.config.model.dtype, prepared.files.config)
+    flops_per_s = ASSUMED_MFU * peak_flops(job.backend.name, choose_device(), dtype)
+    steps = steps_left(prepared.phases, 0, prepared.total_steps)
+    tokens = sum(count * step_cost(phase) for count, phase in zip(steps, prepared.phases, strict=True))
+    seconds = tokens * 2 * job.shape.parameters / flops_per_s
+    time = TimeLeft(seconds, may_end_earlier=prepared.length.adaptive and not prepared.start.requested.trainer.steps)
+    return [f"Time: {time} of training, if responses are as long as the labels. trainer.minutes sets a budget."]
 
 
 def _every(steps: int) -> str:

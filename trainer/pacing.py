@@ -12,6 +12,8 @@ from statistics import fmean, median
 from typing import Any
 
 from orarl.trainer.build import PreparedRun
+from orarl.trainer.cost import step_cost, steps_left, validation_cost
+from orarl.trainer.logs.progress import TimeLeft
 from orarl.trainer.phase import Phase, phase_at
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.schedule import ADAPTIVE_SFT_FACTOR
@@ -21,10 +23,6 @@ logger = logging.getLogger(__name__)
 VALIDATION_SHARE = 0.1  # of a run's time
 MIN_STEPS_BETWEEN_VALIDATIONS = 10
 MAX_VALIDATIONS_IN_PHASE = 20  # each may write a checkpoint
-# The cost of a token, where a token of a prefill costs 1.
-DECODED_TOKEN_COST = 2
-TRAINED_TOKEN_COST = 3
-MEASURED_EXAMPLES = 1000
 
 # A phase has levelled off if neither so many validations, nor this share of its steps, have brought a gain.
 SFT_PATIENCE = 2
@@ -34,6 +32,7 @@ GAIN_IN_MARGINS = 0.25  # a gain is more than this much of the score's 95% margi
 MEMORISED_LOSS = 0.01  # in nats per token. Below it, further supervised steps only make the samples more alike
 
 RECENT_STEPS = 5  # the last ones, which give the loss and the time of a step
+STEADY_STEPS = 30  # the last ones, which give the time left
 
 
 class Pacer:
@@ -50,6 +49,7 @@ class Pacer:
         self.first_step = parent.step if parent else 0  # what came before is not this run's doing
         self.step_seconds = {row["step"]: row["time/step_s"] for row in run.history() if "time/step_s" in row}
         self.val_every = [validation_interval(prepared, phase) for phase in self.phases]
+        self.step_costs = [step_cost(phase) for phase in self.phases]
 
     def is_validation_due(self, step: int) -> bool:
         """Tell whether the run validates after this step."""
@@ -61,17 +61,31 @@ class Pacer:
     def fit_to_minutes(self, metrics: dict[str, Any]) -> None:
         """With `trainer.minutes`, plan as many more steps as fit into the time that this step has left."""
         step = metrics["step"]
-        if self.settings.minutes is None or step <= self.first_step:
+        if step <= self.first_step:
             return
         self.step_seconds[step] = metrics["time/step_s"]
-        spent = sum(seconds for number, seconds in self.step_seconds.items() if self.first_step < number <= step)
+        if self.settings.minutes is None:
+            return
         first_timed = max(step - RECENT_STEPS, phase_at(self.phases, step).steps_before, self.first_step) + 1
         pace = median(self.step_seconds[number] for number in range(first_timed, step + 1))
-        self.total_steps = step + max(0, round((60 * self.settings.minutes - spent) / pace))
+        self.total_steps = step + max(0, round(self._budget_left_s(step) / pace))
 
         self.phases[-1].last_step = self.total_steps
         if len(self.phases) > 1:
             self.phases[0].last_step = min(self.length.supervised_steps, self.total_steps)
+
+    def time_left(self, step: int) -> TimeLeft:
+        """Estimate the training time after this step. A later phase's steps count by their cost in tokens."""
+        requested = self.prepared.start.requested.trainer
+        may_end_earlier = bool(self.settings.patience) or (self.length.adaptive and not requested.steps)
+        if self.settings.minutes is not None:
+            return TimeLeft(max(0, self._budget_left_s(step)), may_end_earlier)
+        phase = phase_at(self.phases, step)
+        first_timed = max(step - STEADY_STEPS, phase.steps_before, self.first_step) + 1
+        pace = median(self.step_seconds[number] for number in range(first_timed, step + 1))
+        steps = steps_left(self.phases, step, self.total_steps)
+        cost = sum(count * cost for count, cost in zip(steps, self.step_costs, strict=True))
+        return TimeLeft(pace * cost / self.step_costs[-1 if phase is self.phases[-1] else 0], may_end_earlier)
 
     def react_to_validation(self, metrics: dict[str, Any]) -> bool:
         """End the run or its supervised steps, if the logged scores say so. Return whether either has ended."""
@@ -95,6 +109,11 @@ class Pacer:
         metadata = self.run.metadata
         if (metadata.steps, metadata.length) != (self.total_steps, self.length):
             self.run.update_metadata(steps=self.total_steps, length=self.length)
+
+    def _budget_left_s(self, step: int) -> float:
+        assert self.settings.minutes is not None
+        spent = sum(seconds for number, seconds in self.step_seconds.items() if self.first_step < number <= step)
+        return 60 * self.settings.minutes - spent
 
     def _reason_to_end_run(self, metrics: dict[str, Any]) -> str | None:
         step = metrics["step"]
@@ -185,23 +204,8 @@ def validation_interval(prepared: PreparedRun, phase: Phase) -> int:
     if settings.val_every is not None or not validation.examples:
         return settings.val_every or 0
 
-    loader = phase.loader
-    examples = loader.examples[:: 1 + len(loader.examples) // MEASURED_EXAMPLES]
-    prompt_tokens = fmean(example.prompt.length for example in examples)
-    oracle_lengths = [len(example.oracle.ids) for example in examples if example.oracle]
-    response_tokens = fmean(oracle_lengths) if oracle_lengths else loader.longest_response / 2
-
-    group_cost = TRAINED_TOKEN_COST * (prompt_tokens + response_tokens)
-    if phase.config.algorithm.samples:
-        sample_cost = (DECODED_TOKEN_COST + TRAINED_TOKEN_COST) * response_tokens
-        group_cost = TRAINED_TOKEN_COST * prompt_tokens + loader.samples_per_prompt * sample_cost
-
-    responses = 1 if validation.protocol.validation.greedy_only else 1 + validation.protocol.validation.k
-    prompts = {example.prompt for example in validation.examples}
-    validation_cost = sum(prompt.length + responses * DECODED_TOKEN_COST * response_tokens for prompt in prompts)
-
-    training_cost = validation_cost * (1 - VALIDATION_SHARE) / VALIDATION_SHARE
-    interval = max(MIN_STEPS_BETWEEN_VALIDATIONS, training_cost / (loader.prompts_per_step * group_cost))
+    training_cost = validation_cost(validation, phase) * (1 - VALIDATION_SHARE) / VALIDATION_SHARE
+    interval = max(MIN_STEPS_BETWEEN_VALIDATIONS, training_cost / step_cost(phase))
     if settings.minutes is None:
         interval = max(interval, (phase.last_step - phase.steps_before) / MAX_VALIDATIONS_IN_PHASE)
     return math.ceil(interval)

@@ -33,7 +33,7 @@ def is_automatic(config: Config) -> bool:
 
 
 def default_batch(config: Config, records: int, ranks: int = 1, on_gpus: bool = False) -> int:
-    """Return the prompts of a step. RL's gradient is mostly noise with only a few, and more cards have room for more."""
+    """Return the prompts of a step. RL's gradient is mostly noise with only a few, and more cards can take more."""
     limit = MAX_AUTOMATIC_BATCH if is_automatic(config) else MIN_BATCH
     if on_gpus:
         limit = min(limit * ranks, MAX_BATCH_ON_GPUS)

@@ -15,6 +15,7 @@ from orarl.trainer import user_batches
 from orarl.trainer.build import open_run
 from orarl.trainer.checkpointer import Checkpointer
 from orarl.trainer.constant_response import best_constant_response
+from orarl.trainer.logs.progress import Progress
 from orarl.trainer.logs.step_log import StepLog
 from orarl.trainer.pacing import Pacer
 from orarl.trainer.phase import Phase, phase_at
@@ -61,6 +62,7 @@ class Trainer:
                 self.run, self.config.trainer, opened.fingerprint, self._phases, self.workers
             )
             self._pacer = Pacer(opened.prepared, self.run)
+            self._progress = Progress()
             self._signals = StopSignals()
             self._step: StepState | None = None  # the step in progress
             self._objective_phase: Phase | None = None  # the phase whose objective the workers have
@@ -81,7 +83,7 @@ class Trainer:
         """Train to the end of the run, or until `stop` is called. Then save, and return the run."""
         self._stop_requested = False
         self._validate_before_training()
-        with self._saving_on_error(), self._log.progress_bar(self.global_step, self.total_steps):
+        with self._saving_on_error(), self._progress.shown():
             while not self.should_stop:
                 self.step()
             if self._stop_requested:
@@ -238,7 +240,7 @@ class Trainer:
         self._pacer.fit_to_minutes(self.metrics)
         self._run_stage_hooks()
         self._validate_log_and_save()
-        self._log.show_progress(self.metrics, self.total_steps)
+        self._progress.show(self.metrics, self._log.scores, self.total_steps, self._pacer.time_left(self.global_step))
         for callback in self.callbacks:
             callback(self, dict(self.metrics))
         if self.global_step != self.total_steps:

@@ -1,6 +1,6 @@
 #!/bin/bash
 # examples/paper_4b.yaml on one node of 8 GPUs. Not run at this size. In the checkout, with the environment active:
-#   python -m orarl.fetch model.path=Qwen/Qwen3.5-4B
+#   orarl fetch model.path=Qwen/Qwen3.5-4B
 #   sbatch examples/slurm/paper_4b.sbatch data.train_files=... trainer.output_dir=...
 #SBATCH --job-name=orarl-4b
 #SBATCH --nodes=1

@@ -1,6 +1,6 @@
 #!/bin/bash
 # examples/paper_9b.yaml on one node of 8 GPUs. Not run at this size. In the checkout, with the environment active:
-#   python -m orarl.fetch model.path=Qwen/Qwen3.5-9B
+#   orarl fetch model.path=Qwen/Qwen3.5-9B
 #   sbatch examples/slurm/paper_9b.sbatch data.train_files=... trainer.output_dir=...
 #SBATCH --job-name=orarl-9b
 #SBATCH --nodes=1

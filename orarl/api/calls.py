@@ -53,7 +53,7 @@ def score(
     settings: Mapping[str, Any] | None = None,
     source: str | None = None,
 ) -> dict[str, Any]:
-    """Score a greedy response to each record, as `python -m orarl.evaluate` does. Return its `evaluation.json`.
+    """Score a greedy response to each record, as `orarl evaluate` does. Return its `evaluation.json`.
 
     `source` names the source of the model's run whose settings the records get.
     """

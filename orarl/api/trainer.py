@@ -73,7 +73,7 @@ class Trainer(trainer.Trainer):
                 }
                 config = make_config(arguments, settings, train=True)
                 if config.trainer.dry_run:
-                    raise InputError("trainer.dry_run gives no run to return. Use it with python -m orarl.main.")
+                    raise InputError("trainer.dry_run gives no run to return. Use it with orarl train.")
                 remove_abandoned()
                 super().__init__(config, resume=resume, callbacks=callbacks)
             end_setup()  # what the user's own code changes from here on stays changed

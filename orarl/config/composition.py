@@ -100,14 +100,14 @@ def unknown_key(key: str) -> InputError:
     name = key.rpartition(".")[2]
     namesakes = sorted((known for known in KEYS if known.endswith(f".{name}")), key=len)
     hint = f" Did you mean {' or '.join(namesakes[:MAX_SUGGESTIONS])}?" if namesakes else suggest(key, KEYS)
-    return InputError(f"There is no setting {key}.{hint} --help lists them all.")
+    return InputError(f"There is no setting {key}.{hint} orarl keys lists them all.")
 
 
 def explain(error: OmegaConfBaseException) -> InputError:
     """Return one of OmegaConf's errors as a message that names the key and gives its help text."""
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return unknown_key(str(error.full_key))
-    help_text = KEYS[error.full_key].option.help if error.full_key in KEYS else "See --help."
+    help_text = KEYS[error.full_key].option.help if error.full_key in KEYS else "See orarl keys."
     first_line = str(error).splitlines()[0]
     return InputError(f"{error.full_key or 'Config'}: {first_line}. ({help_text})")
 

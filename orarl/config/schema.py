@@ -1,4 +1,4 @@
-"""The config of a job, which joins the settings of all parts. `--help` and docs/config.md are generated from it."""
+"""The config of a job, which joins the settings of all parts. `orarl keys` and docs/config.md are generated from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

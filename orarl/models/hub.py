@@ -93,7 +93,7 @@ def _locate_snapshot(name: str, key: str, revision: str | None, *, weights: bool
     from huggingface_hub import constants, errors
 
     setting = f"{key}={name}"
-    fetch_command = f"python -m orarl.fetch {setting}"
+    fetch_command = f"orarl fetch {setting}"
     if revision:
         fetch_command += f" model.revision={revision}"
 

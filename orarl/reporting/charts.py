@@ -30,6 +30,10 @@ STAGE_COLOURS = (
 GOLDEN_ANGLE = 137.508  # Hues that are this many degrees apart never repeat.
 MAX_POINTS = 1000  # A longer curve is thinned to about this many.
 MARKERS_BELOW = 20  # A curve with fewer points shows each of them.
+MAX_SINGLE_TICKS = 10  # Up to this step, Plotly would put ticks between whole steps.
+# A curve that equals an earlier one leaves gaps, through which that one shows.
+DASHES = ("solid", "dash", "dot", "dashdot")
+SYMBOLS = ("circle", "square-open", "diamond-open", "triangle-up-open")
 MIN_STAGE_SHARE = 0.01  # of the step's time
 MARGIN = {"l": 50, "r": 10, "t": 10, "b": 35}
 
@@ -51,17 +55,31 @@ def metric_curve(metric: str, seed_groups: Mapping[str, Sequence[RunLog]]) -> Fi
     """Plot a metric against the step. Each group is the mean and the spread of the seeds that have reached a step."""
     traces = []
     for index, (label, runs) in enumerate(seed_groups.items()):
-        traces += _group_traces(metric, runs, _escape(label), run_colour(index))
+        traces += _group_traces(metric, runs, _escape(label), index)
+    last_step = max((max(trace["x"], default=0) for trace in traces), default=0)
     layout = {
         "margin": MARGIN,
         "showlegend": False,
-        "xaxis": {"title": {"text": "step", "standoff": 0}},
+        "xaxis": {"title": {"text": "step", "standoff": 0}, "dtick": 1 if last_step <= MAX_SINGLE_TICKS else None},
+        "shapes": _supervised_spans(seed_groups),
         "hoverlabel": {"namelength": -1},
     }
     return {"data": traces, "layout": layout}
 
 
-def _group_traces(metric: str, runs: Sequence[RunLog], name: str, colour: str) -> list[Trace]:
+def _supervised_spans(seed_groups: Mapping[str, Sequence[RunLog]]) -> list[dict[str, Any]]:
+    """Shade each group's supervised steps in its colour."""
+    shapes = []
+    for index, runs in enumerate(seed_groups.values()):
+        last_step = min(run.last_supervised_step for run in runs)
+        if last_step:
+            span = {"type": "rect", "x0": 0, "x1": last_step, "yref": "paper", "y0": 0, "y1": 1}
+            shapes.append(span | {"fillcolor": run_colour(index), "opacity": 0.08, "line": {"width": 0}})
+    return shapes
+
+
+def _group_traces(metric: str, runs: Sequence[RunLog], name: str, index: int) -> list[Trace]:
+    colour = run_colour(index)
     values_by_step = _values_by_step(metric, runs)
     if not values_by_step:
         return []
@@ -76,9 +94,9 @@ def _group_traces(metric: str, runs: Sequence[RunLog], name: str, colour: str) -
         "x": steps,
         "y": means,
         "name": name,
-        "line": {"color": colour},
+        "line": {"color": colour, "dash": DASHES[index % len(DASHES)]},
         "mode": "lines+markers" if len(steps) < MARKERS_BELOW or has_gaps else "lines",
-        "marker": {"size": 4},
+        "marker": {"size": 6, "symbol": SYMBOLS[index % len(SYMBOLS)]},
     }
     traces = []
     if len(runs) > 1:

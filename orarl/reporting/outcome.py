@@ -1,5 +1,7 @@
 """What the page says first about a run: whether it learned, what went wrong, and which responses are still wrong."""
 
+import math
+from statistics import fmean
 from typing import Any
 
 from orarl.algorithm.intervals import Significance
@@ -7,8 +9,6 @@ from orarl.reporting.runs import RunLog
 from orarl.trainer.logs.alerts import HealthMonitor
 from orarl.trainer.logs.verdict import judge_run
 from orarl.trainer.run.folder import RunFolder
-
-MAX_WRONG_RESPONSES = 100
 
 
 def describe_outcome(run: RunLog) -> dict[str, Any]:
@@ -21,6 +21,7 @@ def describe_outcome(run: RunLog) -> dict[str, Any]:
     return {
         "verdict": str(verdict) if verdict else _explain_missing_verdict(scores),
         "css_class": significance.name.lower(),
+        "milestones": _milestones(run, folder, scores),
         "progress": progress,
         "ended_as_planned": ended_as_planned,
         "first": scores[0] if scores else None,
@@ -28,6 +29,22 @@ def describe_outcome(run: RunLog) -> dict[str, Any]:
         "best": max(scores, key=lambda metrics: metrics["val/score"], default=None),
         "alerts": [alert._asdict() for alert in HealthMonitor(run.history).alerts.values()],
         "changes": [{"step": change.step, "text": change.text} for change in folder.changes()],
+    }
+
+
+def _milestones(run: RunLog, folder: RunFolder, scores: list[dict[str, Any]]) -> dict[str, float | None]:
+    """Return the four scores that open the page. One that the run has not measured is None."""
+    constant = folder.constant_response()
+
+    def last_score(after_step: float, up_to_step: float) -> float | None:
+        values = [row["val/score"] for row in scores if after_step < row["step"] <= up_to_step]
+        return values[-1] if values else None
+
+    return {
+        "Best constant response": fmean(constant.scores) if constant else None,
+        "Before training": last_score(-1, 0),
+        "After SFT": last_score(0, run.last_supervised_step),
+        "After RL": last_score(run.last_supervised_step, math.inf),
     }
 
 
@@ -65,7 +82,7 @@ def wrong_responses(run: RunLog) -> dict[str, Any]:
         steps = steps[: steps.index(exported_step) + 1]
     last_predictions = folder.answers(steps[-1]) if steps else []
     if not last_predictions:
-        return {}
+        return {"is_missing": bool(steps)}  # The run has validated, and its samples/ has been removed.
     first_predictions = folder.answers(steps[0]) if len(steps) > 1 else []
     has_same_records = len(first_predictions) == len(last_predictions)
 
@@ -80,8 +97,7 @@ def wrong_responses(run: RunLog) -> dict[str, Any]:
         "first_step": steps[0],
         "last_step": steps[-1],
         "record_count": len(last_predictions),
-        "wrong_count": len(wrong),
-        "predictions": wrong[:MAX_WRONG_RESPONSES],
+        "predictions": wrong,
     }
 
 

@@ -12,10 +12,21 @@ const BOX_SCALE = 1000; // Boxes are in thousandths of the frame.
 const BOX_TOLERANCE_S = 0.5; // A box with a time is drawn on the frames that are at most this far from it.
 const MENU_PROMPT_LENGTH = 70;
 const DROP_REASONS = {
-  selection: "not among the few rows with the most signal",
+  oracle_fallback: "the samples already differ in reward, or are as good",
   reward: "it could not be scored",
   variance_filter: "the group's rewards do not vary",
   refill: "the batch was filled without it",
+};
+const WRONG_RESPONSES_AT_A_TIME = 20;
+const TERMS = {
+  oracle: "is the record's label, written as one more response.",
+  advantage: "is how much better a response is than its group. The update moves toward it if that is positive.",
+  kept: "means that the row reached the update.",
+  selection:
+    "keeps the oracle, and a set number of the rows with the most positive and with the most negative advantage. " +
+    "Places that one sign cannot fill go to the other, and ties go to the earlier row.",
+  "MaxEnt factor": "multiplies the advantage, to shift weight toward the better samples.",
+  SFT: "marks a supervised step, which samples nothing and imitates the label.",
 };
 
 // ---- Elements
@@ -172,6 +183,9 @@ function episodeView(episode) {
     addTurn("The environment opens", episode.opening, "result");
   }
   episode.turns.forEach((turn, index) => {
+    if (turn.request) {
+      addTurn(`The agent's call ${index + 1}`, turn.request, "result");
+    }
     addTurn(`Turn ${index + 1}`, turn.text, "");
     // A turn holds the result of its first tool call itself, and lists any further calls under `more`.
     for (const call of [turn, ...(turn.more ?? [])]) {
@@ -184,7 +198,7 @@ function episodeView(episode) {
     node.append(muted("(stopped by a limit)"));
   }
   if (episode.failure) {
-    node.append(muted(`(the environment broke: ${episode.failure})`));
+    node.append(muted(`(the episode failed: ${episode.failure})`));
   }
   return node;
 }
@@ -217,31 +231,46 @@ function validationColumns(validation) {
   return columns;
 }
 
-function showWrongResponses() {
+function showWrongResponses(limit) {
   const { validation } = selectedRun();
-  byId("wrong-responses").replaceChildren();
+  const wrong = validation.predictions ?? [];
+  const shown = wrong.slice(0, limit);
+  let text = `${wrong.length} of ${validation.record_count} are wrong at step ${validation.last_step}.`;
   if (!validation.record_count) {
-    byId("wrong-count").textContent = "This run has no validation.";
-    return;
-  }
-  const shownCount = validation.predictions.length;
-  let text = `${validation.wrong_count} of ${validation.record_count} are wrong at step ${validation.last_step}.`;
-  if (validation.wrong_count > shownCount) {
-    text += ` These are the ${shownCount} with the lowest reward.`;
+    text = validation.is_missing ? "The run's validation responses are not in its samples/." : "This run has no validation.";
   }
   byId("wrong-count").textContent = text;
-  if (shownCount > 0) {
-    byId("wrong-responses").append(table(validationColumns(validation), validation.predictions));
-  }
+  byId("wrong-responses").replaceChildren(shown.length > 0 ? table(validationColumns(validation), shown) : "");
+
+  const more = byId("more-wrong");
+  more.hidden = shown.length === wrong.length;
+  more.textContent = `These ${shown.length} have the lowest reward. Show more`;
+  more.onclick = () => showWrongResponses(4 * limit);
 }
 
 // ---- A training group
 
-function describeFate(row) {
+// Says why selection kept other rows of the group, and not this one.
+function selectionReason(row, group) {
+  const advantage = row.advantage_at_selection;
+  const kept = group.rows.filter((other) => !other.oracle && other.dropped_by !== "selection");
+  const keptAdvantages = kept.map((other) => other.advantage_at_selection);
+  if (keptAdvantages.includes(advantage)) {
+    return "it tied with an earlier row";
+  }
+  if (advantage === 0) {
+    return "its advantage is 0";
+  }
+  const sign = advantage > 0 ? "positive" : "negative";
+  const hasKeptSign = keptAdvantages.some((other) => other * advantage > 0);
+  return hasKeptSign ? `stronger rows took the ${sign} places` : `there is no place for a ${sign} row`;
+}
+
+function describeFate(row, group) {
   if (row.kept) {
     return row.advantage === 0 ? "kept, but its advantage is 0" : "kept";
   }
-  const reason = DROP_REASONS[row.dropped_by];
+  const reason = row.dropped_by === "selection" ? selectionReason(row, group) : DROP_REASONS[row.dropped_by];
   return reason ? `dropped by ${row.dropped_by}: ${reason}` : `dropped by ${row.dropped_by}`;
 }
 
@@ -259,9 +288,26 @@ function groupColumns(group) {
     columns.push(numberColumn("Advantage at selection", (row) => row.advantage_at_selection));
   }
   columns.push(numberColumn("Final advantage", (row) => (row.kept ? row.advantage : null)));
-  columns.push(numberColumn("MaxEnt factor", (row) => row.maxent_factor));
-  columns.push({ title: "Fate", content: describeFate });
+  if (group.rows.some((row) => "maxent_factor" in row)) {
+    columns.push(numberColumn("MaxEnt factor", (row) => row.maxent_factor));
+  }
+  columns.push({ title: "Fate", content: (row) => describeFate(row, group) });
   return columns;
+}
+
+// Explains the terms that this group's table uses.
+function termList(group) {
+  const isUsed = {
+    SFT: isSupervised(stepMenu.value),
+    oracle: group.rows.some((row) => row.oracle),
+    advantage: true,
+    kept: true,
+    selection: group.rows.some((row) => "advantage_at_selection" in row),
+    "MaxEnt factor": group.rows.some((row) => "maxent_factor" in row),
+  };
+  const entry = (term) => element("div", {}, element("dt", {}, term), element("dd", {}, TERMS[term]));
+  const terms = Object.keys(isUsed).filter((term) => isUsed[term]);
+  return element("dl", { id: "terms" }, ...terms.map(entry));
 }
 
 function groupTable(group) {
@@ -283,7 +329,7 @@ function showGroup() {
   const explorer = byId("explorer");
   const group = selectedGroups()[groupMenu.value];
   if (!group) {
-    explorer.replaceChildren(muted("This run has no samples."));
+    explorer.replaceChildren(muted("This run's samples/ has no training groups."));
     return;
   }
 
@@ -303,7 +349,7 @@ function showGroup() {
     const text = "This group carries no signal: all its rows have the same reward.";
     explorer.append(element("p", { id: "flat", className: "alert" }, text));
   }
-  explorer.append(groupTable(group));
+  explorer.append(termList(group), groupTable(group));
 }
 
 // ---- The menus
@@ -313,6 +359,10 @@ let wantedStep = Number.MAX_SAFE_INTEGER;
 
 function selectedRun() {
   return data.explorer[runMenu.value];
+}
+
+function isSupervised(step) {
+  return Number(step) <= selectedRun().last_supervised_step;
 }
 
 function selectedGroups() {
@@ -336,10 +386,10 @@ function showStep() {
 
 function showRun() {
   const steps = Object.keys(selectedRun().steps);
-  stepMenu.replaceChildren(...steps.map((step) => new Option(step, step)));
+  stepMenu.replaceChildren(...steps.map((step) => new Option(isSupervised(step) ? `${step} (SFT)` : step, step)));
   steps.sort((a, b) => Math.abs(a - wantedStep) - Math.abs(b - wantedStep));
   stepMenu.value = steps[0];
-  showWrongResponses();
+  showWrongResponses(WRONG_RESPONSES_AT_A_TIME);
   showStep();
 }
 

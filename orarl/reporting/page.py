@@ -50,7 +50,13 @@ def render(runs: Sequence[RunLog], steps: int, groups: int, comparison: ArmTable
         "time": charts.step_time_bars(runs),
         "comparison": charts.score_against_time(comparison.metric, comparison.arms) if comparison else None,
         "explorer": [
-            {"name": run.name, "validation": wrong_responses(run), **sample_groups(run, steps, groups)} for run in runs
+            {
+                "name": run.name,
+                "last_supervised_step": run.last_supervised_step,
+                "validation": wrong_responses(run),
+                **sample_groups(run, steps, groups),
+            }
+            for run in runs
         ],
     }
 

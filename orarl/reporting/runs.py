@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import yaml
 
 from orarl import redaction
 from orarl.errors import InputError
+from orarl.trainer.logs.progress import has_samples
 from orarl.trainer.run.folder import RunFolder
 
 SEED = "trainer.seed"
@@ -29,6 +31,12 @@ class RunLog:
     def series(self, metric: str) -> dict[int, float]:
         """Return a metric's value at each step that has a finite one."""
         return {row["step"]: row[metric] for row in self.history if isinstance(row.get(metric), int | float)}
+
+    @property
+    def last_supervised_step(self) -> int:
+        """Return the step with which the run's supervised start ends, or 0 if it began with RL."""
+        steps = (row for row in self.history if STEP_TIME in row)
+        return max((row["step"] for row in takewhile(lambda row: not has_samples(row), steps)), default=0)
 
     @property
     def training_seconds(self) -> float:

@@ -29,6 +29,8 @@ RUNS = {
     "xquad-stale": f"{RECIPE} xquad rollout.max_staleness=2",
     "tools": f"{RECIPE} linear_algebra",
     "tools-sft": f"{RECIPE} linear_algebra algorithm=sft",
+    "agent": f"{RECIPE} directory",
+    "agent-sft": f"{RECIPE} directory algorithm=sft",
     "video": f"{RECIPE} video",
 }
 COLUMNS = ("Run", "Steps", "Score before", "Score after", "Minutes", "Peak GB")

@@ -37,6 +37,8 @@ TABLES = {
     "precision": ["first_runs.py xquad xquad-float32 xquad-stale"],
     "learning": ["learning/suite.py --seeds"],
     "tools": ["first_runs.py tools tools-sft"],
+    "agent": ["first_runs.py agent agent-sft"],
+    "agent-speed": ["agent_calls.py"],
 }
 
 

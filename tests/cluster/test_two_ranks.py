@@ -155,6 +155,14 @@ def test_a_trl_environment_is_the_same_on_two_ranks(train, tmp_path):
     assert_same_training(train(*settings, *TWO_RANKS), train(*settings))
 
 
+@pytest.mark.parametrize(
+    "agent", [f"{tiny_agent.AGENTS}:two_contexts", tiny_agent.FRAMEWORK_AGENT], ids=["openai", "sdk"]
+)
+def test_an_agent_is_the_same_on_two_ranks(train, tmp_path, agent):
+    settings = tiny_agent.with_agent(tmp_path, tiny_agent.save_model(tmp_path / "model"), agent)
+    assert_same_training(train(*settings, *TWO_RANKS), train(*settings))
+
+
 def test_an_openenv_server_is_the_same_on_two_ranks(train, tmp_path):
     calls = [call.replace("echo", "step") for call in tiny_agent.CALLS]
     model = tiny_agent.save_model(tmp_path / "model", calls=calls)

@@ -226,6 +226,11 @@ def test_episodes_on_two_ranks_have_the_actors_log_probs(launch, tmp_path):
     assert min(series(run, "tools/calls_mean")) > 0.2
 
 
+def test_an_agents_calls_have_the_actors_log_probs(launch, tmp_path):
+    run, _ = launch(*tiny_agent.with_agent(tmp_path, tiny_agent.save_model(tmp_path / "model")), VLLM)
+    assert_engine_follows_actor(run, min_distinct_responses=2)
+
+
 def test_images_from_an_environment_reach_the_engine_of_each_rank(launch, tmp_path):
     run, _ = launch(*tiny_vision.painting(tmp_path, "qwen3_vl", wide=True), *TWO_RANKS, VLLM)
     assert max(series(run, "rollout/logprob_gap")) < 1e-3

@@ -14,7 +14,6 @@ import pytest
 from orarl import evaluate, fetch
 from orarl.cli import run_command
 from orarl.config.help import markdown_tables
-from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
 from orarl.trainer.run.folder import RunFolder
 from orarl.workers import worker
@@ -63,7 +62,7 @@ BAD_INPUT = {
     "data.train_files=a.jsonl,b.jsonl": ["data.train_files=a.jsonl,b.jsonl"],
     "model.path=./missing": ["model.path", "missing"],
     "model.path=.": ["config.json"],
-    "model.path=nobody/nothing": ["python -m orarl.fetch model.path=nobody/nothing"],
+    "model.path=nobody/nothing": ["orarl fetch model.path=nobody/nothing"],
     "reward.function=missing.py:f": ["reward.function", "missing.py"],
     f"reward.function={ROOT}/tests/user_rewards.py:nativ": ["reward.function", "native"],
     "trainer.trackers=comet": ["trainer.trackers", "comet"],
@@ -181,12 +180,6 @@ def test_running_out_of_memory_names_what_to_lower(command, base):
     assert "memory.device_gb" in result.stderr
 
 
-def test_help_lists_every_key(command):
-    help_text = command("--help").succeeded().stdout
-    missing = [key for key in KEYS if not key.endswith(".name") and f"  {key}=" not in help_text]
-    assert missing == []
-
-
 def test_the_docs_list_every_key():
     assert markdown_tables() in (ROOT / "docs" / "config.md").read_text(), "run scripts/update_docs.py"
 
@@ -298,7 +291,7 @@ def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
 def test_the_papers_sbatch_files_compose_its_settings(size, lr, max_prompt_tokens, monkeypatch):
     monkeypatch.chdir(ROOT)
     last_line = (ROOT / "examples" / "slurm" / f"paper_{size}.sbatch").read_text().splitlines()[-1]
-    words = last_line.split()[4:-1]  # between `exec python -m orarl.slurm` and "$@"
+    words = last_line.split()[4:-1]  # between `exec orarl slurm` and "$@"
     monkeypatch.setattr(sys, "argv", ["orarl", *on_ray([*words, "data.train_files=train.jsonl"])])
     configs = []
     run_command(configs.append, "")

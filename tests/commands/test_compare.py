@@ -1,4 +1,4 @@
-"""`python -m orarl.compare` trains each arm on each seed, and reports which differences are shown."""
+"""`orarl compare` trains each arm on each seed, and reports which differences are shown."""
 
 import json
 from pathlib import Path

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import runpy
 import shlex
 import shutil
 import sys
@@ -14,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orarl import algorithm
+from orarl.__main__ import main
 from orarl.config.schema import KEYS
 from orarl.slurm import on_ray
 from orarl.trainer.trainer import Trainer
@@ -22,8 +22,8 @@ from tests.helpers.manual import PAGES, blocks
 from tests.helpers.release import write_release
 from tests.helpers.runs import ROOT
 
-COMMANDS = ("main", "compare", "evaluate", "prepare", "report", "fetch", "export", "predict")
-COMMANDS_WITH_TRAINING_SETTINGS = ("orarl.main", "orarl.fetch", "orarl.compare")
+COMMANDS = ("train", "keys", "compare", "evaluate", "prepare", "report", "fetch", "export", "predict")
+COMMANDS_WITH_TRAINING_SETTINGS = ("train", "fetch", "compare")
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -62,20 +62,23 @@ def checkout(tmp_path, monkeypatch):
 
 
 def check_extras_exist(requirement):
+    if requirement == "openai":  # The extra `test` has it.
+        return
     for extra in requirement.strip(".[]").split(","):
         assert f'"{extra}": [' in (ROOT / "setup.py").read_text()
 
 
-def as_python_command(words):
-    """Return the module that a line of the manual runs, and its arguments."""
+def as_subcommand(words):
+    """Return the subcommand that a line of the manual runs, and its arguments."""
     if words[0] == "scripts/quickstart.sh":
-        return "orarl.main", words[1:]
+        return "train", words[1:]
     if words[0] == "sbatch":  # tests/cluster submits these files. Here their arguments are checked.
         script = next(word for word in words if word.endswith(".sbatch"))
         assert (ROOT / script).is_file()
         arguments = words[words.index(script) + 1 :]
-        return "orarl.main", [*on_ray(arguments), "data.task=extractive_qa"]
-    return words[2], words[3:]
+        return "train", [*on_ray(arguments), "data.task=extractive_qa"]
+    assert words[0] == "orarl"
+    return words[1], words[2:]
 
 
 def tiny_overrides(line, arguments, model):
@@ -97,7 +100,7 @@ def tiny_overrides(line, arguments, model):
         overrides += ["data.prompts_per_step=8", "trainer.dry_run=true"]  # It has too many ranks for a test.
     else:
         overrides += ["rollout.n=4"]
-    if "maze" not in arguments:  # The maze's first room takes more tokens.
+    if "maze" not in line and "directory" not in line:  # Their first prompts take more tokens.
         overrides += ["validation.max_new_tokens=4"]
     if "model.lora_rank=16" in arguments:
         overrides += ["rollout=transformers"]  # tests/cluster runs vLLM.
@@ -105,11 +108,10 @@ def tiny_overrides(line, arguments, model):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 def test_every_command_and_the_serving_code_run(checkout, monkeypatch):
     text_model = tiny_agent.save_model(checkout / "text")
     vision_model = tiny_vision.save_model(checkout / "vision", "smolvlm")
-    modules_run = set()
+    commands_run = set()
     for line in "".join(blocks("bash")).replace("\\\n", " ").splitlines():
         words = shlex.split(line, comments=True)
         if words[0] in ("source", "scripts/test.sh"):  # This test is running inside both.
@@ -117,16 +119,17 @@ def test_every_command_and_the_serving_code_run(checkout, monkeypatch):
         if words[:2] == ["pip", "install"]:
             check_extras_exist(words[2])
             continue
-        module, arguments = as_python_command(words)
-        if module in COMMANDS_WITH_TRAINING_SETTINGS:
+        name, arguments = as_subcommand(words)
+        if name in COMMANDS_WITH_TRAINING_SETTINGS:
             arguments += tiny_overrides(line, arguments, vision_model if "video" in line else text_model)
         if "data.release" in line:
-            arguments += [f"model.path={vision_model}", "rollout=transformers", "data.media_root=."]
+            arguments[0] = str(vision_model)
+            arguments += ["rollout=transformers", "data.media_root=."]
         print(line)  # A failure then shows which line it was.
-        monkeypatch.setattr(sys, "argv", [module, *arguments])
-        runpy.run_module(module, run_name="__main__", alter_sys=True)
-        modules_run.add(module)
-    assert modules_run == {f"orarl.{name}" for name in COMMANDS}
+        monkeypatch.setattr(sys, "argv", ["orarl", name, *arguments])
+        main()
+        commands_run.add(name)
+    assert commands_run == set(COMMANDS)
 
     variables = {}
     exec(block_with("python", "model_inputs"), variables)

@@ -1,4 +1,4 @@
-"""`python -m orarl.export` writes any checkpoint as a model, and uploads it to a stand-in for the hub."""
+"""`orarl export` writes any checkpoint as a model, and uploads it to a stand-in for the hub."""
 
 import errno
 import json

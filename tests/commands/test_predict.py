@@ -1,4 +1,4 @@
-"""`python -m orarl.predict` and `orarl.generate` give responses to records that have no labels."""
+"""`orarl predict` and `orarl.generate` give responses to records that have no labels."""
 
 import csv
 import errno

@@ -1,6 +1,7 @@
-"""`python -m orarl.report` writes a page about runs. The slow tests open it in a browser."""
+"""`orarl report` writes a page about runs. The slow tests open it in a browser."""
 
 import json
+import shutil
 from functools import partial
 
 import numpy as np
@@ -301,3 +302,77 @@ def test_a_sweep_that_is_still_going_in_a_browser(page, train, run_report, tmp_p
     page.evaluate("document.querySelector('#prompt button').click()")
     assert page.texts("#prompt") == [long_prompt]
     assert page.evaluate(CHARACTER_X, 0) > page.evaluate(CHARACTER_X, len(ARABIC) - 1)  # It runs from right to left.
+
+
+def test_the_page_opens_with_the_scores_of_a_constant_the_start_sft_and_rl(train):
+    run = train("trainer.sft_steps=2", "trainer.steps=4")
+    constant = np.mean(run.constant_response().scores)
+    assert list(outcome_of(run)["milestones"].values()) == pytest.approx([constant, *series(run, "val/score")])
+
+    milestones = outcome_of(train("algorithm=sft"))["milestones"]
+    assert milestones["After SFT"] is not None
+    assert milestones["After RL"] is None
+
+
+@pytest.mark.slow
+@needs_browser
+def test_a_reader_can_follow_a_run_in_a_browser(page, train, run_report, tmp_path):
+    many = tiny.write_jsonl(tmp_path / "many.jsonl", tiny.rows(130))
+    settings = (
+        "trainer.sft_steps=2",
+        "trainer.steps=4",
+        f"data.val_files={many}",
+        "actor.lr=1e-4",
+        "trainer.sft_lr=1e-4",
+    )
+    run = train(*settings, folder="runs/whole")
+    without_samples = train(*settings, "trainer.save_every=7", "maxent.tau=2", folder="runs/without_samples")
+    shutil.rmtree(without_samples.path / "samples")
+    run_report("runs").succeeded()
+    page.open(tmp_path / "runs/report.html")
+
+    assert page.texts(".milestones dd")[1:4] == [f"{score:.3f}" for score in series(run, "val/score")]
+    check_curves(page)
+    check_reasons_and_terms(page, groups(run)[-4]["rows"])
+    check_all_wrong_responses_can_be_reached(page, run)
+    check_names_stay_in_view(page)
+
+    page.choose("run", 1)
+    assert "samples/" in page.texts("#wrong-count")[0]
+    page.browser.get("about:blank")
+    page.browser.back()
+    shows_samples = bool(page.find_all("#rows"))
+    assert shows_samples == (page.find("#run").get_property("value") == "0")
+
+
+def check_curves(page):
+    chart = "[data-metric='val/score']"
+    assert all(tick.isdecimal() for tick in page.texts(f"#headline {chart} .xtick"))
+    assert page.evaluate("return document.querySelector(arguments[0]).layout.shapes[0].x1", chart) == 2
+    dashes = page.evaluate("return document.querySelector(arguments[0]).data.map((trace) => trace.line.dash)", chart)
+    assert len(set(dashes)) == 2
+
+
+def check_reasons_and_terms(page, rows):
+    assert page.texts("#step option") == ["1 (SFT)", "2 (SFT)", "3", "4"]
+    assert page.texts("#terms dt") == ["oracle", "advantage", "kept", "selection", "MaxEnt factor"]
+    kept = [row["advantage_at_selection"] for row in rows if row["kept"] and not row["oracle"]]
+    for row, fate in zip(rows, page.column("Fate"), strict=True):
+        assert ("tied" in fate) == (not row["kept"] and row["advantage_at_selection"] in kept)
+
+
+def check_all_wrong_responses_can_be_reached(page, run):
+    wrong = [prediction for prediction in run.answers(4) if not prediction["right"]]
+    assert len(wrong) > 100
+    while page.find("#more-wrong").is_displayed():
+        page.evaluate("document.querySelector('#more-wrong').click()")
+    assert len(page.find_all("#wrong-responses tbody tr")) == len(wrong)
+    box = page.find("#wrong-responses")
+    assert box.get_property("scrollHeight") == box.get_property("clientHeight")
+
+
+def check_names_stay_in_view(page):
+    for table in ("#runs", "#differences table"):
+        page.evaluate("document.querySelector(arguments[0]).parentElement.scrollLeft = 1000", table)
+        left = page.evaluate("return document.querySelector(arguments[0]).getBoundingClientRect().left", f"{table} td")
+        assert left >= 0

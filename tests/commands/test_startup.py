@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from orarl.__main__ import COMMANDS
 from tests.helpers.runs import ROOT
 
 HEAVY_EXIT_CODE = 99
@@ -32,7 +33,7 @@ runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 def run_guarded(tmp_path):
     def run(name, *arguments):
         return subprocess.run(
-            [sys.executable, "-c", GUARDED_RUN, f"orarl.{name}", *arguments],
+            [sys.executable, "-c", GUARDED_RUN, "orarl", name, *arguments],
             cwd=tmp_path,
             env=os.environ | {"PYTHONPATH": str(ROOT)},
             capture_output=True,
@@ -42,16 +43,14 @@ def run_guarded(tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    "name", ["main", "compare", "evaluate", "export", "fetch", "predict", "prepare", "report", "slurm"]
-)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_help_imports_no_heavy_library(run_guarded, name):
     result = run_guarded(name, "--help")
     assert result.returncode == 0, result.stderr
-    assert f"python -m orarl.{name}" in result.stdout
+    assert f"orarl {name}" in result.stdout
 
 
-@pytest.mark.parametrize("words", ["main", "compare", "evaluate", "fetch", "predict model in.csv out.csv"])
+@pytest.mark.parametrize("words", ["train", "compare", "evaluate", "fetch", "predict model in.csv out.csv"])
 def test_a_mistyped_key_imports_no_heavy_library(run_guarded, words):
     result = run_guarded(*words.split(), "trainer.step=5")
     assert result.returncode == 2, result.stderr
@@ -66,7 +65,7 @@ def test_the_report_imports_no_heavy_library(run_guarded, tmp_path):
 
 
 def test_training_names_its_model_before_it_imports_a_heavy_library(run_guarded, base, model_dir):
-    result = run_guarded("main", *base)
+    result = run_guarded("train", *base)
     assert result.returncode == HEAVY_EXIT_CODE
     printed_before, _, _ = result.stderr.partition("Importing")
     assert str(model_dir) in printed_before, result.stderr

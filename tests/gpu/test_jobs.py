@@ -52,7 +52,8 @@ def test_vllm_trains_an_adapter_and_then_scores_in_the_same_process(run_on, tmp_
 import orarl
 rows = {tiny.rows()!r}
 run = orarl.train({str(model)!r}, rows, algorithm="orarl", output_dir={str(tmp_path / "run")!r}, settings={training!r})
-result = orarl.score(run.model, rows, output_dir={str(tmp_path / "scored")!r}, settings={settings!r} | {{"model.dtype": "bfloat16"}})
+settings = {settings!r} | {{"model.dtype": "bfloat16"}}
+result = orarl.score(run.model, rows, output_dir={str(tmp_path / "scored")!r}, settings=settings)
 """
     run_on("-c", script)
     assert steps_of(tmp_path) == 3

@@ -17,6 +17,8 @@ from tests.helpers.runs import ROOT
 
 TOOLS = ROOT / "tests" / "user_tools.py"
 ENVS = ROOT / "tests" / "user_envs.py"
+AGENTS = ROOT / "tests" / "user_agents.py"
+FRAMEWORK_AGENT = f"{ROOT}/tests/user_framework_agent.py:agent"
 CALLS = [write_call(Call("echo", {"times": 1})), write_call(Call("echo", {"times": 3})), "<tool_call>{</tool_call>"]
 TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<eot>\n{% endfor %}"
@@ -37,12 +39,12 @@ def make_tokenizer(template=TEMPLATE, calls=CALLS):
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=template)
 
 
-def save_model(folder, kind="llama", template=TEMPLATE, calls=CALLS, **changes):
-    """Save a model that writes little but `calls`, "h", "o" and the end of its turn. Return its folder."""
+def save_model(folder, kind="llama", template=TEMPLATE, calls=CALLS, likely=("h", "o", "<eot>"), **changes):
+    """Save a model that writes little but `calls` and the `likely` tokens. Return its folder."""
     tokenizer = make_tokenizer(template, calls)
     shape = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.05, "max_position_embeddings": 4096}
     model = tiny.make_model(kind, vocab_size=len(tokenizer), **shape | changes)
-    likely_ids = tokenizer.convert_tokens_to_ids([*calls, "h", "o", "<eot>"])
+    likely_ids = tokenizer.convert_tokens_to_ids([*calls, *likely])
     with torch.no_grad():  # Every position has feature 0, so the head reads it as a bias.
         model.get_input_embeddings().weight[:, 0] = 3
         model.lm_head.weight[:, 0] = -0.5
@@ -86,6 +88,23 @@ def in_environment(model, environment=f"env.factory={ENVS}:Counter"):
         "actor.lr=1e-4",
         "trainer.steps=2",
         environment,
+    )
+
+
+def with_agent(folder, model, agent=f"{AGENTS}:two_contexts"):
+    """Write four prompts, and return the overrides of a run of this agent on them."""
+    path = tiny.write_jsonl(folder / "agent.jsonl", [{"prompt": "Go" + "!" * n} for n in range(4)])
+    return (
+        f"model.path={model}",
+        f"env.agent={agent}",
+        f"data.train_files={path}",
+        f"data.val_files={path}",
+        "algorithm=grpo",
+        "rollout.max_new_tokens=1500",
+        "tools.max_turn_tokens=26",
+        "rollout.n=4",
+        "actor.lr=1e-4",
+        "trainer.steps=2",
     )
 
 

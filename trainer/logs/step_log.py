@@ -1,11 +1,8 @@
 """Report each step: to `metrics.jsonl`, `samples/`, the trackers and the terminal."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
-
-from tqdm import tqdm
 
 from orarl.config.trainer import TrainerConfig
 from orarl.errors import saving
@@ -28,7 +25,7 @@ class StepLog:
         self.send_to_trackers = send_to_trackers
         self.monitor = HealthMonitor()
         self.responses_to_show = ""
-        self.bar: tqdm | None = None
+        self.scores: list[float] = []  # of the validations so far
 
     def rewind(self, resumed_metrics: dict[str, Any] | None) -> None:
         """Forget what was logged after the checkpoint with these metrics, and its own line. With None, forget all."""
@@ -36,6 +33,7 @@ class StepLog:
             self.run.rewind(-1)
             return
         self.run.rewind(resumed_metrics["step"])
+        self.scores = [row["val/score"] for row in self.run.scores()]
         history = self.run.history()
         self.monitor = HealthMonitor(history)
         # The alerts of the resumed step were raised before the run stopped.
@@ -54,6 +52,8 @@ class StepLog:
         self._announce({"step": metrics["step"], **added})
 
     def _announce(self, metrics: dict[str, Any]) -> None:
+        if "val/score" in metrics:
+            self.scores.append(metrics["val/score"])
         self.send_to_trackers(metrics, self.responses_to_show)
         if self.responses_to_show:
             logger.info("Responses in step %d:\n%s", metrics["step"], self.responses_to_show)
@@ -91,30 +91,3 @@ class StepLog:
             logger.info("Step %d: val/score %.3f on %d records.", global_step, metrics["val/score"], len(predictions))
         else:
             logger.warning("Step %d has no val/score, as some responses could not be scored.", global_step)
-
-    @contextmanager
-    def progress_bar(self, global_step: int, total_steps: int) -> Iterator[None]:
-        """Show a bar inside this block, if the output is a terminal."""
-        with tqdm(desc="Training", total=total_steps, initial=global_step, disable=None) as self.bar:
-            try:
-                yield
-            finally:
-                self.bar = None
-
-    def show_progress(self, metrics: dict[str, Any], total_steps: int) -> None:
-        """Move the bar on by a step. Without a bar, print a line."""
-        if "reward/mean" in metrics:
-            headline = f"reward {metrics['reward/mean']:.3f}"
-        else:
-            headline = f"loss {metrics['actor/loss']:.3f}"
-        step = metrics["step"]
-        seconds = metrics["time/step_s"]
-        if self.bar is None:  # in a user's own loop, whose length we do not know
-            logger.info("Step %d: %s, %.1f s", step, headline, seconds)
-        elif self.bar.disable:
-            time_left = tqdm.format_interval(seconds * (total_steps - step))
-            logger.info("Step %d/%d: %s, %.1f s, %s left", step, total_steps, headline, seconds, time_left)
-        else:
-            self.bar.total = total_steps
-            self.bar.set_postfix_str(headline, refresh=False)
-            self.bar.update()

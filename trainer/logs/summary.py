@@ -114,23 +114,34 @@ def evaluation_summary(result: dict[str, Any]) -> str:
         parts |= {f"file {name}": part for name, part in result["files"].items()}
     parts["all"] = result
 
-    width = max(len(name) for name in parts)
-    lines = [f"{'':{width}}    rows   score   ± 95%  parsed  cut off"]
-    for name, part in parts.items():
-        cells = [
-            name.ljust(width),
-            f"{part['rows']:6}",
-            f"{part['score']:6.3f}",  # A reward may have any scale, so this is no percentage.
-            f"{part['score_margin']:6.3f}" if "score_margin" in part else " " * 6,
-            f"{part['parsed']:6.1%}",
-            f"{part['truncated_share']:7.1%}",
-        ]
-        pass_rates = {key: value for key, value in part.items() if "@" in key}
-        cells += [f"{key} {value:.1%}" for key, value in (part["benchmark"] | pass_rates).items()]
-        lines.append("  ".join(cells))
+    rows = {name: _evaluation_cells(part) for name, part in parts.items()}
+    headings = list(dict.fromkeys(heading for cells in rows.values() for heading in cells))
+    table = [["", *headings]]
+    for name, cells in rows.items():
+        table.append([name, *(cells.get(heading, "") for heading in headings)])
+    lines = _aligned(table)
     if "records" in result:
         lines += _record_lines(result["records"], result["likely_mislabels"])
     return printable("\n".join(lines))
+
+
+def _evaluation_cells(part: dict[str, Any]) -> dict[str, str]:
+    """Return the figures of one task or source, by the heading of their column."""
+    cells = {
+        "rows": str(part["rows"]),
+        "score": f"{part['score']:.3f}",  # A reward may have any scale, so this is no percentage.
+        "± 95%": f"{part['score_margin']:.3f}" if "score_margin" in part else "",
+        "parsed": f"{part['parsed']:.1%}",
+        "cut off": f"{part['truncated_share']:.1%}",
+    }
+    pass_rates = {key: value for key, value in part.items() if "@" in key}
+    return cells | {key: f"{value:.1%}" for key, value in (part["benchmark"] | pass_rates).items()}
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    """Return a table's lines, with the first column on the left and the others on the right."""
+    name_width, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return ["  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in table]
 
 
 def _record_lines(counts: dict[str, int], mislabels: list[dict[str, Any]]) -> list[str]:

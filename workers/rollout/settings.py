@@ -43,10 +43,17 @@ class RolloutConfig:
         le=MAX_STALENESS,
         needs=Feature.SAMPLING_METHOD,
     )
-    max_batch_rows: int = option(256, "The most samples that a rank decodes at once.", ge=1, free=True)
+    max_batch_rows: int = option(
+        256, "The most samples that a rank decodes at once, which bounds its KV cache.", ge=1, free=True
+    )
     tensor_parallel: int = option(1, "The ranks per vLLM engine.", ge=1, free=True)
     gpu_memory_utilization: float | None = option(
-        None, "vLLM's share of each GPU. If unset, it is planned.", gt=0, le=1, free=True, needs=Feature.VLLM
+        None,
+        "vLLM's share of each GPU, for its weights and KV cache. If unset, it is planned.",
+        gt=0,
+        le=1,
+        free=True,
+        needs=Feature.VLLM,
     )
     engine_kwargs: dict[str, Any] = option({}, "Further arguments to vLLM's LLM().", free=True)
 
