@@ -19,8 +19,7 @@ from commits import ROOT
 from orarl.workers.backends.device import cpu_has_bfloat16
 
 PAGE = ROOT / "docs" / "performance.md"
-RELEASE = "704c9ab"
-OUR_TRAINERS = f"--trainers orarl@{RELEASE} orarl orarl:float32"
+OUR_TRAINERS = "--trainers orarl orarl:float32"
 # The commands whose output makes up each table.
 TABLES = {
     "steps": [
@@ -29,10 +28,9 @@ TABLES = {
         "speed.py document --trainers orarl trl --steps 1",
         "speed.py paragraphs long_prompts clip --trainers orarl",
     ],
-    "sampling": [f"sampling.py {RELEASE}"],
+    "sampling": ["sampling.py"],
     "samplers": ["busy_samplers.py"],
     "features": ["features.py"],
-    "waiting": ["waiting.py 5c3730e"],
     "first-runs": ["first_runs.py between timelines timelines-orarl timelines-grpo tickets"],
     "precision": ["first_runs.py xquad xquad-float32 xquad-stale"],
     "learning": ["learning/suite.py --seeds"],

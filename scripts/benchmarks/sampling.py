@@ -1,15 +1,14 @@
 """Time the sampling of long responses, and of responses whose lengths are uneven.
 
-ORARL_DATA=... python scripts/benchmarks/sampling.py COMMIT [--parts gsm8k uneven]
+ORARL_DATA=... python scripts/benchmarks/sampling.py [--parts gsm8k uneven]
 
-Each row is a fresh process, of that commit or of this checkout. A step has 4 prompts with 8 samples each, and the
+Each row is a fresh process. A step has 4 prompts with 8 samples each, and the
 weights stay as they are. The first steps are warm-up.
 """
 
 import argparse
 import dataclasses
 import json
-import os
 import random
 import runpy
 import subprocess
@@ -20,7 +19,6 @@ from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
-from commits import checkout
 from works import SAMPLES, TEXT_MODEL, WORKS
 
 PROMPTS = 4
@@ -32,7 +30,7 @@ VLLM = "vLLM"
 
 
 class Part(NamedTuple):
-    """One workload, and the settings in which this checkout runs it."""
+    """One workload, and the settings in which it is run."""
 
     title: str
     max_new_tokens: int
@@ -61,28 +59,16 @@ def reward(response: str) -> float:
 def make_lengths_uneven() -> None:
     """Limit each sample's tokens by its seed, so that one in ten may be ten times as long as the others."""
 
-    def limited(request: Any, field: str) -> Any:
+    def limited(request: Any) -> Any:
         is_long = random.Random(str(request.seed)).random() < LONG_SHARE
-        return dataclasses.replace(request, **{field: LONG_TOKENS if is_long else SHORT_TOKENS})
-
-    from orarl.workers.group import WorkerGroup
-    from orarl.workers.rollout.interface import Request
-
-    if "limit" in Request.__dataclass_fields__:  # a release, which cannot pause a response
-        generate: Any = WorkerGroup.generate
-
-        def generate_unevenly(self: Any, requests: Any, *args: Any, **options: Any) -> Any:
-            return generate(self, [limited(request, "limit") for request in requests], *args, **options)
-
-        WorkerGroup.generate = generate_unevenly  # type: ignore[method-assign]
-        return
+        return dataclasses.replace(request, max_new_tokens=LONG_TOKENS if is_long else SHORT_TOKENS)
 
     from orarl.trainer.prompt_loader import PromptLoader
 
     make_requests: Any = PromptLoader.requests
 
     def uneven_requests(*args: Any) -> Any:
-        return [limited(request, "max_new_tokens") for request in make_requests(*args)]
+        return [limited(request) for request in make_requests(*args)]
 
     PromptLoader.requests = uneven_requests  # type: ignore[method-assign,assignment]
 
@@ -141,18 +127,15 @@ def time_vllm(name: str) -> dict[str, float]:
     return {"seconds": (time.perf_counter() - start) / part.timed_steps, "tokens": tokens / part.timed_steps}
 
 
-def time_in_child(commit: str, part: str, arm: str) -> dict[str, float]:
-    """Run one row in a fresh process. An empty commit stands for this checkout."""
-    with checkout(commit) as root:
-        command = [sys.executable, __file__, commit, f"--parts={part}", f"--child={arm}"]
-        printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(root)}, text=True)
+def time_in_child(part: str, arm: str) -> dict[str, float]:
+    """Run one row in a fresh process."""
+    printed = subprocess.check_output([sys.executable, __file__, f"--parts={part}", f"--child={arm}"], text=True)
     return json.loads([line for line in printed.splitlines() if line.startswith('{"')][-1])
 
 
 def main() -> None:
     """Print the table or, in a child process, one row's figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("commit")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -164,15 +147,12 @@ def main() -> None:
         print("\n" + json.dumps(figures))
         return
 
-    print(f"| Responses | Sampler | Seconds a step | Tokens a step | Tokens/s over {arguments.commit}'s |")
-    print("|---" * 5 + "|")
+    print("| Responses | Sampler | Seconds a step | Tokens a step |")
+    print("|---" * 4 + "|")
     for part in arguments.parts:
-        old = time_in_child(arguments.commit, part, "")
-        for arm in [None, *PARTS[part].arms]:
-            figures = old if arm is None else time_in_child("", part, arm)
-            name = arguments.commit if arm is None else arm or "the defaults"
-            ratio = figures["tokens"] / figures["seconds"] / (old["tokens"] / old["seconds"])
-            cells = [PARTS[part].title, name, f"{figures['seconds']:.2f}", f"{figures['tokens']:.0f}", f"{ratio:.2f}"]
+        for arm in PARTS[part].arms:
+            figures = time_in_child(part, arm)
+            cells = [PARTS[part].title, arm or "the defaults", f"{figures['seconds']:.2f}", f"{figures['tokens']:.0f}"]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
