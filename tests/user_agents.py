@@ -8,6 +8,7 @@ from pathlib import Path
 
 import openai
 from openai import AsyncOpenAI, OpenAI
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 ECHO = {
     "type": "function",
@@ -113,8 +114,10 @@ def sends(record, base_url, api_key):
 def _send(client, request):
     if not request.pop("stream", False):
         return client.chat.completions.create(**request).model_dump(exclude_none=True)
-    with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
-        return stream.get_final_completion().model_dump(exclude_none=True)
+    state = ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot.model_dump(exclude_none=True)
 
 
 def reuses_key(record, base_url, api_key):

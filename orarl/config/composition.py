@@ -15,7 +15,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from orarl import redaction
 from orarl.config.escapes import ESCAPED_KEYS, read_escapes
-from orarl.config.groups import SCHEMA, as_choices, group_settings, groups
+from orarl.config.groups import SCHEMA, as_choices, default_choices, group_settings, groups
 from orarl.config.normalisation import normalise
 from orarl.config.recipes import store_recipe
 from orarl.config.schema import KEYS, MAPPING_KEYS, PART_KEYS, PART_LIST_KEYS, SOURCE_KEYS, Config
@@ -137,7 +137,7 @@ def _pop_choice(values: dict[str, Any], group: str) -> str:
     elif values.get(name_key) in choices:
         choice = values.pop(name_key)
     else:
-        choice = KEYS[name_key].default
+        choice = default_choices()[group]
     if choice not in choices:
         raise InputError(f"{group}={choice} is not one of {', '.join(choices)}.")
     return choice

@@ -38,6 +38,14 @@ def groups() -> dict[str, list[str]]:
     return {group: sorted(path.stem for path in (CONFIG_FOLDER / group).glob("*.yaml")) for group in GROUPS}
 
 
+@cache
+def default_choices() -> dict[str, str]:
+    """Return the choice of each group that config.yaml makes."""
+    tree: Any = OmegaConf.to_container(OmegaConf.load(CONFIG_FOLDER / "config.yaml"))
+    entries = [entry for entry in tree["defaults"] if isinstance(entry, dict)]
+    return {group: entry[group] for entry in entries for group in GROUPS if group in entry}
+
+
 def group_settings(group: str, choice: str) -> Any:
     """Return what a choice sets, as a tree that starts at the config's root."""
     tree = OmegaConf.load(CONFIG_FOLDER / group / f"{choice}.yaml")

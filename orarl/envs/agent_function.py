@@ -1,9 +1,11 @@
 """The user's function that `env.agent` names: `async def agent(record, base_url, api_key)`."""
 
 import asyncio
+import importlib
 import inspect
 import os
 import random
+import sys
 from numbers import Real
 from typing import Any
 
@@ -19,7 +21,11 @@ LOOPBACK = "127.0.0.1"
 
 def load_agent(import_path: str) -> Any:
     """Import the agent's function."""
-    return plugins.load(import_path, "env.agent")
+    function = plugins.load(import_path, "env.agent")
+    if "openai" in sys.modules:
+        # The client imports this at its first call. Each episode's process would otherwise do so for itself.
+        importlib.import_module("openai.resources.chat")
+    return function
 
 
 def describe_agent(import_path: str) -> EnvSpec:

@@ -62,7 +62,7 @@ def _logged_turns(record: Record, conversations: Any) -> Messages:
             f"{record.where}: its demonstration is {brief(conversations)}. Write a list of chat messages, or a list "
             "of such lists, one for each context."
         )
-    turns = []
+    turns: Messages = []
     earlier: list[Messages] = []
     for conversation in conversations:
         messages = read_messages(record.where, conversation)

@@ -40,3 +40,7 @@ def test_a_source_in_a_python_call_may_map_its_columns():
 def test_resolving_a_config_loads_no_heavy_library():
     result = subprocess.run([sys.executable, "-c", HEAVY_IMPORTS], capture_output=True, text=True, check=True)
     assert result.stdout.strip() == "[]"
+
+
+def test_python_and_the_command_have_the_same_defaults():
+    assert config_from({}).settings() == load_config([]).settings()

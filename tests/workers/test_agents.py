@@ -144,7 +144,7 @@ def test_an_agent_that_fails_costs_only_its_episode(talker, tmp_path):
 
     predictions = evaluate_agent(talker, tmp_path, "unruly", rows, "env.timeout_s=4")
 
-    assert [prediction["score"] for prediction in predictions] == [1, 0, 0, 0, 0, 0, 1]
+    assert [prediction["reward"]["overall"] for prediction in predictions] == [1, 0, 0, 0, 0, 0, 1]
     failures = [prediction["episode"]["failure"] for prediction in predictions[1:-1]]
     for failure, cause in zip(failures, ["env.timeout_s=4", "KeyError", "ended", "no call", "'text'"], strict=True):
         assert cause in failure
@@ -153,7 +153,7 @@ def test_an_agent_that_fails_costs_only_its_episode(talker, tmp_path):
 def test_the_text_that_an_agent_returns_is_what_the_reward_and_predict_get(talker, tmp_path):
     (prediction,) = evaluate_agent(talker, tmp_path, "final_text", [{"answer": "I say"}], "data.task=extractive_qa")
     assert prediction["response"].startswith("I say ")
-    assert prediction["score"] > 0
+    assert prediction["reward"]["overall"] > 0
     texts = orarl.generate(talker, ["Go."], settings={"env.agent": f"{AGENTS}:final_text"})
     assert texts == [prediction["response"]]
 
@@ -162,7 +162,7 @@ def test_64_agents_wait_at_the_same_time(talker, tmp_path):
     (tmp_path / "waiting").mkdir()
     rows = [{"prompt": f"Go {index}.", "folder": str(tmp_path / "waiting"), "count": 64} for index in range(64)]
     predictions = evaluate_agent(talker, tmp_path, "gathers", rows)
-    assert [prediction["score"] for prediction in predictions] == [1] * 64
+    assert [prediction["reward"]["overall"] for prediction in predictions] == [1] * 64
 
 
 def test_calls_that_an_agent_makes_at_once_are_all_answered(talker, tmp_path):
@@ -173,7 +173,7 @@ def test_calls_that_an_agent_makes_at_once_are_all_answered(talker, tmp_path):
 def test_the_key_of_an_episode_that_has_ended_is_refused(talker, tmp_path):
     rows = [{"prompt": prompt, "file": str(tmp_path / "key")} for prompt in ("Go.", "Go!")]
     predictions = evaluate_agent(talker, tmp_path, "reuses_key", rows, "env.concurrency=1")
-    assert sorted(prediction["score"] for prediction in predictions) == [200, 401]
+    assert sorted(prediction["reward"]["overall"] for prediction in predictions) == [200, 401]
 
 
 def test_streams_limits_and_stop_strings_are_honoured(talker, tmp_path):

@@ -134,7 +134,8 @@ def test_samples_without_a_verdict_are_not_trained_on(train):
     with serving(fails_on_cats) as server:
         run = train(*judged_by(server), "data.val_files=null", "reward.retries=0")
     assert any("cat" in call["case"]["response"] for call in server.calls)
-    assert not [row for group in groups(run) for row in group["rows"] if "cat" in row["response"]]
+    rows = [row for group in groups(run) for row in group["rows"]]
+    assert [row["kept"] for row in rows] == ["cat" not in row["response"] for row in rows]
     assert sum(series(run, "judge/calls")) == len(server.calls)
 
 
@@ -155,7 +156,7 @@ def test_a_judge_that_ranks_validates_by_its_win_rate_against_the_start(train):
     assert decided
     for (old, new), answer in zip(pairs, last, strict=True):
         if old == new or (old, new) in decided:
-            assert answer["score"] == (0.5 if old == new else len(new) > len(old))
+            assert answer["reward"]["overall"] == (0.5 if old == new else len(new) > len(old))
 
 
 def test_a_validation_reward_takes_the_judges_place_in_validation(train):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,6 @@ from orarl.config.escapes import ESCAPED_KEYS, read_escapes
 from orarl.config.groups import groups, method_settings
 from orarl.config.schema import KEYS, Config
 from orarl.trainer.run.layout import DROPPED_ROWS_FILE, FORMAT, ROWS_WITHOUT_ORACLE_FILE, Length, PinnedDefault
-from orarl.trainer.schedule import automatic_sft_steps
 
 if TYPE_CHECKING:
     from orarl.trainer.run.folder import RunFolder
@@ -143,5 +143,6 @@ def stored_length(run: RunFolder, records: int) -> Length:
         else:
             labelled = trained_on - len(run.listed_rows(ROWS_WITHOUT_ORACLE_FILE))
             prompts_per_step = run.settings(["data.prompts_per_step"])["data.prompts_per_step"]
-            supervised_steps = automatic_sft_steps(labelled, prompts_per_step)
+            steps_per_epoch = math.ceil(labelled / prompts_per_step)
+            supervised_steps = max(steps_per_epoch, min(60, 8 * steps_per_epoch))  # the rule of those releases
     return Length(supervised_steps=supervised_steps, records=trained_on)
