@@ -10,10 +10,13 @@ import sys
 import pytest
 import torch
 
-from orarl.workers.backends import Backend, CudaBackend, FlashBackend
+from orarl.workers.backends import Backend, CudaBackend
+from orarl.workers.backends.cuda import attention
 from tests.helpers.cluster import environment_without_ray_token
 
 SIMULATOR = os.environ.get("ORARL_SIMULATED_GPU")
+if SIMULATOR:
+    sys.modules["fla"] = None  # Its Triton kernels have no values there.
 
 
 @pytest.fixture(autouse=True)
@@ -23,18 +26,19 @@ def _card(monkeypatch):
     if not SIMULATOR:
         return
     real_call = CudaBackend.attend_with_lse
-    real_init = FlashBackend.__init__
+    real_varlen = attention.varlen_attn
 
     def with_values(backend, *arguments):  # The simulated kernel checks its arguments, and gives no log-sum-exp.
         real_call(backend, *arguments)
         return Backend.attend_with_lse(backend, *arguments)
 
-    def without_triton(backend, compiles=False):
-        real_init(backend, compiles)
-        backend.packs_sequences = False
+    def with_repeated_heads(query, key, value, *arguments, enable_gqa, **options):  # Only a hollow card takes that.
+        repeats = query.shape[1] // key.shape[1]
+        key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
+        return real_varlen(query, key, value, *arguments, **options)
 
     monkeypatch.setattr(CudaBackend, "attend_with_lse", with_values)
-    monkeypatch.setattr(FlashBackend, "__init__", without_triton)
+    monkeypatch.setattr(attention, "varlen_attn", with_repeated_heads)
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ from transformers import AttentionInterface
 
 from orarl.errors import InputError
 from orarl.workers.model.packing import KeyValues, Pack, Segment, count_tokens, join_states
+from orarl.workers.model.transfer import to_device
 
 IMPLEMENTATION = "orarl"
 MAX_MASK_ROWS = 256  # the most queries in one masked call
@@ -171,7 +172,7 @@ def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
 
     SDPA would otherwise make a new float mask in every layer, and keep them all for the backward pass.
     """
-    return torch.where(visible, 0.0, -torch.inf).to(like)
+    return to_device(torch.where(visible, 0.0, -torch.inf).to(like.dtype), like.device)
 
 
 def _slice_tokens(states: Tensor, start: int, end: int) -> Tensor:

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -137,6 +137,10 @@ class VllmEngine(Engine):
         """Free the engine and its process groups, so that the next job of a multirun can start another."""
         from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 
+        # A sleeping engine's memory would be freed twice, which fails the process's next allocation.
+        with suppress(RuntimeError):  # A job that ran out of memory may have no room for this.
+            self._wake("weights")
+            self._wake("kv_cache")
         self.llm.llm_engine.engine_core.shutdown()
         del self.llm
         self.sender.close()
