@@ -2,6 +2,8 @@
 
 import pytest
 
+from orarl.trainer.run.settings import load_config
+from orarl.trainer.trainer import Trainer
 from tests.helpers.cluster import local_ray
 from tests.helpers.runs import assert_same_training, responses, series
 
@@ -32,3 +34,26 @@ def test_sharded_samplers_get_every_weight_of_sharded_actors(train):
     assert series(run, "rollout/stale_share") == [0, 1, 1]
     assert responses(run)[THIRD_STEP] == responses(updated_once)[THIRD_STEP]
     assert responses(run)[THIRD_STEP] != responses(never_updated)[THIRD_STEP]
+
+
+def test_replicas_reduce_each_units_gradient_once_however_many_micro_batches_there_are(base, tmp_path):
+    def count_all_reduces(worker):
+        import torch.distributed as dist
+
+        all_reduce = dist.all_reduce
+        worker.reduced_sizes = []
+
+        def counted(tensor, *arguments, **options):
+            if tensor.numel() > 100:  # Metrics and norms are reduced too.
+                worker.reduced_sizes.append(tensor.numel())
+            return all_reduce(tensor, *arguments, **options)
+
+        dist.all_reduce = counted
+
+    settings = [*FOUR_RANKS, "workers.shard_size=2", "actor.micro_batch_tokens=12", "data.val_files=null"]
+    with Trainer(load_config([*base, *settings, f"trainer.output_dir={tmp_path}"])) as trainer:
+        trainer.workers.run([count_all_reduces] * 4)
+        metrics = trainer.step()
+        sizes, *_ = trainer.workers.run([lambda worker: worker.reduced_sizes] * 4)
+    assert metrics["actor/tokens"] > 4 * 12
+    assert len(sizes) == 3  # the two blocks, and the rest of the model

@@ -32,15 +32,13 @@ def test_every_row_passes_without_the_packages_that_a_bare_machine_lacks(monkeyp
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     assert result.returncode == 0, result.stdout
 
-    # A line of a table starts with its model: Qwen, Gemma, Llama or LFM.
-    lines = [line for line in result.stdout.splitlines() if line.startswith(("| q", "| g", "| l"))]
+    lines = [line for line in result.stdout.splitlines() if line.startswith("| ") and not line.endswith("Result |")]
     rows = [line.strip("| ").split(" | ") for line in lines]
-    assert [row[-1] for row in rows] == ["ok"] * 32
-    timing_rows = rows[28:]
-    for row in timing_rows:
-        assert float(row[3]) > 0
-        if row[1] != "TRL":
-            assert row[7].endswith("%")
+    assert [row[0] for row in rows if row[-1].startswith("skipped")] == ["graphs", "vllm", "cards"]
+    assert [row[-1] for row in rows].count("ok") == 33
+    timing_rows = [row for row in rows if any(cell.endswith("%") for cell in row)]
+    assert len(timing_rows) == 3
+    assert min(float(row[3]) for row in timing_rows) > 0
 
 
 def test_a_small_tensor_whose_gradient_is_one_percent_off_is_named(monkeypatch, tmp_path):

@@ -53,6 +53,8 @@ def run_on():
         elif torch.cuda.device_count() < cards or (card or "") not in torch.cuda.get_device_name():
             pytest.skip(f"it needs {cards} of the {card or 'same card'}")
         environment = environment_without_ray_token() | {"TORCHDYNAMO_DISABLE": "1"}
+        if SIMULATOR:
+            environment["VLLM_DISABLE_PYNCCL"] = "1"  # vLLM would open the real NCCL, which needs a real driver.
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(cards)))
         result = subprocess.run(
             [*command, *map(str, arguments)],

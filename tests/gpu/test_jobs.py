@@ -62,7 +62,14 @@ result = orarl.score(run.model, rows, output_dir={str(tmp_path / "scored")!r}, s
 
 def test_the_plan_of_a_cut_qwen3_4b_holds_and_a_token_takes_few_launches(run_on):
     pytest.importorskip("simulated_gpu", reason="only a simulated card counts its launches")
-    output = run_on(ROOT / "scripts/benchmarks/memory/on_gpu.py", "lora", "--layers=4", "--json", card="4090")
+    output = run_on(
+        ROOT / "scripts/benchmarks/memory/on_gpu.py",
+        "lora",
+        "rollout=transformers",
+        "--layers=4",
+        "--json",
+        card="4090",
+    )
     counts = json.loads(output.splitlines()[-1])
     assert counts["allocated_gb"] <= counts["planned_gb"] < 1.5 * counts["allocated_gb"]
     assert counts["launches_per_token"] < 50

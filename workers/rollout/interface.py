@@ -113,7 +113,7 @@ class Engine(RolloutEngine):
     """A rollout engine that generates with the actor's current weights."""
 
     is_actor: bool  # whether it runs the actor's module, so that both give a token the same probability
-    released_bytes = 0  # the bytes of GPU memory that it releases while it sleeps
+    released_bytes = 0  # the GPU memory that it releases while it sleeps, and that torch still counts
 
     def __init__(self, setup: EngineSetup) -> None:
         self.setup = setup

@@ -82,7 +82,9 @@ class VllmEngine(Engine):
         self.features: dict[Media, Tensor] = {}
         self.sleeping_tags: list[str] = []
 
+        allocated_before = torch.cuda.memory_allocated()
         self.llm = self._start_llm()
+        self.allocated_bytes = torch.cuda.memory_allocated() - allocated_before  # Some releases hide their KV cache.
         # vLLM's older runner launches a kernel per seeded request and token. There, one seed serves a whole batch.
         vllm_config = self.llm.llm_engine.vllm_config
         self.seeds_each_request = not self.cuda or versions.vllm_seeds_rows_in_one_kernel(vllm_config)
@@ -303,7 +305,7 @@ class VllmEngine(Engine):
         if self.sender.sends_all:
             self.weights_version = -1
         free_after, _ = torch.cuda.mem_get_info()
-        self.released_bytes = free_after - free_before
+        self.released_bytes = min(free_after - free_before, self.allocated_bytes)
         self.sleeping_tags = ["weights", "kv_cache"]
 
     def _wake(self, tag: str) -> None:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from orarl.workers.model.building import decoder_layers
 from orarl.workers.model.policy import Policy
+from orarl.workers.model.transfer import to_device
 from orarl.workers.weights.local import Weights, local_shard
 
 
@@ -78,7 +79,7 @@ class ShardedWeights(Weights):
                 unit.set_requires_all_reduce(is_last, recurse=False)
 
     def reduce(self, value: float, operation: Any = dist.ReduceOp.SUM) -> float:
-        total = torch.tensor(value, dtype=torch.float64, device=self.policy.device)
+        total = to_device(torch.tensor(value, dtype=torch.float64), self.policy.device)
         dist.all_reduce(total, operation)
         return total.item()
 

@@ -9,6 +9,7 @@ given, and every visible card is used. The card must provide the module `simulat
 import argparse
 import json
 import logging
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,7 @@ def run_rank(rank: int, ranks: int, config: WorkerConfig, folder: str, as_json: 
     """Build one rank and count its step. The first rank prints."""
     prepare_process()
     if ranks > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))  # as Ray would, for vLLM
         torch.cuda.set_device(rank)
         join_on_loopback(dist.FileStore(f"{folder}/store", ranks), rank, ranks)
     worker = Worker(config, node_ranks=ranks if ranks > 1 else 0)
@@ -95,7 +97,7 @@ def main() -> None:
     prepare_process()
     logging.getLogger("orarl").setLevel(logging.WARNING)
 
-    settings = (*METHODS[arguments.method], "rollout=transformers", *arguments.settings)
+    settings = (*METHODS[arguments.method], *arguments.settings)
     case = Case("qwen3_4b", PROMPT_TOKENS, RESPONSE_TOKENS, settings, arguments.layers)
     ranks = torch.cuda.device_count()
     with tempfile.TemporaryDirectory() as folder:
