@@ -45,7 +45,7 @@ def site_packages(request, tmp_path):
 
 
 def test_it_trains_when_installed_outside_the_checkout(site_packages, base, tmp_path):
-    assert {path.name for path in site_packages.iterdir() if "." not in path.name} == {"orarl"}
+    assert {path.name for path in site_packages.iterdir() if "." not in path.name} == {"orarl", "bin"}
 
     work = tmp_path / "work"
     work.mkdir()
@@ -57,7 +57,7 @@ def test_it_trains_when_installed_outside_the_checkout(site_packages, base, tmp_
         return subprocess.check_output([sys.executable, *arguments], cwd=work, env=environment, text=True)
 
     assert python("-c", "import orarl.workers; print(orarl.workers.__file__)").startswith(str(site_packages))
-    python("-m", "orarl.main", *base, "trainer.output_dir=run")
+    python(site_packages / "bin" / "orarl", "train", *base, "trainer.output_dir=run")
     assert (work / "run" / "model" / "model.safetensors").is_file()
     python("-m", "orarl.report", "run")  # It needs the page's template, style and script.
 
