@@ -44,7 +44,7 @@ BAD_INPUT = {
     "rollout.temperature=0": ["rollout.temperature=0.0"],
     "algorithm.selection_positive_quota=2 algorithm.selection_negative_quota=2": ["quota", "3"],
     "trainer.epochs=2": ["trainer.epochs", "trainer.steps"],
-    "workers.world_size=2": ["workers.world_size", "workers=ray"],
+    "workers=local workers.world_size=2": ["workers.world_size", "workers=ray"],
     "workers=ray workers.world_size=3 data.prompts_per_step=4": ["workers.world_size=3", "3 or 6"],
     "maxent.kl_target=1 maxent.kl_horizon=1 maxent.kl_ctl_step_size=1": ["maxent.beta"],
     "maxent.target_entropy_start=0.5": ["maxent.target_entropy_start"],
@@ -263,6 +263,16 @@ def tiny_overrides(recipe, folder):
             "rollout.max_new_tokens=null",
             "tools.max_turn_tokens=80",
         ]
+    if recipe == "directory":
+        return [
+            f"model.path={tiny_agent.save_model(folder / 'tiny')}",
+            "data.train_files=examples/directory.jsonl",
+            "data.val_files=null",
+            "data.val_share=0",
+            "rollout.max_new_tokens=400",
+            "trainer.minutes=null",
+            "trainer.steps=1",
+        ]
     if recipe.startswith(("video", "paper")):
         return [
             f"model.path={tiny_vision.save_model(folder / 'tiny', 'qwen3_5')}",
@@ -282,7 +292,7 @@ def tiny_overrides(recipe, folder):
 def test_every_recipe_trains(command, base, recipe, monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
     overrides = [*without_method(base), *tiny_overrides(recipe, tmp_path), f"trainer.output_dir={tmp_path}"]
-    command("--config-dir", "examples", "--config-name", recipe, *overrides).succeeded()
+    command(f"examples/{recipe}.yaml", *overrides).succeeded()
     assert min(series(RunFolder(tmp_path), "actor/grad_norm")) > 0
 
 

@@ -86,6 +86,7 @@ def tiny_overrides(line, arguments, model):
     overrides = [
         f"model.path={model}",
         "reward.processes=0",
+        "trainer.minutes=null",
         "sampler.end=13",
         "rollout.max_new_tokens=null",
         "tools.max_turn_tokens=null",

@@ -232,7 +232,7 @@ def test_a_model_that_always_thinks_has_room_for_its_thought(tmp_path):
     rows = [{"prompt": "say", "answer": word} for word in ("red", "blue")]
     result = score(model, rows, tmp_path, {"rollout.stop": tiny.WORDS}, task="classification")
     records = [Record("row", "say", "red", "classification")]
-    limit_without_thinking = default_limit(Config().data, records, [], room=512, in_environment=False)
+    limit_without_thinking = default_limit(Config().data, records, [], room=512, env=Config().env)
     assert result["max_new_tokens_by_task"]["classification"] > limit_without_thinking + 200
 
 

@@ -16,7 +16,7 @@ RECORD = Record("quiz.jsonl line 1", "Say yes.", "yes", "extractive_qa", FIELDS)
 def _import_path(function):
     if callable(function):
         return Inline(function)
-    if ":" in function or function in ("task", "env", "judge"):
+    if ":" in function or function in ("task", "env"):
         return function
     return f"{ROOT}/tests/user_rewards.py:{function}"
 

@@ -128,7 +128,8 @@ def test_by_default_validation_takes_a_tenth_of_the_tokens(auto):
     ],
 )
 def test_the_batch_follows_the_records_and_divides_over_the_ranks(overrides, records, expected):
-    assert default_batch(load_config(["data.train_files=generated:timelines", *overrides]), records) == expected
+    config = load_config(["data.train_files=generated:timelines", *overrides])
+    assert default_batch(config, records, ranks=config.workers.world_size or 1) == expected
 
 
 def test_a_command_that_began_a_run_of_orarl_by_default_still_means_that(tmp_path, monkeypatch):

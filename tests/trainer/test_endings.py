@@ -12,7 +12,7 @@ from orarl.errors import RunError
 from orarl.runtime import atomic
 from orarl.runtime.subprocesses import STOP_SIGNALS
 from orarl.trainer import trainer
-from orarl.trainer.logs.step_log import StepLog
+from orarl.trainer.logs.progress import Progress
 from orarl.trainer.run.folder import RunFolder
 from orarl.trainer.run.settings import load_config
 from orarl.trainer.stages import STAGES, UPDATE_STAGES
@@ -129,9 +129,7 @@ def test_in_the_export_with_the_message_of_a_checkpoint(fail):
 def test_when_the_judge_goes_down(train, tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_FAULTS", str(faults := tmp_path / "faults"))
     with monkeypatch.context() as patch, pytest.raises(RunError, match="36 of 36 responses.*the judge is down"):
-        patch.setattr(
-            StepLog, "show_progress", lambda _, metrics, total: metrics["step"] == 2 and faults.write_text("*")
-        )
+        patch.setattr(Progress, "show", lambda _, metrics, *rest: metrics["step"] == 2 and faults.write_text("*"))
         train(rewards("judge"), folder="run")
     assert RunFolder(tmp_path / "run").checkpoints.steps() == [2]
     faults.unlink()

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.server import ThreadingHTTPServer
 
 import pytest
@@ -10,9 +10,10 @@ import pytest
 from orarl.errors import InputError, RunError
 from orarl.trainer.run.settings import load_config
 from orarl.workers.rewards.functions import NO_VERDICT, Response
-from orarl.workers.rewards.settings import JudgeConfig
+from orarl.workers.rewards.routing import Rewards
+from orarl.workers.rewards.settings import JudgeConfig, RewardConfig
 from tests.helpers.hub import QuietHandler
-from tests.helpers.reward_calls import RECORD, kinds, open_rewards
+from tests.helpers.reward_calls import RECORD, kinds
 from tests.helpers.runs import groups, series
 
 
@@ -56,7 +57,7 @@ def grade(server, texts, mode="score", groups=None, **settings):
     """Return each text's reward or the kind of its failure, and the usage."""
     judge = JudgeConfig(server.url, "big", "Be long.", mode)
     responses = [Response(text, [1], RECORD, group=group) for text, group in zip(texts, groups or texts, strict=True)]
-    with open_rewards("judge", judge=judge, **settings) as rewards:
+    with closing(Rewards(RewardConfig(function=["judge"], judge=judge, **settings))) as rewards:
         return kinds(rewards.score(responses)), rewards.take_usage()
 
 

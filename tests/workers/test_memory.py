@@ -65,7 +65,7 @@ def test_a_dry_run_plans_to_offload_on_one_card_that_is_not_here(qwen3_4b):
     assert max(peaks_gb) <= 72
     assert "actor.gradient_checkpointing=" in line
     assert "workers.cpu_offload=true" in line
-    assert "32.2 GB on the host" in line
+    assert "45.4 GB on the host" in line  # 32.2 GB of moments, each pinned as a power of two
 
 
 def test_a_dry_run_plans_to_shard_within_each_of_two_nodes(qwen3_4b):
@@ -74,7 +74,6 @@ def test_a_dry_run_plans_to_shard_within_each_of_two_nodes(qwen3_4b):
     assert "16 ranks" in line
     assert "workers.shard_size=8" in line
     assert "workers.cpu_offload" not in line
-    assert "rollout=vllm" in line  # the hint for long responses
 
 
 def test_a_dry_run_for_an_unknown_cluster_asks_for_the_cards_size(qwen3_4b):

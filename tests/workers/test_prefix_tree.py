@@ -77,8 +77,9 @@ def test_the_index_tensors_of_a_short_convolution():
 def test_a_row_sees_its_prefix_and_its_suffix_without_their_padding():
     first = make_segment(3)
     batch = DecodeBatch([first, make_segment(2), first], CPU, Backend(), max_new_tokens=2, consumed=())
-    batch.advance()
-    batch.advance()
+    for _ in range(2):
+        batch.reserve_slots()
+        batch.advance()
     assert batch.visible_slots().int().tolist() == [[1, 1, 1, 1, 1], [1, 1, 0, 1, 1], [1, 1, 1, 1, 1]]
 
 
