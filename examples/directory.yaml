@@ -8,4 +8,4 @@ data:
 rollout:
   max_new_tokens: 128
 trainer:
-  minutes: 6
+  minutes: 3

@@ -43,6 +43,9 @@ function muted(text) {
 }
 
 function formatLabel(label) {
+  if (label === null) {
+    return "–";
+  }
   return typeof label === "string" ? label : JSON.stringify(label);
 }
 

@@ -29,15 +29,15 @@ def main() -> int:
 
     os.environ.update(library_settings(), HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
     import agreement
-    import first_runs
+    import short_runs
     import torch
     import whole_steps
     from isolation import isolated
 
     if not arguments.tiny and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no GPU. On a CPU, add --tiny.")
-    checks = [(agreement, "qwen3"), (first_runs, "graphs"), (whole_steps, "qwen3")]
-    checks += [(table, name) for table in (first_runs, agreement, whole_steps) for name in table.MODELS]
+    checks = [(agreement, "qwen3"), (short_runs, "graphs"), (whole_steps, "qwen3")]
+    checks += [(table, name) for table in (short_runs, agreement, whole_steps) for name in table.MODELS]
     checks = list(dict.fromkeys(checks))
     names = dict.fromkeys(name for _, name in checks)
     if unknown := set(arguments.only or ()) - names.keys():

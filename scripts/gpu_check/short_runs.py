@@ -23,7 +23,7 @@ MAX_GAP = 0.05
 OURS = ("rollout=transformers", "workers=local")
 LORA = ("model.lora_rank=8", "actor.lr=1e-3")
 VLLM = ("rollout=vllm", "rollout.gpu_memory_utilization=0.3")
-MODELS = {
+MODELS: dict[str, dict[str, tuple[str, ...]]] = {
     "graphs": {"all weights": OURS, "LoRA": (*OURS, *LORA)},
     "float16": {"all weights": (*OURS, "model.dtype=float16")},
     "vllm": {"all weights": (*VLLM, "workers=local"), "LoRA, in the same process": (*VLLM, "workers=local", *LORA)},
