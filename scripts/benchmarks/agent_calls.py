@@ -1,11 +1,14 @@
 """Time an agent whose ten calls each repeat a context of 2,000 tokens, in our packed tree and as separate rows.
 
+A last row times 64 agents that mostly wait.
+
 python scripts/benchmarks/agent_calls.py [MODEL]
 """
 
 import random
 import sys
 import tempfile
+import time
 from typing import Any
 
 from openai import OpenAI
@@ -13,7 +16,8 @@ from openai import OpenAI
 CALLS = 10
 CONTEXT_WORDS = 2000  # each is one of SmolLM2's tokens
 SENTENCE = "the river rose over a stone bridge and children watched from their school while boats went past"
-PATHS = {"Packed tree": {}, "Separate rows": {"actor.share_prefix": False}}
+WAITING_GROUPS = 32  # of two episodes
+LONGEST_WAIT_S = 20
 
 
 def agent(record: dict[str, Any], base_url: str, api_key: str) -> float:
@@ -27,12 +31,20 @@ def agent(record: dict[str, Any], base_url: str, api_key: str) -> float:
     return len("".join(answers)) / 100
 
 
-def time_step(model: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the metrics of the second step on one record, with two episodes."""
+def waiting_agent(record: dict[str, Any], base_url: str, api_key: str) -> float:
+    """Make two short calls, and wait between them. The slowest waits for `LONGEST_WAIT_S`."""
+    client = OpenAI(base_url=base_url, api_key=api_key)
+    messages: Any = [{"role": "user", "content": "Hello."}]
+    client.chat.completions.create(model="policy", messages=messages, max_tokens=2)
+    time.sleep(record["wait_s"])
+    client.chat.completions.create(model="policy", messages=messages, max_tokens=2)
+    return 0.0
+
+
+def time_step(model: str, records: list[dict[str, Any]], settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the metrics of the second step."""
     import orarl
 
-    rng = random.Random(0)
-    records = [{"prompt": " ".join(rng.choices(SENTENCE.split(), k=CONTEXT_WORDS))} for _ in range(2)]
     common = {
         "env.agent": f"{__file__}:agent",
         "tools.max_turns": CALLS,
@@ -51,12 +63,23 @@ def time_step(model: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    """Print a table with a row for each path."""
+    """Print a table with a row for each work."""
     model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    print("| Path | Sampling | Update | Step |")
+    rng = random.Random(0)
+    texts = [{"prompt": " ".join(rng.choices(SENTENCE.split(), k=CONTEXT_WORDS))} for _ in range(2)]
+    waits = [
+        {"prompt": f"Wait {n}.", "wait_s": LONGEST_WAIT_S * (n + 1) / WAITING_GROUPS} for n in range(WAITING_GROUPS)
+    ]
+    waiting = {"env.agent": f"{__file__}:waiting_agent", "data.prompts_per_step": WAITING_GROUPS}
+    rows: dict[str, tuple[list[Any], dict[str, Any]]] = {
+        "Ten calls, in the packed tree": (texts, {}),
+        "Ten calls, as separate rows": (texts, {"actor.share_prefix": False}),
+        "64 agents that wait": (waits, waiting),
+    }
+    print("| Work | Sampling | Update | Step |")
     print("|---|---|---|---|")
-    for name, settings in PATHS.items():
-        metrics = time_step(model, settings)
+    for name, (records, settings) in rows.items():
+        metrics = time_step(model, records, settings)
         cells = [f"{metrics[f'time/{part}_s']:.1f} s" for part in ("rollout", "update", "step")]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

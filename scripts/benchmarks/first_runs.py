@@ -17,21 +17,20 @@ from orarl import Run
 from orarl.trainer.run.folder import RunFolder
 
 TICKETS = "data.train_files=examples/tickets.csv data.val_files=examples/tickets_val.csv data.task=classification"
-RECIPE = "--config-dir examples --config-name"
+# Unlike `algorithm=sft`, this keeps the records without a log, and so validates on the same ones as `auto`.
+ONLY_SFT = "algorithm=grpo trainer.sft_steps=100000 trainer.sft_lr=6e-5 data.prompts_per_step=16"
 RUNS = {
-    "between": f"{RECIPE} between",
+    "between": "examples/between.yaml",
     "timelines": "",
-    "timelines-orarl": "algorithm=orarl",
-    "timelines-grpo": "algorithm=grpo",
     "tickets": f"{TICKETS} trainer.steps=24",
-    "xquad": f"{RECIPE} xquad",
-    "xquad-float32": f"{RECIPE} xquad model.dtype=float32",
-    "xquad-stale": f"{RECIPE} xquad rollout.max_staleness=2",
-    "tools": f"{RECIPE} linear_algebra",
-    "tools-sft": f"{RECIPE} linear_algebra algorithm=sft",
-    "agent": f"{RECIPE} directory",
-    "agent-sft": f"{RECIPE} directory algorithm=sft",
-    "video": f"{RECIPE} video",
+    "xquad": "examples/xquad.yaml",
+    "xquad-float32": "examples/xquad.yaml model.dtype=float32",
+    "xquad-stale": "examples/xquad.yaml rollout.max_staleness=2",
+    "tools": "examples/linear_algebra.yaml",
+    "tools-sft": "examples/linear_algebra.yaml algorithm=sft",
+    "agent": "examples/directory.yaml",
+    "agent-sft": f"examples/directory.yaml {ONLY_SFT}",
+    "video": "examples/video.yaml",
 }
 COLUMNS = ("Run", "Steps", "Score before", "Score after", "Minutes", "Peak GB")
 

@@ -31,7 +31,7 @@ TABLES = {
     "sampling": ["sampling.py"],
     "samplers": ["busy_samplers.py"],
     "features": ["features.py"],
-    "first-runs": ["first_runs.py between timelines timelines-orarl timelines-grpo tickets"],
+    "first-runs": ["first_runs.py between timelines tickets"],
     "precision": ["first_runs.py xquad xquad-float32 xquad-stale"],
     "learning": ["learning/suite.py --seeds"],
     "tools": ["first_runs.py tools tools-sft"],
