@@ -32,9 +32,13 @@ class JudgeHandler(QuietHandler):
         self.respond({"choices": [{"message": {"content": verdict}}], "usage": usage})
 
 
+class JudgeServer(ThreadingHTTPServer):
+    request_queue_size = 128  # By default it would drop some of a step's calls.
+
+
 @contextmanager
 def serving(judge):
-    with ThreadingHTTPServer(("127.0.0.1", 0), JudgeHandler) as server:
+    with JudgeServer(("127.0.0.1", 0), JudgeHandler) as server:
         server.judge = judge
         server.calls = []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
