@@ -158,23 +158,30 @@ def resolve_config(requested: Config, inputs: TrainingInputs, start: RunStart) -
     )
     length = new_length(config, records, labelled_records, validates=bool(inputs.val_records))
     length = start.choose_length(training, length)
-    chosen: dict[str, Any] = {"trainer.steps": planned_steps(config.trainer, config.data, length)}
+    steps = planned_steps(config.trainer, config.data, length)
+    rates = _choose_rates(config, inputs.files, has_sft_phase=length.supervised_steps > 0, growth=growth)
+    return config.with_settings({"trainer.steps": steps} | rates), length
 
-    has_sft_phase = length.supervised_steps > 0
+
+def _choose_rates(config: Config, files: ModelFiles, has_sft_phase: bool, growth: float) -> dict[str, Any]:
+    """Return the learning rates that were left unset. `growth` is their factor for a batch on several cards."""
     needs_lr = config.actor.lr is None
     needs_sft_lr = has_sft_phase and config.trainer.sft_lr is None
-    if needs_lr or needs_sft_lr:
-        parameters = load_model(inputs.files.folder, config.model, weights=False).num_parameters()
-        lora = config.model.lora_rank > 0
-        rate_batch = batch if is_automatic(config) else MIN_BATCH
+    if not needs_lr and not needs_sft_lr:
+        return {}
+    parameters = load_model(files.folder, config.model, weights=False).num_parameters()
+    lora = config.model.lora_rank > 0
+    batch = config.data.batch_size if is_automatic(config) else MIN_BATCH
+
+    chosen: dict[str, Any] = {}
     if needs_lr:
         is_supervised = not config.algorithm.samples
-        chosen["actor.lr"] = growth * default_lr(parameters, lora, is_supervised, has_sft_phase, rate_batch)
-        if growth > 1 and not {"actor.warmup_steps", "actor.warmup_ratio"} & requested.given:
+        chosen["actor.lr"] = growth * default_lr(parameters, lora, is_supervised, has_sft_phase, batch)
+        if growth > 1 and not {"actor.warmup_steps", "actor.warmup_ratio"} & config.given:
             chosen["actor.warmup_steps"] = ADAPTIVE_WARMUP_STEPS
     if needs_sft_lr:
-        chosen["trainer.sft_lr"] = growth * default_lr(parameters, lora, supervised=True, batch=rate_batch)
-    return config.with_settings(chosen), length
+        chosen["trainer.sft_lr"] = growth * default_lr(parameters, lora, supervised=True, batch=batch)
+    return chosen
 
 
 def _check_run_can_end_as_asked(config: Config, validation: ValidationSet) -> None:

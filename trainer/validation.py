@@ -86,7 +86,7 @@ class ResponseGenerator:
 
     @property
     def chunk_size(self) -> int:
-        """The records of one call to the workers. Rows enter a batch as others end, but media stay for the call."""
+        """The prompts of one call to the workers. Rows enter a batch as others end, but media stay for the call."""
         has_media = any(example.prompt.media for example in self.data.examples)
         batches = 1 if has_media else BATCHES_PER_CALL
         return batches * self.settings.batch_size * self.workers.world_size
@@ -107,62 +107,71 @@ class ResponseGenerator:
                 bar.update()
                 on_response(response)
 
-            def generate(indices: list[int], count: int, greedy: bool) -> None:
-                between_calls()
-                for position, response in enumerate(self._generate(indices, count, greedy, on_each)):
-                    responses[indices[position // count]].append(response)
-
-            for indices in self._chunks():
+            for chunk in self._chunks():
                 if greedy:
-                    generate(indices, count=1, greedy=True)
+                    between_calls()
+                    for index, response in self._generate(chunk, count=1, greedy=True, on_response=on_each):
+                        responses[index].append(response)
                 if k:
-                    generate(indices, count=k, greedy=False)
+                    between_calls()
+                    alone = [[index] for indices in chunk for index in indices]
+                    for index, response in self._generate(alone, count=k, greedy=False, on_response=on_each):
+                        responses[index].append(response)
         return responses
 
-    def _chunks(self) -> Iterator[list[int]]:
-        """Yield the examples' indices. A chunk has one token limit, and prompts that share a prefix are adjacent."""
+    def _chunks(self) -> Iterator[list[list[int]]]:
+        """Yield the examples' indices, in groups that share one greedy response because their prompts are equal.
+
+        A chunk has one token limit, and prompts that share a prefix are adjacent.
+        """
         examples = self.data.examples
         size = self.chunk_size
         for indices in group_rows(limit_of(example, self.data.limits) for example in examples).values():
             prompts = [examples[index].prompt for index in indices]
             positions_of = group_rows(prompts)
-            ordered = []
+            groups = []
             for members, _ in find_prefix_groups(prompts):
                 for prompt in members:
-                    ordered += [indices[position] for position in positions_of[prompt]]
-            for start in range(0, len(ordered), size):
-                yield ordered[start : start + size]
+                    equal = [indices[position] for position in positions_of[prompt]]
+                    # A tool or an environment may answer each episode differently.
+                    is_episode = any(examples[index].prompt.is_multi_turn for index in equal)
+                    groups += [[index] for index in equal] if is_episode else [equal]
+            for start in range(0, len(groups), size):
+                yield groups[start : start + size]
 
     def _generate(
-        self, indices: Sequence[int], count: int, greedy: bool, on_response: Callable[[Response], None]
-    ) -> list[Response]:
-        """Return `count` responses to each of these examples, in order."""
-        examples = [self.data.examples[index] for index in indices]
-        example_ranks = self.workers.assign_ranks([example.prompt for example in examples])
+        self, groups: Sequence[list[int]], count: int, greedy: bool, on_response: Callable[[Response], None]
+    ) -> list[tuple[int, Response]]:
+        """Generate `count` responses for each group. Return them in order, each with an example's index."""
+        examples = self.data.examples
+        leaders = [indices[0] for indices in groups]
+        leader_ranks = self.workers.assign_ranks([examples[index].prompt for index in leaders])
         requests = []
         ranks = []
-        for index, example, rank in zip(indices, examples, example_ranks, strict=True):
+        for index, rank in zip(leaders, leader_ranks, strict=True):
             record_index = self.data.record_indices[index] if self.data.record_indices else index
             for sample in range(count):
                 seed = (self.data.protocol.seed, VALIDATION_STEP, record_index, sample)
-                requests.append(Request(example.prompt, seed))
+                requests.append(Request(examples[index].prompt, seed))
                 ranks.append(rank)
 
-        responses: dict[int, Response] = {}
+        by_request: list[list[tuple[int, Response]]] = [[] for _ in requests]
 
         def on_completion(position: int, completion: Completion) -> None:
-            responses[position] = as_response(completion, examples[position // count].record, self.files)
-            on_response(responses[position])
+            for index in groups[position // count]:
+                response = as_response(completion, examples[index].record, self.files)
+                by_request[position].append((index, response))
+                on_response(response)
 
         self.workers.generate(
             requests,
             ranks,
-            limit_of(examples[0], self.data.limits),
+            limit_of(examples[leaders[0]], self.data.limits),
             greedy=greedy,
             max_rows=self.settings.batch_size * count,
             on_completion=on_completion,
         )
-        return [responses[position] for position in range(len(requests))]
+        return [pair for pairs in by_request for pair in pairs]
 
 
 class Validator:

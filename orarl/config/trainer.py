@@ -32,7 +32,7 @@ class ValidationConfig:
     max_pixels: int | None = option(None, "In validation, this replaces media.max_pixels.", ge=1, free=True)
     total_pixels: int | None = option(None, "In validation, this replaces media.total_pixels.", ge=1, free=True)
     segmenter: str | None = option(
-        None, "A SAM2 model, with which orarl.evaluate computes cIoU, gIoU and J&F.", free=True
+        None, "A SAM2 model, with which orarl evaluate computes cIoU, gIoU and J&F.", free=True
     )
     batch_size: int = option(64, "The records that a rank generates for at a time.", ge=1, free=True)
 

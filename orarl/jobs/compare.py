@@ -132,7 +132,7 @@ def _check_arm(name: str, configs: Sequence[Config]) -> ArmPlan:
     """Make every check of the arm that needs no weights."""
     config = configs[0]
     if config.trainer.dry_run:
-        raise InputError("trainer.dry_run is for orarl.main. A comparison checks every arm before it trains.")
+        raise InputError("trainer.dry_run is for orarl train. A comparison checks every arm before it trains.")
     logger.info("Checking %s.", name)
     # With a fixed seed, the description does not depend on which of the seeds comes first.
     with prepare_run(config.with_settings({"trainer.seed": 0})) as prepared:

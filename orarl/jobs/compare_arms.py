@@ -1,4 +1,4 @@
-"""Turn the command line of `orarl.compare` into one config for each arm and seed.
+"""Turn the command line of `orarl compare` into one config for each arm and seed.
 
     algorithm=grpo trainer.seed=1,2 --arm slow actor.lr=1e-6 --arm fast actor.lr=1e-5,1e-4
 

@@ -52,7 +52,7 @@ def evaluate(config: Config) -> dict[str, Any]:
             segmenter = check_segmenter(config.validation.segmenter, records)
             if config.trainer.dry_run:
                 raise InputError(
-                    "trainer.dry_run is for orarl.main. The records passed their checks; unset it to evaluate."
+                    "trainer.dry_run is for orarl train. The records passed their checks; unset it to evaluate."
                 )
             _make_output_dir(folder)
 

@@ -1,1 +1,1 @@
-"""Build the HTML page of `orarl.report`. Reading a run needs neither torch nor a model, so none is imported here."""
+"""Build the HTML page of `orarl report`. Reading a run needs neither torch nor a model, so none is imported here."""

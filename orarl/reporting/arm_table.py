@@ -1,4 +1,4 @@
-"""The result of `orarl.compare`: a table with a line for each arm, which is one of the things that are compared."""
+"""The result of `orarl compare`: a table with a line for each arm, which is one of the things that are compared."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

@@ -76,7 +76,7 @@ class Branch:
             if change.subject in WEIGHT_KEYS:
                 raise InputError(
                     f"trainer.start_from={parent} builds on its run's model, but {change.text}. Undo that. For other "
-                    "adapters or frozen parts, export the step with orarl.export, and name the result as model.path."
+                    "adapters or frozen parts, export the step with orarl export, and name the result as model.path."
                 )
         total_steps = phases[-1].last_step
         if parent.step >= total_steps:

@@ -243,7 +243,7 @@ def _source_for(entry: Mapping[str, Any], sources: Mapping[str, dict[str, Any]])
         return {}
     raise InputError(
         f"The model's sources ({', '.join(sources)}) were prompted or scored in different ways, and "
-        f"{entry.get('name', entry['path'])} is none of them. Name one: --source NAME in orarl.predict, "
+        f"{entry.get('name', entry['path'])} is none of them. Name one: --source NAME in orarl predict, "
         "source=NAME in Python, or {path: FILE, name: NAME} in data.val_files."
     )
 

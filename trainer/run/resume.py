@@ -75,7 +75,7 @@ def state_to_resume(
         raise InputError(
             f"{run.path} holds a finished run, and since then {' and '.join(edit.text for edit in edits)}. Its scores "
             "no longer apply. To train anew, choose another trainer.output_dir; to go on, raise trainer.steps; to "
-            "score its model, use orarl.evaluate."
+            "score its model, use orarl evaluate."
         )
     changes += edits
     edited_parts = {edit.subject for edit in edits}

@@ -111,15 +111,14 @@ class Optimizer:
     def _adamw(self, shards: list[_Shard], lr: float, grad_scale: float) -> None:
         device = shards[0].grad.device
         beta1, beta2 = self.config.betas
+        steps = torch.full((len(shards),), self.steps.item(), device=device)  # the kernel increments each
         adamw(
             params=[shard.master for shard in shards],
             grads=[shard.grad.float() for shard in shards],
             exp_avgs=[shard.exp_avg for shard in shards],
             exp_avg_sqs=[shard.exp_avg_sq for shard in shards],
             max_exp_avg_sqs=[],
-            state_steps=list(
-                torch.full((len(shards),), self.steps.item(), device=device)
-            ),  # the kernel increments each
+            state_steps=list(steps),
             fused=True,
             grad_scale=torch.full((), grad_scale, device=device),
             amsgrad=False,

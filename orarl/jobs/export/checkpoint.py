@@ -77,7 +77,7 @@ class Checkpoint:
             return
         raise InputError(
             f"{self.ref.run.path} needs {code}. You have not run that code as it is now, so it is not run unasked. "
-            "Allow it with --trust-remote-code in orarl.export, or elsewhere with model.trust_remote_code=true."
+            "Allow it with --trust-remote-code in orarl export, or elsewhere with model.trust_remote_code=true."
         )
 
 

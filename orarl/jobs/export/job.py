@@ -1,4 +1,4 @@
-"""The steps of `orarl.export`: find the checkpoint, claim the folder, write the model and its card, and upload them."""
+"""The steps of `orarl export`: find the checkpoint, claim the folder, write the model and its card, and upload them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
