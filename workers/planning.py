@@ -4,12 +4,12 @@ import logging
 import math
 from dataclasses import replace
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from orarl.models.files import ModelFiles
 from orarl.models.settings import ModelConfig
+from orarl.runtime.host_memory import allotted_memory
 from orarl.workers.backend_check import choose_backend
 from orarl.workers.backends import Backend, FlashBackend, backends_for
 from orarl.workers.backends.device import choose_device, compute_dtype
@@ -93,7 +93,7 @@ def _plan_for_other_machine(config: WorkerConfig, device_bytes: float) -> Memory
 
 
 def _measure_hardware(config: WorkerConfig, device: torch.device, node_ranks: int) -> Hardware:
-    host = psutil.virtual_memory().total / node_ranks
+    host = allotted_memory() / node_ranks
     free, total = torch.cuda.mem_get_info() if device.type == "cuda" else (host, host)
     if config.memory.device_gb is not None:
         free = config.memory.device_gb * 1e9
