@@ -279,9 +279,7 @@ class Oracle:
     mask: np.ndarray | None = None  # [R], 0 on what tools and the template wrote; None is all ones
     episode: Episode | None = None
     written: str = ""  # the final turn, before it was tokenised
-    supervised_turns: tuple[
-        tuple[int, int], ...
-    ] = ()  # where the prompt has earlier turns that supervised steps train on too
+    supervised_turns: tuple[tuple[int, int], ...] = ()  # the prompt's earlier turns, which SFT trains on too
     media: tuple[Media, ...] = ()  # what its tools returned
     prompt: Prompt | None = None  # what `ids` follow, where an agent wrote that in place of the record's prompt
     further_rows: tuple[Row, ...] = ()

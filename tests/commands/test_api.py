@@ -229,7 +229,7 @@ def test_the_notebook_runs_and_equals_the_commands_run(tmp_path, command):
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     (tmp_path / "own.py").write_text("def score(response, answer):\n    return float(response.strip() == answer)\n")
     settings = "data.train_files=train.json", "reward.function=own.py:score", "rollout.max_new_tokens=12"
-    assert command(*settings, "trainer.steps=6", "trainer.output_dir=same")[0] == 0
+    assert command(*settings, "algorithm=orarl", "trainer.steps=6", "trainer.output_dir=same")[0] == 0
     ours, theirs = RunFolder(tmp_path / "runs" / "notebook"), RunFolder(tmp_path / "same")
     assert [texts for _, texts in responses(ours)] == [texts for _, texts in responses(theirs)]
     assert series(ours, "actor/grad_norm") == pytest.approx(series(theirs, "actor/grad_norm"), rel=1e-3)

@@ -22,12 +22,8 @@ from orarl.trainer.run.folder import RunFolder
 from orarl.workers.rewards.classifier import is_classifier
 
 logger = logging.getLogger(__name__)
-KEYS_WITH_REWARDS = (
-    "reward.function",
-    "validation.reward",
-    "data.train_files",
-    "data.val_files",
-)  # their code may get reward.kwargs
+# The code that these name may get reward.kwargs.
+KEYS_WITH_REWARDS = ("reward.function", "validation.reward", "data.train_files", "data.val_files")
 ENGINE = "orarl.rollout:engine"  # stands for vLLM, whose arguments can name code too
 MAIN_FILE = ""  # the key under which `plugins.source_files` lists the file of `file.py:name`
 WHOLE_SHA256 = 64  # hexadecimal digits
