@@ -1,9 +1,12 @@
 """Four ranks, on a Ray that is told it has four CPUs."""
 
+from dataclasses import replace
+
 import pytest
 
 from orarl.trainer.run.settings import load_config
 from orarl.trainer.trainer import Trainer
+from orarl.workers.worker_config import WorkerConfig
 from tests.helpers.cluster import local_ray
 from tests.helpers.runs import assert_same_training, responses, series
 
@@ -26,7 +29,14 @@ def test_two_replicas_of_two_shards_equal_one_process_which_can_resume_them(trai
     assert_same_training(train(*settings, folder="moved"), train(*settings))
 
 
-def test_sharded_samplers_get_every_weight_of_sharded_actors(train):
+@pytest.mark.parametrize("sampler_shards", [1, 2])
+def test_samplers_get_every_weight_of_sharded_actors(train, monkeypatch, sampler_shards):
+    for_samplers = WorkerConfig.for_samplers
+
+    def with_shard_size(config):  # By itself, the plan shards them only if the model is large.
+        return replace(for_samplers(config), workers=replace(config.workers, shard_size=sampler_shards))
+
+    monkeypatch.setattr(WorkerConfig, "for_samplers", with_shard_size)
     settings = ["actor.importance_cap=2", "data.val_files=null"]
     run = train(*settings, *FOUR_RANKS, "workers.sampler_ranks=2")
     updated_once = train(*settings, "actor.lr_schedule=linear", "actor.schedule_steps=1")

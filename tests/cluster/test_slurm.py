@@ -106,7 +106,7 @@ def test_cancelling_a_job_spares_another_with_the_same_host_and_long_temp_dir(ba
 def test_an_uncached_model_fails_at_once_naming_the_fetch_command(base, tmp_path):
     job = Job("one_node.sbatch", tmp_path / "run", [*base, "model.path=nobody/nothing"])
     job.wait_for_state("FAILED")
-    assert "python -m orarl.fetch model.path=nobody/nothing" in job.log.read_text()
+    assert "orarl fetch model.path=nobody/nothing" in job.log.read_text()
 
 
 def test_a_task_of_an_array_requeues_only_itself_and_gives_up_if_it_never_saves(tmp_path, monkeypatch):

@@ -90,9 +90,10 @@ class ShardedWeights(Weights):
     def keep_shard(self, name: str, whole: Tensor) -> None:
         """Overwrite a master with this rank's part of a tensor that every rank has whole."""
         master = self.masters[name]
-        assert isinstance(master, DTensor)
-        sharded = distribute_tensor(whole, master.device_mesh, master.placements, src_data_rank=None)
-        local_shard(master).copy_(local_shard(sharded))
+        values = whole
+        if isinstance(master, DTensor):  # a rank that only samples holds its weights whole, where they fit
+            values = distribute_tensor(whole, master.device_mesh, master.placements, src_data_rank=None)
+        local_shard(master).copy_(local_shard(values))
 
     def _make_mesh(self, shards: int) -> DeviceMesh:
         device_type = self.policy.device.type
