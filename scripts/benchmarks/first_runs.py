@@ -22,7 +22,7 @@ ONLY_SFT = "algorithm=grpo trainer.sft_steps=100000 trainer.sft_lr=6e-5 data.pro
 RUNS = {
     "between": "examples/between.yaml",
     "timelines": "",
-    "tickets": f"{TICKETS} trainer.steps=24",
+    "tickets": TICKETS,
     "xquad": "examples/xquad.yaml",
     "xquad-float32": "examples/xquad.yaml model.dtype=float32",
     "xquad-stale": "examples/xquad.yaml rollout.max_staleness=2",
