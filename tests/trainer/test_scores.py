@@ -147,6 +147,20 @@ def test_right_is_the_tasks_verdict_or_the_named_one_and_a_score_is_no_percentag
     assert f" {result['score']:.3f} " in evaluation_summary(result).splitlines()[-1]
 
 
+def test_the_table_has_a_line_for_a_task_or_source_only_if_there_are_others(evaluate, model_dir):
+    rows = [row | {"data_source": "ab"[index % 2]} for index, row in enumerate(tiny.rows(4))]
+    _, *lines = evaluation_summary(evaluate(model_dir, rows, "rollout.max_new_tokens=2")).splitlines()
+    assert [line.split("  ")[0] for line in lines] == ["source a", "source b", "all"]
+
+
+def test_the_summary_shows_a_repeated_prompt_once(train, tmp_path):
+    first, second = tiny.rows(2)
+    path = tiny.write_jsonl(tmp_path / "val.jsonl", [first, first | {"answer": "red"}, second])
+    summary = run_summary(train(f"data.val_files={path}", "trainer.steps=1"))
+    prompts = [line for line in summary.splitlines() if line.startswith("  prompt:")]
+    assert prompts == [f"  prompt: {row['prompt']!r}" for row in (first, second)]
+
+
 @pytest.mark.parametrize(
     ("response", "expected"),
     [

@@ -88,10 +88,13 @@ def _phase_lines(run: RunFolder, reported: dict[str, Any]) -> list[str]:
 
 
 def _example_lines(run: RunFolder, step: int) -> list[str]:
-    """Show the first records of a validation. `repr` and `brief` keep control codes from acting on the terminal."""
+    """Show the first prompts of a validation. `repr` and `brief` keep control codes from acting on the terminal."""
     before_training = run.answers(0)
+    predictions = run.answers(step)
+    first_of_each_prompt = [index for index, line in enumerate(predictions) if line.get("prompt_id", index) == index]
     lines = []
-    for index, prediction in enumerate(run.answers(step)[:SHOWN_RECORDS]):
+    for index in first_of_each_prompt[:SHOWN_RECORDS]:
+        prediction = predictions[index]
         prompt = prediction["prompt"] + prediction.get("episode", {}).get("opening", "")
         if len(prompt) >= SHOWN_PROMPT:
             prompt = "..." + prompt[-SHOWN_PROMPT:]
@@ -107,11 +110,12 @@ def _example_lines(run: RunFolder, step: int) -> list[str]:
 
 
 def evaluation_summary(result: dict[str, Any]) -> str:
-    """Return the content of `evaluation.json` as a table, with a line for each task and source."""
-    parts = {f"task {name}": part for name, part in result["tasks"].items()}
-    parts |= {f"source {name}": part for name, part in result["sources"].items()}
-    if len(result["files"]) > 1:
-        parts |= {f"file {name}": part for name, part in result["files"].items()}
+    """Return the content of `evaluation.json` as a table. Of several tasks, sources or files, each gets a line."""
+    parts = {}
+    for kind in ("task", "source", "file"):
+        for name, part in result[f"{kind}s"].items():
+            if part["rows"] < result["rows"]:
+                parts[f"{kind} {name}"] = part
     parts["all"] = result
 
     rows = {name: _evaluation_cells(part) for name, part in parts.items()}
