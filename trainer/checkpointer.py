@@ -78,11 +78,11 @@ class Checkpointer:
         return self.is_best(metrics)
 
     def is_best(self, metrics: Metrics) -> bool:
-        """Tell whether these metrics have a score that beats every checkpoint's, and the best is to be kept."""
+        """Tell whether these metrics have a score that no checkpoint beats, and the best is to be kept."""
         if not self.settings.keep_best or "val/score" not in metrics:
             return False
         best = self.run.checkpoints.best(self.fingerprint)
-        return best is None or metrics["val/score"] > best.score
+        return best is None or metrics["val/score"] >= best.score
 
     def save(self) -> None:
         """Write the last snapshot, unless it is on disk already, and delete the checkpoints that are not kept."""

@@ -26,7 +26,7 @@ def describe_outcome(run: RunLog) -> dict[str, Any]:
         "ended_as_planned": ended_as_planned,
         "first": scores[0] if scores else None,
         "last": scores[-1] if scores else None,
-        "best": max(scores, key=lambda metrics: metrics["val/score"], default=None),
+        "best": max(reversed(scores), key=lambda metrics: metrics["val/score"], default=None),
         "alerts": [alert._asdict() for alert in HealthMonitor(run.history).alerts.values()],
         "changes": [{"step": change.step, "text": change.text} for change in folder.changes()],
     }

@@ -71,12 +71,12 @@ def test_the_summary_does_not_credit_rl_with_what_sft_had_reached_and_lost(auto)
 def test_where_rl_ruins_the_model_the_export_is_from_sft_and_the_run_says_so(auto):
     run = auto(RUINED_BY_RL)
     assert run.history()[-1]["step"] == 28
-    assert run.exported_step() == 4
+    assert run.exported_step() == 16
     assert orarl.Run(run.path).score == pytest.approx(0.8)
     summary = orarl.Run(run.path).summary()
-    assert "0.000 before training, 0.800 after step 4" in summary
+    assert "0.000 before training, 0.800 after step 16" in summary
     assert "RL lost ground, so the model is from SFT." in summary
-    assert_same_weights(run, auto(RUINED_BY_RL, folder="stopped", stop_at=4))
+    assert_same_weights(run, auto(RUINED_BY_RL, folder="stopped", stop_at=16))
 
 
 @pytest.mark.parametrize("stop_at", [12, 16, 20])

@@ -150,7 +150,7 @@ def test_the_last_and_the_best_are_kept_and_any_can_be_exported(train):
     settings = ["trainer.steps=8", "trainer.save_every=1", "trainer.val_every=1", "actor.lr=0.05"]
     run = train(*settings, folder="run")
     scores = series(run, "val/score")[1:]
-    best_step = scores.index(max(scores)) + 1
+    best_step = max(step for step, score in enumerate(scores, start=1) if score == max(scores))
     assert best_step < 7
     assert run.checkpoints.steps() == [best_step, 7, 8]
 

@@ -153,6 +153,21 @@ def test_the_table_has_a_line_for_a_task_or_source_only_if_there_are_others(eval
     assert [line.split("  ")[0] for line in lines] == ["source a", "source b", "all"]
 
 
+def test_confused_classes_are_listed_below_the_table(evaluate, model_dir):
+    rows = [{"prompt": f"say {word}", "answer": word, "task": "classification"} for word in ("red", "blue")]
+    result = evaluate(model_dir, rows, "rollout.max_new_tokens=2")
+    heading, _, *below = evaluation_summary(result).splitlines()
+    assert "taken for" not in heading
+    assert below
+    assert [line.split("%  ")[1] for line in below] == [name for name in result["benchmark"] if "taken for" in name]
+
+
+def test_of_steps_that_tie_the_latest_is_the_best(train):
+    run = train(rewards("constant"), "trainer.val_every=1", "trainer.keep_last=1", "trainer.export=best")
+    assert run.exported_step() == 3
+    assert run.checkpoints.steps() == [3]
+
+
 def test_the_summary_shows_a_repeated_prompt_once(train, tmp_path):
     first, second = tiny.rows(2)
     path = tiny.write_jsonl(tmp_path / "val.jsonl", [first, first | {"answer": "red"}, second])

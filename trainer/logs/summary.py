@@ -124,6 +124,8 @@ def evaluation_summary(result: dict[str, Any]) -> str:
     for name, cells in rows.items():
         table.append([name, *(cells.get(heading, "") for heading in headings)])
     lines = _aligned(table)
+    for part in result["tasks"].values():
+        lines += [f"{value:6.1%}  {name}" for name, value in part["benchmark"].items() if _is_phrase(name)]
     if "records" in result:
         lines += _record_lines(result["records"], result["likely_mislabels"])
     return printable("\n".join(lines))
@@ -139,7 +141,13 @@ def _evaluation_cells(part: dict[str, Any]) -> dict[str, str]:
         "cut off": f"{part['truncated_share']:.1%}",
     }
     pass_rates = {key: value for key, value in part.items() if "@" in key}
-    return cells | {key: f"{value:.1%}" for key, value in (part["benchmark"] | pass_rates).items()}
+    shares = part["benchmark"] | pass_rates
+    return cells | {key: f"{value:.1%}" for key, value in shares.items() if not _is_phrase(key)}
+
+
+def _is_phrase(name: str) -> bool:
+    """A figure such as `billing taken for repair` is too long for a heading, and gets a line below the table."""
+    return " " in name
 
 
 def _aligned(table: list[list[str]]) -> list[str]:

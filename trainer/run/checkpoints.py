@@ -162,7 +162,7 @@ class Checkpoints:
                 continue  # it was not validated, or is damaged
             scoring = _scoring(state.fingerprint)
             best = bests.pop(scoring, None)
-            if best is None or score > best.score:  # the earliest of equals stays
+            if best is None or score >= best.score:  # few records often tie, and the later step has seen more
                 best = Best(step, score)
             bests[scoring] = best
         return bests
