@@ -240,10 +240,11 @@ def only_argument(reply):
     return float(reply == "yes")
 
 
-def scripted(response, is_validation):
-    """In validation, give the score that SCRIPTED_SCORES has for the step which SCRIPTED_RUN is at."""
+def scripted(response, is_validation, position=0):
+    """In validation, give the score that SCRIPTED_SCORES has for SCRIPTED_RUN's step. A list has one for each row."""
     if not is_validation:
         return spread(response, None)
     step = len(Path(os.environ["SCRIPTED_RUN"], "metrics.jsonl").read_text().splitlines())
     scores = {int(first_step): score for first_step, score in json.loads(os.environ["SCRIPTED_SCORES"]).items()}
-    return scores[max(first_step for first_step in scores if first_step <= step)]
+    score = scores[max(first_step for first_step in scores if first_step <= step)]
+    return score[position] if isinstance(score, list) else score

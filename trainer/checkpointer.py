@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from orarl.algorithm.intervals import tie_margin
 from orarl.batch import Metrics
 from orarl.config.trainer import TrainerConfig
 from orarl.runtime.process import report_checkpoint
 from orarl.trainer.phase import Phase
-from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.folder import RunFolder, prompt_ids_of, scores_of
 from orarl.trainer.run.layout import CheckpointState, RunFingerprint
 from orarl.trainer.run.state import capture_controllers, capture_phases
 from orarl.workers.group import WorkerGroup
@@ -75,14 +76,22 @@ class Checkpointer:
             return True
         if settings.export.isdecimal() and step == int(settings.export):
             return True
-        return self.is_best(metrics)
+        return self.ties_with_best(metrics)
 
-    def is_best(self, metrics: Metrics) -> bool:
-        """Tell whether these metrics have a score that no checkpoint beats, and the best is to be kept."""
+    def compare_with_best(self, answers: Sequence[dict[str, Any]]) -> Metrics:
+        """Return `val/tie_margin` for a validation's lines, if there is a best checkpoint whose lines are kept."""
+        best = self.run.checkpoints.best(self.fingerprint) if self.settings.keep_best else None
+        best_scores = scores_of(self.run.answers(best.step)) if best else []
+        if len(best_scores) != len(answers):
+            return {}
+        return {"val/tie_margin": tie_margin(scores_of(answers), best_scores, prompt_ids_of(answers))}
+
+    def ties_with_best(self, metrics: Metrics) -> bool:
+        """Tell whether these metrics have a score that no checkpoint clearly beats, and the best is to be kept."""
         if not self.settings.keep_best or "val/score" not in metrics:
             return False
         best = self.run.checkpoints.best(self.fingerprint)
-        return best is None or metrics["val/score"] >= best.score
+        return best is None or best.is_tied_by(metrics)
 
     def save(self) -> None:
         """Write the last snapshot, unless it is on disk already, and delete the checkpoints that are not kept."""

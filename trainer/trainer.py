@@ -142,7 +142,7 @@ class Trainer:
         with self._saving_on_error():
             scores = self._run_validation()
             self._log.amend(self.metrics, scores)
-            if self._checkpointer.is_best(self.metrics):
+            if self._checkpointer.ties_with_best(self.metrics):
                 self._checkpointer.save()
         return scores
 
@@ -284,7 +284,10 @@ class Trainer:
         earlier = self.run.scores() if self.config.validates_by_rank else []
         first = self.run.answers(earlier[0]["step"]) if earlier else []
         predictions, scores = self._validator(self._signals.raise_if_received, first)
-        self._log.write_validation(self.global_step, [prediction.as_json() for prediction in predictions], scores)
+        answers = [prediction.as_json() for prediction in predictions]
+        if "val/score" in scores:
+            scores |= self._checkpointer.compare_with_best(answers)
+        self._log.write_validation(self.global_step, answers, scores)
         without_scores = {name: value for name, value in self.metrics.items() if not name.startswith("val/")}
         self.metrics = {"step": self.global_step} | without_scores | scores
         self._checkpointer.add_metrics(self.metrics)

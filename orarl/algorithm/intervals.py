@@ -11,6 +11,7 @@ from scipy.special import betaincinv, stdtrit
 from orarl.runtime.grouping import group_rows
 
 ERROR_RATE = 0.05  # of a two-sided 95% interval
+TIE_ERROR_RATE = 0.2  # a lead is more than a tie if it is 90% sure, which that of a single record never is
 MIN_CHANGES_FOR_T = 10  # with fewer records that changed, their differences are far from normal
 
 
@@ -103,6 +104,15 @@ def difference_over_records(
     low, _ = _exact_bounds(agreeing, len(changes))
     nearest_to_zero = (2 * low - 1) * sum(map(abs, changes)) / len(differences)
     return interval._replace(margin=max(interval.margin, abs(interval.mean) - nearest_to_zero))
+
+
+def tie_margin(scores: Sequence[float], best: Sequence[float], prompt_ids: Sequence[Hashable]) -> float:
+    """Return how far the mean of `scores` may be below that of `best` and still tie with it, paired by record."""
+    differences = [score - of_best for score, of_best in zip(scores, best, strict=True)]
+    values = _by_prompt(differences, prompt_ids)
+    if len(values) == 1:
+        return 0.0  # one prompt shows no noise
+    return Interval.of(values, TIE_ERROR_RATE).margin
 
 
 def _by_prompt(values: Sequence[float], prompt_ids: Sequence[Hashable]) -> list[float]:

@@ -86,10 +86,12 @@ class TrainerConfig:
         0.0, "A gain is more than this over the best val/score.", ge=0, free=True, needs=Feature.PATIENCE
     )
     keep_last: int = option(2, "The number of newest checkpoints that are kept.", ge=1, free=True)
-    keep_best: bool = option(True, "Also save and keep the checkpoint with the best val/score.", free=True)
+    keep_best: bool = option(
+        True, "Also keep the checkpoint with the best val/score, and the latest that ties.", free=True
+    )
     export: str = option(
         "auto",
-        "Which checkpoint model/ holds: last, best or a step number. auto is the best if it beats the last.",
+        "Which checkpoint model/ holds: last, best or a step number. auto is the latest that ties with the best.",
         free=True,
     )
     samples_every: int = option(1, "The steps between files in samples/. 0 writes none for training.", ge=0, free=True)

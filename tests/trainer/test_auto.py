@@ -7,6 +7,8 @@ import pytest
 from omegaconf import OmegaConf
 
 import orarl
+from orarl.trainer.logs.verdict import latest_tie_position
+from orarl.trainer.run.folder import scores_of
 from orarl.trainer.run.settings import load_config
 from orarl.trainer.schedule import default_batch
 from orarl.trainer.trainer import Trainer
@@ -25,7 +27,8 @@ def auto(model_dir, tmp_path, monkeypatch):
     # No label repeats, so there is no constant response for the script to score.
     rows = [row | {"is_validation": False, "answer": word} for row, word in zip(tiny.rows(8), tiny.WORDS, strict=False)]
     train_file = tiny.write_jsonl(tmp_path / "train.jsonl", rows)
-    val_file = tiny.write_jsonl(tmp_path / "val.jsonl", [row | {"is_validation": True} for row in tiny.rows(7)])
+    val_rows = [row | {"is_validation": True, "position": position} for position, row in enumerate(tiny.rows(7))]
+    val_file = tiny.write_jsonl(tmp_path / "val.jsonl", val_rows)
 
     def run(scores, *overrides, folder="run", stop_at=None):
         monkeypatch.setenv("SCRIPTED_RUN", str(tmp_path / folder))
@@ -77,6 +80,30 @@ def test_where_rl_ruins_the_model_the_export_is_from_sft_and_the_run_says_so(aut
     assert "0.000 before training, 0.800 after step 16" in summary
     assert "RL lost ground, so the model is from SFT." in summary
     assert_same_weights(run, auto(RUINED_BY_RL, folder="stopped", stop_at=16))
+
+
+def right(count):
+    return [1] * count + [0] * (7 - count)
+
+
+@pytest.mark.parametrize(
+    ("scores", "exported", "best"),
+    [
+        ({0: 0, 4: right(6), 8: right(5)}, 28, 4),  # a lead of one record is luck
+        ({0: 0, 4: right(6), 8: right(2)}, 4, 4),
+        ({0: 0, 4: right(6), 8: right(5), 17: 0}, 16, 4),  # neither the lucky step, nor the ruined one
+        ({0: 0, 4: right(7), 8: right(6), 17: right(5), 21: right(4)}, 16, 4),  # small losses add up
+    ],
+)
+def test_the_export_is_the_latest_step_that_the_best_does_not_clearly_beat(auto, scores, exported, best):
+    run = auto(scores, "trainer.steps=28", "trainer.keep_last=1")
+    assert run.exported_step() == exported
+    assert run.checkpoints.steps() == sorted({best, exported, 28})
+
+    steps = [row["step"] for row in run.scores()[1:]]
+    scores_by_step = [scores_of(run.answers(step)) for step in steps]
+    assert steps[latest_tie_position(scores_by_step, range(7))] == exported  # the rule that is cross-validated
+    assert auto(scores, "trainer.steps=28", "trainer.export=best").exported_step() == best
 
 
 @pytest.mark.parametrize("stop_at", [12, 16, 20])

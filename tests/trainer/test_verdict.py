@@ -6,7 +6,7 @@ from scipy import stats
 
 import orarl
 from orarl.algorithm.intervals import Significance, difference_over_records, paired_difference, score_over_records
-from orarl.trainer.logs.verdict import cross_validated, judge_run
+from orarl.trainer.logs.verdict import best_position, cross_validated, judge_run, latest_tie_position
 from tests.helpers import tiny
 
 
@@ -30,16 +30,24 @@ def test_a_model_that_gives_the_commonest_class_to_everything_has_not_learned(tr
     assert "It learned" not in summary
 
 
-def test_the_choice_of_the_best_step_does_not_inflate_its_score():
+@pytest.mark.parametrize("choose", [best_position, latest_tie_position])
+def test_the_choice_of_the_best_step_does_not_inflate_its_score(choose):
     generator = np.random.default_rng(0)
-    trials = generator.integers(0, 2, size=(300, 10, 30))  # ten equal models, whose true score is 0.5
+    trials = generator.integers(0, 2, size=(150, 10, 30))  # ten equal models, whose true score is 0.5
     assert trials.mean(axis=2).max(axis=1).mean() > 0.62
-    estimates = [np.mean(cross_validated(scores.tolist(), range(30))) for scores in trials]
+    estimates = [np.mean(cross_validated(scores.tolist(), range(30), choose)) for scores in trials]
     assert np.mean(estimates) == pytest.approx(0.5, abs=0.03)
 
 
-def test_a_step_that_is_clearly_the_best_keeps_its_scores():
-    assert cross_validated([[0, 0, 0, 1], [1, 1, 1, 1], [0, 1, 0, 0]], range(4)) == [1, 1, 1, 1]
+@pytest.mark.parametrize("choose", [best_position, latest_tie_position])
+def test_a_step_that_is_clearly_the_best_keeps_its_scores(choose):
+    assert cross_validated([[0, 0, 0, 1] * 3, [1] * 12, [0, 1, 0, 0] * 3], range(12), choose) == [1] * 12
+
+
+@pytest.mark.parametrize("records", [2, 16, 512, 10_000])
+def test_a_lead_of_one_record_is_a_tie(records):
+    later = [0] * records
+    assert latest_tie_position([[1, *later[1:]], later], range(records)) == 1
 
 
 @pytest.mark.parametrize(("right", "count"), [(5, 5), (0, 12), (9, 10), (30, 100)])

@@ -1,13 +1,16 @@
 """Decide whether a run learned. Record by record, its model must beat its start, and the best constant response."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from orarl.algorithm.intervals import Interval, Significance, difference_over_records
+from orarl.algorithm.intervals import Interval, Significance, difference_over_records, tie_margin
 from orarl.runtime.grouping import group_rows
-from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.folder import RunFolder, prompt_ids_of, scores_of
 
+Chooser = Callable[[Sequence[Sequence[float]], Sequence[int]], int]  # from each step's scores, and their prompts
+
+FOLDS = 10
 HEADLINES = {
     Significance.BETTER: "It learned",
     Significance.WORSE: "It got worse",
@@ -70,16 +73,17 @@ def judge_run(run: RunFolder) -> RunVerdict | None:
         return None
     step = exported_step if exported_step in steps else steps[-1]
     assert step is not None
-    was_chosen = step == exported_step and run.settings(["trainer.export"])["trainer.export"] in ("auto", "best")
+    which = run.settings(["trainer.export"])["trainer.export"] if step == exported_step else "last"
+    was_chosen = which in ("auto", "best")
     candidates = [candidate for candidate in steps if candidate > 0] if was_chosen else [step]
 
     first_lines = run.answers(steps[0])
-    first_scores = _scores(run, steps[0])
-    scores_by_candidate = [_scores(run, candidate) for candidate in candidates]
+    first_scores = scores_of(first_lines)
+    scores_by_candidate = [scores_of(run.answers(candidate)) for candidate in candidates]
     if not first_scores or any(len(scores) != len(first_scores) for scores in scores_by_candidate):
         return None
-    prompt_ids = [line.get("prompt_id", index) for index, line in enumerate(first_lines)]
-    scores = cross_validated(scores_by_candidate, prompt_ids)
+    prompt_ids = prompt_ids_of(first_lines)
+    scores = cross_validated(scores_by_candidate, prompt_ids, best_position if which == "best" else latest_tie_position)
 
     constant = run.constant_response()
     over_constant = None
@@ -97,23 +101,37 @@ def judge_run(run: RunFolder) -> RunVerdict | None:
     )
 
 
-def cross_validated(scores_by_step: Sequence[Sequence[float]], prompt_ids: Sequence[int]) -> list[float]:
-    """Return each record's score at the step that is best on all other prompts.
+def best_position(scores_by_step: Sequence[Sequence[float]], prompt_ids: Sequence[int]) -> int:
+    """Return the position of the step that `trainer.export=best` takes."""
+    return max(reversed(range(len(scores_by_step))), key=lambda position: sum(scores_by_step[position]))
+
+
+def latest_tie_position(scores_by_step: Sequence[Sequence[float]], prompt_ids: Sequence[int]) -> int:
+    """Return the position of the step that `trainer.export=auto` takes."""
+    best = scores_by_step[best_position(scores_by_step, prompt_ids)]
+    return next(
+        position
+        for position, scores in reversed(list(enumerate(scores_by_step)))
+        if fmean(scores) + tie_margin(scores, best, prompt_ids) >= fmean(best)
+    )
+
+
+def cross_validated(
+    scores_by_step: Sequence[Sequence[float]], prompt_ids: Sequence[int], choose: Chooser
+) -> list[float]:
+    """Return each record's score at the step that is chosen on the prompts of the other folds.
 
     The best of several noisy scores is too high on average. Here no record has a say in the step that it is scored at.
     """
-    totals = [sum(scores) for scores in scores_by_step]
+    prompts = list(group_rows(prompt_ids).values())
+    if len(prompts) == 1:
+        return list(scores_by_step[-1])
     result = [0.0] * len(prompt_ids)
-    for indices in group_rows(prompt_ids).values():
-        on_others = [
-            total - sum(scores[index] for index in indices)
-            for total, scores in zip(totals, scores_by_step, strict=True)
-        ]
-        best = max(range(len(totals)), key=lambda position: (on_others[position], position))
-        for index in indices:
-            result[index] = scores_by_step[best][index]
+    for fold in range(min(FOLDS, len(prompts))):
+        held_out = {index for indices in prompts[fold::FOLDS] for index in indices}
+        others = [index for index in range(len(prompt_ids)) if index not in held_out]
+        on_others = [[scores[index] for index in others] for scores in scores_by_step]
+        chosen = scores_by_step[choose(on_others, [prompt_ids[index] for index in others])]
+        for index in held_out:
+            result[index] = chosen[index]
     return result
-
-
-def _scores(run: RunFolder, step: int) -> list[float]:
-    return [line["reward"]["overall"] for line in run.answers(step) if line["reward"]]

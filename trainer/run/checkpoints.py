@@ -6,7 +6,7 @@ import logging
 import re
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -27,10 +27,18 @@ TENSORS = "tensors"
 
 
 class Best(NamedTuple):
-    """The checkpoint with the highest `val/score`."""
+    """The checkpoint with the highest `val/score`, and the latest one that ties with it.
+
+    The highest of several noisy scores is partly luck, and a later step has seen more. So a run exports the second.
+    """
 
     step: int
     score: float
+    latest_tie: int
+
+    def is_tied_by(self, metrics: Mapping[str, Any]) -> bool:
+        """Tell whether a later step's score is as high, or lower by no more than the noise of their difference."""
+        return metrics["val/score"] + metrics.get("val/tie_margin", 0) >= self.score
 
 
 class Checkpoints:
@@ -82,7 +90,8 @@ class Checkpoints:
 
         A checkpoint into which the user has put files is theirs to delete.
         """
-        kept_steps = {best.step for best in self._best_by_scoring().values()} if keep_best else set()
+        bests = self._best_by_scoring().values() if keep_best else []
+        kept_steps = {step for best in bests for step in (best.step, best.latest_tie)}
         if export.isdecimal():
             kept_steps.add(int(export))
         for step in self.steps()[:-keep_last]:
@@ -162,8 +171,10 @@ class Checkpoints:
                 continue  # it was not validated, or is damaged
             scoring = _scoring(state.fingerprint)
             best = bests.pop(scoring, None)
-            if best is None or score >= best.score:  # few records often tie, and the later step has seen more
-                best = Best(step, score)
+            if best is None or score >= best.score:
+                best = Best(step, score, latest_tie=step)
+            elif best.is_tied_by(state.metrics):
+                best = best._replace(latest_tie=step)
             bests[scoring] = best
         return bests
 
@@ -174,7 +185,7 @@ class Checkpoints:
         if which == "auto":
             last_score = self.state(steps[-1]).metrics.get("val/score")
             best = self.best()
-            step = best.step if best and last_score is not None and best.score > last_score else steps[-1]
+            step = best.latest_tie if best and last_score is not None else steps[-1]
         elif which == "last":
             step = steps[-1]
         elif which == "best":

@@ -268,6 +268,16 @@ class RunFolder:
                     path.unlink()
 
 
+def scores_of(answers: Iterable[Mapping[str, Any]]) -> list[float]:
+    """Return the scores in a validation's lines. A response on which the reward failed has none."""
+    return [line["reward"]["overall"] for line in answers if line["reward"]]
+
+
+def prompt_ids_of(answers: Iterable[Mapping[str, Any]]) -> list[int]:
+    """Return for each of a validation's lines the index of the first one with an equal prompt."""
+    return [line.get("prompt_id", index) for index, line in enumerate(answers)]
+
+
 def _read_lines(path: Path) -> list[Any]:
     """Read a JSONL file. One that is absent has no lines."""
     try:
