@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from orarl.algorithm.prefix_groups import find_prefix_groups
 from orarl.trainer.phase import Phase
 from orarl.trainer.validation import ValidationSet
 
@@ -18,7 +19,8 @@ MEASURED_EXAMPLES = 1000
 class Lengths(NamedTuple):
     """The mean tokens of a phase's prompts and responses. Responses are taken to be as long as the labels."""
 
-    prompt: float
+    prefix: int  # that all prompts share, such as a list of classes. A batch computes it once
+    prompt: float  # after that prefix
     response: float
 
 
@@ -27,8 +29,11 @@ def mean_lengths(phase: Phase) -> Lengths:
     loader = phase.loader
     examples = loader.examples[:: 1 + len(loader.examples) // MEASURED_EXAMPLES]
     oracle_lengths = [len(example.oracle.ids) for example in examples if example.oracle]
+    first_group, *other_groups = find_prefix_groups(example.prompt for example in examples)
+    prefix = 0 if other_groups else first_group.prefix_length
     return Lengths(
-        prompt=fmean(example.prompt.length for example in examples),
+        prefix=prefix,
+        prompt=fmean(example.prompt.length for example in examples) - prefix,
         response=fmean(oracle_lengths) if oracle_lengths else loader.longest_response / 2,
     )
 
@@ -40,16 +45,17 @@ def step_cost(phase: Phase) -> float:
     if phase.config.algorithm.samples:
         sample_cost = (DECODED_TOKEN_COST + TRAINED_TOKEN_COST) * lengths.response
         group_cost = TRAINED_TOKEN_COST * lengths.prompt + phase.loader.samples_per_prompt * sample_cost
-    return phase.loader.prompts_per_step * group_cost
+    return TRAINED_TOKEN_COST * lengths.prefix + phase.loader.prompts_per_step * group_cost
 
 
 def validation_cost(validation: ValidationSet, phase: Phase) -> float:
     """Return the cost of a validation during a phase."""
     settings = validation.protocol.validation
     responses = 1 if settings.greedy_only else 1 + settings.k
-    response_tokens = mean_lengths(phase).response
+    lengths = mean_lengths(phase)
+    response_cost = responses * DECODED_TOKEN_COST * lengths.response
     prompts = {example.prompt for example in validation.examples}
-    return sum(prompt.length + responses * DECODED_TOKEN_COST * response_tokens for prompt in prompts)
+    return lengths.prefix + sum(max(0, prompt.length - lengths.prefix) + response_cost for prompt in prompts)
 
 
 def steps_left(phases: Sequence[Phase], global_step: int, total_steps: int) -> list[int]:

@@ -16,7 +16,6 @@ from orarl.algorithm.importance import Importance
 from orarl.algorithm.losses import token_kl
 from orarl.algorithm.objective import LossInputs, LossOutputs, Objective
 from orarl.batch import Metrics, is_per_token, oracle_rows, sampled_tokens
-from orarl.runtime.grouping import group_rows
 from orarl.runtime.heap import release_memory
 from orarl.types import Prompt
 from orarl.workers.flops import FlopsCounter
@@ -112,7 +111,8 @@ class Actor(Scorer):
 
         for prefill in prefills:
             _backward_through_prefill(self.weights, prefill, detached)
-        self._count_flops(data, detached)
+        response_lengths = data.batch["attention_mask"].sum(1).tolist()
+        self.flops.count(list(data.non_tensor_batch["prompt"]), response_lengths, trained=True, kept=detached)
         return _as_numbers(sums, self.weights.policy.device)
 
     def _loss(self, data: DataProto, rows: list[int], scores: Scores, is_sampled: Tensor) -> LossOutputs:
@@ -202,14 +202,6 @@ class Actor(Scorer):
         row_lengths = prompt_lengths + data.batch["attention_mask"].sum(1).numpy()
         limit = self.budget.limit_for(prompt_lengths.max())
         return int(min(limit, row_lengths.sum())), int(row_lengths.max())
-
-    def _count_flops(self, data: DataProto, prefilled: Mapping[Prompt, Segment]) -> None:
-        response_lengths = data.batch["attention_mask"].sum(1)
-        prompts = data.non_tensor_batch["prompt"]
-        for rows in group_rows(prompts).values():
-            prompt = prompts[rows[0]]
-            lengths = response_lengths[rows].tolist()
-            self.flops.count(prompt.length, lengths, trained=True, prompt_is_kept=prompt in prefilled)
 
 
 def _as_numbers(sums: Mapping[str, Any], device: torch.device) -> Metrics:

@@ -3,13 +3,15 @@
 import resource
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from orarl.algorithm.prefix_groups import find_prefix_groups
+from orarl.types import Prompt
 from orarl.workers.backends import Backend, backends_for
 from orarl.workers.memory.shape import ModelShape
 
@@ -43,24 +45,26 @@ class FlopsCounter:
         self.peak_bytes = 0.0
 
     def count(
-        self, prompt_length: int, response_lengths: Iterable[int], trained: bool = False, prompt_is_kept: bool = False
+        self, prompts: Sequence[Prompt], response_lengths: Sequence[int], trained: bool, kept: Container[Prompt] = ()
     ) -> None:
-        """Count one prompt with its responses.
+        """Count rows. A prompt counts once, and so does a long prefix that several prompts share.
 
-        `trained` adds the backward pass. `prompt_is_kept` leaves out the prompt's forward pass, which the rollout made.
+        `trained` adds the backward pass. The forward pass of the `kept` prompts is left out, as the rollout made it.
         """
         shape = self.shape
-        lengths = list(response_lengths)
-        response_tokens = sum(lengths)
-        response_pairs = sum(length * (prompt_length + length / 2) for length in lengths)
-        head_weights = shape.vocabulary * shape.hidden  # the head runs on responses only
-        self.flops += self._flops(
-            prompt_length, prompt_length**2 / 2, shape.active, forward=not prompt_is_kept, backward=trained
-        )
-        self.flops += self._flops(
-            response_tokens, response_pairs, shape.active + head_weights, forward=True, backward=trained
-        )
-        self.tokens += prompt_length + response_tokens
+        for group in find_prefix_groups(prompts):
+            for position, prompt in enumerate(group.prompts):
+                shared = group.prefix_length if position else 0
+                tokens = prompt.length - shared
+                pairs = tokens * (shared + tokens / 2)
+                self.flops += self._flops(tokens, pairs, shape.active, forward=prompt not in kept, backward=trained)
+                self.tokens += prompt.length
+
+        weights = shape.active + shape.vocabulary * shape.hidden  # the head runs on responses only
+        for prompt, tokens in zip(prompts, response_lengths, strict=True):
+            pairs = tokens * (prompt.length + tokens / 2)
+            self.flops += self._flops(tokens, pairs, weights, forward=True, backward=trained)
+            self.tokens += tokens
 
     def note_peak(self, unmapped: float = 0) -> None:
         """Record the peak memory so far. vLLM has given back `unmapped` bytes, which torch still counts."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from orarl.runtime.grouping import group_rows
 from orarl.workers.flops import FlopsCounter
 from orarl.workers.model.head import Distribution
 from orarl.workers.model.vision import MediaStore
@@ -62,7 +61,7 @@ class RolloutWorker:
             greedy=greedy,
             max_batch_rows=max_rows,
         )
-        response_lengths: dict[int, int] = {}
+        response_lengths = [0] * len(requests)
         self.flops_counter.note_peak(self.engine.released_bytes)
         with self.engine.awake(sampling, requests, for_update):
             for ended in self.episodes.play(requests, max_new_tokens, self.engine):
@@ -71,7 +70,7 @@ class RolloutWorker:
                 yield ended
         self.flops_counter.note_peak()
         if for_update:
-            self._count_flops(requests, response_lengths)
+            self.flops_counter.count([request.prompt for request in requests], response_lengths, trained=False)
         else:
             self.media.end_step()
 
@@ -79,8 +78,3 @@ class RolloutWorker:
         """Close the tools, the environments and the engine."""
         self.episodes.close()
         self.engine.close()
-
-    def _count_flops(self, requests: Sequence[Request], response_lengths: dict[int, int]) -> None:
-        for rows in group_rows(request.prompt for request in requests).values():
-            prompt = requests[rows[0]].prompt
-            self.flops_counter.count(prompt.length, [response_lengths[row] for row in rows])

@@ -9,6 +9,7 @@ import torch
 
 from orarl.errors import InputError
 from orarl.trainer.build import prepare_run
+from orarl.trainer.cost import step_cost
 from orarl.trainer.dry_run import describe_run
 from orarl.trainer.run.settings import load_config
 from orarl.workers import planning
@@ -152,6 +153,22 @@ def test_a_run_that_cannot_fit_loads_no_weights(train, monkeypatch):
     monkeypatch.delattr("orarl.workers.worker.load_weights")
     with pytest.raises(InputError, match="memory.device_gb="):
         train("memory.device_gb=1e-5")
+
+
+def test_a_prefix_that_all_prompts_share_counts_once_in_the_flops_and_in_the_cost_of_a_step(train, base, tmp_path):
+    def measure(name, prompt_of):
+        rows = [row | {"prompt": prompt_of(word)} for row, word in zip(tiny.rows(4), tiny.WORDS, strict=False)]
+        settings = [f"data.train_files={tiny.write_jsonl(tmp_path / name, rows)}", "algorithm=sft", "trainer.steps=1"]
+        with prepare_run(load_config([*base, *settings, f"trainer.output_dir={tmp_path / 'unused'}"])) as prepared:
+            cost = step_cost(prepared.phases[0])
+        run = train(*settings)
+        (mfu,) = series(run, "perf/mfu")
+        (seconds,) = series(run, "time/step_s")
+        return mfu * seconds, cost
+
+    shared = measure("shared.jsonl", lambda word: "say " * 200 + word)
+    distinct = measure("distinct.jsonl", lambda word: word + " say" * 200)
+    assert np.divide(shared, distinct) == pytest.approx([0.27, 0.27], abs=0.03)
 
 
 def test_a_run_in_little_memory_is_the_same_run_and_logs_its_plan_and_its_usage(train, caplog):
