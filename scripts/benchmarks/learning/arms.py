@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +13,8 @@ from problems import PROBLEMS, Records
 import orarl
 from orarl.runtime import atomic
 from orarl.runtime.grouping import group_rows
+from orarl.trainer.logs.verdict import latest_tie_position
+from orarl.trainer.run.folder import RunFolder, prompt_ids_of, scores_of
 
 Figures = dict[str, Any]
 
@@ -20,7 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEDS = (1, 2, 3)
 SFT_RATES = (3e-5, 1e-4, 3e-4)
 SFT_SHARE = 1 / 3  # of the time of an arm that goes on with RL
-BASELINE_SETTINGS = {"data.prompts_per_step": 16, "actor.lr_schedule": "linear"}
+BASELINE_SETTINGS = {"data.prompts_per_step": 16, "actor.lr_schedule": "linear", "validation.before_training": False}
 RL_SETTINGS = {"actor.lr": 2e-5, "actor.warmup_steps": 8}  # those of `auto`
 # Unlike `algorithm=sft`, supervised first steps leave out the records whose label is a bare answer.
 ONLY_SFT = {"algorithm": "grpo", "trainer.sft_steps": 100_000}
@@ -34,13 +36,18 @@ class Arms:
         self.figures_file = figures_folder / f"{name}.json"
         self.runs_folder = runs_folder / name
 
-    def measure(self, seed: int) -> None:
-        """Train and test each arm that has no figures for this seed yet."""
-        self._once(f"auto-{seed}", lambda: self._test(self._train(f"auto-{seed}", seed, self.problem.minutes, {})))
-        self._once(f"sft-{seed}", lambda: self._test(self._best_sft(seed)))
-        self._once(f"grpo-{seed}", lambda: self._test(self._rl_after_sft("grpo", seed)))
-        self._once(f"orarl-{seed}", lambda: self._test(self._rl_after_sft("orarl", seed)))
-        shutil.rmtree(self.runs_folder, ignore_errors=True)
+    def measure(self, seed: int, arms: Collection[str]) -> None:
+        """Train and test each of these arms that has no figures for this seed yet."""
+        trainers = {
+            "short_sft": lambda: self._short_sft(self._sft_rate(), seed),
+            "sft": lambda: self._later_unless_worse(self._whole_sft(seed), seed),
+            "grpo": lambda: self._later_unless_worse(self._rl_after_sft("grpo", seed), seed),
+            "orarl": lambda: self._later_unless_worse(self._rl_after_sft("orarl", seed), seed),
+            "auto": lambda: self._train(f"auto-{seed}", seed, self.problem.minutes, {}),
+        }
+        for arm, train in trainers.items():
+            if arm in arms:
+                self._once(f"{arm}-{seed}", partial(self._test, train))
 
     def figures(self) -> dict[str, Figures]:
         """Return all that has been measured, by arm and seed."""
@@ -63,20 +70,21 @@ class Arms:
         settings = BASELINE_SETTINGS | ONLY_SFT | {"trainer.sft_lr": rate}
         return self._train(f"short-sft-{rate:g}-{seed}", seed, SFT_SHARE * self.problem.minutes, settings)
 
-    def _best_sft(self, seed: int) -> orarl.Run:
-        """Return the run that takes all the time, unless the short one validates better."""
-        rate = self._sft_rate()
-        settings = BASELINE_SETTINGS | ONLY_SFT | {"trainer.sft_lr": rate}
-        whole = self._train(f"sft-{seed}", seed, self.problem.minutes, settings)
-        return max(whole, self._short_sft(rate, seed), key=_validation_score)
+    def _whole_sft(self, seed: int) -> orarl.Run:
+        settings = BASELINE_SETTINGS | ONLY_SFT | {"trainer.sft_lr": self._sft_rate()}
+        return self._train(f"sft-{seed}", seed, self.problem.minutes, settings)
 
     def _rl_after_sft(self, method: str, seed: int) -> orarl.Run:
-        """Return the run that goes on from the short SFT, unless it never validates better than that."""
         start = self._short_sft(self._sft_rate(), seed)
         settings = BASELINE_SETTINGS | RL_SETTINGS | {"algorithm": method}
         minutes = (1 - SFT_SHARE) * self.problem.minutes
-        run = self._train(f"{method}-{seed}", seed, minutes, settings, model=str(start.model))
-        return max(run, start, key=_validation_score)
+        return self._train(f"{method}-{seed}", seed, minutes, settings, model=str(start.model))
+
+    def _later_unless_worse(self, run: orarl.Run, seed: int) -> orarl.Run:
+        """Choose between the short SFT and a longer run on the validation records, as a run does between its steps."""
+        runs = [self._short_sft(self._sft_rate(), seed), run]
+        answers = [_exported_answers(candidate) for candidate in runs]
+        return runs[latest_tie_position(list(map(scores_of, answers)), prompt_ids_of(answers[0]))]
 
     def _train(self, name: str, seed: int, minutes: float, settings: dict[str, Any], model: str = MODEL) -> orarl.Run:
         folder = self.runs_folder / name
@@ -87,11 +95,13 @@ class Arms:
         shutil.rmtree(run.path / "checkpoints")
         return run
 
-    def _test(self, run: orarl.Run) -> Figures:
-        """Return a run's score on each test prompt, and what it spent."""
+    def _test(self, train: Callable[[], orarl.Run]) -> Figures:
+        """Train a run. Return its score on each test prompt, and what it spent."""
+        run = train()
         records = self._records[1]
         folder = run.path / "test"
-        orarl.score(run.model, records, output_dir=folder, settings=self.problem.settings)
+        if not (folder / "evaluation.json").exists():
+            orarl.score(run.model, records, output_dir=folder, settings=self.problem.settings)
         predictions = [json.loads(line) for line in (folder / "predictions.jsonl").read_bytes().splitlines()]
         assert len(predictions) == len(records)
         rewards = [prediction["reward"]["overall"] for prediction in predictions]
@@ -103,6 +113,7 @@ class Arms:
             "rl_steps": sum("reward/mean" in row for row in steps),
             "seconds": round(sum(row["time/step_s"] for row in steps)),
             "validations": {row["step"]: round(row["val/score"], 3) for row in run.metrics if "val/score" in row},
+            "benchmark": json.loads((folder / "evaluation.json").read_bytes())["benchmark"],
             "scores": [round(fmean(rewards[row] for row in rows), 3) for rows in by_prompt],
         }
 
@@ -118,6 +129,8 @@ class Arms:
         return self.figures()[key]
 
 
-def _validation_score(run: orarl.Run) -> float:
-    assert run.score is not None
-    return run.score
+def _exported_answers(run: orarl.Run) -> list[dict[str, Any]]:
+    folder = RunFolder(run.path)
+    step = folder.exported_step()
+    assert step is not None
+    return folder.answers(step)

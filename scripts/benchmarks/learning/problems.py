@@ -109,8 +109,8 @@ def _random_number_request(generator: random.Random) -> dict[str, Any]:
 
 PROBLEMS = {
     "e2e": Problem(_e2e, {"data.task": "text"}, minutes=12),
-    "wnut17": Problem(_wnut17, {"data.task": "entities"}, minutes=12),
-    "banking77": Problem(_banking77, {"data.task": "classification"}, minutes=12),
+    "wnut17": Problem(_wnut17, {"data.task": "entities"}, minutes=9),
+    "banking77": Problem(_banking77, {"data.task": "classification"}, minutes=9),
     "sums": Problem(_sums, {"data.task": "math"}, minutes=9),
     "numbers": Problem(_numbers, {"reward.function": f"{BETWEEN_REWARD}:is_right"}, minutes=3),
 }

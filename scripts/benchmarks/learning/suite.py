@@ -18,7 +18,13 @@ from problems import PROBLEMS
 
 from orarl.algorithm.intervals import Interval
 
-ARM_TITLES = {"auto": "`auto`", "sft": "SFT", "grpo": "SFT, then `grpo`", "orarl": "SFT, then `orarl`"}
+ARM_TITLES = {
+    "auto": "`auto`",
+    "sft": "SFT",
+    "short_sft": "SFT, in a third of the time",
+    "grpo": "That, then `grpo`",
+    "orarl": "That, then `orarl`",
+}
 COLUMNS = ("Problem", "Arm", "Score", "By seed", "Lead of `auto`")
 
 
@@ -50,6 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("problems", nargs="*", metavar="PROBLEM", help=f"Any of {', '.join(PROBLEMS)}; by default all.")
     parser.add_argument("--seeds", nargs="*", type=int, choices=SEEDS, default=SEEDS, help="With none, it only prints.")
+    parser.add_argument("--arms", nargs="+", choices=ARM_TITLES, default=ARM_TITLES, help="By default all.")
     parser.add_argument("--figures", type=Path, default=Path(__file__).with_name("figures"), help="Their folder.")
     parser.add_argument("--runs", type=Path, default=Path(tempfile.gettempdir(), "orarl-suite"), help="Their folder.")
     arguments = parser.parse_args()
@@ -60,7 +67,7 @@ def main() -> None:
     problems = {name: Arms(name, arguments.figures, arguments.runs) for name in arguments.problems or PROBLEMS}
     for seed in arguments.seeds:
         for arms in problems.values():
-            arms.measure(seed)
+            arms.measure(seed, arguments.arms)
 
     print(format_row(*COLUMNS))
     print("|---" * len(COLUMNS) + "|")
