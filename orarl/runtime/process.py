@@ -14,6 +14,9 @@ QUIET_LIBRARIES = {
     "VERL_LOGGING_LEVEL": "ERROR",  # on CPU, verl warns that it is "falling back to nvidia"
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
+# On a CPU, oneDNN and torch each keep a kernel for every shape of a product, and each step has new shapes. Their usual
+# 1,024 entries fragment the heap until a third of a step is spent in malloc. This many still cover one layer's shapes.
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
 
 
 def prepare_process() -> None:
@@ -29,8 +32,8 @@ def prepare_process() -> None:
 
 
 def library_settings() -> dict[str, str]:
-    """Return the environment variables that libraries read on import. Values that the user has set win."""
-    defaults = dict(QUIET_LIBRARIES)
+    """Return the environment variables that libraries read at their start. Values that the user has set win."""
+    defaults = QUIET_LIBRARIES | KERNEL_CACHES
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # the newer name of the same variable
         # Micro-batches differ in size. With fixed segments, the gaps between them take a tenth of a card.
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
