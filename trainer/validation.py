@@ -75,6 +75,14 @@ def build_validation_set(protocol: Protocol, builder: ExampleBuilder, records: S
     return validation
 
 
+class _Call(NamedTuple):
+    """One call to the workers."""
+
+    groups: list[list[int]]  # the indices of examples that share their responses
+    responses_each: int
+    greedy: bool
+
+
 class ResponseGenerator:
     """Has the workers respond to a set of examples, a chunk at a time."""
 
@@ -107,25 +115,29 @@ class ResponseGenerator:
                 bar.update()
                 on_response(response)
 
-            for chunk in self._chunks():
-                if greedy:
-                    between_calls()
-                    for index, response in self._generate(chunk, count=1, greedy=True, on_response=on_each):
-                        responses[index].append(response)
-                if k:
-                    between_calls()
-                    alone = [[index] for indices in chunk for index in indices]
-                    for index, response in self._generate(alone, count=k, greedy=False, on_response=on_each):
-                        responses[index].append(response)
+            for call in self._calls(k, greedy):
+                between_calls()
+                for index, response in self._generate(call, on_each):
+                    responses[index].append(response)
         return responses
 
-    def _chunks(self) -> Iterator[list[list[int]]]:
+    def _calls(self, k: int, greedy: bool) -> Iterator[_Call]:
+        """Yield the calls to the workers. Examples with equal prompts each get samples of their own."""
+        size = self.chunk_size
+        for chunk in self._chunks(size):
+            if greedy:
+                yield _Call(chunk, responses_each=1, greedy=True)
+            if k:
+                alone = [[index] for indices in chunk for index in indices]
+                for start in range(0, len(alone), size):
+                    yield _Call(alone[start : start + size], responses_each=k, greedy=False)
+
+    def _chunks(self, size: int) -> Iterator[list[list[int]]]:
         """Yield the examples' indices, in groups that share one greedy response because their prompts are equal.
 
         A chunk has one token limit, and prompts that share a prefix are adjacent.
         """
         examples = self.data.examples
-        size = self.chunk_size
         for indices in group_rows(limit_of(example, self.data.limits) for example in examples).values():
             prompts = [examples[index].prompt for index in indices]
             positions_of = group_rows(prompts)
@@ -139,10 +151,9 @@ class ResponseGenerator:
             for start in range(0, len(groups), size):
                 yield groups[start : start + size]
 
-    def _generate(
-        self, groups: Sequence[list[int]], count: int, greedy: bool, on_response: Callable[[Response], None]
-    ) -> list[tuple[int, Response]]:
-        """Generate `count` responses for each group. Return them in order, each with an example's index."""
+    def _generate(self, call: _Call, on_response: Callable[[Response], None]) -> list[tuple[int, Response]]:
+        """Return the responses of one call in order, each with an example's index."""
+        groups, count, greedy = call
         examples = self.data.examples
         leaders = [indices[0] for indices in groups]
         leader_ranks = self.workers.assign_ranks([examples[index].prompt for index in leaders])
