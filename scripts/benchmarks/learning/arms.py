@@ -48,6 +48,9 @@ class Arms:
         for arm, train in trainers.items():
             if arm in arms:
                 self._once(f"{arm}-{seed}", partial(self._test, train))
+        if all(f"{arm}-{seed}" in self.figures() for arm in trainers):
+            for folder in self.runs_folder.glob(f"*-{seed}"):
+                shutil.rmtree(folder)
 
     def figures(self) -> dict[str, Figures]:
         """Return all that has been measured, by arm and seed."""
