@@ -108,8 +108,8 @@ class DataConfig:
     )
     instruction_position: str = option(
         "auto",
-        "Whether the task's instruction comes before or after the question. auto is before for more than 10 classes, "
-        "so that their list is computed once, and else after.",
+        "Whether the task's instruction comes before or after the question. auto is before where it lists more than 10 "
+        "classes or the types of entities, so that the list is computed once, and else after.",
         choices=("auto", "before", "after"),
     )
     system_prompt: str | None = option(None, "The system prompt of records that have none.")

@@ -45,6 +45,10 @@ class Entities(Task):
         types = record.fields.get("item_types")
         return f"{instruction} Their types are: {', '.join(types)}." if types else instruction
 
+    def instructs_first(self, record: Record) -> bool:
+        # With its types, the instruction is longer than most sentences. A clip or an image is a longer prefix to share.
+        return bool(record.fields.get("item_types")) and not record.media
+
     def truth(self, record: Record) -> list[Any]:
         label = read_json(record.answer)
         if not isinstance(label, list):
