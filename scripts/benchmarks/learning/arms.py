@@ -20,7 +20,7 @@ Figures = dict[str, Any]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEDS = (1, 2, 3)
-SFT_RATES = (3e-5, 1e-4, 3e-4)
+SFT_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3)
 SFT_SHARE = 1 / 3  # of the time of an arm that goes on with RL
 BASELINE_SETTINGS = {"data.prompts_per_step": 16, "actor.lr_schedule": "linear", "validation.before_training": False}
 RL_SETTINGS = {"actor.lr": 2e-5, "actor.warmup_steps": 8}  # those of `auto`
@@ -61,13 +61,16 @@ class Arms:
         return self.problem.make_records()
 
     def _sft_rate(self) -> float:
-        """Return the rate whose short run validates best, on the first seed."""
+        """Return a rate whose short run validates better than those of both its neighbours, on the first seed."""
+        position = len(SFT_RATES) // 2
+        while True:
+            best = max(SFT_RATES[max(0, position - 1) : position + 2], key=self._score_of_rate)
+            if best == SFT_RATES[position]:
+                return best
+            position = SFT_RATES.index(best)
 
-        def search() -> Figures:
-            return {str(rate): self._short_sft(rate, SEEDS[0]).score for rate in SFT_RATES}
-
-        scores = self._once("sft-rates", search)
-        return float(max(scores, key=lambda rate: scores[rate]))
+    def _score_of_rate(self, rate: float) -> float:
+        return self._once(f"rate-{rate:g}", lambda: {"score": self._short_sft(rate, SEEDS[0]).score})["score"]
 
     def _short_sft(self, rate: float, seed: int) -> orarl.Run:
         settings = BASELINE_SETTINGS | ONLY_SFT | {"trainer.sft_lr": rate}
