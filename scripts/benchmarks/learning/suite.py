@@ -25,7 +25,8 @@ ARM_TITLES = {
     "grpo": "That, then `grpo`",
     "orarl": "That, then `orarl`",
 }
-COLUMNS = ("Problem", "Arm", "Score", "By seed", "Lead of `auto`")
+COLUMNS = ("Problem", "Arm", "Score", "By seed", "Lead of `auto`", "Steps of SFT + RL", "Corpus figure")
+CORPUS_FIGURES = ("bleu", "micro_f1", "macro_f1")
 
 
 def format_row(*cells: object) -> str:
@@ -39,12 +40,27 @@ def table_rows(problem: str, figures: dict[str, Figures]) -> Iterator[str]:
         seeds = [seed for seed in SEEDS if f"{arm}-{seed}" in figures and f"auto-{seed}" in figures]
         if not seeds:
             continue
-        scores = [figures[f"{arm}-{seed}"]["scores"] for seed in seeds]
+        runs = [figures[f"{arm}-{seed}"] for seed in seeds]
+        scores = [run["scores"] for run in runs]
         scores_of_auto = [figures[f"auto-{seed}"]["scores"] for seed in seeds]
         pairs = zip(_mean_by_prompt(scores_of_auto), _mean_by_prompt(scores), strict=True)
         lead = "" if arm == "auto" else f"{Interval.of([of_auto - score for of_auto, score in pairs]):+.3f}"
         by_seed = ", ".join(f"{fmean(of_seed):.3f}" for of_seed in scores)
-        yield format_row(f"`{problem}`", title, f"{fmean(_mean_by_prompt(scores)):.3f}", by_seed, lead)
+        mean_score = f"{fmean(_mean_by_prompt(scores)):.3f}"
+        yield format_row(f"`{problem}`", title, mean_score, by_seed, lead, _steps(runs), _corpus_figure(runs))
+
+
+def _steps(runs: list[Figures]) -> str:
+    sft_steps = fmean(run["sft_steps"] for run in runs)
+    rl_steps = fmean(run["rl_steps"] for run in runs)
+    return f"{sft_steps:.0f} + {rl_steps:.0f}"
+
+
+def _corpus_figure(runs: list[Figures]) -> str:
+    for name in CORPUS_FIGURES:
+        if name in runs[0]["benchmark"]:
+            return f"`{name}` {fmean(run['benchmark'][name] for run in runs):.3f}"
+    return ""
 
 
 def _mean_by_prompt(scores_by_seed: list[list[float]]) -> list[float]:
