@@ -27,9 +27,9 @@ from orarl.trainer.run.layout import CheckpointState, Length, RunFingerprint
 from orarl.trainer.run.start import RunStart
 from orarl.trainer.schedule import (
     ADAPTIVE_WARMUP_STEPS,
-    MIN_BATCH,
     default_batch,
     default_lr,
+    default_sft_lr,
     is_automatic,
     lr_growth,
     new_length,
@@ -159,28 +159,33 @@ def resolve_config(requested: Config, inputs: TrainingInputs, start: RunStart) -
     length = new_length(config, records, labelled_records, validates=bool(inputs.val_records))
     length = start.choose_length(training, length)
     steps = planned_steps(config.trainer, config.data, length)
-    rates = _choose_rates(config, inputs.files, has_sft_phase=length.supervised_steps > 0, growth=growth)
+    rates = _choose_rates(config, inputs, has_sft_phase=length.supervised_steps > 0, growth=growth)
     return config.with_settings({"trainer.steps": steps} | rates), length
 
 
-def _choose_rates(config: Config, files: ModelFiles, has_sft_phase: bool, growth: float) -> dict[str, Any]:
+def _choose_rates(config: Config, inputs: TrainingInputs, has_sft_phase: bool, growth: float) -> dict[str, Any]:
     """Return the learning rates that were left unset. `growth` is their factor for a batch on several cards."""
     needs_lr = config.actor.lr is None
     needs_sft_lr = has_sft_phase and config.trainer.sft_lr is None
     if not needs_lr and not needs_sft_lr:
         return {}
-    parameters = load_model(files.folder, config.model, weights=False).num_parameters()
+    parameters = load_model(inputs.files.folder, config.model, weights=False).num_parameters()
     lora = config.model.lora_rank > 0
-    batch = config.data.batch_size if is_automatic(config) else MIN_BATCH
+    if is_automatic(config):
+        labelled_prompts = {example.prompt for example in inputs.training.examples if example.oracle}
+        rl_rate = default_lr(parameters, lora, has_sft_phase, config.data.batch_size)
+        sft_rate = default_sft_lr(parameters, lora, len(labelled_prompts))
+    else:
+        rl_rate = default_lr(parameters, lora, has_sft_phase)
+        sft_rate = default_sft_lr(parameters, lora)
 
     chosen: dict[str, Any] = {}
     if needs_lr:
-        is_supervised = not config.algorithm.samples
-        chosen["actor.lr"] = growth * default_lr(parameters, lora, is_supervised, has_sft_phase, batch)
+        chosen["actor.lr"] = growth * (rl_rate if config.algorithm.samples else sft_rate)
         if growth > 1 and not {"actor.warmup_steps", "actor.warmup_ratio"} & config.given:
             chosen["actor.warmup_steps"] = ADAPTIVE_WARMUP_STEPS
     if needs_sft_lr:
-        chosen["trainer.sft_lr"] = growth * default_lr(parameters, lora, supervised=True, batch=batch)
+        chosen["trainer.sft_lr"] = growth * sft_rate
     return chosen
 
 

@@ -13,6 +13,8 @@ MIN_BATCH = 4  # prompts
 MAX_AUTOMATIC_BATCH = 16  # on one device
 MAX_BATCH_ON_GPUS = 128
 MAX_LR_GROWTH = 2
+MAX_LORA_LR = 1e-3
+FEW_LABELS = 32  # and fewer get SFT's lowest rate
 MIN_STEPS_PER_EPOCH = 16  # a larger batch would leave a small data set too few updates
 
 # With `trainer.sft_steps=auto`, a few labels are repeated until either of these is reached.
@@ -106,21 +108,38 @@ def post_sft_warmup(actor: ActorConfig, step: int, adaptive: bool) -> float:
     return min(1.0, step / (ADAPTIVE_WARMUP_STEPS if adaptive else POST_SFT_WARMUP_STEPS))
 
 
-def default_lr(parameters: int, lora: bool, supervised: bool, after_sft: bool = False, batch: int = MIN_BATCH) -> float:
-    """Return the learning rate for a model of this size, to one digit.
+def default_lr(parameters: int, lora: bool, after_sft: bool = False, batch: int = MIN_BATCH) -> float:
+    """Return RL's learning rate for a model of this size.
 
-    It is a power law through 3e-5 at 135M parameters, which we measured, and the paper's 2e-6 at 4B and 1e-6 at 9B.
-    Adapters and supervised steps usually take ten times the rate of RL on all weights. After supervised steps the rate
-    is at most 1e-5. A higher one learns short responses faster, but can ruin worked arithmetic.
-    These limits are for 4 prompts a step. Up to 16, they grow with the root of the batch, as is usual with Adam.
+    After supervised steps it is at most 1e-5. A higher one learns short responses faster, but can ruin worked
+    arithmetic. That is for 4 prompts a step. Up to 16, it grows with the root of the batch, as is usual with Adam.
     """
-    limit_scale = math.sqrt(min(max(batch, MIN_BATCH), MAX_AUTOMATIC_BATCH) / MIN_BATCH)
-    rate = max(1e-6, 3e-5 * (parameters / 135e6) ** -0.8)
-    rate = min(rate, 1e-5 * limit_scale if after_sft else 3e-5)
-    if supervised:
-        rate = min(3e-5 * limit_scale, 10 * rate)
+    rate = _lr_for_size(parameters)
+    if after_sft:
+        batch_growth = min(max(batch, MIN_BATCH), MAX_AUTOMATIC_BATCH) / MIN_BATCH
+        rate = min(rate, 1e-5 * math.sqrt(batch_growth))
+    return _finish_lr(rate, lora)
+
+
+def default_sft_lr(parameters: int, lora: bool, labels: int = FEW_LABELS) -> float:
+    """Return SFT's learning rate, which is at most ten times that of RL.
+
+    A high rate overwrites what the model knows, and only many labels make up for that. On the learning suite, the best
+    one is 3e-5 for 29 labels and at least 3e-4 for thousands. So it grows with the root of their number.
+    """
+    limit = 3e-5 * math.sqrt(max(1, labels / FEW_LABELS))
+    return _finish_lr(min(limit, 10 * _lr_for_size(parameters)), lora)
+
+
+def _lr_for_size(parameters: int) -> float:
+    """A power law through 3e-5 at 135M parameters, which we measured, and the paper's 2e-6 at 4B and 1e-6 at 9B."""
+    return min(3e-5, max(1e-6, 3e-5 * (parameters / 135e6) ** -0.8))
+
+
+def _finish_lr(rate: float, lora: bool) -> float:
+    """Round a rate to one digit. Adapters usually take ten times the rate of all weights."""
     if lora:
-        rate *= 10
+        rate = min(10 * rate, MAX_LORA_LR)
     return float(f"{rate:.0e}")
 
 

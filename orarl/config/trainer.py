@@ -62,7 +62,10 @@ class TrainerConfig:
         0, "The first steps, which are SFT on the records that have an oracle. auto goes on until val/score levels off."
     )
     sft_lr: float | None = option(
-        None, "The learning rate of those steps. Unset, it is that of algorithm=sft.", ge=0, needs=Feature.SFT_STEPS
+        None,
+        "The learning rate of those steps. Unset, it is that of algorithm=sft, or with auto follows the labels.",
+        ge=0,
+        needs=Feature.SFT_STEPS,
     )
     seed: int = option(42, "The seed of the records' order, the samples and new weights.", ge=0)
     output_dir: str | None = option(None, "The run folder. Unset, one in runs/ is named after the settings.", free=True)

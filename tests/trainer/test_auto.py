@@ -1,5 +1,6 @@
 """`algorithm=auto` chooses its batch and the length of its phases, and exports its best step."""
 
+import itertools
 import json
 import shutil
 
@@ -137,6 +138,15 @@ def test_minutes_are_a_budget_of_training_time(auto, monkeypatch, algorithm, las
     assert run.metadata.steps == run.exported_step() == last_step
     if algorithm == "auto":
         assert series(run, "actor/lr")[-1] < max(series(run, "actor/lr")[12:]) / 4
+
+
+@pytest.mark.parametrize(("prompts", "copies", "expected"), [(8, 16, 3e-5), (128, 1, 6e-5)])
+def test_sfts_rate_follows_the_number_of_different_prompts(auto, tmp_path, prompts, copies, expected):
+    texts = map(" ".join, itertools.islice(itertools.product(tiny.WORDS, repeat=3), prompts))
+    rows = [{"prompt": text, "answer": "red", "is_validation": False} for text in texts] * copies
+    settings = f"data.train_files={tiny.write_jsonl(tmp_path / 'many.jsonl', rows)}", "data.val_files=[]"
+    run = auto({0: 0.0}, *settings, "data.val_share=0", "trainer.val_every=null", "trainer.steps=1")
+    assert series(run, "actor/lr") == [expected]
 
 
 def test_by_default_validation_takes_a_tenth_of_the_tokens(auto):

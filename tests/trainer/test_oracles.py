@@ -15,7 +15,7 @@ from orarl.trainer.build import prepare_run
 from orarl.trainer.dataset.oracle_checks import DRY_RUN_RECORDS, CheckMode, OracleChecker
 from orarl.trainer.dataset.training_set import BARE_LABEL, NO_REWARD, NO_TOOL_CALLS, Problem
 from orarl.trainer.run.settings import load_config
-from orarl.trainer.schedule import default_lr
+from orarl.trainer.schedule import default_lr, default_sft_lr
 from orarl.workers.rewards.pool import RewardPool
 from tests.helpers import tiny, tiny_agent, tiny_vision
 from tests.helpers.runs import assert_same_weights, groups, rewards, series
@@ -446,7 +446,21 @@ def test_a_token_without_an_embedding_is_refused(prepare, tmp_path, column):
     ],
 )
 def test_the_default_rate_falls_with_the_models_size(parameters, lora, supervised, expected):
-    assert default_lr(parameters, lora, supervised) == expected
+    assert (default_sft_lr if supervised else default_lr)(parameters, lora) == expected
+
+
+@pytest.mark.parametrize(
+    ("parameters", "lora", "labels", "expected"),
+    [
+        (135e6, False, 8, 3e-5),
+        (135e6, False, 500, 1e-4),
+        (135e6, False, 10**6, 3e-4),
+        (135e6, True, 10**6, 1e-3),
+        (4.0e9, False, 10**6, 2e-5),
+    ],
+)
+def test_sfts_rate_grows_with_the_labels_as_far_as_the_models_size_allows(parameters, lora, labels, expected):
+    assert default_sft_lr(parameters, lora, labels) == expected
 
 
 def test_an_unset_rate_follows_the_models_config(prepare, tmp_path):
