@@ -100,6 +100,7 @@ def test_the_export_is_the_latest_step_that_the_best_does_not_clearly_beat(auto,
     run = auto(scores, "trainer.steps=28", "trainer.keep_last=1")
     assert run.exported_step() == exported
     assert run.checkpoints.steps() == sorted({best, exported, 28})
+    assert (f"Step {best} scored" in orarl.Run(run.path).summary()) == (exported != best)
 
     steps = [row["step"] for row in run.scores()[1:]]
     scores_by_step = [scores_of(run.answers(step)) for step in steps]

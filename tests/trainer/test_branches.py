@@ -45,7 +45,9 @@ def test_a_branch_without_changes_equals_the_unbroken_run_and_only_reads_its_par
     child = branch(f"{parent.path}:2")
 
     assert_same_weights(child, parent)
-    assert untimed(child) == untimed(parent)
+    for of_child, of_parent in zip(untimed(child), untimed(parent), strict=True):
+        without_margin = {"val/tie_margin": None}  # which is to each run's own best checkpoint
+        assert of_child | without_margin == of_parent | without_margin
     assert groups(child) == groups(parent)
     assert folder_contents(parent.path) == before
     assert child.metadata.parent == Parent(run=str(parent.path), step=2, changes=[], rescored=False)

@@ -56,9 +56,9 @@ def _score_lines(run: RunFolder, reported: dict[str, Any]) -> list[str]:
             f"Step {verdict.step} is exported, of {verdict.choices} that were validated. Cross-validated, that choice "
             f"scores {verdict.score:.3f}."
         )
-        best = max((row for row in scores if row["step"]), key=lambda row: row["val/score"])
-        if best["val/score"] > reported["val/score"]:
-            lines.append(f"Step {best['step']} scored {best['val/score']:.3f}, but a lead that small may be luck.")
+    best = run.checkpoints.best()
+    if best and best.step < best.latest_tie == reported["step"]:
+        lines.append(f"Step {best.step} scored {best.score:.3f}, but a lead that small may be luck.")
     if verdict:
         lines.append(f"{verdict.headline}: {verdict.difference:+.3f}, as a 95% interval over the validation records.")
     if reported.get("val/truncated_share"):
