@@ -125,6 +125,8 @@ class Pacer:
             return None
         if metrics.get("val/greedy_pass@1") == 1:
             return "every validation record is right. Set trainer.steps to go on"
+        if self.settings.minutes is not None:
+            return None  # a few validations can miss a slow gain, and the time has been granted
         if step > method.steps_before and self._has_levelled_off(method, RL_PATIENCE):
             return "RL has stopped raising val/score. Set trainer.steps to go on"
         return None

@@ -141,6 +141,11 @@ def test_minutes_are_a_budget_of_training_time(auto, monkeypatch, algorithm, las
         assert series(run, "actor/lr")[-1] < max(series(run, "actor/lr")[12:]) / 4
 
 
+def test_rl_takes_all_of_a_budget_although_its_score_is_level(auto, monkeypatch):
+    monkeypatch.setattr("orarl.trainer.stage.StepState.time_metrics", lambda self: {"time/step_s": 2.0})
+    assert rl_steps(auto({0: 0.0, 4: 0.5}, "trainer.minutes=1")) == list(range(13, 31))
+
+
 @pytest.mark.parametrize(("prompts", "copies", "expected"), [(8, 16, 3e-5), (128, 1, 6e-5)])
 def test_sfts_rate_follows_the_number_of_different_prompts(auto, tmp_path, prompts, copies, expected):
     texts = map(" ".join, itertools.islice(itertools.product(tiny.WORDS, repeat=3), prompts))
