@@ -40,11 +40,13 @@ class Arms:
         """Train and test each of these arms that has no figures for this seed yet."""
         trainers = {
             "short_sft": lambda: self._short_sft(self._sft_rate(), seed),
-            "sft": lambda: self._later_unless_worse(self._whole_sft(seed), seed),
+            "sft": lambda: self._sft(seed),
             "grpo": lambda: self._later_unless_worse(self._rl_after_sft("grpo", seed), seed),
             "orarl": lambda: self._later_unless_worse(self._rl_after_sft("orarl", seed), seed),
             "auto": lambda: self._train(f"auto-{seed}", seed, self.problem.minutes, {}),
         }
+        if not self.problem.sft_levels_off and seed != SEEDS[0]:
+            trainers = {arm: trainers[arm] for arm in ("sft", "auto")}  # the others end SFT early, and lose by far
         for arm, train in trainers.items():
             if arm in arms:
                 self._once(f"{arm}-{seed}", partial(self._test, train))
@@ -61,24 +63,39 @@ class Arms:
         return self.problem.make_records()
 
     def _sft_rate(self) -> float:
-        """Return a rate whose short run validates better than those of both its neighbours, on the first seed."""
+        """Choose SFT's rate on the first seed. While SFT is still learning, short runs may favour too high a rate."""
+        rate = self._rate_of_short_runs()
+        if self.problem.sft_levels_off:
+            return rate
+        lower_rate = SFT_RATES[max(0, SFT_RATES.index(rate) - 1)]
+        return max(rate, lower_rate, key=self._score_of_whole_run)
+
+    def _rate_of_short_runs(self) -> float:
+        """Return a rate whose short run validates better than those of both its neighbours."""
         position = len(SFT_RATES) // 2
         while True:
-            best = max(SFT_RATES[max(0, position - 1) : position + 2], key=self._score_of_rate)
+            best = max(SFT_RATES[max(0, position - 1) : position + 2], key=self._score_of_short_run)
             if best == SFT_RATES[position]:
                 return best
             position = SFT_RATES.index(best)
 
-    def _score_of_rate(self, rate: float) -> float:
+    def _score_of_short_run(self, rate: float) -> float:
         return self._once(f"rate-{rate:g}", lambda: {"score": self._short_sft(rate, SEEDS[0]).score})["score"]
+
+    def _score_of_whole_run(self, rate: float) -> float:
+        return self._once(f"whole-rate-{rate:g}", lambda: {"score": self._whole_sft(rate, SEEDS[0]).score})["score"]
 
     def _short_sft(self, rate: float, seed: int) -> orarl.Run:
         settings = BASELINE_SETTINGS | ONLY_SFT | {"trainer.sft_lr": rate}
         return self._train(f"short-sft-{rate:g}-{seed}", seed, SFT_SHARE * self.problem.minutes, settings)
 
-    def _whole_sft(self, seed: int) -> orarl.Run:
-        settings = BASELINE_SETTINGS | ONLY_SFT | {"trainer.sft_lr": self._sft_rate()}
-        return self._train(f"sft-{seed}", seed, self.problem.minutes, settings)
+    def _whole_sft(self, rate: float, seed: int) -> orarl.Run:
+        settings = BASELINE_SETTINGS | ONLY_SFT | {"trainer.sft_lr": rate}
+        return self._train(f"sft-{rate:g}-{seed}", seed, self.problem.minutes, settings)
+
+    def _sft(self, seed: int) -> orarl.Run:
+        run = self._whole_sft(self._sft_rate(), seed)
+        return self._later_unless_worse(run, seed) if self.problem.sft_levels_off else run
 
     def _rl_after_sft(self, method: str, seed: int) -> orarl.Run:
         start = self._short_sft(self._sft_rate(), seed)
@@ -109,8 +126,8 @@ class Arms:
         if not (folder / "evaluation.json").exists():
             orarl.score(run.model, records, output_dir=folder, settings=self.problem.settings)
         predictions = [json.loads(line) for line in (folder / "predictions.jsonl").read_bytes().splitlines()]
-        assert len(predictions) == len(records)
-        rewards = [prediction["reward"]["overall"] for prediction in predictions]
+        rewards = scores_of(predictions)
+        assert len(rewards) == len(records)
         by_prompt = group_rows([record["prompt"] for record in records]).values()
         steps = [row for row in run.metrics if row["step"]]
         return {

@@ -21,6 +21,7 @@ class Problem(NamedTuple):
     make_records: Callable[[], tuple[Records, Records]]  # to train on, and to test on
     settings: dict[str, Any]
     minutes: float  # on one core
+    sft_levels_off: bool = True  # within that time
 
 
 def read_json_lines(name: str) -> Records:
@@ -109,8 +110,8 @@ def _random_number_request(generator: random.Random) -> dict[str, Any]:
 
 PROBLEMS = {
     "e2e": Problem(_e2e, {"data.task": "text"}, minutes=12),
-    "wnut17": Problem(_wnut17, {"data.task": "entities"}, minutes=9),
-    "banking77": Problem(_banking77, {"data.task": "classification"}, minutes=9),
+    "wnut17": Problem(_wnut17, {"data.task": "entities"}, minutes=9, sft_levels_off=False),
+    "banking77": Problem(_banking77, {"data.task": "classification"}, minutes=9, sft_levels_off=False),
     "sums": Problem(_sums, {"data.task": "math"}, minutes=9),
     "numbers": Problem(_numbers, {"reward.function": f"{BETWEEN_REWARD}:is_right"}, minutes=3),
 }

@@ -1,4 +1,4 @@
-"""The learning suite: four arms on five problems, at equal training time. A seed takes about three hours of one core.
+"""The learning suite: four arms on five problems, at equal training time. It takes about nine hours of one core.
 
 ORARL_DATA=... taskset -c 0 python scripts/benchmarks/learning/suite.py [PROBLEM ...] [--seeds 1 2 3] [--figures FOLDER]
 
