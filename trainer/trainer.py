@@ -20,6 +20,7 @@ from orarl.trainer.logs.step_log import StepLog
 from orarl.trainer.pacing import Pacer
 from orarl.trainer.phase import Phase, phase_at
 from orarl.trainer.run import export
+from orarl.trainer.run.best import export_rule
 from orarl.trainer.run.changes import Change, ChangeKind
 from orarl.trainer.run.checkpoints import TENSORS
 from orarl.trainer.run.folder import RunFolder
@@ -299,11 +300,9 @@ class Trainer:
         return scores
 
     def _export(self) -> None:
-        which = self.config.trainer.export
+        which = export_rule(self.config.trainer.export, self.config.trainer.keep_best)
         if which.isdecimal() and int(which) > self.global_step:
             which = "last"  # until the run has reached that step
-        if which == "auto" and not self.config.trainer.keep_best:
-            which = "last"
         exports_earlier_step = self.run.checkpoints.choose(which) != self.global_step
         export.export(self.run, self.workers, which, self._prepared.files)
         if exports_earlier_step:

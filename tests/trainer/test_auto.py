@@ -1,4 +1,4 @@
-"""`algorithm=auto` chooses its batch and the length of its phases, and exports its best step."""
+"""`algorithm=auto` chooses its batch and the length of its phases, and the step to export."""
 
 import itertools
 import json
@@ -8,7 +8,8 @@ import pytest
 from omegaconf import OmegaConf
 
 import orarl
-from orarl.trainer.logs.verdict import latest_tie_position
+from orarl.trainer.logs.verdict import judge_run
+from orarl.trainer.run.best import latest_tie_position
 from orarl.trainer.run.folder import scores_of
 from orarl.trainer.run.settings import load_config
 from orarl.trainer.schedule import default_batch
@@ -106,6 +107,22 @@ def test_the_export_is_the_latest_step_that_the_best_does_not_clearly_beat(auto,
     scores_by_step = [scores_of(run.answers(step)) for step in steps]
     assert steps[latest_tie_position(scores_by_step, range(7))] == exported  # the rule that is cross-validated
     assert auto(scores, "trainer.steps=28", "trainer.export=best").exported_step() == best
+
+
+def test_a_run_that_keeps_no_best_step_is_judged_by_its_last(auto):
+    run = auto(RUINED_BY_RL, "trainer.keep_best=false")
+    verdict = judge_run(run)
+    assert (run.exported_step(), verdict.choices, verdict.score) == (28, 1, 0)
+
+
+def test_a_branch_takes_neither_its_verdict_nor_its_margins_from_a_step_that_only_its_parent_has(auto, tmp_path):
+    scores = {0: 0, 4: right(6), 8: right(1)}
+    parent = auto(scores, stop_at=8)
+    branch = auto(scores, f"trainer.start_from={parent.path}:8", "trainer.steps=12", folder="branch")
+    verdict = judge_run(branch)
+    assert (verdict.step, verdict.choices, verdict.score) == (12, 2, pytest.approx(1 / 7))
+    assert parent.scores()[-1]["val/tie_margin"] > 0
+    assert branch.scores()[-1]["val/tie_margin"] == 0  # to step 8, whose scores are the same
 
 
 @pytest.mark.parametrize("stop_at", [12, 16, 20])

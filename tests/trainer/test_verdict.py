@@ -6,7 +6,8 @@ from scipy import stats
 
 import orarl
 from orarl.algorithm.intervals import Significance, difference_over_records, paired_difference, score_over_records
-from orarl.trainer.logs.verdict import best_position, cross_validated, judge_run, latest_tie_position
+from orarl.trainer.logs.verdict import cross_validated, judge_run
+from orarl.trainer.run.best import best_position, latest_tie_position
 from tests.helpers import tiny
 
 
@@ -33,15 +34,16 @@ def test_a_model_that_gives_the_commonest_class_to_everything_has_not_learned(tr
 @pytest.mark.parametrize("choose", [best_position, latest_tie_position])
 def test_the_choice_of_the_best_step_does_not_inflate_its_score(choose):
     generator = np.random.default_rng(0)
-    trials = generator.integers(0, 2, size=(150, 10, 30))  # ten equal models, whose true score is 0.5
+    trials = generator.integers(0, 2, size=(300, 10, 30))  # ten equal models, whose true score is 0.5
     assert trials.mean(axis=2).max(axis=1).mean() > 0.62
     estimates = [np.mean(cross_validated(scores.tolist(), range(30), choose)) for scores in trials]
     assert np.mean(estimates) == pytest.approx(0.5, abs=0.03)
 
 
-@pytest.mark.parametrize("choose", [best_position, latest_tie_position])
-def test_a_step_that_is_clearly_the_best_keeps_its_scores(choose):
-    assert cross_validated([[0, 0, 0, 1] * 3, [1] * 12, [0, 1, 0, 0] * 3], range(12), choose) == [1] * 12
+@pytest.mark.parametrize(("choose", "repeats"), [(best_position, 1), (latest_tie_position, 3)])
+def test_a_step_that_is_clearly_the_best_keeps_its_scores(choose, repeats):
+    first, best, last = (scores * repeats for scores in ([0, 0, 0, 1], [1, 1, 1, 1], [0, 1, 0, 0]))
+    assert cross_validated([first, best, last], range(len(best)), choose) == best
 
 
 @pytest.mark.parametrize("records", [2, 16, 512, 10_000])

@@ -5,7 +5,7 @@ from typing import Any
 
 from orarl.errors import brief, printable
 from orarl.trainer.logs.verdict import judge_run
-from orarl.trainer.run.folder import RunFolder
+from orarl.trainer.run.folder import RunFolder, prompt_ids_of
 
 SHOWN_RECORDS = 2
 SHOWN_PROMPT = 300  # characters
@@ -94,7 +94,7 @@ def _example_lines(run: RunFolder, step: int) -> list[str]:
     """Show the first prompts of a validation. `repr` and `brief` keep control codes from acting on the terminal."""
     before_training = run.answers(0)
     predictions = run.answers(step)
-    first_of_each_prompt = [index for index, line in enumerate(predictions) if line.get("prompt_id", index) == index]
+    first_of_each_prompt = sorted(set(prompt_ids_of(predictions)))
     lines = []
     for index in first_of_each_prompt[:SHOWN_RECORDS]:
         prediction = predictions[index]

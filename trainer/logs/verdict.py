@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from orarl.algorithm.intervals import Interval, Significance, difference_over_records, tie_margin
+from orarl.algorithm.intervals import Interval, Significance, difference_over_records
 from orarl.runtime.grouping import group_rows
+from orarl.trainer.run.best import best_position, export_rule, latest_tie_position
 from orarl.trainer.run.folder import RunFolder, prompt_ids_of, scores_of
 
 Chooser = Callable[[Sequence[Sequence[float]], Sequence[int]], int]  # from each step's scores, and their prompts
 
+CHOOSERS: dict[str, Chooser] = {"auto": latest_tie_position, "best": best_position}  # by `trainer.export`
 FOLDS = 10
 HEADLINES = {
     Significance.BETTER: "It learned",
@@ -73,9 +75,8 @@ def judge_run(run: RunFolder) -> RunVerdict | None:
         return None
     step = exported_step if exported_step in steps else steps[-1]
     assert step is not None
-    which = run.settings(["trainer.export"])["trainer.export"] if step == exported_step else "last"
-    was_chosen = which in ("auto", "best")
-    candidates = [candidate for candidate in steps if candidate > 0] if was_chosen else [step]
+    choose = _chooser_of(run) if step == exported_step else None
+    candidates = _exportable(run, steps) if choose else [step]
 
     first_lines = run.answers(steps[0])
     first_scores = scores_of(first_lines)
@@ -83,7 +84,7 @@ def judge_run(run: RunFolder) -> RunVerdict | None:
     if not first_scores or any(len(scores) != len(first_scores) for scores in scores_by_candidate):
         return None
     prompt_ids = prompt_ids_of(first_lines)
-    scores = cross_validated(scores_by_candidate, prompt_ids, best_position if which == "best" else latest_tie_position)
+    scores = cross_validated(scores_by_candidate, prompt_ids, choose) if choose else scores_by_candidate[0]
 
     constant = run.constant_response()
     over_constant = None
@@ -101,19 +102,17 @@ def judge_run(run: RunFolder) -> RunVerdict | None:
     )
 
 
-def best_position(scores_by_step: Sequence[Sequence[float]], prompt_ids: Sequence[int]) -> int:
-    """Return the position of the step that `trainer.export=best` takes."""
-    return max(reversed(range(len(scores_by_step))), key=lambda position: sum(scores_by_step[position]))
+def _chooser_of(run: RunFolder) -> Chooser | None:
+    """Return the rule by which the run chose the step to export, if it went by the scores."""
+    settings = run.settings(["trainer.export", "trainer.keep_best"])
+    return CHOOSERS.get(export_rule(settings["trainer.export"], settings["trainer.keep_best"]))
 
 
-def latest_tie_position(scores_by_step: Sequence[Sequence[float]], prompt_ids: Sequence[int]) -> int:
-    """Return the position of the step that `trainer.export=auto` takes."""
-    best = scores_by_step[best_position(scores_by_step, prompt_ids)]
-    return next(
-        position
-        for position, scores in reversed(list(enumerate(scores_by_step)))
-        if fmean(scores) + tie_margin(scores, best, prompt_ids) >= fmean(best)
-    )
+def _exportable(run: RunFolder, steps: Sequence[int]) -> list[int]:
+    """Leave out the steps of which the run never had a checkpoint: its start, and those before it branched."""
+    parent = run.metadata.parent
+    first_saved = parent.step if parent else 1
+    return [step for step in steps if step >= first_saved]
 
 
 def cross_validated(

@@ -6,16 +6,17 @@ import logging
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from orarl.errors import InputError, saving
 from orarl.runtime import atomic
 from orarl.runtime.digests import READ_BLOCK_BYTES
+from orarl.trainer.run.best import Best
 from orarl.trainer.run.changes import SCORING_PARTS
 from orarl.trainer.run.layout import FORMAT, MALFORMED, CheckpointState, RunFingerprint
 from orarl.trainer.run.migrations.files import upgrade_state
@@ -24,21 +25,6 @@ logger = logging.getLogger(__name__)
 STATE = "state.json"
 CONTROLLERS = "controller_state.json"
 TENSORS = "tensors"
-
-
-class Best(NamedTuple):
-    """The checkpoint with the highest `val/score`, and the latest one that ties with it.
-
-    The highest of several noisy scores is partly luck, and a later step has seen more. So a run exports the second.
-    """
-
-    step: int
-    score: float
-    latest_tie: int
-
-    def is_tied_by(self, metrics: Mapping[str, Any]) -> bool:
-        """Tell whether a later step's score is as high, or lower by no more than the noise of their difference."""
-        return metrics["val/score"] + metrics.get("val/tie_margin", 0) >= self.score
 
 
 class Checkpoints:

@@ -13,7 +13,7 @@ from problems import PROBLEMS, Records
 import orarl
 from orarl.runtime import atomic
 from orarl.runtime.grouping import group_rows
-from orarl.trainer.logs.verdict import latest_tie_position
+from orarl.trainer.run.best import latest_tie_position
 from orarl.trainer.run.folder import RunFolder, prompt_ids_of, scores_of
 
 Figures = dict[str, Any]
