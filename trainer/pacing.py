@@ -7,12 +7,12 @@ run makes the same ones. Only `trainer.minutes` looks at the clock.
 
 import logging
 import math
-from collections.abc import Sequence
 from statistics import fmean, median
 from typing import Any
 
 from orarl.trainer.build import PreparedRun
 from orarl.trainer.cost import step_cost, steps_left, validation_cost
+from orarl.trainer.levelling import has_rl_levelled_off, has_sft_levelled_off
 from orarl.trainer.logs.progress import TimeLeft
 from orarl.trainer.phase import Phase, phase_at
 from orarl.trainer.run.folder import RunFolder
@@ -24,11 +24,6 @@ VALIDATION_SHARE = 0.1  # of a run's time
 MIN_STEPS_BETWEEN_VALIDATIONS = 10
 MAX_VALIDATIONS_IN_PHASE = 20  # each may write a checkpoint
 
-# A phase has levelled off if neither so many validations, nor this share of its steps, have brought a gain.
-SFT_PATIENCE = 2
-RL_PATIENCE = 3
-LEVEL_SHARE = 1 / 3
-GAIN_IN_MARGINS = 0.25  # a gain is more than this much of the score's 95% margin, which is half a standard error
 MEMORISED_LOSS = 0.01  # in nats per token. Below it, further supervised steps only make the samples more alike
 
 RECENT_STEPS = 5  # the last ones, which give the loss and the time of a step
@@ -98,7 +93,7 @@ class Pacer:
             self.total_steps = step
             return True
         is_supervised = step < self.phases[-1].steps_before
-        if is_supervised and self._may_end_phase(step) and self._has_sft_levelled_off():
+        if is_supervised and self._may_end_phase(step) and self._is_sft_done():
             logger.info("SFT has levelled off after step %d, so RL begins.", step)
             self._end_supervised_steps(step)
             return True
@@ -127,7 +122,7 @@ class Pacer:
             return "every validation record is right. Set trainer.steps to go on"
         if self.settings.minutes is not None:
             return None  # a few validations can miss a slow gain, and the time has been granted
-        if step > method.steps_before and self._has_levelled_off(method, RL_PATIENCE):
+        if step > method.steps_before and has_rl_levelled_off(self._scores_of(method), method.steps_before):
             return "RL has stopped raising val/score. Set trainer.steps to go on"
         return None
 
@@ -152,24 +147,12 @@ class Pacer:
         phase = phase_at(self.phases, step)
         return phase.steps_before > 0 or step * ADAPTIVE_SFT_FACTOR >= phase.last_step
 
-    def _has_sft_levelled_off(self) -> bool:
+    def _is_sft_done(self) -> bool:
         losses = [row["actor/loss"] for row in self.run.history() if "actor/loss" in row]
         has_memorised = fmean(losses[-RECENT_STEPS:]) < MEMORISED_LOSS
-        return has_memorised or self._has_levelled_off(self.phases[0], SFT_PATIENCE)
-
-    def _has_levelled_off(self, phase: Phase, patience: int) -> bool:
-        scores = self._scores_of(phase)
-        if not scores:
-            return False
-        best = _last_gain(scores)
-        if phase is not self.phases[-1]:
-            # Until a model beats its start and a constant response, a level score means that it has yet to learn.
-            constant = self.run.constant_response()
-            if best["step"] == 0 or (constant and best["val/score"] <= fmean(constant.scores)):
-                return False
-        step = scores[-1]["step"]
-        without_gain = sum(row["step"] > best["step"] for row in scores)
-        return without_gain >= patience and step - best["step"] >= LEVEL_SHARE * (step - phase.steps_before)
+        constant = self.run.constant_response()
+        constant_score = fmean(constant.scores) if constant else -math.inf
+        return has_memorised or has_sft_levelled_off(self._scores_of(self.phases[0]), constant_score)
 
     def _scores_of(self, phase: Phase) -> list[dict[str, Any]]:
         """Return the validations of a phase, beginning with that of the weights which it started from."""
@@ -184,15 +167,6 @@ class Pacer:
         if self.settings.minutes is None:
             self.total_steps = self.phases[-1].last_step
         self.phases[-1].last_step = self.total_steps
-
-
-def _last_gain(scores: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Return the last validation that was a gain over the one that had been the last gain before it."""
-    best = scores[0]
-    for row in scores[1:]:
-        if row["val/score"] > best["val/score"] + GAIN_IN_MARGINS * row.get("val/score_margin", 0):
-            best = row
-    return best
 
 
 def validation_interval(prepared: PreparedRun, phase: Phase) -> int:

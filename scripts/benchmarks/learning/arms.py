@@ -39,7 +39,7 @@ class Arms:
     def measure(self, seed: int, arms: Collection[str]) -> None:
         """Train and test each of these arms that has no figures for this seed yet."""
         trainers = {
-            "short_sft": lambda: self._short_sft(self._sft_rate(), seed),
+            "short_sft": lambda: self._short_sft(self._short_rate(), seed),
             "sft": lambda: self._sft(seed),
             "grpo": lambda: self._later_unless_worse(self._rl_after_sft("grpo", seed), seed),
             "orarl": lambda: self._later_unless_worse(self._rl_after_sft("orarl", seed), seed),
@@ -62,16 +62,16 @@ class Arms:
     def _records(self) -> tuple[Records, Records]:
         return self.problem.make_records()
 
-    def _sft_rate(self) -> float:
-        """Choose SFT's rate on the first seed. While SFT is still learning, short runs may favour too high a rate."""
-        rate = self._rate_of_short_runs()
+    def _whole_rate(self) -> float:
+        """Return the rate for SFT that takes all the time. If it is still learning then, a lower one may be better."""
+        rate = self._short_rate()
         if self.problem.sft_levels_off:
             return rate
         lower_rate = SFT_RATES[max(0, SFT_RATES.index(rate) - 1)]
         return max(rate, lower_rate, key=self._score_of_whole_run)
 
-    def _rate_of_short_runs(self) -> float:
-        """Return a rate whose short run validates better than those of both its neighbours."""
+    def _short_rate(self) -> float:
+        """Return a rate whose short run validates better than those of both its neighbours, on the first seed."""
         position = len(SFT_RATES) // 2
         while True:
             best = max(SFT_RATES[max(0, position - 1) : position + 2], key=self._score_of_short_run)
@@ -94,18 +94,18 @@ class Arms:
         return self._train(f"sft-{rate:g}-{seed}", seed, self.problem.minutes, settings)
 
     def _sft(self, seed: int) -> orarl.Run:
-        run = self._whole_sft(self._sft_rate(), seed)
+        run = self._whole_sft(self._whole_rate(), seed)
         return self._later_unless_worse(run, seed) if self.problem.sft_levels_off else run
 
     def _rl_after_sft(self, method: str, seed: int) -> orarl.Run:
-        start = self._short_sft(self._sft_rate(), seed)
+        start = self._short_sft(self._short_rate(), seed)
         settings = BASELINE_SETTINGS | RL_SETTINGS | {"algorithm": method}
         minutes = (1 - SFT_SHARE) * self.problem.minutes
         return self._train(f"{method}-{seed}", seed, minutes, settings, model=str(start.model))
 
     def _later_unless_worse(self, run: orarl.Run, seed: int) -> orarl.Run:
         """Choose between the short SFT and a longer run on the validation records, as a run does between its steps."""
-        runs = [self._short_sft(self._sft_rate(), seed), run]
+        runs = [self._short_sft(self._short_rate(), seed), run]
         answers = [_exported_answers(candidate) for candidate in runs]
         return runs[latest_tie_position(list(map(scores_of, answers)), prompt_ids_of(answers[0]))]
 
